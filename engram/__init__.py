@@ -1,0 +1,1 @@
+"""Engram: tables of rows addressed by hashes of the last few tokens."""

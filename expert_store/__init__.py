@@ -1,0 +1,1 @@
+"""Byte ranges on disk, leased into bounded caches. Knows nothing about models."""

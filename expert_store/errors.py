@@ -1,0 +1,21 @@
+"""The errors of every layer of the package."""
+
+
+class StreamError(Exception):
+    """Base of every error that a caller can cause or meet."""
+
+
+class InputError(StreamError, ValueError):
+    """A request, option or file that cannot be used. Nothing was changed."""
+
+
+class BudgetError(InputError):
+    """The memory budget cannot hold the model."""
+
+
+class ReadError(StreamError):
+    """The model file could not be read while running."""
+
+
+class Cancelled(StreamError):
+    """The caller's `cancel` stopped a step."""

@@ -1,0 +1,1 @@
+"""From a GGUF file to logits: validation, the forward passes, state and backends."""

@@ -1,0 +1,257 @@
+"""What a forward pass is made of: fused operations for a backend, and hand-offs for the driver.
+
+Rows are tokens. `at` is the first row's distance from the step's position, which is data, so a
+compiled stretch of operations can be replayed at any position. `angles` rows hold cosines, then
+sines; they turn the last channels of each head as adjacent pairs. NOTHING leaves an input out.
+Views come first, and `csrc/kernels.h` lists the same fields in the same order.
+"""
+
+from typing import NamedTuple
+
+from .views import NOTHING, Kind, View
+
+
+class Matmul(NamedTuple):
+    """`out = weight . x`. With groups, part `g` of `x` meets only part `g` of the weight's rows."""
+
+    out: View
+    x: View
+    weight: View
+    groups: int = 1
+
+
+class Norm(NamedTuple):
+    out: View
+    x: View
+    weight: View
+    eps: float
+
+
+class Accumulate(NamedTuple):
+    """`out += scale * sum_k weights[k] * parts[k]`, where a token's parts are adjacent rows."""
+
+    out: View
+    parts: View
+    weights: View = NOTHING
+    scale: float = 1.0
+
+
+class Sinkhorn(NamedTuple):
+    """In place, on each row of `x` read as a matrix with `height` rows."""
+
+    x: View
+    height: int
+    iterations: int
+    eps: float
+
+
+class ReadStreams(NamedTuple):
+    """`out` = the norm of the streams summed under the carry, which is the start of `mixing`.
+
+    Given `logits`, `mixing` then becomes this sublayer's pre, post and Sinkhorn matrix.
+    """
+
+    out: View
+    mixing: View
+    streams: View
+    norm: View
+    logits: View
+    scale: View
+    base: View
+    iterations: int
+    eps: float
+    mixing_eps: float
+
+
+class WriteStreams(NamedTuple):
+    """`streams[j] = post[j] * y + sum_i C[i, j] * streams[i]`."""
+
+    streams: View
+    y: View
+    mixing: View
+
+
+class EngramGate(NamedTuple):
+    """Add the last vector of `keys` to each stream, gated by that stream's match with its key."""
+
+    streams: View
+    keys: View
+    q_weight: View
+    k_weight: View
+    eps: float
+
+
+class Store(NamedTuple):
+    """Norm, turn and pack into the cache those rows of `x` whose position ends a group."""
+
+    cache: View
+    x: View
+    norm: View
+    angles: View
+    at: int
+    head_dim: int
+    eps: float
+
+
+class Pool(NamedTuple):
+    """Softmax-pool the group that ends at each row, or give zeros. `inputs` is values, then gates."""
+
+    out: View
+    inputs: View
+    at: int
+    ratio: int
+
+
+class Attend(NamedTuple):
+    """Replace each head of `q` by one softmax over the window, the selected extra rows and a sink."""
+
+    q: View
+    keys: View
+    values: View
+    angles: View
+    sinks: View
+    extra: View
+    selected: View
+    at: int
+    head_dim: int
+    window: int
+    turn_back: int
+    scale: float
+
+
+class IndexQuery(NamedTuple):
+    """Turn each head of `q` in place, and round it as a cache of kind `rounding` would."""
+
+    q: View
+    angles: View
+    head_dim: int
+    rounding: Kind
+
+
+class IndexScores(NamedTuple):
+    """`scores[j] = scale * sum_head weights[head] * relu(q[head] . keys[j])` for visible `j`.
+
+    Given `candidates`, only their groups are scored, and they are laid end to end.
+    """
+
+    scores: View
+    q: View
+    weights: View
+    keys: View
+    candidates: View
+    at: int
+    block: int
+    scale: float
+
+
+class TopGroups(NamedTuple):
+    """The best-scoring groups: ascending, padded with -1, ties to the lower index."""
+
+    selected: View
+    scores: View
+    candidates: View
+    at: int
+    ratio: int
+    block: int
+
+
+class TopBlocks(NamedTuple):
+    """Likewise the newest block and the best others, by their best member. Spoils `scores`."""
+
+    candidates: View
+    scores: View
+    at: int
+    ratio: int
+    block: int
+
+
+class Route(NamedTuple):
+    """Choose experts (ascending; ties to the lower id) and weights that sum to `scale`.
+
+    Scores are `sqrt(softplus(logits))`, ranked with `bias`; with no bias they are a softmax.
+    """
+
+    experts: View
+    weights: View
+    logits: View
+    bias: View
+    scale: float
+
+
+class Ffn(NamedTuple):
+    """`down . (silu(min(gate . x, limit)) * clamp(up . x, -limit, limit))`."""
+
+    out: View
+    x: View
+    gate: View
+    up: View
+    down: View
+    limit: float
+
+
+class RoutedFfn(NamedTuple):
+    """`Ffn` into one row of `out` for each route whose expert has a slot; -1 skips it.
+
+    `gate`, `up` and `down` give shapes and kinds. Their offsets come from the slot table.
+    """
+
+    out: View
+    x: View
+    experts: View
+    slot_of: View
+    gate: View
+    up: View
+    down: View
+    limit: float
+
+
+Op = (
+    Matmul
+    | Norm
+    | Accumulate
+    | Sinkhorn
+    | ReadStreams
+    | WriteStreams
+    | EngramGate
+    | Store
+    | Pool
+    | Attend
+    | IndexQuery
+    | IndexScores
+    | TopGroups
+    | TopBlocks
+    | Route
+    | Ffn
+    | RoutedFfn
+)
+
+
+class NeedRows(NamedTuple):
+    """Hand-off: put the rows of Engram number `table` in `out`, from wave row `at` on."""
+
+    table: int
+    out: View
+    at: int
+
+
+class Routed(NamedTuple):
+    """Hand-off: these experts are chosen, from wave row `at` on. Their reads can start."""
+
+    layer: int
+    experts: View
+    at: int
+
+
+class NeedExperts(NamedTuple):
+    """Hand-off: run `ffn` until every routed expert has had a slot."""
+
+    ffn: RoutedFfn
+
+
+class Logits(NamedTuple):
+    """Hand-off: take these before the buffer is used again."""
+
+    rows: View
+
+
+Handoff = NeedRows | Routed | NeedExperts | Logits

@@ -1,0 +1,236 @@
+"""The V4.1 forward pass. Prompts and decoding both go through it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.expert_store.arena import ExpertFiles
+
+from .. import ops
+from ..model_files import ModelFiles
+from ..network import Model, Network, Sizes, Steps, Tile, Wave
+from ..views import NOTHING, Kind, View
+from ..weights import Weights
+from .config import Config, nearest
+from .tensors import Layer, Site, engrams
+
+SCORE_ROWS = 8  # tokens whose index scores exist at once, whatever the wave
+CACHE_KINDS = {  # window, compressed rows, index keys, index queries
+    "native": (Kind.FP8, Kind.FP4_16, Kind.FP4_32, Kind.FP4_32),
+    "q8_0": (Kind.Q8_0, Kind.Q8_0, Kind.Q8_0, Kind.F32),
+    "f16": (Kind.F16, Kind.F16, Kind.F16, Kind.F32),
+    "f32": (Kind.F32, Kind.F32, Kind.F32, Kind.F32),
+}
+
+
+class V41(Model):
+    architecture = "deepseek41"
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files, self.config, self.weights = files, Config(files), Weights(files)
+        c, w = self.config, self.weights
+        self.vocab_size, self.width, self.max_context = c.vocab_size, c.width, c.max_context
+        self.embedding = w.table("token_embd", c.vocab_size, c.width)
+        self.layers = [Layer(w, c, number) for number in range(c.layers)]
+        self.output_norm = w.vector("output_norm", c.width)
+        self.output = w.matrix("output", c.vocab_size, c.width)
+        self.engrams = engrams(w, c)
+        self.experts = ExpertFiles(w.expert_tensors, c.experts, c.routes)
+        w.finish()
+
+    def network(self, sizes: Sizes) -> Network:
+        return V41Network(self, sizes)
+
+
+class V41Network(Network):
+    model: V41
+
+    def __init__(self, model: V41, sizes: Sizes) -> None:
+        super().__init__(model, sizes)
+        self.config = model.config
+        self._lay_out_state()
+        self._lay_out_workspace()
+
+    def _lay_out_state(self) -> None:
+        c = self.config
+        window, compressed, keys, self.query_kind = CACHE_KINDS[self.sizes.kv]
+        self.windows = [self.ring("window", window, c.head_dim, c.window) for _ in c.ratios]
+        self.compressed, self.keys, self.pending, self.group_angles = {}, {}, {}, {}
+        for layer in c.kv_sources:
+            ratio = c.ratios[layer]
+            self.compressed[layer] = self.history("compressed rows", compressed, c.head_dim, ratio)
+            self.keys[layer] = self.history("index keys", keys, c.index_dim, ratio)
+            self.group_angles[layer] = self.angles(c.rope(layer, lag=ratio - 1))
+            if ratio > 1:
+                self.pending[layer] = self.ring("carry", Kind.F32, 2 * c.head_dim, ratio)
+        self.layer_angles = [self.angles(c.rope(layer)) for layer in range(c.layers)]
+
+    def _lay_out_workspace(self) -> None:
+        c, add, wave, tile = self.config, self.work.add, self.sizes.wave, self.tile
+        context, mixes = self.sizes.context_length, c.streams * (c.streams + 2)
+        looked_up = max((e.columns * e.table.width for e in self.model.engrams), default=0)
+        self.streams = add(wave, c.streams * c.width)
+        self.mixing = add(wave, mixes, part="carry")
+        self.y = add(wave, c.width)
+        self.engram_rows = add(wave, looked_up)
+        self.selected = add(wave, min(c.top_groups, context), Kind.I32, "candidates")
+        self.candidates = add(wave, min(c.top_blocks, -(-context // c.block)), Kind.I32, "candidates")
+        self.scores = add(min(tile, SCORE_ROWS), context, part="candidates")
+        self.mixing_logits = add(tile, mixes)
+        self.engram_keys = add(tile, (c.streams + 1) * c.width if looked_up else 0)
+        self.r, self.q = add(tile, c.q_rank), add(tile, c.heads * c.head_dim)
+        self.row, self.row_and_gate = add(tile, c.head_dim), add(tile, 2 * c.head_dim)
+        self.joined = add(tile, c.o_groups * c.o_rank)
+        self.index_key = add(tile, c.index_dim)
+        self.index_q = add(tile, c.index_heads * c.index_dim)
+        self.index_weights = add(tile, c.index_heads)
+
+    def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
+        yield tile.of(self.streams), np.tile(embedded, self.config.streams)
+        yield tile.of(self.mixing), np.eye(1, self.mixing.cols, dtype=np.float32)
+
+    def tails(self) -> list[int | None]:
+        """Past the last KV source a layer leaves only its window behind."""
+        c = self.config
+        last_source = max(c.kv_sources, default=-1)
+        return [
+            None if layer <= last_source else (c.layers - layer) * (c.window - 1)
+            for layer in range(c.layers)
+        ]
+
+    def forward(self, wave: Wave) -> Steps:
+        c = self.config
+        for layer in self.model.layers:
+            taken, given = wave.first[layer.number : layer.number + 2]
+            if layer.number in c.engram_layers and taken < wave.size:
+                yield from self.engram(layer, wave.rows_from(taken))
+            for tile in Tile(taken, given - taken).split(self.tile):
+                yield from self.read_streams(layer.attn_site, tile)
+                yield from self.remember(layer, tile)
+            rows = wave.rows_from(given)
+            for tile in rows.split(self.tile):
+                yield from self.read_streams(layer.attn_site, tile)
+                yield from self.remember(layer, tile)
+                yield from self.attention(layer, tile)
+                yield self.write_streams(tile)
+                yield from self.read_streams(layer.ffn_site, tile)
+                yield from self.route(layer, tile)
+            if rows.size:
+                yield from self.experts(layer, rows)
+                yield self.write_streams(rows)
+        rows = wave.rows_from(wave.first_logits)
+        if rows.size:
+            yield self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
+            yield from self.project(rows)
+
+    def engram(self, layer: Layer, rows: Tile) -> Steps:
+        table = self.config.engram_layers.index(layer.number)
+        yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
+        for tile in rows.split(self.tile):
+            keys = tile.scratch(self.engram_keys)
+            yield ops.Matmul(keys, tile.of(self.engram_rows), layer.engram_kv)
+            yield ops.EngramGate(tile.of(self.streams), keys, *layer.engram_gate, self.config.eps)
+
+    def read_streams(self, site: Site, tile: Tile) -> Steps:
+        logits = tile.scratch(self.mixing_logits)
+        yield ops.Matmul(logits, tile.of(self.streams), site.fn)
+        yield self.collapse(tile, site.norm, logits, site.scale, site.base)
+
+    def collapse(self, tile: Tile, norm: View, logits: View, scale: View, base: View) -> ops.Op:
+        c = self.config
+        x, mixing, streams = tile.of(self.x), tile.of(self.mixing), tile.of(self.streams)
+        return ops.ReadStreams(
+            x, mixing, streams, norm, logits, scale, base, c.sinkhorn_iterations, c.eps, c.mixing_eps
+        )
+
+    def write_streams(self, tile: Tile) -> ops.Op:
+        return ops.WriteStreams(tile.of(self.streams), tile.of(self.y), tile.of(self.mixing))
+
+    def remember(self, layer: Layer, tile: Tile) -> Steps:
+        """What later tokens need of these: window rows, and a source's compressed rows and keys."""
+        c, n = self.config, layer.number
+        x, row, hd = tile.of(self.x), tile.scratch(self.row), c.head_dim
+        yield ops.Matmul(row, x, layer.kv)
+        angles = tile.of(self.layer_angles[n])
+        yield ops.Store(self.windows[n], row, layer.kv_norm, angles, tile.at, hd, c.eps)
+        if n not in c.kv_sources:
+            return
+        if layer.ratio == 1:
+            yield ops.Matmul(row, x, layer.compressor_kv)
+        else:
+            both = tile.scratch(self.row_and_gate)
+            yield ops.Matmul(both.columns(0, hd), x, layer.compressor_kv)
+            yield ops.Matmul(both.columns(hd, hd), x, layer.compressor_gate)
+            yield ops.Store(self.pending[n], both, NOTHING, NOTHING, tile.at, 2 * hd, c.eps)
+            yield ops.Pool(row, self.pending[n], tile.at, layer.ratio)
+        key, angles = tile.scratch(self.index_key), tile.of(self.group_angles[n])
+        yield ops.Norm(row, row, layer.compressor_norm, c.eps)
+        yield ops.Store(self.compressed[n], row, NOTHING, angles, tile.at, hd, c.eps)
+        yield ops.Matmul(key, row, layer.index_k)
+        yield ops.Store(self.keys[n], key, layer.index_k_norm, angles, tile.at, c.index_dim, c.eps)
+
+    def attention(self, layer: Layer, tile: Tile) -> Steps:
+        c, n = self.config, layer.number
+        r, q, joined = tile.scratch(self.r), tile.scratch(self.q), tile.scratch(self.joined)
+        yield ops.Matmul(r, tile.of(self.x), layer.q_a)
+        yield ops.Norm(r, r, layer.q_a_norm, c.eps)
+        yield ops.Matmul(q, r, layer.q_b)
+        extra = selected = NOTHING
+        if layer.ratio and (source := nearest(c.kv_sources, n)) is not None:
+            extra, selected = self.compressed[source], tile.of(self.selected)
+            if n in c.index_sources:
+                yield from self.select(layer, tile, self.keys[source])
+        yield ops.Attend(
+            q,
+            keys=self.windows[n],
+            values=self.windows[n],
+            angles=tile.of(self.layer_angles[n]),
+            sinks=layer.sinks,
+            extra=extra,
+            selected=selected,
+            at=tile.at,
+            head_dim=c.head_dim,
+            window=c.window,
+            turn_back=True,
+            scale=1 / math.sqrt(c.head_dim),
+        )
+        yield ops.Matmul(joined, q, layer.output_a, c.o_groups)
+        yield ops.Matmul(tile.of(self.y), joined, layer.output_b)
+
+    def select(self, layer: Layer, tile: Tile, keys: View) -> Steps:
+        c, n = self.config, layer.number
+        q, weights = tile.scratch(self.index_q), tile.scratch(self.index_weights)
+        yield ops.Matmul(q, tile.scratch(self.r), layer.index_q)
+        yield ops.IndexQuery(q, tile.of(self.layer_angles[n]), c.index_dim, self.query_kind)
+        yield ops.Matmul(weights, tile.of(self.x), layer.index_proj)
+        narrowed = c.candidate_source is not None and n > c.candidate_source
+        scale = 1 / math.sqrt(c.index_dim * c.index_heads)
+        for part in tile.split(SCORE_ROWS):
+            own, scores = Tile(part.at - tile.at, part.size), part.scratch(self.scores)
+            among = part.of(self.candidates) if narrowed else NOTHING
+            yield ops.IndexScores(
+                scores, own.of(q), own.of(weights), keys, among, part.at, c.block, scale
+            )
+            yield ops.TopGroups(part.of(self.selected), scores, among, part.at, layer.ratio, c.block)
+            if n == c.candidate_source:
+                yield ops.TopBlocks(part.of(self.candidates), scores, part.at, layer.ratio, c.block)
+
+    def route(self, layer: Layer, tile: Tile) -> Steps:
+        logits, weights = tile.scratch(self.router_logits), tile.of(self.route_weights)
+        yield ops.Matmul(logits, tile.of(self.x), layer.router)
+        scale = self.config.route_scale
+        yield ops.Route(tile.of(self.chosen), weights, logits, layer.router_bias, scale)
+
+    def experts(self, layer: Layer, rows: Tile) -> Steps:
+        c, n = self.config, layer.number
+        x, y, chosen, outputs = *map(rows.of, (self.x, self.y, self.chosen)), self.routes_of(rows)
+        yield ops.Routed(n, chosen, rows.at)
+        yield ops.Ffn(y, x, *layer.shared, c.shared_limits[n])  # while the misses load
+        yield ops.NeedExperts(
+            ops.RoutedFfn(outputs, x, chosen, self.slot_of, *layer.experts, c.limits[n])
+        )
+        yield ops.Accumulate(y, outputs, rows.of(self.route_weights))

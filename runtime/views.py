@@ -1,0 +1,99 @@
+"""Buffers as the forward pass sees them: shapes and offsets, with no memory behind them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from enum import IntEnum
+from typing import NamedTuple
+
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from dsv41_stream.expert_store.memory import round_up
+
+
+class Space(IntEnum):
+    WORK = 0
+    DENSE = 1
+    STATE = 2  # of whichever context is bound, so one program serves them all
+    SLOTS = 3
+
+
+class Kind(IntEnum):
+    """Element types, under GGML's numbers where it has one."""
+
+    F32 = 0
+    F16 = 1
+    Q8_0 = 8
+    Q2_K = 10
+    Q3_K = 11
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    IQ2_XXS = 16
+    IQ2_XS = 17
+    IQ3_XXS = 18
+    IQ1_S = 19
+    IQ4_NL = 20
+    IQ3_S = 21
+    IQ2_S = 22
+    IQ4_XS = 23
+    I32 = 26
+    BF16 = 30
+    MXFP4 = 39
+    # Cache rows: the codes of the whole row, then one scale byte for each run. FP4 packs each 32
+    # values into 16 bytes, the first 16 values in the low nibbles.
+    FP8 = 61
+    FP4_16 = 62
+    FP4_32 = 63
+
+
+_CACHE_BLOCKS = {Kind.FP8: (32, 33), Kind.FP4_16: (32, 18), Kind.FP4_32: (32, 17)}
+BLOCKS: dict[Kind, tuple[int, int]] = {  # values and bytes
+    kind: _CACHE_BLOCKS.get(kind) or GGML_QUANT_SIZES[GGMLQuantizationType(kind)] for kind in Kind
+}
+WEIGHT_KINDS = tuple(kind for kind in Kind if kind not in (Kind.I32, *_CACHE_BLOCKS))
+
+
+def row_bytes(kind: Kind, cols: int) -> int:
+    values, size = BLOCKS[kind]
+    return cols // values * size
+
+
+class View(NamedTuple):
+    """A matrix. In a cache, position `p` belongs to row `p // ratio % rows`."""
+
+    space: Space
+    kind: Kind
+    offset: int
+    rows: int
+    cols: int
+    stride: int
+    ratio: int = 1
+
+    def span(self, start: int, count: int) -> View:
+        space, kind, offset, _, cols, stride, ratio = self
+        return View(space, kind, offset + start * stride, count, cols, stride, ratio)
+
+    def first(self, count: int) -> View:
+        return self.span(0, count)
+
+    def columns(self, start: int, count: int) -> View:
+        return self._replace(offset=self.offset + row_bytes(self.kind, start), cols=count)
+
+
+NOTHING = View(Space.WORK, Kind.F32, 0, 0, 0, 0)
+
+
+class Layout:
+    """Hands out views of one space, and adds up their bytes under the plan's headings."""
+
+    def __init__(self, space: Space) -> None:
+        self.space, self.size = space, 0
+        self.parts: Counter[str] = Counter()
+
+    def add(self, rows: int, cols: int, kind: Kind = Kind.F32, part: str = "workspace") -> View:
+        view = View(self.space, kind, self.size, rows, cols, row_bytes(kind, cols))
+        size = round_up(rows * view.stride, 64)
+        self.size += size
+        self.parts[part] += size
+        return view

@@ -1,0 +1,81 @@
+"""Claims a file's tensors one by one, checking each and placing the dense ones in memory."""
+
+import math
+
+from dsv41_stream.engram.tables import MXFP8, RowTable
+from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.expert_store.files import Extent
+
+from .gguf_header import Tensor
+from .model_files import ModelFiles
+from .views import WEIGHT_KINDS, Kind, Space, View, row_bytes
+
+_WEIGHT_TYPES = tuple(kind.name for kind in WEIGHT_KINDS)
+
+
+class Weights:
+    def __init__(self, files: ModelFiles) -> None:
+        self._files, self._unclaimed = files, dict(files.tensors)
+        self.dense: list[tuple[Extent, int]] = []  # with the page-aligned offset of its room
+        self.dense_bytes = 0
+        self.expert_tensors: list[list[Extent]] = []
+
+    def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
+        name = name if name.endswith(".bias") else f"{name}.weight"
+        tensor = self._unclaimed.pop(name, None)
+        if tensor is None:
+            raise self._files.invalid(f"the tensor {name} is missing")
+        if _squeezed(tensor.shape) not in map(_squeezed, shapes):
+            raise self._files.invalid(
+                f"the tensor {name} has the shape {tensor.shape}, but the metadata says {shapes[0]}"
+            )
+        if tensor.type not in types:
+            raise InputError(
+                f"{self._files.path}: the tensor {name} has the weight type {tensor.type}. "
+                f"Use a file that stores it as one of {', '.join(types)}."
+            )
+        return tensor
+
+    def _place(self, tensor: Tensor, rows: int, cols: int) -> View:
+        kind, offset = Kind[tensor.type], self.dense_bytes + tensor.extent.lead
+        self.dense.append((tensor.extent, self.dense_bytes))
+        self.dense_bytes += tensor.extent.room
+        return View(Space.DENSE, kind, offset, rows, cols, row_bytes(kind, cols))
+
+    def matrix(self, name: str, rows: int, cols: int, groups: int = 1) -> View:
+        shapes = (rows, cols), (groups, rows // groups, cols)
+        return self._place(self.claim(name, _WEIGHT_TYPES, *shapes), rows, cols)
+
+    def vector(self, name: str, *shape: int) -> View:
+        return self._place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
+
+    def experts(self, prefix: str, count: int, width: int, hidden: int) -> tuple[View, View, View]:
+        """The next layer's routed experts, which stay on disk."""
+        shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        views, extents = [], []
+        for part, (rows, cols) in shapes.items():
+            tensor = self.claim(f"{prefix}ffn_{part}_exps", _WEIGHT_TYPES, (count, rows, cols))
+            kind = Kind[tensor.type]
+            views.append(View(Space.SLOTS, kind, 0, rows, cols, row_bytes(kind, cols)))
+            extents.append(tensor.extent)
+        self.expert_tensors.append(extents)
+        return views[0], views[1], views[2]
+
+    def table(self, name: str, rows: int, width: int) -> RowTable:
+        tensor = self.claim(name, (*_WEIGHT_TYPES, MXFP8), (rows, width))
+        return RowTable(tensor.extent, rows, width, tensor.type)
+
+    def ignore(self, name: str, *shape: int) -> None:
+        if name in self._unclaimed:
+            self.claim(name, ("F32",), shape)
+
+    def finish(self) -> None:
+        for name in self._unclaimed:
+            raise self._files.invalid(f"the tensor {name} is extra: the metadata has no use for it")
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """GGML drops leading dimensions of one."""
+    while len(shape) > 1 and shape[0] == 1:
+        shape = shape[1:]
+    return shape
