@@ -1,0 +1,20 @@
+/* The kernels are written once, and compiled for each path over its primitives. In order of use. */
+#include "arithmetic.h"
+#include "blocks.h"
+#include "products.h"
+#include "ffn.h"
+#include "streams.h"
+#include "cache_rows.h"
+#include "attention.h"
+#include "selection.h"
+
+#define X(name, views) \
+    static const char *call_##name(const Machine *machine, const void *op) { return run_##name(machine, op); }
+OPS(X)
+#undef X
+
+Kernel *const KERNELS[] = {
+#define X(name, views) call_##name,
+    OPS(X)
+#undef X
+};

@@ -1,0 +1,212 @@
+/* One decoder for each weight type, straight from GGUF blocks.
+ *
+ * A lane is a weight row. Rows are transposed while still packed, which is cheap, and then every
+ * output sums its runs in one order in one lane. So one token and many give the same bits.
+ */
+
+/* How a run's integers become weights: `scale * code + min`, with one scale or one for each 16.
+ * Codes are signed bytes, or under MINS small unsigned ones. */
+enum Form { PLAIN = 0, HALVES = 1, MINS = 2 };
+
+/* 32 weights of each row, four to a vector. */
+typedef struct { vu codes[8]; vf scale[2], min[2]; } Run;
+
+/* 32 activations. `offset` undoes SIGN_FLIP, and `sum` meets the mins: of each half, then of all. */
+typedef struct { uint32_t codes[8]; float scale, sum[3]; int32_t offset[3], unused; } Packed;
+
+/* total[v][t] += runs[v] . x[t] */
+INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed *x, i64 x_stride,
+                          int form, int vectors, int tokens) {
+    int parts = form & HALVES ? 2 : 1;
+    UNROLL for (int part = 0; part < parts; part++) {
+        int which = form & HALVES ? part : 2;
+        vi sum[PANEL_VECTORS][TILE_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sum[v][t] = (vi)splat_bits(SIGN_FLIP && !(form & MINS) ? x[t * x_stride].offset[which] : 0);
+        UNROLL for (int c = part * 4; c < part * 4 + 8 / parts; c++)
+            UNROLL for (int t = 0; t < tokens; t++)
+                UNROLL for (int v = 0; v < vectors; v++)
+                    sum[v][t] = dot4(sum[v][t], runs[v].codes[c], x[t * x_stride].codes[c], !(form & MINS));
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                total[v][t] = fused(to_float(sum[v][t]), runs[v].scale[part] * x[t * x_stride].scale, total[v][t]);
+                if (form & MINS) total[v][t] = fused(runs[v].min[part], splat(x[t * x_stride].sum[which]), total[v][t]);
+            }
+    }
+}
+
+/* Where decoded runs go: against one token at once, or into a panel that many tokens share. */
+typedef struct {
+    const Grids *grids;
+    int form;
+    bool direct;
+    const Packed *x;
+    vf total[1][TILE_TOKENS];
+    Run *panel;
+    const uint8_t *ahead; /* the rows that come next, fetched at the pace these are used */
+    int ahead_step;
+} Sink;
+
+INLINE void emit_flipped(Sink *sink, const Run *run) {
+    if (sink->direct) {
+        UNROLL for (int at = 0; at < sink->ahead_step; at += 64) __builtin_prefetch(sink->ahead + at, 0, 2);
+        sink->ahead += sink->ahead_step;
+        return multiply_runs(sink->total, run, sink->x++, 0, sink->form, 1, 1);
+    }
+    UNROLL for (int c = 0; c < 8; c++) sink->panel->codes[c] = run->codes[c];
+    UNROLL for (int part = 0; part <= (sink->form & HALVES); part++) {
+        sink->panel->scale[part] = run->scale[part];
+        if (sink->form & MINS) sink->panel->min[part] = run->min[part];
+    }
+    sink->panel += PANEL_VECTORS;
+}
+
+INLINE void emit(Sink *sink, Run *run) {
+    if (!(sink->form & MINS)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
+    emit_flipped(sink, run);
+}
+
+#define BYTES(value) (0x01010101u * (value))
+#define EACH_CODE(c) UNROLL for (int c = 0; c < 8; c++)
+
+INLINE void columns(vu *out, int words, Rows rows, i64 at) {
+    UNROLL for (int i = 0; i < words; i += 4) columns4(out + i, rows, at + 4 * i);
+}
+INLINE vu field(vu word, int shift, int bits) { return word >> shift & ((1u << bits) - 1); }
+INLINE vf field_float(vu word, int shift, int bits) { return to_float((vi)field(word, shift, bits)); }
+INLINE vu byte_of(const vu *words, int i) { return field(words[i / 4], i % 4 * 8, 8); }
+INLINE vu nibble_of(const vu *words, int i) { return field(words[i / 8], i % 8 * 4, 4); }
+
+/* The 32-bit word at byte `at`, for fields that have 12 more bytes of the block after them. */
+INLINE vu column(Rows rows, i64 at) {
+    vu words[4];
+    columns4(words, rows, at);
+    return words[0];
+}
+/* Likewise for the word that ends at byte `end`, with 12 more before it. */
+INLINE vu column_before(Rows rows, i64 end) {
+    vu words[4];
+    columns4(words, rows, end - 16);
+    return words[3];
+}
+
+INLINE void decode_Q8_0(Sink *sink, Rows rows, i64 at) {
+    Run run;
+    columns(run.codes, 8, rows, at + 2);
+    run.scale[0] = from_halves(column(rows, at));
+    emit(sink, &run);
+}
+
+INLINE void decode_Q2_K(Sink *sink, Rows rows, i64 at) {
+    vu scales[4], quants[8], both = column_before(rows, at + 84);
+    vf d = from_halves(both), dmin = -from_halves(both >> 16);
+    columns(scales, 4, rows, at);
+    for (int half = 0; half < 2; half++) {
+        columns(quants, 8, rows, at + 16 + 32 * half);
+        UNROLL for (int r = 0; r < 4; r++) {
+            Run run;
+            EACH_CODE(c) run.codes[c] = quants[c] >> 2 * r & BYTES(3);
+            UNROLL for (int part = 0; part < 2; part++) {
+                run.scale[part] = d * to_float((vi)nibble_of(scales + 2 * half, 4 * r + 2 * part));
+                run.min[part] = dmin * to_float((vi)nibble_of(scales + 2 * half, 4 * r + 2 * part + 1));
+            }
+            emit(sink, &run);
+        }
+    }
+}
+
+INLINE void decode_Q3_K(Sink *sink, Rows rows, i64 at) {
+    vu high[8], quants[16], tail[4]; /* the tail starts two bytes ahead of the scales */
+    columns(high, 8, rows, at), columns(quants, 16, rows, at + 32), columns(tail, 4, rows, at + 94);
+    vf d = from_halves(tail[3] >> 16);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        EACH_CODE(c) {
+            vu code = (quants[r / 4 * 8 + c] >> r % 4 * 2 & BYTES(3)) | (high[c] >> r & BYTES(1)) << 2;
+            run.codes[c] = (vu)((vb)code - 4);
+        }
+        UNROLL for (int part = 0; part < 2; part++) {
+            int i = 2 * r + part;
+            vu scale = field(byte_of(tail, 2 + i % 8), i / 8 * 4, 4) | field(byte_of(tail, 10 + i % 4), i / 4 * 2, 2) << 4;
+            run.scale[part] = d * to_float((vi)scale - 32);
+        }
+        emit(sink, &run);
+    }
+}
+
+INLINE void decode_nibbles_and_mins(Sink *sink, Rows rows, i64 at, bool fifth_bit) {
+    vu head[4], high[8], quants[8];
+    columns(head, 4, rows, at);
+    if (fifth_bit) columns(high, 8, rows, at + 16);
+    vf d = from_halves(head[0]), dmin = -from_halves(head[0] >> 16);
+    vu scales[] = {head[1] & BYTES(63), (head[3] & BYTES(15)) | (head[1] >> 2 & BYTES(0x30))};
+    vu mins[] = {head[2] & BYTES(63), (head[3] >> 4 & BYTES(15)) | (head[2] >> 2 & BYTES(0x30))};
+    for (int pair = 0; pair < 4; pair++) {
+        columns(quants, 8, rows, at + (fifth_bit ? 48 : 16) + 32 * pair);
+        UNROLL for (int upper = 0; upper < 2; upper++) {
+            Run run;
+            int r = 2 * pair + upper;
+            EACH_CODE(c) run.codes[c] = quants[c] >> 4 * upper & BYTES(15);
+            if (fifth_bit) EACH_CODE(c) run.codes[c] |= (high[c] >> r & BYTES(1)) << 4;
+            run.scale[0] = d * to_float((vi)byte_of(scales, r));
+            run.min[0] = dmin * to_float((vi)byte_of(mins, r));
+            emit(sink, &run);
+        }
+    }
+}
+INLINE void decode_Q4_K(Sink *sink, Rows rows, i64 at) { decode_nibbles_and_mins(sink, rows, at, false); }
+INLINE void decode_Q5_K(Sink *sink, Rows rows, i64 at) { decode_nibbles_and_mins(sink, rows, at, true); }
+
+INLINE void decode_Q6_K(Sink *sink, Rows rows, i64 at) {
+    vu scales[4], low[16], high[8];
+    columns(scales, 4, rows, at + 192);
+    vf d = from_halves(column_before(rows, at + 210) >> 16);
+    for (int half = 0; half < 2; half++) {
+        columns(low, 16, rows, at + 64 * half), columns(high, 8, rows, at + 128 + 32 * half);
+        UNROLL for (int r = 0; r < 4; r++) {
+            Run run;
+            EACH_CODE(c) {
+                vu code = (low[r % 2 * 8 + c] >> r / 2 * 4 & BYTES(15)) | (high[c] >> 2 * r & BYTES(3)) << 4;
+                run.codes[c] = (vu)((vb)code - 32);
+            }
+            UNROLL for (int part = 0; part < 2; part++)
+                run.scale[part] = d * to_float((vi)(byte_of(scales + 2 * half, 2 * r + part) << 24) >> 24);
+            emit(sink, &run);
+        }
+    }
+}
+
+/* 16 bytes whose nibbles name `values`: the low ones first. */
+INLINE void emit_nibbles(Sink *sink, Rows rows, i64 at, const int8_t values[16], vf scale) {
+    Run run;
+    vu quants[4];
+    columns(quants, 4, rows, at);
+    EACH_CODE(c) run.codes[c] = lookup16(values, quants[c % 4] >> c / 4 * 4 & BYTES(15));
+    run.scale[0] = scale;
+    emit(sink, &run);
+}
+
+static const int8_t IQ4_VALUES[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+static const int8_t TWICE_E2M1[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+INLINE void decode_IQ4_NL(Sink *sink, Rows rows, i64 at) {
+    emit_nibbles(sink, rows, at + 2, IQ4_VALUES, from_halves(column(rows, at)));
+}
+
+INLINE void decode_IQ4_XS(Sink *sink, Rows rows, i64 at) {
+    vu head[4];
+    columns(head, 4, rows, at);
+    for (int r = 0; r < 8; r++) {
+        vi scale = (vi)(field(head[1], 4 * r, 4) | field(head[0], 16 + 2 * r, 2) << 4) - 32;
+        emit_nibbles(sink, rows, at + 8 + 16 * r, IQ4_VALUES, from_halves(head[0]) * to_float(scale));
+    }
+}
+
+INLINE void decode_MXFP4(Sink *sink, Rows rows, i64 at) {
+    vu power = column(rows, at) & 255; /* half of 2^(power - 127), which is subnormal below 2 */
+    vf scale = choose(power < 2, (vf)((power + 1) << 21), (vf)((power - 1) << 23));
+    emit_nibbles(sink, rows, at + 1, TWICE_E2M1, scale);
+}
+
+#include "codebooks.h"

@@ -1,0 +1,159 @@
+/* Decoders of the IQ types, whose weights are codebook entries with signs. */
+
+/* A nibble is a level number with the sign above it. */
+static const int8_t IQ1_LEVELS[16] = {-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7}; /* 8 * (level +- 1/8) */
+static const int8_t IQ2_LEVELS[16] = {8, 25, 43, 0, 0, 0, 0, 0, -8, -25, -43};
+static const int8_t IQ3_XXS_LEVELS[16] = {4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62};
+static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+
+/* Four 7-bit sign fields, each completed to a byte with an even number of minus signs. */
+INLINE vu complete_signs(vu fields) {
+    vu bytes = (fields & 0x7F) | (fields << 1 & 0x7F00) | (fields << 2 & 0x7F0000) | (fields << 3 & 0x7F000000);
+    vu parity = bytes ^ bytes << 4;
+    parity ^= parity << 2, parity ^= parity << 1;
+    return bytes | (parity & BYTES(0x80));
+}
+
+/* Four weights, from their level numbers and the c-th nibble of a run's 32 sign bits. */
+INLINE vu with_signs(const int8_t levels[16], vu numbers, vu signs, int c) {
+    return lookup16(levels, (numbers & BYTES(7)) | (field(signs, 4 * c, 4) * (0x00204081u << 3) & BYTES(8)));
+}
+
+INLINE void fill_from_entries(Run *run, const uint32_t *grid, const vu index[4], const int8_t levels[16], vu signs) {
+    UNROLL for (int e = 0; e < 4; e++) {
+        vu entry = gather(grid, index[e]);
+        run->codes[2 * e] = with_signs(levels, entry, signs, 2 * e);
+        run->codes[2 * e + 1] = with_signs(levels, entry >> 4, signs, 2 * e + 1);
+    }
+}
+
+INLINE vf odd_scale(vf unit, vu number) { return unit * to_float((vi)(number * 2 + 1)); }
+
+#ifdef HAS_BYTE_PERMUTES
+/* The codebook stays in registers: a lookup is three permutes for 64 entries, and no gather. */
+INLINE __m512i lookup256(const uint8_t *table, __m512i index) {
+    __m512i low = _mm512_permutex2var_epi8(_mm512_loadu_si512(table), index, _mm512_loadu_si512(table + 64));
+    __m512i high = _mm512_permutex2var_epi8(_mm512_loadu_si512(table + 128), index, _mm512_loadu_si512(table + 192));
+    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), low, high);
+}
+
+/* Byte i of each 32-bit lane becomes the 8 bits from bit `first + i * step` of that lane. */
+INLINE __m512i bit_fields(__m512i words, int first, int step) {
+    uint64_t starts = 0;
+    UNROLL for (int i = 0; i < 8; i++) starts |= (uint64_t)((first + i % 4 * step + i / 4 * 32) & 63) << 8 * i;
+    return _mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts), words);
+}
+
+#define PARITY2(n) n, n ^ 128 ^ 1, n ^ 128 ^ 2, n ^ 3
+#define PARITY4(n) PARITY2(n), PARITY2(n ^ 128 ^ 4), PARITY2(n ^ 128 ^ 8), PARITY2(n ^ 12)
+#define PARITY6(n) PARITY4(n), PARITY4(n ^ 128 ^ 16), PARITY4(n ^ 128 ^ 32), PARITY4(n ^ 48)
+static const uint8_t WITH_PARITY[128] = {PARITY6(0), PARITY6(128 ^ 64)};
+
+INLINE void emit_IQ2_XXS(Sink *sink, Run *run, vu indices, vu fields) {
+    /* 128 + level, by its two-bit number and the sign above that; higher bits make no difference. */
+    __m512i values = _mm512_set1_epi64(0x8055677880AB9988);
+    __m512i signs = _mm512_permutex2var_epi8(_mm512_loadu_si512(WITH_PARITY), bit_fields((__m512i)fields, 0, 7),
+                                             _mm512_loadu_si512(WITH_PARITY + 64));
+    UNROLL for (int half = 0; half < 2; half++) {
+        __m512i numbers = lookup256(sink->grids->iq2_xxs_halves[half], (__m512i)indices);
+        UNROLL for (int e = 0; e < 4; e++) {
+            __m512i both = _mm512_ternarylogic_epi32(bit_fields(numbers, 8 * e, 2), bit_fields(signs, 8 * e + 4 * half - 2, 1),
+                                                     _mm512_set1_epi8(3), 0xE4);
+            run->codes[2 * e + half] = (vu)_mm512_permutexvar_epi8(both, values);
+        }
+    }
+    emit_flipped(sink, run);
+}
+#else
+INLINE void emit_IQ2_XXS(Sink *sink, Run *run, vu indices, vu fields) {
+    vu index[] = {field(indices, 0, 8), field(indices, 8, 8), field(indices, 16, 8), indices >> 24};
+    fill_from_entries(run, sink->grids->iq2_xxs, index, IQ2_LEVELS, complete_signs(fields));
+    emit(sink, run);
+}
+#endif
+
+INLINE void decode_IQ2_XXS(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at)) * 0.125f;
+    for (int pair = 0; pair < 4; pair++) {
+        vu words[4];
+        columns4(words, rows, at + 2 + 16 * pair);
+        UNROLL for (int r = 0; r < 2; r++) {
+            Run run;
+            run.scale[0] = odd_scale(unit, words[2 * r + 1] >> 28);
+            emit_IQ2_XXS(sink, &run, words[2 * r], words[2 * r + 1]);
+        }
+    }
+}
+
+INLINE void decode_IQ2_XS(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at)) * 0.125f;
+    vu quants[16], tail[4];
+    columns(quants, 16, rows, at + 2), columns(tail, 4, rows, at + 58);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        vu index[4], fields = {0};
+        UNROLL for (int e = 0; e < 4; e++) {
+            index[e] = field(quants[2 * r + e / 2], e % 2 * 16, 9);
+            fields |= field(quants[2 * r + e / 2], e % 2 * 16 + 9, 7) << 7 * e;
+        }
+        fill_from_entries(&run, sink->grids->iq2_xs, index, IQ2_LEVELS, complete_signs(fields));
+        UNROLL for (int part = 0; part < 2; part++) run.scale[part] = odd_scale(unit, nibble_of(tail + 2, 2 * r + part));
+        emit(sink, &run);
+    }
+}
+
+INLINE void decode_IQ2_S(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at)) * 0.125f;
+    vu words[20], *signs = words + 8, *high = words + 16, *scales = words + 18;
+    columns(words, 20, rows, at + 2);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        vu index[4];
+        UNROLL for (int e = 0; e < 4; e++) index[e] = field(words[r], 8 * e, 8) | field(byte_of(high, r), 2 * e, 2) << 8;
+        fill_from_entries(&run, sink->grids->iq2_s, index, IQ2_LEVELS, signs[r]);
+        UNROLL for (int part = 0; part < 2; part++) run.scale[part] = odd_scale(unit, nibble_of(scales, 2 * r + part));
+        emit(sink, &run);
+    }
+}
+
+INLINE void decode_IQ3_XXS(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at)) * 0.25f;
+    vu words[24];
+    columns(words, 24, rows, at + 2);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        vu signs = complete_signs(words[16 + r]);
+        EACH_CODE(c) run.codes[c] = with_signs(IQ3_XXS_LEVELS, gather(sink->grids->iq3_xxs, byte_of(words + 2 * r, c)), signs, c);
+        run.scale[0] = odd_scale(unit, words[16 + r] >> 28);
+        emit(sink, &run);
+    }
+}
+
+INLINE void decode_IQ3_S(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at));
+    vu quants[16], tail[12], *high = tail + 1, *signs = tail + 3, *scales = tail + 11;
+    columns(quants, 16, rows, at + 2), columns(tail, 12, rows, at + 62);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        EACH_CODE(c) {
+            vu index = byte_of(quants + 2 * r, c) | field(byte_of(high, r), c, 1) << 8;
+            run.codes[c] = with_signs(IQ3_S_LEVELS, gather(sink->grids->iq3_s, index), signs[r], c);
+        }
+        run.scale[0] = odd_scale(unit, nibble_of(scales, r));
+        emit(sink, &run);
+    }
+}
+
+INLINE void decode_IQ1_S(Sink *sink, Rows rows, i64 at) {
+    vf unit = from_halves(column(rows, at)) * 0.125f;
+    vu words[12];
+    columns(words, 12, rows, at + 2);
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        vu high = words[8 + r / 2] >> r % 2 * 16, index[4];
+        UNROLL for (int e = 0; e < 4; e++) index[e] = field(words[r], 8 * e, 8) | field(high, 3 * e, 3) << 8;
+        fill_from_entries(&run, sink->grids->iq1_s, index, IQ1_LEVELS, -field(high, 15, 1));
+        run.scale[0] = odd_scale(unit, field(high, 12, 3));
+        emit(sink, &run);
+    }
+}

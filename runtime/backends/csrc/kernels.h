@@ -1,0 +1,126 @@
+/* What the module, the thread pool and each vector path share. Mirrors views.py and ops.py. */
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int64_t i64;
+
+enum Space { WORK, DENSE, STATE, SLOTS, SPACES };
+enum Kind {
+    F32 = 0, F16 = 1, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
+    IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
+    IQ4_XS = 23, I32 = 26, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, KINDS
+};
+
+/* name, values and bytes in a block, and the form of its runs (see blocks.h) */
+#define QUANTIZED_KINDS(X)                                                          \
+    X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \
+    X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES)       \
+    X(IQ2_XXS, 256, 66, PLAIN) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
+    X(IQ3_XXS, 256, 98, PLAIN) X(IQ3_S, 256, 110, PLAIN) X(IQ1_S, 256, 50, PLAIN)   \
+    X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)
+
+typedef struct {
+    i64 space, kind;
+    union { i64 offset; uint8_t *data; }; /* an address once the view has been checked */
+    i64 rows, cols, stride, ratio;
+} View;
+
+typedef struct { View out, x, weight; i64 groups; } Matmul;
+typedef struct { View out, x, weight; double eps; } Norm;
+typedef struct { View out, parts, weights; double scale; } Accumulate;
+typedef struct { View x; i64 height, iterations; double eps; } Sinkhorn;
+typedef struct {
+    View out, mixing, streams, norm, logits, scale, base;
+    i64 iterations;
+    double eps, mixing_eps;
+} ReadStreams;
+typedef struct { View streams, y, mixing; } WriteStreams;
+typedef struct { View streams, keys, q_weight, k_weight; double eps; } EngramGate;
+typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; } Store;
+typedef struct { View out, inputs; i64 at, ratio; } Pool;
+typedef struct {
+    View q, keys, values, angles, sinks, extra, selected;
+    i64 at, head_dim, window, turn_back;
+    double scale;
+} Attend;
+typedef struct { View q, angles; i64 head_dim, rounding; } IndexQuery;
+typedef struct { View scores, q, weights, keys, candidates; i64 at, block; double scale; } IndexScores;
+typedef struct { View selected, scores, candidates; i64 at, ratio, block; } TopGroups;
+typedef struct { View candidates, scores; i64 at, ratio, block; } TopBlocks;
+typedef struct { View experts, weights, logits, bias; double scale; } Route;
+typedef struct { View out, x, gate, up, down; double limit; } Ffn;
+typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } RoutedFfn;
+
+/* name and number of views, in the order of `Op` */
+#define OPS(X)                                                                                  \
+    X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(Sinkhorn, 1) X(ReadStreams, 7) X(WriteStreams, 3) \
+    X(EngramGate, 4) X(Store, 4) X(Pool, 2) X(Attend, 7) X(IndexQuery, 2) X(IndexScores, 5)     \
+    X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)
+
+/* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
+typedef struct {
+    uint32_t iq2_xxs[256], iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512], iq1_s[2048];
+    uint8_t iq2_xxs_halves[2][256]; /* values 0-3 and 4-7 of each entry, two bits apiece */
+} Grids;
+
+#define THREAD_SCRATCH (1 << 20)
+#define MAX_THREADS 256
+#define MAX_HEAD_DIM 1024
+#define MAX_STREAMS 16
+
+typedef struct Threads Threads;
+
+typedef struct {
+    Threads *threads;
+    int thread_count;
+    uint8_t *space[SPACES];
+    i64 space_size[SPACES];
+    const i64 (*slot_table)[3];
+    i64 slot_count;
+    const Grids *grids;
+    uint8_t *thread_scratch, *shared_scratch;
+    i64 shared_size;
+    i64 position;
+} Machine;
+
+/* Returns NULL, or the condition on its arguments that did not hold. */
+typedef const char *Kernel(const Machine *machine, const void *op);
+#define REQUIRE(condition) do { if (!(condition)) return #condition; } while (0)
+
+extern Kernel *const portable_kernels[], *const avx2_kernels[], *const avx512_kernels[];
+
+typedef void Task(const Machine *machine, const void *job, i64 index, void *scratch);
+
+Threads *start_threads(int count);
+void stop_threads(Threads *threads);
+/* Runs task 0 .. count - 1, each with THREAD_SCRATCH bytes of its thread's own. */
+void parallel(const Machine *machine, Task *task, const void *job, i64 count);
+
+static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
+static inline i64 most(i64 a, i64 b) { return a > b ? a : b; }
+static inline i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
+
+/* The size of `cols` values, or -1 where they are not whole blocks of a known kind. */
+static inline i64 row_bytes(i64 kind, i64 cols) {
+    switch (kind) {
+    case F32: case I32: return cols * 4;
+    case F16: case BF16: return cols * 2;
+#define X(name, values, bytes, form) case name: return cols % values ? -1 : cols / values * bytes;
+    QUANTIZED_KINDS(X) X(FP8, 32, 33, ) X(FP4_16, 32, 18, ) X(FP4_32, 32, 17, )
+#undef X
+    default: return -1;
+    }
+}
+
+static inline uint8_t *bytes_at(const View *v, i64 row) { return v->data + row * v->stride; }
+static inline float *floats_at(const View *v, i64 row) { return (float *)bytes_at(v, row); }
+static inline int32_t *ints_at(const View *v, i64 row) { return (int32_t *)bytes_at(v, row); }
+static inline bool given(const View *v) { return v->rows > 0; }
+static inline bool is_floats(const View *v, i64 rows, i64 cols) {
+    return v->kind == F32 && v->rows == rows && v->cols == cols && cols > 0;
+}
+static inline bool is_ints(const View *v, i64 rows) {
+    return v->kind == I32 && v->rows == rows && v->cols > 0;
+}

@@ -1,0 +1,254 @@
+/* Matrix products: the cores that every weight type shares, and their split into tasks. */
+
+#define PANEL_ROWS (PANEL_VECTORS * LANES)
+#define PANEL_RUNS 16  /* a decoded panel stays in L1 */
+#define TASK_ROWS 32
+#define TASK_TOKENS 264 /* a whole tile of the forward pass, so that its weights are decoded once */
+#define FLOAT_TASK_TOKENS 48
+
+typedef struct {
+    View weight;
+    const uint8_t *x; /* Packed for quantized weights, else floats */
+    i64 x_stride, tokens;
+    View out;
+    const int32_t *out_rows; /* if given, token t goes to row out_rows[t] */
+    i64 first_task;
+} Product;
+
+INLINE bool is_float_kind(i64 kind) { return kind == F32 || kind == F16 || kind == BF16; }
+INLINE bool is_weight(const View *weight, i64 rows, i64 cols) {
+    return weight->kind != I32 && weight->kind < FP8 && weight->rows == rows && weight->cols == cols && rows && cols;
+}
+INLINE float *output_of(const Product *p, i64 token) {
+    return floats_at(&p->out, p->out_rows ? p->out_rows[token] : token);
+}
+
+static void pack_activations(Packed *out, const float *x, i64 count) {
+    enum { VECTORS = 32 / LANES };
+    for (; count; count -= 32, x += 32, out++) {
+        vf top = magnitude(load(x)), halves[2] = {0};
+        UNROLL for (int v = 1; v < VECTORS; v++) top = larger(top, magnitude(load(x + v * LANES)));
+        float largest = max_lanes(top), scale = largest / 127, inverse = largest > 1e-30f ? 127 / largest : 0;
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            vf scaled = load(x + v * LANES) * inverse;
+            vi codes = nearest(scaled);
+            store_bytes((int8_t *)out->codes + v * LANES, codes);
+            halves[2 * v / VECTORS] += fused(scaled, splat(0), to_float(codes)); /* a NaN survives */
+        }
+        float sums[3] = {sum_lanes(halves[0]), sum_lanes(halves[1])};
+        sums[2] = sums[0] + sums[1];
+        bool finite = sums[2] == sums[2];
+        out->scale = finite ? scale : NAN;
+        UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale, out->offset[i] = finite ? -128 * (int32_t)sums[i] : 0;
+    }
+}
+
+/* Lanes past the last row repeat it, and their results are dropped. */
+INLINE void point_at_rows(const uint8_t *rows[LANES], const View *weight, i64 first) {
+    UNROLL for (int r = 0; r < LANES; r++) rows[r] = bytes_at(weight, least(first + r, weight->rows - 1));
+}
+
+typedef vf OneToken(const Grids *grids, const View *weight, i64 first_row, const Packed *x);
+typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i64 first_run, i64 runs, Run *panel);
+
+#define X(name, values, bytes, run_form)                                                                  \
+    static vf one_token_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x) {   \
+        const uint8_t *rows[LANES];                                                                       \
+        point_at_rows(rows, weight, first_row);                                                           \
+        Sink sink = {grids, run_form, .direct = true, .x = x, .ahead = bytes_at(weight, first_row + LANES), \
+                     .ahead_step = LANES * bytes * 32 / values};                                          \
+        for (i64 at = 0, end = weight->cols / values * bytes; at < end; at += bytes)                      \
+            decode_##name(&sink, rows, at);                                                               \
+        return sink.total[0][0];                                                                          \
+    }                                                                                                     \
+    static void fill_panel_##name(const Grids *grids, const View *weight, i64 first_row, i64 first_run,    \
+                                  i64 runs, Run *panel) {                                                 \
+        const uint8_t *rows[LANES];                                                                       \
+        point_at_rows(rows, weight, first_row);                                                           \
+        Sink sink = {grids, run_form, .panel = panel};                                                    \
+        for (i64 run = first_run; run < first_run + runs; run += values / 32)                             \
+            decode_##name(&sink, rows, run / (values / 32) * bytes);                                      \
+    }
+QUANTIZED_KINDS(X)
+#undef X
+
+static const struct { OneToken *one_token; FillPanel *fill_panel; int form; } DECODERS[KINDS] = {
+#define X(name, values, bytes, run_form) [name] = {one_token_##name, fill_panel_##name, run_form},
+    QUANTIZED_KINDS(X)
+#undef X
+};
+
+typedef struct {
+    Run runs[PANEL_RUNS * PANEL_VECTORS];
+    vf totals[TASK_TOKENS][PANEL_VECTORS];
+    i64 run_count, x_stride;
+    const uint8_t *ahead; /* the next panel's bytes, fetched a little with every run */
+    i64 ahead_step;
+} Panel;
+
+INLINE void multiply_tile(Panel *panel, const Packed *x, i64 first, int form, int tokens) {
+    vf total[PANEL_VECTORS][TILE_TOKENS];
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) total[v][t] = panel->totals[first + t][v];
+    const uint8_t *ahead = panel->ahead;
+    i64 x_stride = panel->x_stride, step = panel->ahead_step;
+    for (i64 run = 0; run < panel->run_count; run++, ahead += step) {
+        for (i64 at = 0; at < step; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+        multiply_runs(total, panel->runs + run * PANEL_VECTORS, x + first * x_stride + run, x_stride, form, PANEL_VECTORS, tokens);
+    }
+    panel->ahead = ahead;
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) panel->totals[first + t][v] = total[v][t];
+}
+
+INLINE void multiply_tokens(Panel *panel, const Packed *x, i64 tokens, int form) {
+    i64 t = 0;
+    for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) multiply_tile(panel, x, t, form, TILE_TOKENS);
+    for (; t + 2 <= tokens; t += 2) multiply_tile(panel, x, t, form, 2);
+    if (t < tokens) multiply_tile(panel, x, t, form, 1);
+}
+
+static __attribute__((noinline)) void multiply_panel(Panel *panel, const Packed *x, i64 tokens, int form) {
+    switch (form) {
+    case PLAIN: return multiply_tokens(panel, x, tokens, PLAIN);
+    case HALVES: return multiply_tokens(panel, x, tokens, HALVES);
+    case MINS: return multiply_tokens(panel, x, tokens, MINS);
+    default: return multiply_tokens(panel, x, tokens, HALVES | MINS);
+    }
+}
+
+static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 end, i64 token, i64 tokens, Panel *panel) {
+    const View *weight = &p->weight;
+    const Packed *x = (const Packed *)(p->x + token * p->x_stride);
+    i64 runs = weight->cols / 32, kind = weight->kind;
+    if (tokens == 1) {
+        for (; row < end; row += LANES)
+            store_some(output_of(p, token) + row, DECODERS[kind].one_token(grids, weight, row, x), end - row);
+        return;
+    }
+    i64 tiles = tokens / TILE_TOKENS + divide_up(tokens % TILE_TOKENS, 2);
+    panel->x_stride = p->x_stride / sizeof *x;
+    panel->ahead_step = divide_up(PANEL_ROWS * weight->stride, runs * tiles);
+    for (; row < end; row += PANEL_ROWS) {
+        memset(panel->totals, 0, tokens * sizeof *panel->totals);
+        panel->ahead = bytes_at(weight, row + PANEL_ROWS);
+        for (i64 run = 0; run < runs; run += PANEL_RUNS) {
+            panel->run_count = least(PANEL_RUNS, runs - run);
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                DECODERS[kind].fill_panel(grids, weight, row + v * LANES, run, panel->run_count, panel->runs + v);
+            multiply_panel(panel, x + run, tokens, DECODERS[kind].form);
+        }
+        for (i64 t = 0; t < tokens; t++)
+            for (i64 v = 0, at = row; v < PANEL_VECTORS && at < end; v++, at += LANES)
+                store_some(output_of(p, token + t) + at, panel->totals[t][v], end - at);
+    }
+}
+
+/* Values `at ..` of a row of F32, F16 or BF16; past `count` of them, zeros. */
+INLINE vf load_widened(const uint8_t *row, i64 kind, i64 at, i64 count) {
+    if (kind == F32) return load_some((const float *)row + at, count);
+    uint16_t some[LANES] = {0};
+    const void *from = count >= LANES ? row + 2 * at : memcpy(some, row + 2 * at, 2 * count);
+    return kind == F16 ? load_halves(from) : (vf)(load_shorts(from) << 16);
+}
+
+INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const Product *p, i64 token, i64 at,
+                       i64 count, int kind, int tokens) {
+    vf weights[FLOAT_ROWS];
+    UNROLL for (int r = 0; r < FLOAT_ROWS; r++) weights[r] = load_widened(rows[r], kind, at, count);
+    UNROLL for (int t = 0; t < tokens; t++) {
+        vf x = load_some((const float *)(p->x + (token + t) * p->x_stride) + at, count);
+        UNROLL for (int r = 0; r < FLOAT_ROWS; r++) sum[r][t] = fused(weights[r], x, sum[r][t]);
+    }
+}
+
+/* Float weights need no decoding, so here the lanes run along a row. */
+INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int kind, int tokens) {
+    const uint8_t *rows[FLOAT_ROWS], *ahead = bytes_at(&p->weight, row + FLOAT_ROWS);
+    UNROLL for (int r = 0; r < FLOAT_ROWS; r++) rows[r] = bytes_at(&p->weight, least(row + r, end - 1));
+    vf sum[FLOAT_ROWS][TILE_TOKENS] = {0};
+    i64 at = 0, cols = p->weight.cols, step = FLOAT_ROWS * LANES * (kind == F32 ? 4 : 2);
+    for (; at + LANES <= cols; at += LANES, ahead += step) {
+        if (tokens == 1) UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        float_step(sum, rows, p, token, at, LANES, kind, tokens);
+    }
+    if (at < cols) float_step(sum, rows, p, token, at, cols - at, kind, tokens);
+    UNROLL for (int t = 0; t < tokens; t++)
+        UNROLL for (int r = 0; r < FLOAT_ROWS; r++)
+            if (row + r < end) output_of(p, token + t)[row + r] = sum_lanes(sum[r][t]);
+}
+
+INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens, int kind) {
+    for (; row < end; row += FLOAT_ROWS) {
+        i64 t = 0;
+        for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) float_tile(p, row, end, token + t, kind, TILE_TOKENS);
+        for (; t < tokens; t++) float_tile(p, row, end, token + t, kind, 1);
+    }
+}
+
+INLINE i64 task_rows(const Product *p) { return is_float_kind(p->weight.kind) ? 12 : TASK_ROWS; }
+INLINE i64 task_tokens(const Product *p) { return is_float_kind(p->weight.kind) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
+
+typedef struct { const Product *products; i64 count; } Products;
+
+static void product_task(const Machine *machine, const void *job, i64 index, void *scratch) {
+    const Product *p = ((const Products *)job)->products;
+    for (i64 count = ((const Products *)job)->count; count > 1; count -= count / 2)
+        if (p[count / 2].first_task <= index) p += count / 2;
+    index -= p->first_task;
+    i64 across = divide_up(p->weight.rows, task_rows(p));
+    i64 row = index % across * task_rows(p), end = least(row + task_rows(p), p->weight.rows);
+    i64 token = index / across * task_tokens(p), tokens = least(task_tokens(p), p->tokens - token);
+    switch (p->weight.kind) {
+    case F32: return float_rows(p, row, end, token, tokens, F32);
+    case F16: return float_rows(p, row, end, token, tokens, F16);
+    case BF16: return float_rows(p, row, end, token, tokens, BF16);
+    default: return quantized_task(machine->grids, p, row, end, token, tokens, scratch);
+    }
+}
+
+static void run_products(const Machine *machine, Product *products, i64 count) {
+    i64 tasks = 0;
+    for (Product *p = products; p < products + count; p++) {
+        p->first_task = tasks;
+        tasks += divide_up(p->weight.rows, task_rows(p)) * divide_up(p->tokens, task_tokens(p));
+    }
+    parallel(machine, product_task, &(Products){products, count}, tasks);
+}
+
+/* One spare Packed a row keeps the rows of a tile out of each other's cache sets. */
+INLINE i64 packed_bytes(i64 cols) { return (cols / 32 + 1) * sizeof(Packed); }
+
+typedef struct { View x; uint8_t *packed; } Packing;
+
+static void pack_task(const Machine *machine, const void *job, i64 row, void *scratch) {
+    const Packing *packing = job;
+    i64 cols = packing->x.cols;
+    pack_activations((Packed *)(packing->packed + row * packed_bytes(cols)), floats_at(&packing->x, row), cols);
+}
+
+static const char *run_Matmul(const Machine *machine, const Matmul *op) {
+    i64 tokens = op->x.rows, groups = op->groups, rows = op->weight.rows, cols = op->weight.cols;
+    REQUIRE(groups > 0 && rows % groups == 0 && is_weight(&op->weight, rows, cols));
+    REQUIRE(is_floats(&op->x, tokens, groups * cols) && is_floats(&op->out, tokens, rows));
+    bool packs = !is_float_kind(op->weight.kind);
+    Product *products = (Product *)machine->shared_scratch;
+    i64 reserved = divide_up(groups * sizeof *products, 64) * 64, stride = packed_bytes(groups * cols);
+    i64 batch = packs ? least(TASK_TOKENS, (machine->shared_size - reserved) / stride) : most(tokens, 1);
+    REQUIRE(reserved <= machine->shared_size && batch > 0);
+    for (i64 first = 0; first < tokens; first += batch) {
+        i64 count = least(batch, tokens - first);
+        Packing packing = {op->x, machine->shared_scratch + reserved};
+        packing.x.data = bytes_at(&op->x, first);
+        if (packs) parallel(machine, pack_task, &packing, count);
+        for (i64 g = 0; g < groups; g++) {
+            Product *p = &products[g];
+            *p = (Product){op->weight, packing.x.data + g * cols * 4, op->x.stride, count, op->out};
+            if (packs) p->x = packing.packed + g * cols / 32 * sizeof(Packed), p->x_stride = stride;
+            p->weight.rows = rows / groups, p->weight.data = bytes_at(&op->weight, g * rows / groups);
+            p->out.data = bytes_at(&op->out, first) + g * rows / groups * 4;
+        }
+        run_products(machine, products, groups);
+    }
+    return NULL;
+}
