@@ -66,7 +66,9 @@ class SlotLayout:
         return cls(tuple(map(sizes.index, layer_bytes)), tuple(sizes), tuple(counts.tolist()))
 
     @classmethod
-    def within(cls, layer_bytes: Sequence[int], per_layer: int, least: int, room: int) -> SlotLayout:
+    def within(
+        cls, layer_bytes: Sequence[int], per_layer: int, least: int, room: int
+    ) -> SlotLayout:
         """The most slots that fit in `room` bytes, and never fewer than `least`."""
         slots = min(room * len(layer_bytes) // sum(layer_bytes) + 1, len(layer_bytes) * per_layer)
         while slots > least and cls.of(layer_bytes, per_layer, least, slots).bytes > room:
@@ -84,7 +86,12 @@ class SlotLayout:
 
 class SlotArena:
     def __init__(
-        self, files: ExpertFiles, layout: SlotLayout, memory: Bytes, table: SlotTable, reader: Reader
+        self,
+        files: ExpertFiles,
+        layout: SlotLayout,
+        memory: Bytes,
+        table: SlotTable,
+        reader: Reader,
     ) -> None:
         self._files, self._memory, self._table, self._reader = files, memory, table, reader
         sizes = np.repeat(layout.sizes, layout.counts)

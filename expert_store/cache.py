@@ -89,7 +89,9 @@ class SlotCache:
                 if slot is None:
                     slot = self._evict(low, high, base + expert)
                 if missing:
-                    futures.wait(self._reads.get(slot, ()))  # an abandoned read may still write here
+                    futures.wait(
+                        self._reads.get(slot, ())
+                    )  # an abandoned read may still write here
                     self._reads[slot] = self._fill(layer, expert, slot)
                     lease.missed.append(expert)
                 lease.slots.append(slot)

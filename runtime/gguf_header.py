@@ -22,7 +22,19 @@ MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 21
 _CHUNK = 1 << 20
 _STRING, _ARRAY = 8, 9
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 _AMBIGUOUS_TYPE = 43  # MXFP8 in some files and plain E4M3 in others
 _LENGTH = struct.Struct("<Q")
 
@@ -159,7 +171,10 @@ def _type_and_size(cursor: _Cursor, name: str, shape: tuple[int, ...], tag: int)
 def read_header(file: ModelFile) -> Header:
     cursor = _Cursor(file)
     _check_magic(cursor)
-    tensor_count, key_count = cursor.count("tensors", MAX_ENTRIES), cursor.count("keys", MAX_ENTRIES)
+    tensor_count, key_count = (
+        cursor.count("tensors", MAX_ENTRIES),
+        cursor.count("keys", MAX_ENTRIES),
+    )
     metadata = {}
     for _ in range(key_count):
         key = cursor.string()

@@ -37,7 +37,9 @@ def _shard_paths(path: Path) -> list[Path]:
     for link in chain:
         if (match := _SHARD.fullmatch(link.name)) and int(match[3]):
             stem, _, count, suffix = match.groups()
-            paths = [link.with_name(f"{stem}-{i + 1:05}-of-{count}{suffix}") for i in range(int(count))]
+            paths = [
+                link.with_name(f"{stem}-{i + 1:05}-of-{count}{suffix}") for i in range(int(count))
+            ]
             absent = [shard for shard in paths if not shard.exists()]
             if not absent:
                 return paths
@@ -122,7 +124,9 @@ class Keys:
             found = " ".join(str(self._get(key)).split())[:60]
             raise self._files.invalid(f"{self.name(key)} is {found}, and must be {wanted}")
 
-    def integer(self, key: str, low: int = 1, high: int = 1 << 24, default: int | None = None) -> int:
+    def integer(
+        self, key: str, low: int = 1, high: int = 1 << 24, default: int | None = None
+    ) -> int:
         value = self._get(key, default)
         self._check(key, type(value) is int and low <= value <= high, f"from {low} to {high}")
         return int(value)
@@ -138,7 +142,9 @@ class Keys:
         value = self._get(key)
         if not isinstance(value, np.ndarray):
             return (self.real(key),) * count
-        self._check(key, len(value) >= count and (value[:count] > 0).all(), "positive for each layer")
+        self._check(
+            key, len(value) >= count and (value[:count] > 0).all(), "positive for each layer"
+        )
         return tuple(map(float, value[:count]))
 
     def integers(self, key: str, high: int = (1 << 63) - 1) -> NDArray[np.int64]:

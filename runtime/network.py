@@ -146,10 +146,14 @@ class Network(ABC):
 
     def ring(self, part: str, kind: Kind, width: int, window: int) -> View:
         """Room for a whole tile beyond the window, since a tile is stored before it attends."""
-        return self._cache(part, kind, width, window + SPARE_ROWS + max(self.tile, SPARE_ROWS), window)
+        return self._cache(
+            part, kind, width, window + SPARE_ROWS + max(self.tile, SPARE_ROWS), window
+        )
 
     def history(self, part: str, kind: Kind, width: int, ratio: int = 1) -> View:
-        return self._cache(part, kind, width, max(self.sizes.context_length // ratio, 1), None, ratio)
+        return self._cache(
+            part, kind, width, max(self.sizes.context_length // ratio, 1), None, ratio
+        )
 
     def _cache(
         self, part: str, kind: Kind, width: int, rows: int, window: int | None, ratio: int = 1

@@ -152,7 +152,9 @@ class Config:
             for layer, ratio in enumerate(self.ratios):
                 source = nearest(sources, layer)
                 self._require(
-                    source is not None and self.ratios[source] == ratio if ratio else source != layer,
+                    source is not None and self.ratios[source] == ratio
+                    if ratio
+                    else source != layer,
                     f"{name} does not suit layer {layer}, which has {ratio} in "
                     f"{keys.name('compress_ratios')}",
                 )

@@ -78,7 +78,9 @@ class V41Network(Network):
         self.y = add(wave, c.width)
         self.engram_rows = add(wave, looked_up)
         self.selected = add(wave, min(c.top_groups, context), Kind.I32, "candidates")
-        self.candidates = add(wave, min(c.top_blocks, -(-context // c.block)), Kind.I32, "candidates")
+        self.candidates = add(
+            wave, min(c.top_blocks, -(-context // c.block)), Kind.I32, "candidates"
+        )
         self.scores = add(min(tile, SCORE_ROWS), context, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (c.streams + 1) * c.width if looked_up else 0)
@@ -144,7 +146,16 @@ class V41Network(Network):
         c = self.config
         x, mixing, streams = tile.of(self.x), tile.of(self.mixing), tile.of(self.streams)
         return ops.ReadStreams(
-            x, mixing, streams, norm, logits, scale, base, c.sinkhorn_iterations, c.eps, c.mixing_eps
+            x,
+            mixing,
+            streams,
+            norm,
+            logits,
+            scale,
+            base,
+            c.sinkhorn_iterations,
+            c.eps,
+            c.mixing_eps,
         )
 
     def write_streams(self, tile: Tile) -> ops.Op:
@@ -215,7 +226,9 @@ class V41Network(Network):
             yield ops.IndexScores(
                 scores, own.of(q), own.of(weights), keys, among, part.at, c.block, scale
             )
-            yield ops.TopGroups(part.of(self.selected), scores, among, part.at, layer.ratio, c.block)
+            yield ops.TopGroups(
+                part.of(self.selected), scores, among, part.at, layer.ratio, c.block
+            )
             if n == c.candidate_source:
                 yield ops.TopBlocks(part.of(self.candidates), scores, part.at, layer.ratio, c.block)
 

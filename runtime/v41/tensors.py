@@ -40,7 +40,9 @@ class Layer:
             if self.ratio > 1:
                 self.compressor_gate = w.matrix(f"{block}attn_compressor_gate", hd, width)
         if number in c.index_sources:
-            self.index_q = w.matrix(f"{block}indexer.attn_q_b", c.index_heads * c.index_dim, c.q_rank)
+            self.index_q = w.matrix(
+                f"{block}indexer.attn_q_b", c.index_heads * c.index_dim, c.q_rank
+            )
             self.index_proj = w.matrix(f"{block}indexer.proj", c.index_heads, width)
         self.router = w.matrix(f"{block}ffn_gate_inp", c.experts, width)
         self.router_bias = w.vector(f"{block}exp_probs_b.bias", c.experts)

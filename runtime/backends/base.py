@@ -1,0 +1,139 @@
+"""What the driver asks of a backend, and the part that backends in host memory share."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, SlotId, SlotLayout
+from dsv41_stream.expert_store.cache import Lease, Reads
+from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.memory import Bytes, allocate
+from dsv41_stream.expert_store.readers import Reader
+
+from ..ops import Op
+from ..views import Space, View, row_bytes
+
+Program = Callable[[], None]
+State = Any  # a context's memory, which only its backend looks into
+
+
+class Spaces(NamedTuple):
+    """Everything that a backend holds, in bytes. `state` is one context's."""
+
+    work: int
+    dense: int
+    state: int
+    slots: SlotLayout
+    experts: ExpertFiles
+
+
+class Offer(NamedTuple):
+    """A backend as the planner sees it, before anything is allocated."""
+
+    name: str
+    open: Callable[[Spaces, Reader], Backend]
+    overhead: Mapping[str, int]  # beyond its `Spaces`, under the plan's headings
+    device_bytes: int | None = None  # free on a discrete GPU, where the `Spaces` then live
+    notes: tuple[str, ...] = ()  # for the user: why this is not the fastest backend
+
+
+class Backend(ABC):
+    """Calls come from one thread at a time, and take effect in their order."""
+
+    @abstractmethod
+    def load(self, extent: Extent, room: int) -> Future[None]:
+        """Start reading a dense tensor to `room + extent.lead`."""
+
+    @abstractmethod
+    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> Reads:
+        """Start reading an expert. The slot is not written while earlier programs still use it."""
+
+    @abstractmethod
+    def new_state(self) -> State:
+        """Zeroed, and freed when it is dropped and no longer bound."""
+
+    @abstractmethod
+    def bind(self, state: State | None, position: int = 0) -> None:
+        """Give STATE views, and each operation's `at`, their meaning."""
+
+    @abstractmethod
+    def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
+        """Decoding programs have at most SPARE_ROWS rows, and are run again at every step."""
+
+    @abstractmethod
+    def read(self, view: View) -> Bytes:
+        """A copy of the rows' bytes, once all earlier programs have finished."""
+
+    @abstractmethod
+    def write(self, view: View, rows: NDArray[Any]) -> None:
+        """`rows` holds the view's bytes, for each row or once for all."""
+
+    def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
+        """Run a `RoutedFfn` on the experts of a lease whose reads have finished."""
+        slots = np.full((1, slot_of.cols), -1, np.int32)
+        slots[0, lease.experts] = lease.slots
+        self.write(slot_of, slots)
+        program()
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all programs, and raise what went wrong in them."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class HostBackend(Backend):
+    """Programs run at once, on memory that reads land in."""
+
+    def __init__(self, spaces: Spaces, reader: Reader) -> None:
+        self._reader, self._state_bytes = reader, spaces.state
+        self.memory = {
+            Space.WORK: allocate(spaces.work),
+            Space.DENSE: allocate(spaces.dense),
+            Space.STATE: _UNBOUND,
+            Space.SLOTS: allocate(spaces.slots.bytes),
+        }
+        self.position = 0
+        self.slot_table = np.zeros((spaces.slots.slots, 3), np.int64)
+        slots = self.memory[Space.SLOTS]
+        self._arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
+
+    def load(self, extent: Extent, room: int) -> Future[None]:
+        return self._reader.submit(extent, self.memory[Space.DENSE][room : room + extent.room])
+
+    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> Reads:
+        return self._arena.fill(layer, expert, slot)
+
+    def new_state(self) -> Bytes:
+        return allocate(self._state_bytes, huge=False)  # a short context touches few pages
+
+    def bind(self, state: Bytes | None, position: int = 0) -> None:
+        self.memory[Space.STATE], self.position = _UNBOUND if state is None else state, position
+
+    def bytes_of(self, view: View) -> Bytes:
+        """The view's own memory, `[rows, bytes in a row]`."""
+        shape = view.rows, row_bytes(view.kind, view.cols)
+        return np.ndarray(shape, np.uint8, self.memory[view.space], view.offset, (view.stride, 1))
+
+    def read(self, view: View) -> Bytes:
+        return self.bytes_of(view).copy()
+
+    def write(self, view: View, rows: NDArray[Any]) -> None:
+        self.bytes_of(view)[...] = rows.view(np.uint8)
+
+    def finish(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.memory.clear()
+        del self._arena
+
+
+_UNBOUND = np.zeros(0, np.uint8)
