@@ -1,0 +1,71 @@
+"""Writes that a full disk or a kill cannot leave half done."""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from .errors import InputError, StreamError
+
+
+@contextlib.contextmanager
+def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once the block has ended and it is on disk.
+
+    Where the file system allows, it has no name until then, so a kill leaves nothing behind.
+    """
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # write through a link, as open does
+    partial = f".{target.name[:48]}.{os.urandom(6).hex()}.partial"
+    with contextlib.ExitStack() as cleanup:
+        try:
+            if target.exists():
+                if not target.is_file():
+                    raise OSError(errno.EISDIR, "It is not a regular file")
+                mode = stat.S_IMODE(target.stat().st_mode)
+            folder = os.open(target.parent, os.O_RDONLY | os.O_DIRECTORY)
+            cleanup.callback(os.close, folder)
+            cleanup.callback(_remove, partial, folder)
+            fd, named = _create(partial, folder, mode)
+        except OSError as error:
+            raise _failure(path, error, InputError) from error
+        try:
+            with open(fd, "wb") as file:
+                yield file
+                settle(file)
+                if not named:
+                    os.link(f"/proc/self/fd/{fd}", partial, dst_dir_fd=folder)
+            os.replace(partial, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError as error:
+            raise _failure(path, error, StreamError) from error
+        with contextlib.suppress(OSError):  # not every file system can sync a folder
+            os.fsync(folder)
+
+
+def settle(file: BinaryIO) -> None:
+    """Put what was written on disk and out of the page cache, where it counts as memory used."""
+    file.flush()
+    os.fdatasync(file.fileno())
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _create(name: str, folder: int, mode: int) -> tuple[int, bool]:
+    """A descriptor, and whether the file has `name` already."""
+    if os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            return os.open(".", os.O_WRONLY | os.O_TMPFILE, mode, dir_fd=folder), False
+    return os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder), True
+
+
+def _remove(name: str, folder: int) -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(name, dir_fd=folder)
+
+
+def _failure(path: object, error: OSError, kind: type[StreamError]) -> StreamError:
+    cause = f"{path} could not be written: {error.strerror or error}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return StreamError(f"{cause} Make room on that drive or choose another, then retry.")
+    return kind(f"{cause} Name a file in a folder that exists and that you can write to.")
