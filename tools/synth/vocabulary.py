@@ -1,0 +1,73 @@
+"""A toy vocabulary or a real one, with Engram's classes of tokens."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer, normalizers
+
+from dsv41_stream.expert_store.errors import InputError
+
+from ..text_files import read_text
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[str]
+    types: list[int]
+    merges: list[str]
+    engram_map: list[int]
+    added: set[int]
+
+
+def toy_vocabulary() -> Vocabulary:
+    """512 tokens: three controls, every byte, letter pairs, and the chat markers."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    symbols = [chr(b) for b in printable] + [chr(256 + i) for i in range(256 - len(printable))]
+    controls = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
+    markers = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+    room = 512 - len(controls) - len(symbols) - len(markers)
+    pairs = list(itertools.product("Ġetaoinshrdlcumw", "etaoinshrdlcumwf"))[:room]
+    tokens = controls + symbols + [a + b for a, b in pairs] + markers
+    types = [3] * len(controls) + [1] * (len(tokens) - len(controls))
+    merges, added = [f"{a} {b}" for a, b in pairs], set(map(tokens.index, controls + markers))
+    return Vocabulary(tokens, types, merges, _number(map(str.lower, tokens)), added)
+
+
+def real_vocabulary(path: Path) -> Vocabulary:
+    text = read_text(path)
+    try:
+        tokenizer, spec = Tokenizer.from_str(text), json.loads(text)
+        merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise InputError(f"{path} is not a BPE tokenizer. Give a tokenizer.json.") from error
+    tokens: list[str] = [tokenizer.id_to_token(i) for i in range(tokenizer.get_vocab_size())]
+    special = {entry["id"] for entry in spec["added_tokens"] if entry["special"]}
+    fold = normalizers.Sequence(
+        [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]
+    )
+
+    def engram_key(token_id: int) -> str:
+        text: str = tokenizer.decode([token_id], skip_special_tokens=False)
+        if "\ufffd" in text:
+            return tokens[token_id]
+        folded = fold.normalize_str(text)
+        words = folded.translate({9: " ", 10: " ", 13: " "}).split(" ")
+        if folded and not any(words):
+            return " "
+        return normalizers.Strip().normalize_str(" ".join(filter(None, words))) or text
+
+    return Vocabulary(
+        tokens,
+        [3 if i in special else 1 for i in range(len(tokens))],
+        merges,
+        _number(map(engram_key, range(len(tokens)))),
+        {entry["id"] for entry in spec["added_tokens"]},
+    )
+
+
+def _number(keys: Iterator[str]) -> list[int]:
+    ids: dict[str, int] = {}
+    return [ids.setdefault(key, len(ids)) for key in keys]
