@@ -1,0 +1,89 @@
+"""Conversations as token ids, with the places that a later prompt is likely to resume from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import deepseek_recipe as recipe
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream.expert_store.errors import InputError
+
+from ..tokenizer import Tokenizer
+from .output import Parser
+from .requests import Request, with_messages
+
+Ids = NDArray[np.int32]
+
+# The next prompt of a conversation repeats this one but for, at most, this many tokens at its end.
+SLACK = 4
+
+
+class Format(Protocol):
+    temperature: float
+
+    def render(self, conversation: recipe.Conversation) -> list[str]: ...
+
+    def parser(self, request: Request) -> Parser: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    tokens: Ids
+    checkpoints: tuple[int, ...] = ()
+
+    @property
+    def stem(self) -> int:
+        """How many tokens a follow-up or a retry is sure to repeat."""
+        return max(len(self.tokens) - SLACK, 1)
+
+
+def shared_length(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
+    """Joins the runs, giving up as soon as they leave no room for an answer."""
+    arrays, count = [], 0
+    for run in runs:
+        count += len(run)
+        if count >= context_length:
+            raise InputError(
+                f"The prompt is too long: it fills the context length of {context_length:,} "
+                "tokens. Shorten it, or raise the context length."
+            )
+        arrays.append(np.array(run, np.int32))
+    if not count:
+        raise InputError("The prompt is empty. Give some text.")
+    return np.concatenate(arrays)
+
+
+def _runs(parts: list[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    for i, part in enumerate(parts):
+        yield from tokenizer.runs(part, markers=i % 2 == 1)
+
+
+def encode_conversation(
+    conversation: recipe.Conversation, form: Format, tokenizer: Tokenizer, context_length: int
+) -> Prompt:
+    tokens = fitting(_runs(form.render(conversation), tokenizer), context_length)
+    messages = conversation.messages
+
+    def start_of(index: int) -> int:
+        """Where the prompt would begin to differ if that message said something else."""
+        message = messages[index]
+        blank: recipe.Message = recipe.UserMessage("")
+        if message.role == "tool":
+            blank = recipe.ToolMessage("", message.tool_call_id)
+        other = form.render(with_messages(conversation, [*messages[:index], blank]))
+        ids = (token for run in _runs(other, tokenizer) for token in run)
+        return shared_length(tokens, np.fromiter(ids, np.int32))
+
+    turns = [i for i, message in enumerate(messages) if message.role in ("user", "tool")]
+    starts = {start_of(index) for index in {*turns[:1], *turns[-1:]}}
+    return Prompt(tokens, tuple(sorted(at for at in starts if SLACK < at < len(tokens))))

@@ -1,0 +1,170 @@
+"""Text to token ids and back, by the byte-level BPE that a GGUF describes."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.runtime.model_files import Keys
+from dsv41_stream.runtime.network import Model
+
+_DEEPSEEK_SPLITS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
+_GPT2_SPLITS = (r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",)
+# llama.cpp labels Granite "refact" and splits its digits too. The model's own tokenizer does not.
+_SPLITS = {
+    "joyai-llm": _DEEPSEEK_SPLITS,
+    "deepseek-v3": _DEEPSEEK_SPLITS,
+    "gpt-2": _GPT2_SPLITS,
+    "refact": _GPT2_SPLITS,
+}
+_UNUSED_TYPE = 5
+
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+# Encoding takes hundreds of bytes for each byte of text, so it goes piece by piece. No split
+# pattern matches across the end of a word, so a cut there changes no id.
+_WORD_END = re.compile(r"[^\W_](?=[ \t\r\n!-/:-@，。、])")
+_SHORTEST_PIECE, _LONGEST_PIECE = 1 << 12, 1 << 16
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def _token_id(model: Model, name: str) -> int | None:
+    keys, key = Keys(model.files, "tokenizer.ggml."), f"{name}_token_id"
+    return keys.integer(key, 0, model.vocab_size - 1) if key in keys else None
+
+
+def end_tokens(model: Model) -> frozenset[int]:
+    """The ids that end an answer."""
+    ids = (_token_id(model, name) for name in ("eos", "eot", "eom"))
+    return frozenset(token for token in ids if token is not None)
+
+
+def well_formed(text: str) -> str:
+    """`text` with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
+    if not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        word = _WORD_END.search(text, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
+        end = word.end() if word else start + _LONGEST_PIECE
+        yield text[start:end]
+        start = end
+
+
+class _Vocabulary:
+    def __init__(self, model: Model) -> None:
+        from tokenizers import Regex, models, pre_tokenizers
+        from tokenizers import Tokenizer as Encoder
+
+        files, keys = model.files, Keys(model.files, "tokenizer.ggml.")
+        keys.expect("model", "gpt2")
+        keys.expect("pre", *_SPLITS)
+        tokens = list(keys.strings("tokens"))
+        ids = {text: token for token, text in enumerate(tokens)}
+        # The file's token types miss most markers, so they are found as what BPE cannot reach.
+        ordinary = np.zeros(len(tokens), bool)
+        ordinary[[ids[symbol] for symbol in _BYTE_OF if symbol in ids]] = True
+        merges = []
+        for merge in keys.strings("merges"):
+            left, _, right = merge.partition(" ")
+            if left not in ids or right not in ids or left + right not in ids:
+                raise files.invalid(f"the merge {merge[:40]!r} is not in its vocabulary")
+            ordinary[ids[left + right]] = True
+            merges.append((tokens[ids[left]], tokens[ids[right]]))  # shared strings: less memory
+        self.spellings = {int(token): tokens[token] for token in np.flatnonzero(~ordinary)}
+        types = keys.integers("token_type") if "token_type" in keys else np.zeros(0)
+        unused = set(np.flatnonzero(types == _UNUSED_TYPE).tolist())
+        self.markers = {
+            text: token for token, text in self.spellings.items() if text and token not in unused
+        }
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self.marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.encoder: Any = Encoder(models.BPE(ids, merges, cache_capacity=0))
+        splits = _SPLITS[keys.text("pre", "gpt-2")]
+        self.encoder.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splits]
+            + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+        )
+
+
+class Tokenizer:
+    """Builds its tables on first use. A marker is a token like `<｜User｜>` or `</think>`."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._built: _Vocabulary | None = None
+        self._building = threading.Lock()
+        wanted = model.files.metadata.get("tokenizer.ggml.add_bos_token") is True
+        self.bos = _token_id(model, "bos") if wanted else None
+
+    @property
+    def _vocabulary(self) -> _Vocabulary:
+        with self._building:
+            self._built = self._built or _Vocabulary(self._model)
+            return self._built
+
+    def encode(self, text: str, *, markers: bool = True) -> list[int]:
+        """Adds no BOS. With `markers=False`, the spelling of a marker is text like any other."""
+        return [token for run in self.runs(text, markers=markers) for token in run]
+
+    def runs(self, text: str, *, markers: bool) -> Iterator[list[int]]:
+        """The ids a few at a time, for callers that stop at a limit."""
+        if not isinstance(text, str):
+            raise InputError(f"Only text can be encoded, not {type(text).__name__}. Pass a str.")
+        vocabulary, text = self._vocabulary, well_formed(text)
+        for i, part in enumerate(self.split(text) if markers else [text]):
+            if i % 2:
+                yield [vocabulary.markers[part]]
+            else:
+                yield from (vocabulary.encoder.encode(piece).ids for piece in _pieces(part))
+
+    def split(self, text: str) -> list[str]:
+        """Plain text at the even places, and markers at the odd ones."""
+        return self._vocabulary.marker_pattern.split(text)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        vocabulary, size = self._vocabulary, self._model.vocab_size
+        if not isinstance(token, int | np.integer) or not 0 <= token < size:
+            raise InputError(f"{token!r} is not a token. Use ids from 0 to {size - 1}.")
+        if token in vocabulary.spellings:
+            return vocabulary.spellings[int(token)].encode()
+        symbols = vocabulary.encoder.id_to_token(int(token)) or ""
+        return bytes(_BYTE_OF.get(symbol, ord("?")) for symbol in symbols)
+
+    def stream(self) -> TextStream:
+        return TextStream(self)
+
+
+class TextStream:
+    """Decodes a token at a time, holding back the first bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        return self._decoder.decode(self._tokenizer.bytes_of(token))
+
+    def flush(self) -> str:
+        return self._decoder.decode(b"", final=True)
