@@ -53,7 +53,7 @@ class Tile(NamedTuple):
 
 
 class Wave(NamedTuple):
-    """`size` tokens. Layer `l` takes its rows from `first[l]` on and gives them from `first[l + 1]`."""
+    """`size` tokens. Layer `l` takes rows from `first[l]` on, and gives from `first[l + 1]` on."""
 
     size: int
     first: tuple[int, ...]

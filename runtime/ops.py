@@ -94,7 +94,7 @@ class Store(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Softmax-pool the group that ends at each row, or give zeros. `inputs` is values, then gates."""
+    """Softmax-pool the group that ends at each row, or give zeros. `inputs`: values, gates."""
 
     out: View
     inputs: View
@@ -103,7 +103,7 @@ class Pool(NamedTuple):
 
 
 class Attend(NamedTuple):
-    """Replace each head of `q` by one softmax over the window, the selected extra rows and a sink."""
+    """Replace each head of `q` by one softmax over the window, selected extra rows and a sink."""
 
     q: View
     keys: View

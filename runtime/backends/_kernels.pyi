@@ -1,0 +1,17 @@
+from typing import Any
+
+from numpy.typing import NDArray
+
+def supports(path: str, /) -> bool: ...
+def create(
+    path: str,
+    threads: int,
+    work: NDArray[Any],
+    dense: NDArray[Any],
+    slots: NDArray[Any],
+    slot_table: NDArray[Any],
+    grids: bytes,
+    scratch: NDArray[Any],
+    /,
+) -> object: ...
+def run(runner: object, program: bytes, state: NDArray[Any], position: int, /) -> None: ...

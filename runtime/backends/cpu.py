@@ -1,0 +1,88 @@
+"""The `cpu` backend: packs operations into programs for the C kernels."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, get_args, get_type_hints
+
+import gguf.quants
+import numpy as np
+
+from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.expert_store.memory import allocate
+from dsv41_stream.expert_store.readers import Reader
+
+from ..ops import Op
+from ..views import Space, View
+from . import _kernels
+from .base import HostBackend, Offer, Program, Spaces
+
+VECTOR_PATHS = ("avx512", "avx2", "portable")  # fastest first
+THREAD_SCRATCH = 1 << 20
+SHARED_SCRATCH = 16 << 20
+
+
+def _packer(op: type) -> tuple[struct.Struct, int]:
+    fields = list(get_type_hints(op).values())
+    codes = ["7q" if kind is View else "d" if kind is float else "q" for kind in fields]
+    return struct.Struct("=q" + "".join(codes)), fields.count(View)
+
+
+_PACKERS = {op: (code, *_packer(op)) for code, op in enumerate(get_args(Op))}
+
+
+def _pack(op: Op) -> bytes:
+    code, layout, views = _PACKERS[type(op)]
+    fields: Sequence[Any] = op
+    return layout.pack(code, *[n for view in fields[:views] for n in view], *fields[views:])
+
+
+@cache
+def _grids() -> bytes:
+    """`Grids` of kernels.h."""
+    tables, numbers = [], {}
+    for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"):
+        kind = getattr(gguf.quants, name)
+        kind.init_grid()
+        levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
+        numbers[name] = levels
+        tables.append(levels[:, :4] | levels[:, 4:] << 4 if levels.shape[1] == 8 else levels)
+    halves = (numbers["IQ2_XXS"].reshape(-1, 2, 4) << [0, 2, 4, 6]).sum(axis=2).T
+    return b"".join(table.astype(np.uint8).tobytes() for table in (*tables, halves))
+
+
+def vector_path() -> str:
+    usable = [path for path in VECTOR_PATHS if _kernels.supports(path)]
+    wanted = os.environ.get("DSV41_VECTOR_PATH", "").lower() or usable[0]
+    if wanted not in usable:
+        raise InputError(f"DSV41_VECTOR_PATH is {wanted!r}. Here it can be {' or '.join(usable)}.")
+    return wanted
+
+
+class CpuBackend(HostBackend):
+    def __init__(self, spaces: Spaces, reader: Reader, threads: int, path: str) -> None:
+        super().__init__(spaces, reader)
+        scratch = allocate(threads * THREAD_SCRATCH + SHARED_SCRATCH)
+        work, dense, slots = (self.memory[s] for s in (Space.WORK, Space.DENSE, Space.SLOTS))
+        self._runner = _kernels.create(
+            path, threads, work, dense, slots, self.slot_table, _grids(), scratch
+        )
+
+    def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
+        return partial(self._run, b"".join(map(_pack, ops)))
+
+    def _run(self, program: bytes) -> None:
+        _kernels.run(self._runner, program, self.memory[Space.STATE], self.position)
+
+    def close(self) -> None:
+        self._runner = None  # ends its threads
+        super().close()
+
+
+def offer(threads: int) -> Offer:
+    scratch = threads * THREAD_SCRATCH + SHARED_SCRATCH
+    backend = partial(CpuBackend, threads=threads, path=vector_path())
+    return Offer("cpu", backend, {"workspace": scratch})

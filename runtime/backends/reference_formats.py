@@ -1,0 +1,74 @@
+"""Rows of every kind to and from float32, for the `reference` backend."""
+
+import gguf
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..views import Kind
+
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device="cpu")
+_RUNS = {Kind.FP8: 32, Kind.FP4_16: 16, Kind.FP4_32: 32}
+
+
+def _to_e4m3(x: Tensor) -> Tensor:
+    return x.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _from_e4m3(codes: Tensor) -> Tensor:
+    return codes.contiguous().view(torch.float8_e4m3fn).float()
+
+
+def _to_e2m1(x: Tensor) -> Tensor:
+    middles, size = (_E2M1[1:] + _E2M1[:-1]) / 2, x.abs()
+    down, up = torch.bucketize(size, middles), torch.bucketize(size, middles, right=True)
+    return (torch.where(down % 2 == 0, down, up) + 8 * x.signbit()).to(torch.uint8)
+
+
+def _power_above(x: Tensor) -> Tensor:
+    mantissa, exponent = torch.frexp(x)
+    return (exponent + 127 - (mantissa == 0.5).int()).to(torch.uint8)
+
+
+def _scale_values(kind: Kind, scales: Tensor) -> Tensor:
+    return _from_e4m3(scales) if kind is Kind.FP4_16 else (scales.int() << 23).view(torch.float32)
+
+
+def pack(kind: Kind, x: Tensor) -> Tensor:
+    """The bytes of cache rows."""
+    if kind is Kind.F32:
+        return x.contiguous().view(torch.uint8)
+    if kind is Kind.F16:
+        return x.clamp(-65504, 65504).half().view(torch.uint8)
+    if kind is Kind.Q8_0:
+        return torch.from_numpy(gguf.quants.quantize(x.numpy(), gguf.GGMLQuantizationType.Q8_0))
+    runs = x.unflatten(1, (-1, _RUNS[kind]))
+    largest = runs.abs().amax(2)
+    if kind is Kind.FP8:
+        scales = _power_above(largest.clamp(min=1e-4) / 448)
+    elif kind is Kind.FP4_16:
+        scales = _to_e4m3(largest.clamp(min=6 * 2.0**-9) / 6)
+    else:
+        scales = _power_above(largest.clamp(min=6 * 2.0**-126) / 6)
+    scaled = (runs / _scale_values(kind, scales)[..., None]).flatten(1)
+    if kind is Kind.FP8:
+        return torch.cat([_to_e4m3(scaled), scales], 1)
+    low, high = _to_e2m1(scaled).unflatten(1, (-1, 2, 16)).unbind(2)
+    return torch.cat([(low | high << 4).flatten(1), scales], 1)
+
+
+def unpack(kind: Kind, raw: Tensor, cols: int) -> Tensor:
+    """The values of weight or cache rows."""
+    if kind not in _RUNS:
+        with np.errstate(all="ignore"):
+            values = gguf.quants.dequantize(
+                raw.contiguous().numpy(), gguf.GGMLQuantizationType(kind)
+            )
+        return torch.from_numpy(values)
+    codes, scales = raw.tensor_split([-cols // _RUNS[kind]], dim=1)
+    if kind is Kind.FP8:
+        x = _from_e4m3(codes)
+    else:
+        pairs = codes.unflatten(1, (-1, 16)).long()
+        x = torch.cat([_E2M1, -_E2M1])[torch.cat([pairs & 15, pairs >> 4], 2)].flatten(1)
+    return (x.unflatten(1, (-1, _RUNS[kind])) * _scale_values(kind, scales)[..., None]).flatten(1)
