@@ -1,0 +1,5 @@
+import sys
+
+from dsv41_stream.tools.cli import main
+
+sys.exit(main())

@@ -1,0 +1,78 @@
+"""An open engine's parts, which all of its contexts share."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from contextlib import ExitStack
+from functools import cached_property
+
+from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.expert_store.telemetry import Recorder
+from dsv41_stream.runtime.architectures import open_model
+from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.runtime.backends.base import Spaces
+from dsv41_stream.runtime.driver import Driver
+from dsv41_stream.runtime.network import Sizes
+from dsv41_stream.runtime.store import Progress, Store
+
+from . import host
+from .drafts import Drafting, copied
+from .options import Options
+from .plan import ROW_ROOM, make_plan
+from .saved import fingerprint
+from .tokenizer import end_tokens
+from .turns import Turns
+
+
+class Core:
+    def __init__(self, path: str | os.PathLike[str], options: Options, progress: Progress) -> None:
+        self.turns, self.closed = Turns(), False
+        self.context_numbers = itertools.count()
+        with ExitStack() as stack:
+            self.model = model = open_model(path)
+            stack.callback(model.files.close)
+            self.end_tokens = end_tokens(model)
+            offer = choose_backend(options.backend, options.thread_count)
+            self.plan = plan = make_plan(
+                model, options, offer, host.probe(gpu=offer.name == "triton")
+            )
+            self._in_host_memory = offer.device_bytes is None
+            self.network = model.network(Sizes(plan.kv, plan.context_length, plan.wave))
+            self.recorder = Recorder()
+            stack.callback(self.recorder.close)
+            self.reader = Reader(options.io)
+            work, state, dense = self.network.work, self.network.state, model.weights.dense_bytes
+            spaces = Spaces(work.size, dense, state.size, plan._layout, model.experts)
+            self.backend = offer.open(spaces, self.reader)
+            stack.callback(self.backend.close)
+            stack.callback(self.reader.close)  # first: reads write to the backend's memory
+            self.store = Store(
+                model, self.backend, self.reader, plan._layout, options.policy, ROW_ROOM
+            )
+            self.driver = Driver(self.network, self.backend, self.store, self.recorder)
+            self.drafting = Drafting(copied) if options.draft else None
+            self.store.load_dense(self.guarded(progress))
+            self._stack = stack.pop_all()
+
+    def guarded(self, progress: Progress) -> Progress:
+        """Progress of a load, which stops if another program takes the memory that it needs."""
+
+        def report(done: int, total: int) -> None:
+            if self._in_host_memory:
+                host.check_still_free(total - done)
+            progress(done, total)
+
+        return report
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.model)
+
+    def close(self) -> None:
+        """Drops every part, so that a caller who keeps the engine keeps none of its memory."""
+        was_closed, self.closed = self.closed, True
+        if not was_closed:
+            with self.turns.take():
+                self._stack.close()
+                del self.driver, self.store, self.backend, self.network, self.model, self.drafting

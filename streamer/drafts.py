@@ -1,0 +1,90 @@
+"""Guesses at the next tokens, and how many of them are worth verifying."""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dsv41_stream.runtime.network import SPARE_ROWS
+
+MAX_GUESSES = SPARE_ROWS - 1
+COPY_WINDOW = 1 << 17  # tokens searched
+COPY_MATCHES = (8, 4, 2)
+MEMORY = 0.9  # how much of a running average each new sample leaves
+PROBING_SHARE = 0.02  # of decoding time, that may go to drafts which have not been paying
+
+
+class Guess(NamedTuple):
+    token: int
+    grade: int  # guesses of one grade are taken to be right equally often
+
+
+def copied(tokens: array[int]) -> list[Guess]:
+    """What followed the last few tokens the previous time that they appeared."""
+    recent, size = tokens[-COPY_WINDOW:], tokens.itemsize
+    text = recent.tobytes()
+    for length in COPY_MATCHES:
+        ending, end = text[-length * size :], len(text) - size
+        while (at := text.rfind(ending, 0, end)) > 0 and at % size:
+            end = at + len(ending) - 1
+        if at >= 0:
+            following = recent[at // size + length :][:MAX_GUESSES]
+            return [
+                Guess(t, min(length + i, 2 * COPY_MATCHES[0]) // 2) for i, t in enumerate(following)
+            ]
+    return []
+
+
+class Pacer:
+    """Learns what a step costs and how often guesses are right, from the steps that it sees."""
+
+    def __init__(self) -> None:
+        self._right: defaultdict[int, float] = defaultdict(lambda: 0.5)
+        self._plain_seconds = 0.0
+        self._extra_share = 0.4  # of a plain step, for each further row
+        self._credit = self._draft_seconds = 0.0
+
+    def should_draft(self) -> bool:
+        return self._plain_seconds > 0 and self._credit >= 0
+
+    def choose(self, guesses: Sequence[Guess]) -> int:
+        """How many to verify: each must save more time than it adds."""
+        chance = 1.0
+        for count, guess in enumerate(guesses):
+            chance *= self._right[guess.grade]
+            if chance <= self._extra_share:
+                return count
+        return len(guesses)
+
+    def judge(self, guesses: Sequence[Guess], chosen: Sequence[int]) -> None:
+        """A step always judges one guess more than it verified, at no cost."""
+        for guess, token in zip(guesses, chosen, strict=False):
+            right = guess.token == token
+            self._right[guess.grade] += (1 - MEMORY) * (right - self._right[guess.grade])
+
+    def account(
+        self, draft_seconds: float, step_seconds: float, verified: int, accepted: int
+    ) -> None:
+        """Drafting runs on credit, which grows with the time it saves and slowly without."""
+        plain = self._plain_seconds or step_seconds
+        saved = -draft_seconds
+        if verified:
+            share = min(max((step_seconds / plain - 1) / verified, 0), 1)
+            self._extra_share += (1 - MEMORY) * (share - self._extra_share)
+            saved += plain * (1 + accepted) - step_seconds
+        else:
+            # A first step may compile or find the cache cold: believe faster ones at once.
+            self._plain_seconds = min(
+                plain + (1 - MEMORY) * (step_seconds - plain), 2 * step_seconds
+            )
+            self._extra_share *= 0.995  # or one bad measurement would never be corrected
+        self._credit = min(self._credit + saved + PROBING_SHARE * plain, 4 * plain)
+
+
+class Drafting:
+    """One engine's source of guesses."""
+
+    def __init__(self, propose: Callable[[array[int]], list[Guess]]) -> None:
+        self.propose, self.pacer = propose, Pacer()
