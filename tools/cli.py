@@ -1,0 +1,67 @@
+"""`dsv41-stream VERB`. Each verb is a module with `add_arguments` and `run`, imported on use."""
+
+import argparse
+import importlib
+import importlib.metadata
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from dsv41_stream import InputError, StreamError
+
+VERBS = {
+    "run": "answer a prompt, or chat on a terminal",
+    "serve": "serve the OpenAI and Anthropic APIs over HTTP",
+    "plan": "validate a model and itemize its memory, from the header alone",
+    "doctor": "check the host, the disk and the kernels, and say what to change",
+    "bench": "measure prefill and decode speed beside this machine's limits",
+    "eval": "measure perplexity on a text",
+    "telemetry": "summarize, replay and draw a --telemetry file",
+    "synth": "write a V4.1 file with random weights",
+    "convert": "turn the demo model's safetensors into a GGUF",
+}
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="dsv41-stream",
+        description="Runs DeepSeek-V4.1-Flash from disk, inside a memory budget.",
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("dsv41-stream")
+    )
+    verbs = parser.add_subparsers(metavar="VERB", required=True)
+    for name, summary in VERBS.items():
+        own = verbs.add_parser(
+            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
+        )
+        if list(arguments[:1]) == [name]:
+            module = importlib.import_module(f"{__package__}.{name}")
+            module.add_arguments(own)
+            own.set_defaults(verb=module.run)
+            return own.parse_args(arguments[1:])
+    return parser.parse_args(arguments or ["--help"])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a narrow locale must not lose an answer
+    try:
+        args = _parse(sys.argv[1:] if arguments is None else arguments)
+        args.verb(args)
+        sys.stdout.flush()
+    except StreamError as error:
+        print(f"dsv41-stream: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting fails again
+        if isinstance(error, BrokenPipeError):
+            return 141
+        print(f"dsv41-stream: {error}", file=sys.stderr)
+        return 1
+    return 0

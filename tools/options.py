@@ -1,0 +1,149 @@
+"""What the verbs share: the engine's flags, notices and progress bars."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+from tqdm import tqdm
+
+from dsv41_stream import Engine, InputError
+from dsv41_stream.options import CHOICES, Options
+
+_HELP = {
+    "mem_budget": "most memory to use, such as 96G or 80%% (default: what the host can spare)",
+    "context_length": "most tokens in a context, such as 32768 or 32K (default: suits the budget)",
+    "contexts": "how many contexts may be open (default: 4, fewer under a tight budget)",
+    "kv": "format of the attention cache",
+    "backend": "what computes",
+    "cache_slots": "experts held in memory (default: as many as fit)",
+    "wave": "prompt tokens that go through a layer together (default: suits the budget)",
+    "policy": "which expert is evicted first",
+    "io": "how the model file is read",
+    "threads": "threads of the cpu backend (default: one for each core)",
+    "telemetry": "record routes and timings in this JSON Lines file; .zst compresses it",
+    "draft": "decode with this DSpark draft file, or `copy` for drafts copied from the context",
+}
+_METAVARS = {"mem_budget": "SIZE", "telemetry": "FILE", "draft": "FILE"}
+
+
+def notice(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)
+
+
+def count(text: str) -> int:
+    """A whole number as people type it: 32768, 32,768 or 32K."""
+    match = re.fullmatch(
+        r"(\d{1,18})\s*([km]?)", re.sub(r"[,_](?=\d{3})", "", text.strip().lower())
+    )
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 32K")
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+
+
+class Progress:
+    """A bar on a terminal's stderr, for work that lasts long enough to need one."""
+
+    def __init__(self, label: str, unit: str = "B") -> None:
+        self._label, self._unit = label, unit
+        self._bar: tqdm[NoReturn] | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self._label,
+                total=total,
+                unit=self._unit,
+                unit_scale=self._unit == "B",
+                unit_divisor=1024,
+                delay=0.5,
+                leave=False,
+                disable=None,
+            )
+        self._bar.update(done - self._bar.n)
+        if done >= total:
+            self.__exit__()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the demo model)",
+    )
+    group = parser.add_argument_group("engine")
+    for name, text in _HELP.items():
+        kind: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
+        if name in CHOICES:
+            kind = {"choices": list(CHOICES[name]), "type": str.lower}
+            text += " (default: %(default)s)"
+        elif name not in _METAVARS:
+            kind["type"] = count
+        group.add_argument(
+            f"--{name.replace('_', '-')}", default=getattr(Options, name), help=text, **kind
+        )
+    group.add_argument(
+        "--warm-start",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="remember this model's hot experts, and load them first at the next start",
+    )
+
+
+def engine_options(args: argparse.Namespace) -> Options:
+    return Options(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+    )
+
+
+def model_path(args: argparse.Namespace) -> Path:
+    if args.model == "":
+        raise InputError("MODEL is empty. Give the path of a GGUF file, or leave it out.")
+    if named := args.model or os.environ.get("DSV41_MODEL"):
+        return Path(os.path.expanduser(named))
+    from .demo import demo_model
+
+    notice(
+        "This is the demo model, Granite 3.1 1B-A400M, and not DeepSeek-V4.1. To run V4.1, name "
+        "its GGUF file or set DSV41_MODEL=/path/to/DeepSeek-V4.1-Flash-Q2.gguf."
+    )
+    return demo_model()
+
+
+@contextmanager
+def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
+    options = vars(engine_options(args))  # checked before any download
+    path = model_path(args)
+    with Progress("Loading") as progress:
+        engine = Engine.open(path, **options, progress=progress)
+    with engine:
+        for note in engine.plan.notes:
+            notice(note)
+        yield engine
+
+
+def preload(engine: Engine) -> None:
+    with Progress("Loading experts") as progress:
+        engine.preload(progress)
+
+
+def peak_memory() -> int:
+    """This process's largest resident size. `getrusage` would include its parent's."""
+    match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return int(match[1]) << 10 if match else 0

@@ -1,0 +1,47 @@
+"""`dsv41-stream plan`."""
+
+import argparse
+import json
+from contextlib import closing
+
+from dsv41_stream import host
+from dsv41_stream.plan import make_plan
+from dsv41_stream.runtime.architectures import open_model
+from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.sizes import format_size, parse_size
+
+from .options import add_engine_options, engine_options, model_path, notice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_options(parser)
+    parser.add_argument("--host-memory", metavar="SIZE", help="plan for a machine with this much")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    options = engine_options(args)
+    offer = choose_backend(options.backend, options.thread_count)
+    machine = host.probe(gpu=offer.name == "triton")
+    if args.host_memory is not None:
+        machine = host.of_size(parse_size(args.host_memory, machine.total))
+    model = open_model(model_path(args))
+    with closing(model.files):
+        plan = make_plan(model, options, offer, machine)
+    for note in plan.notes:
+        notice(note)
+    if args.json:
+        public = {key: value for key, value in vars(plan).items() if not key.startswith("_")}
+        print(json.dumps(public | {"total_bytes": plan.total_bytes}))
+        return
+    for name, size in [
+        *plan.parts.items(),
+        ("total", plan.total_bytes),
+        ("budget", plan.budget_bytes),
+    ]:
+        print(f"{name:<16}{format_size(size):>12}")
+    print(
+        f"\n{plan.slots:,} of {model.experts.count:,} experts in memory. {plan.contexts} x "
+        f"{plan.context_length:,} tokens of {plan.kv} context, in waves of {plan.wave:,}, "
+        f"on {plan.backend}."
+    )
