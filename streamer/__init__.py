@@ -8,6 +8,7 @@ from dsv41_stream.expert_store.errors import (
     StreamError,
 )
 
+from .chat import Finished, Reasoning, Text, ToolCall
 from .context import Context
 from .engine import Engine
 
@@ -16,7 +17,11 @@ __all__ = [
     "Cancelled",
     "Context",
     "Engine",
+    "Finished",
     "InputError",
     "ReadError",
+    "Reasoning",
     "StreamError",
+    "Text",
+    "ToolCall",
 ]

@@ -7,22 +7,20 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.runtime.store import Progress
 
+from .chat import Chats, Event
 from .context import Context
 from .core import Core
 from .options import Options, checked_tokens
 from .plan import Plan
 from .tokenizer import Tokenizer
 from .transcript import Transcript
-
-if TYPE_CHECKING:
-    from .chat import Chats, Event
 
 
 def _silent(done: int, total: int) -> None:
@@ -125,7 +123,7 @@ class Engine:
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[Event]:
         """Answer a conversation, reading only what no earlier one has read."""
-        return self._chats.chat(messages, **options)
+        return self.chats.chat(messages, **options)
 
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
@@ -159,9 +157,8 @@ class Engine:
             return self._text
 
     @property
-    def _chats(self) -> Chats:
-        from .chat import Chats  # its libraries cost memory that only chatting needs
-
+    def chats(self) -> Chats:
+        """The pool behind `chat`, for the server. Not part of the public surface."""
         with self._lock:
             tokenizer = self._tokenizer
             self._conversations = self._conversations or Chats(self, tokenizer, self._core.model)
