@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import stat
+import threading
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +15,8 @@ from .errors import InputError, ReadError
 from .memory import PAGE, round_up
 
 READ_ATTEMPTS = 3
+INTERRUPTIONS = 1000  # in a row, before they count as a fault
+SAMPLES = 64  # pages by which a restored file is recognized
 
 
 class ModelFile:
@@ -30,10 +34,15 @@ class ModelFile:
         if not stat.S_ISREG(status.st_mode):
             os.close(self.fd)
             raise InputError(f"{path} is not a regular file. Give the path of a GGUF file.")
-        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)
+        self._refused: tuple[int, int] | None = None  # the stamp of the last change reported
+        self._content: int | None = None
+        self._checking = threading.Lock()
         os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would leave pages behind
-        try:
-            self.direct_fd: int | None = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        try:  # by the descriptor: the name may lead to another file by now
+            self.direct_fd: int | None = os.open(
+                f"/proc/self/fd/{self.fd}", os.O_RDONLY | os.O_DIRECT
+            )
         except OSError:
             self.direct_fd = None
 
@@ -41,33 +50,59 @@ class ModelFile:
         """Fill `target` through the page cache. The caller drops the pages."""
         self.complete(lambda done: os.preadv(self.fd, [target[done:]], offset + done), len(target))
 
-    def complete(self, read_from: Callable[[int], int], size: int) -> None:
-        """Call `read_from(bytes done)` until `size` bytes are in, through short reads and faults."""
-        done = failures = 0
+    def complete(self, read_from: Callable[[int], int], size: int, *, direct: bool = False) -> None:
+        """Call `read_from(bytes done)` until `size` are in, through short reads and faults."""
+        done = faults = interruptions = 0
         while done < size:
             try:
                 count = read_from(done)
             except OSError as error:
-                if error.errno == errno.EINVAL:
-                    raise
-                failures += error.errno not in (errno.EINTR, errno.EAGAIN)
-                if failures < READ_ATTEMPTS:
+                if direct and error.errno == errno.EINVAL:
+                    raise  # the caller falls back
+                interrupted = error.errno in (errno.EINTR, errno.EAGAIN)
+                interruptions, faults = interruptions + interrupted, faults + (not interrupted)
+                if faults < READ_ATTEMPTS and interruptions < INTERRUPTIONS:
                     continue
                 raise ReadError(
                     f"{self.path}: {error.strerror}. Check the drive and its cable, then retry."
                 ) from error
             if count == 0:
+                self._refused = self._current_stamp()
                 raise self._changed()
-            done += count
+            done, interruptions = done + count, 0
 
     def check_unchanged(self) -> None:
+        """Call after a read. A change is refused until the file has been written back as it was."""
+        stamp = self._current_stamp()
+        if stamp == self._stamp and self._content is not None:
+            return
+        with self._checking:
+            if stamp == self._stamp:
+                if self._content is None:
+                    self._content = self._sample()
+                return
+            written_again = self._refused not in (None, stamp) and stamp[0] == self.size
+            if not (written_again and self._sample() == self._content):
+                self._refused = stamp
+                raise self._changed()
+            self._stamp, self._refused = stamp, None
+
+    def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fd)
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
-            raise self._changed()
+        return status.st_size, status.st_mtime_ns
+
+    def _sample(self) -> int:
+        page, digest = memoryview(bytearray(min(PAGE, self.size))), 0
+        for i in range(SAMPLES):
+            offset = (self.size - len(page)) * i // (SAMPLES - 1)
+            self.read_into(page, offset)
+            self.drop_pages(offset, len(page))
+            digest = zlib.crc32(page, digest)
+        return digest
 
     def _changed(self) -> ReadError:
         return ReadError(
-            f"{self.path} was truncated or rewritten while in use. Restore it and open it again."
+            f"{self.path} was truncated or rewritten while in use. Restore it, or open it again."
         )
 
     def prefetch(self, offset: int, size: int) -> None:

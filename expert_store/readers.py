@@ -74,7 +74,7 @@ def _read_direct(file: ModelFile, start: int, size: int, room: Bytes) -> bool:
         return max(count - again, 0)
 
     try:
-        file.complete(read_from, size)
+        file.complete(read_from, size, direct=True)
     except OSError:
         return False
     return True

@@ -20,6 +20,7 @@ from dsv41_stream.expert_store.memory import round_up
 MAX_HEADER_BYTES = 64 << 20
 MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 21
+MAX_NAME_BYTES = 512
 _CHUNK = 1 << 20
 _STRING, _ARRAY = 8, 9
 _NUMBERS = {
@@ -111,6 +112,13 @@ class _Cursor:
     def string(self) -> str:
         return self.take(self.number("Q")).decode(errors="replace")
 
+    def name(self) -> str:
+        """Of a key or tensor. Errors quote it, so it must be short and safe on a terminal."""
+        name = self.take(self.count("bytes in a name", MAX_NAME_BYTES)).decode(errors="replace")
+        if not name.isprintable():
+            raise self.damaged(f"the name {name[:40]!r} holds control characters")
+        return name
+
     def value(self, key: str) -> Any:
         tag = self.number("I")
         if tag == _STRING:
@@ -142,6 +150,10 @@ def _check_magic(cursor: _Cursor) -> None:
     if cursor.data[:4] != b"GGUF":
         if start.startswith(b"version https://git-lfs"):
             found = "a Git LFS pointer"
+        elif start and b"gguf".startswith(start):
+            found = "truncated after its first bytes"
+        elif cursor.data[8:9] == b"{":
+            found = "safetensors, which `dsv41-stream convert` reads"
         elif start.startswith(b"<"):
             found = "an HTML page"
         else:
@@ -175,13 +187,14 @@ def read_header(file: ModelFile) -> Header:
         cursor.count("tensors", MAX_ENTRIES),
         cursor.count("keys", MAX_ENTRIES),
     )
-    metadata = {}
+    metadata: dict[str, Any] = {}
     for _ in range(key_count):
-        key = cursor.string()
+        if (key := cursor.name()) in metadata:
+            raise cursor.damaged(f"the key {key} appears twice")
         metadata[key] = cursor.value(key)
     entries = []
     for _ in range(tensor_count):
-        name = cursor.string()[:200]
+        name = cursor.name()
         shape = tuple(cursor.number("Q") for _ in range(cursor.count("dimensions", 4, "I")))[::-1]
         label, size = _type_and_size(cursor, name, shape, cursor.number("I"))
         entries.append((name, shape, label, cursor.number("Q"), size))

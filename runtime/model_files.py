@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from dsv41_stream.expert_store.files import ModelFile
 from .gguf_header import Strings, Tensor, read_header
 
 _SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_TINY, _HUGE = 1e-38, 3e38  # kernels compute in float32
 
 
 def _shard_in(folder: Path) -> Path:
@@ -102,6 +102,12 @@ class ModelFiles:
             file.close()
 
 
+def _brief(value: object) -> str:
+    if isinstance(value, Strings):
+        return "an array of strings"
+    return repr(value[:60]) if isinstance(value, str) else " ".join(str(value).split())[:60]
+
+
 class Keys:
     """Metadata under a prefix. `renamed` gives this file's spelling of the names asked for."""
 
@@ -121,7 +127,7 @@ class Keys:
 
     def _check(self, key: str, holds: object, wanted: str) -> None:
         if not holds:
-            found = " ".join(str(self._get(key)).split())[:60]
+            found = _brief(self._get(key))
             raise self._files.invalid(f"{self.name(key)} is {found}, and must be {wanted}")
 
     def integer(
@@ -133,7 +139,7 @@ class Keys:
 
     def real(self, key: str, above: float = 0, default: float | None = None) -> float:
         value = self._get(key, default)
-        valid = type(value) in (int, float) and above < value < math.inf
+        valid = type(value) in (int, float) and max(above, _TINY) < value < _HUGE
         self._check(key, valid, f"a number above {above:g}")
         return float(value)
 

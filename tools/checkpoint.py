@@ -14,7 +14,11 @@ from dsv41_stream.expert_store.files import Extent, ModelFile
 from .text_files import read_text
 
 MAX_HEADER_BYTES = 16 << 20
-_TYPES = {"F32": np.dtype("<f4"), "F16": np.dtype("<f2"), "BF16": np.dtype("<u2")}
+_TYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
 
 
 def read_json(path: Path) -> dict[str, Any]:

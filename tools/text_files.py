@@ -18,8 +18,8 @@ def _encoding(data: bytes) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
-    even, odd = data[0::2].count(0), data[1::2].count(0)  # no text in UTF-8 has zero bytes
-    if even == odd:
+    even, odd = data[0::2].count(0), data[1::2].count(0)  # UTF-16 pads ASCII with zeros
+    if abs(even - odd) <= len(data) // 8 or len(data) % 2:
         return "utf-8-sig"
     return "utf-16-le" if odd > even else "utf-16-be"
 

@@ -15,6 +15,7 @@ from ..network import MAX_HEAD_DIM, Rope, rope_frequencies
 
 PREFIX = "deepseek41."
 MAX_STREAMS = 16
+MAX_PICKS = 1 << 15  # the most that the kernels select for one token
 DS4_ROW_WIDTH = 256
 MAINLINE_NAMES = {
     "num_hidden_layers": "block_count",
@@ -104,13 +105,13 @@ class Config:
         self.window = keys.integer("sliding_window")
         self.index_heads = keys.integer("index_n_heads", high=1024)
         self.index_dim = keys.integer("index_head_dim", high=MAX_HEAD_DIM)
-        self.top_groups = keys.integer("index_topk")
+        self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
         self._require(
             self.heads * self.head_dim % self.o_groups == 0,
             f"{keys.name('o_groups')} does not divide the heads' outputs",
         )
 
-        self.experts = keys.integer("n_routed_experts", high=1 << 15)
+        self.experts = keys.integer("n_routed_experts", high=MAX_PICKS)
         self.routes = keys.integer("num_experts_per_tok", high=min(self.experts, 256))
         self.expert_width = keys.integer("moe_intermediate_size")
         self.route_scale = keys.real("routed_scaling_factor")
@@ -168,7 +169,7 @@ class Config:
                 f"{keys.name('candidate_source_layer_id')} is not an index source with the ratio "
                 "of all later ones",
             )
-            self.top_blocks = keys.integer("candidate_topk_blocks")
+            self.top_blocks = keys.integer("candidate_topk_blocks", high=MAX_PICKS)
             self.block = keys.integer("candidate_block_size")
 
     def _read_rope(self) -> None:
