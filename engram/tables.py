@@ -29,6 +29,17 @@ E4M3 = _e4m3_values()
 _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32)
 
 
+def dequantize(raw: Bytes, ggml_type: str) -> Floats:
+    """All rows at once: `gguf.quants.dequantize` goes 16 at a time, at a quarter of the speed."""
+    if ggml_type in ("F32", "F16"):
+        return raw.view(np.float32 if ggml_type == "F32" else np.float16).astype(np.float32)
+    kind = getattr(gguf.quants, ggml_type)
+    kind.init_grid()
+    with np.errstate(all="ignore"):  # a damaged block shows in the logits
+        values: Floats = kind.dequantize_rows(raw)
+    return values
+
+
 @dataclass(frozen=True)
 class RowTable:
     """`encoding` is SCALES_LAST, MXFP8 or the name of a GGML type."""
@@ -49,8 +60,7 @@ class RowTable:
             runs = raw.reshape(len(raw), -1, RUN + 1)
             values, scales = runs[..., 1:], runs[..., 0]
         else:
-            plain: Floats = gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[self.encoding])
-            return plain
+            return dequantize(raw, self.encoding)
         return (E4M3.take(values) * _E8M0.take(scales)[..., None]).reshape(len(raw), self.width)
 
 

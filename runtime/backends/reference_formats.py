@@ -1,9 +1,10 @@
 """Rows of every kind to and from float32, for the `reference` backend."""
 
 import gguf
-import numpy as np
 import torch
 from torch import Tensor
+
+from dsv41_stream.engram.tables import dequantize
 
 from ..views import Kind
 
@@ -60,11 +61,7 @@ def pack(kind: Kind, x: Tensor) -> Tensor:
 def unpack(kind: Kind, raw: Tensor, cols: int) -> Tensor:
     """The values of weight or cache rows."""
     if kind not in _RUNS:
-        with np.errstate(all="ignore"):
-            values = gguf.quants.dequantize(
-                raw.contiguous().numpy(), gguf.GGMLQuantizationType(kind)
-            )
-        return torch.from_numpy(values)
+        return torch.from_numpy(dequantize(raw.contiguous().numpy(), kind.name))
     codes, scales = raw.tensor_split([-cols // _RUNS[kind]], dim=1)
     if kind is Kind.FP8:
         x = _from_e4m3(codes)

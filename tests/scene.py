@@ -1,0 +1,128 @@
+"""Buffers with known contents, on which any backend can run a few operations."""
+
+import tempfile
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+
+from dsv41_stream.engram.tables import dequantize
+from dsv41_stream.expert_store.arena import ExpertFiles, SlotLayout
+from dsv41_stream.expert_store.files import Extent, ModelFile
+from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.runtime.backends.base import Spaces
+from dsv41_stream.runtime.backends.reference_formats import pack
+from dsv41_stream.runtime.views import BLOCKS, Kind, Layout, Space, View, row_bytes
+
+# Where each block keeps its float16 scales.
+_SCALES = {
+    Kind.Q2_K: (80, 82),
+    Kind.Q3_K: (108,),
+    Kind.Q4_K: (0, 2),
+    Kind.Q5_K: (0, 2),
+    Kind.Q6_K: (208,),
+}
+
+
+def random_weights(rng, kind, rows, cols):
+    """Every code that a block can hold, under scales that keep products near unit size."""
+    if kind in (Kind.F32, Kind.F16, Kind.BF16):
+        values = rng.normal(size=(rows, cols)).astype(np.float32) * np.float32(cols**-0.5)
+        return gguf.quants.quantize(values, gguf.GGMLQuantizationType(kind)).view(np.uint8)
+    blocks = rng.integers(
+        256, size=(rows * cols // BLOCKS[kind][0], BLOCKS[kind][1]), dtype=np.uint8
+    )
+
+    def scaled(unit):
+        sizes = np.random.default_rng(1).uniform(0.5, 1.5, (len(blocks), 2)) * unit
+        if kind is Kind.MXFP4:
+            blocks[:, 0] = 127 + np.round(np.log2(sizes[:, 0]))
+        else:
+            for i, at in enumerate(_SCALES.get(kind, (0,))):
+                blocks[:, at : at + 2] = sizes[:, i, None].astype(np.float16).view(np.uint8)
+        return blocks.reshape(rows, -1)
+
+    return scaled(cols**-0.5 / dequantize(scaled(1), kind.name).std())
+
+
+class Scene:
+    def __init__(self, seed=0):
+        self.rng = np.random.default_rng(seed)
+        self.layouts = {space: Layout(space) for space in (Space.WORK, Space.DENSE, Space.STATE)}
+        self.contents = []
+        self.expert_bytes = [np.zeros((1, 64), np.uint8)] * 3
+        self.slots = {}  # slot: expert
+        self.slot_count = 1
+
+    def put(self, raw, kind=Kind.F32, cols=None, space=Space.WORK):
+        raw = np.ascontiguousarray(raw)
+        view = self.layouts[space].add(len(raw), cols or raw.shape[1], kind)
+        self.contents.append((view, raw))
+        return view
+
+    def normal(self, rows, cols, scale=1.0):
+        return (self.rng.normal(size=(rows, cols)) * scale).astype(np.float32)
+
+    def floats(self, rows, cols, scale=1.0, space=Space.WORK):
+        return self.put(self.normal(rows, cols, scale), space=space)
+
+    def vector(self, cols):
+        return self.floats(1, cols, space=Space.DENSE)
+
+    def ints(self, values):
+        return self.put(np.asarray(values, np.int32), Kind.I32)
+
+    def angles(self, rows, channels):
+        turns = self.normal(rows, channels // 2, 3)
+        return self.put(np.concatenate([np.cos(turns), np.sin(turns)], 1))
+
+    def weight(self, kind, rows, cols):
+        return self.put(random_weights(self.rng, kind, rows, cols), kind, cols, Space.DENSE)
+
+    def cache(self, kind, rows, cols, ratio=1):
+        raw = pack(kind, torch.from_numpy(self.normal(rows, cols))).numpy()
+        return self.put(raw, kind, cols, Space.STATE)._replace(ratio=ratio)
+
+    def experts(self, kinds, count, width, hidden):
+        shapes = (hidden, width), (hidden, width), (width, hidden)
+        parts = list(zip(kinds, shapes, strict=True))
+        self.expert_bytes = [
+            random_weights(self.rng, kind, count * rows, cols).reshape(count, -1)
+            for kind, (rows, cols) in parts
+        ]
+        return [
+            View(Space.SLOTS, k, 0, rows, cols, row_bytes(k, cols)) for k, (rows, cols) in parts
+        ]
+
+    def run(self, offer, ops, outputs, position=0):
+        """The contents of `outputs` afterwards: numbers, or the bytes of a packed kind."""
+        with ExitStack() as stack:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
+            path.write_bytes(b"".join(part.tobytes() for part in self.expert_bytes))
+            file = stack.enter_context(closing(ModelFile(path)))
+            ends = np.cumsum([part.size for part in self.expert_bytes]).tolist()
+            extents = [
+                Extent(file, end - p.size, p.size)
+                for end, p in zip(ends, self.expert_bytes, strict=True)
+            ]
+            files = ExpertFiles([extents], len(self.expert_bytes[0]), 1)
+            slots = SlotLayout((0,), (files.slot_bytes(0),), (self.slot_count,))
+            sizes = (max(layout.size, 64) for layout in self.layouts.values())
+            reader = stack.enter_context(closing(Reader()))
+            backend = stack.enter_context(closing(offer.open(Spaces(*sizes, slots, files), reader)))
+            wait(
+                [
+                    read
+                    for slot, expert in self.slots.items()
+                    for read in backend.fill(0, expert, slot)
+                ]
+            )
+            backend.bind(backend.new_state(), position)
+            for view, raw in self.contents:
+                backend.write(view, raw)
+            backend.compile(ops, decoding=False)()
+            types = {Kind.F32: np.float32, Kind.I32: np.int32}
+            return [backend.read(view).view(types.get(view.kind, np.uint8)) for view in outputs]
