@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -37,6 +36,7 @@ Progress = Callable[[int, int], None] | None
 class Chats:
     def __init__(self, engine: Engine, tokenizer: Tokenizer, model: Model) -> None:
         self._engine, self._tokenizer, self._model = engine, tokenizer, model
+        self.model_name = model.files.path.stem
         self._ends = end_tokens(model)
         self._pool = Pool(engine)
 
@@ -70,7 +70,7 @@ class Chats:
             "response_format": response_format,
             "reasoning_effort": EFFORTS[think] if think else None,
         }
-        request = read_request(recipe.ChatCompletionRequest, body, thinking=True)
+        request = read_request(recipe.ChatCompletionRequest, body, "high")
         return self.answer(*self.prepare(request), Settings(**settings), cancel, progress)
 
     def prepare(self, request: Request) -> tuple[Prompt, Parser]:
@@ -123,8 +123,7 @@ class Chats:
                 ignore_eos=settings.ignore_eos,
                 cancel=cancel,
             )
-            with contextlib.closing(tokens):
-                yield from reader.read(tokens)
+            yield from reader.read(tokens)
         yield reader.finished(len(prompt.tokens), cached)
 
     def keep_on_disk(self, folder: Path, cap: int, warn: Callable[[str], None]) -> None:

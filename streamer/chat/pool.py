@@ -56,11 +56,12 @@ class Pool:
         try:
             yield entry.context
         finally:
+            empty = not entry.context.reusable(len(prompt.tokens))  # cancelled early: first to go
             with self._changed:
                 entry.thread = None
                 if entry in self._entries:
                     self._entries.remove(entry)
-                    self._entries.append(entry)
+                    self._entries.insert(0 if empty else len(self._entries), entry)
                 self._changed.notify_all()
 
     def release_idle(self) -> bool:
@@ -139,10 +140,9 @@ class Pool:
             entries = list(self._entries)
         best, source = (0, False), None
         for entry in entries:
-            with contextlib.suppress(InputError):  # closed meanwhile
-                saved = entry.context.reusable(_shared(entry.context, prompt))
-                if saved and (rank := (saved, _continues(entry, prompt))) > best:
-                    best, source = rank, entry
+            saved = entry.context.reusable(_shared(entry.context, prompt))
+            if saved and (rank := (saved, _continues(entry, prompt))) > best:
+                best, source = rank, entry
         with self._changed:
             self._source = source if source in self._entries else None
             return (best[0], source) if self._source else (0, None)

@@ -22,6 +22,10 @@ Ids = NDArray[np.int32]
 SLACK = 4
 
 
+class PromptTooLong(InputError):
+    """The prompt leaves no room in the context for an answer."""
+
+
 class Format(Protocol):
     temperature: float
 
@@ -53,7 +57,7 @@ def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
     for run in runs:
         count += len(run)
         if count >= context_length:
-            raise InputError(
+            raise PromptTooLong(
                 f"The prompt is too long: it fills the context length of {context_length:,} "
                 "tokens. Shorten it, or raise the context length."
             )

@@ -81,13 +81,23 @@ def _apply_template_options(body: Json) -> None:
         body["thinking"] = {"type": "enabled" if thinking else "disabled"}
 
 
-def _forces_a_call(body: Json) -> bool:
+def _apply_default_thinking(api: Api, body: Json, think: str) -> None:
+    """The model cannot think before a forced call, so the default is then not to."""
     choice = body.get("tool_choice")
-    return (choice.get("type") if isinstance(choice, dict) else choice) not in (
-        None,
-        "auto",
-        "none",
+    kind = choice.get("type") if isinstance(choice, dict) else choice
+    think = think if kind in (None, "auto", "none") else "off"
+    holder = {recipe.ResponsesRequest: "reasoning", recipe.MessagesRequest: "output_config"}.get(
+        api
     )
+    options, key = (body.get(holder) or {}, "effort") if holder else (body, "reasoning_effort")
+    if not isinstance(options, dict) or body.get("thinking") or options.get(key):
+        return
+    if think == "off" and api is recipe.MessagesRequest:
+        body["thinking"] = {"type": "disabled"}
+        return
+    options[key] = EFFORTS[think]
+    if holder:
+        body[holder] = options
 
 
 def _encoded(body: Json) -> str:
@@ -97,7 +107,7 @@ def _encoded(body: Json) -> str:
         raise InputError(f"The request is not plain JSON data: {error}.") from error
 
 
-def _normalized(api: Api, body: Json) -> str:
+def _normalized(api: Api, body: Json, think: str) -> str:
     body = json.loads(_encoded({key: body[key] for key in body.keys() - _SETTINGS}))
     for item in _items(body.get("input" if api is recipe.ResponsesRequest else "messages")):
         _keep_to_text(item)
@@ -106,15 +116,15 @@ def _normalized(api: Api, body: Json) -> str:
         if item.get("role") == "assistant" and item.get("content") is None:
             item["content"] = ""
     _apply_template_options(body)
+    _apply_default_thinking(api, body, think)
     return _encoded(body | {"model": MODEL})
 
 
-def read_request(api: Api, body: Json, *, thinking: bool) -> Request:
-    """`thinking` applies where the request does not say. `body` is left as it is."""
-    text = _normalized(api, body)
-    options = recipe.ConversionOptions(default_thinking_mode=thinking and not _forces_a_call(body))
+def read_request(api: Api, body: Json, think: str) -> Request:
+    """`think` applies where the request does not say. `body` is left as it is."""
+    text = _normalized(api, body, think)
     try:
-        converted = api(text).convert(options)
+        converted = api(text).convert(recipe.ConversionOptions())
     except (recipe.ConversionError, ValueError) as error:
         raise InputError(f"The request cannot be used: {str(error)[:500]}") from error
     conversation, parsing = converted.conversation, converted.parsing_options

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dsv41_stream.expert_store.errors import InputError, StreamError
+from dsv41_stream.expert_store.errors import StreamError
 
 from .prompts import Ids, Prompt
 
@@ -30,15 +30,8 @@ class Shelf:
 
     def __init__(self, folder: Path, cap: int, owner: str, warn: Callable[[str], None]) -> None:
         self._folder, self._cap, self._owner, self._warn = folder, cap, owner, warn
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-                raise PermissionError(0, "Permission denied")
+        with contextlib.suppress(OSError):  # the next save reports it
             self._trim()
-        except OSError as error:
-            raise InputError(
-                f"Conversations cannot be kept in {folder}: {error.strerror}. Name another folder."
-            ) from error
 
     def find(self, tokens: Ids) -> tuple[int, Path | None]:
         """The file that is known to share the most tokens, and how many."""

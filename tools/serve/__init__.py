@@ -1,0 +1,125 @@
+"""Serves the OpenAI and Anthropic APIs over HTTP."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import ipaddress
+import os
+import shutil
+from pathlib import Path
+
+from dsv41_stream.engine import Engine
+from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.sizes import parse_size
+
+from ..options import add_engine_options, notice, open_engine, preload
+
+BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
+_LIMITS = {"port": (0, 65535), "queue": (0, 1024), "keep_alive": (0.01, 3600), "drain": (0, 86400)}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_options(parser)
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", metavar="KEY", help="what clients must send (default: $DSV41_API_KEY)")
+    add(
+        "--think",
+        type=str.lower,
+        choices=("off", "low", "high"),
+        help="for requests that do not say (default: high, but off for Anthropic's API)",
+    )
+    add("--state-dir", metavar="FOLDER", help="keep conversations here when they leave memory")
+    add("--state-size", metavar="SIZE", default="8G", help="that folder's cap (default: 8G)")
+    add("--no-reuse", action="store_true", help="read every prompt from its start")
+    add(
+        "--queue",
+        type=int,
+        default=16,
+        metavar="N",
+        help="requests that may wait for a context; more get 429 (default: %(default)s)",
+    )
+    add("--max-body", metavar="SIZE", help="of a request (default: suits the context length)")
+    add(
+        "--keep-alive",
+        type=float,
+        default=10,
+        metavar="SECONDS",
+        help="longest silence on an open request (default: %(default)s)",
+    )
+    add(
+        "--drain",
+        type=float,
+        default=60,
+        metavar="SECONDS",
+        help="how long requests may go on after SIGTERM (default: %(default)s)",
+    )
+
+
+def _api_key(args: argparse.Namespace) -> str | None:
+    key: str | None = os.environ.get("DSV41_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
+        raise InputError("The API key is empty or not plain ASCII. Give another, or none at all.")
+    return key and key.strip()
+
+
+def _state_folder(args: argparse.Namespace) -> tuple[Path, int]:
+    folder = Path(os.path.expanduser(args.state_dir))
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+            raise PermissionError(0, "Permission denied")
+        return folder, parse_size(args.state_size, shutil.disk_usage(folder).total)
+    except OSError as error:
+        raise InputError(
+            f"Conversations cannot be kept in {folder}: {error.strerror}. Name another folder."
+        ) from error
+
+
+def _log(line: str) -> None:
+    with contextlib.suppress(OSError):  # a closed terminal must not fail a request
+        notice(line)
+
+
+def _warm_up(engine: Engine) -> None:
+    """Faults in the vocabulary or template show now, and the first request does not wait."""
+    engine.chat([{"role": "user", "content": ""}], think="off")
+    preload(engine)
+
+
+def run(args: argparse.Namespace) -> None:
+    from .exchange import Options
+    from .server import Server, listen, url_of
+
+    for name, (low, high) in _LIMITS.items():
+        if not low <= getattr(args, name) <= high:
+            raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
+    api_key = _api_key(args)
+    max_body = args.max_body and parse_size(args.max_body, 0)
+    state = _state_folder(args) if args.state_dir else None
+    with listen(args.host, args.port) as listener, open_engine(args) as engine:
+        if state:
+            engine.chats.keep_on_disk(*state, _log)
+        _warm_up(engine)
+        plan = engine.plan
+        options = Options(
+            model=engine.chats.model_name,
+            workers=plan.contexts,
+            queue=args.queue,
+            max_body=max_body or max(1 << 20, BODY_BYTES_PER_TOKEN * plan.context_length),
+            keep_alive=args.keep_alive,
+            drain=args.drain,
+            api_key=api_key,
+            think=args.think,
+            reuse=not args.no_reuse,
+        )
+        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            notice("Anyone who can reach this address can use the model. Set --api-key.")
+        server = Server(engine, options, _log)
+        notice(
+            f"Serving {options.model} at {url_of(listener)}/v1: {plan.contexts} at a time, "
+            f"with up to {options.queue} waiting."
+        )
+        server.run([listener])

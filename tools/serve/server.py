@@ -1,0 +1,68 @@
+"""The listening socket, and the way the server stops."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from dsv41_stream.engine import Engine
+from dsv41_stream.expert_store.errors import InputError
+
+from .app import make_app
+from .exchange import Exchanges, Options
+
+_LAST_WORDS_SECONDS = 5  # after the drain, for cancelled requests to send their errors
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
+            "Choose another --host or --port."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server(uvicorn.Server):
+    """On a signal it stops listening and finishes what it has taken. A second one cancels that."""
+
+    def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
+        self._drain = options.drain
+        self._exchanges = Exchanges(engine.chats, options, log)
+        config = uvicorn.Config(
+            make_app(engine, self._exchanges, options, log),
+            loop="asyncio",
+            http="h11",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it
+            timeout_graceful_shutdown=int(options.drain) + _LAST_WORDS_SECONDS,
+        )
+        super().__init__(config)
+
+    def run(self, sockets: list[socket.socket] | None = None) -> None:
+        try:
+            super().run(sockets)
+        finally:
+            self._exchanges.close()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, this does not raise the signal again: the engine has yet to close."""
+        self._exchanges.deadline = 0 if self.should_exit else time.monotonic() + self._drain
+        self.should_exit = True
