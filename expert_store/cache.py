@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import math
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
+from math import inf
 
 import numpy as np
 
@@ -16,6 +17,10 @@ from .policies import Policy
 
 Reads = Sequence[futures.Future[None]]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
+Note = Callable[..., object]  # a record's type and fields, for what its routes do not tell a replay
+
+FREE, PINNED = -inf, inf  # ranks of slots
+PRELOAD, WARM_START, LOOK_AHEAD = "preload", "warm_start", "look_ahead"  # only the last evicts
 
 
 @dataclass(slots=True)
@@ -23,7 +28,7 @@ class Lease:
     """Pins its slots until released. They may be computed on once `wait` has returned."""
 
     cache: SlotCache
-    experts: Sequence[ExpertId]
+    experts: list[ExpertId]
     slots: list[SlotId]
     missed: list[ExpertId]
     reads: list[futures.Future[None]]
@@ -38,29 +43,45 @@ class Lease:
 
 
 class SlotCache:
-    """Victims depend on the order of `lease` and `release` alone, never on when a read ends."""
+    """Victims depend on the order of requests alone, never on when a read ends."""
 
-    def __init__(self, layout: SlotLayout, per_layer: int, policy: Policy, fill: Fill) -> None:
-        self.layout, self.per_layer, self.policy, self._fill = layout, per_layer, policy, fill
-        self.evictions = 0
+    def __init__(
+        self,
+        layout: SlotLayout,
+        per_layer: int,
+        policy: Policy,
+        fill: Fill,
+        note: Note = lambda kind, **fields: None,
+    ) -> None:
+        self.layout, self.per_layer, self.policy, self.note = layout, per_layer, policy, note
+        self.evictions, self._fill = 0, fill
         self._slot_of: list[SlotId | None] = [None] * (len(layout.class_of_layer) * per_layer)
-        self._held: list[int | None] = [None] * layout.slots
-        self._pins = [0] * layout.slots
+        self._held = [-1] * layout.slots
+        self._pins, self._all_pins = [0] * layout.slots, 0
         self._reads: dict[SlotId, Reads] = {}  # those not yet seen to have succeeded
-        self._rank = np.full(layout.slots, -math.inf)  # -inf: free; +inf: pinned
-        self._bounds = list(itertools.pairwise(itertools.accumulate(layout.counts, initial=0)))
-        self._changed = threading.Condition(threading.Lock())
+        self._rank = array("d", [FREE]) * layout.slots  # quick to set, and numpy searches it
+        bounds = itertools.pairwise(itertools.accumulate(layout.counts, initial=0))
+        classes = [(low, np.frombuffer(self._rank)[low:high]) for low, high in bounds]
+        self._class_of = [classes[number] for number in layout.class_of_layer]
+        self._lock, self._waiters = threading.Lock(), 0
+        self._changed = threading.Condition(self._lock)
 
     def capacity(self, layer: int) -> int:
-        return self.layout.counts[self.layout.class_of_layer[layer]]
+        return len(self._class_of[layer][1])
 
     def resident(self, layer: int, experts: Sequence[ExpertId]) -> list[ExpertId]:
         base = layer * self.per_layer
         return [expert for expert in experts if self._slot_of[base + expert] is not None]
 
-    def has_free_slot(self, layer: int) -> bool:
-        low, high = self._bounds[self.layout.class_of_layer[layer]]
-        return bool(self._rank[low:high].min() == -math.inf)
+    def free_slots(self, layer: int) -> int:
+        return int(np.count_nonzero(self._class_of[layer][1] == FREE))
+
+    def lease_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
+        """Pin those of `experts` that have a slot. It runs for every layer of every token."""
+        with self._lock:
+            if self._reads:
+                self._settle_idle()
+            return self._pin_resident(layer, experts)
 
     def lease(self, layer: int, experts: Sequence[ExpertId], *, wait: bool = True) -> Lease | None:
         """Pin all of `experts` or none, and start the reads of the misses.
@@ -69,79 +90,145 @@ class SlotCache:
         """
         if len(experts) > self.capacity(layer):
             raise ValueError(f"{len(experts)} experts cannot share {self.capacity(layer)} slots")
-        base = layer * self.per_layer
-        low, high = self._bounds[self.layout.class_of_layer[layer]]
-        with self._changed:
-            while True:
-                found = [self._slot_of[base + expert] for expert in experts]
-                if None not in found or self._can_pin(found, low, high):
-                    break
+        with self._lock:
+            while not self._can_pin(layer, experts):
                 if not wait:
                     return None
-                self._changed.wait()
-            for slot in found:
-                if slot is not None:
-                    self._pins[slot] += 1
-                    self._rank[slot] = math.inf
-            lease = Lease(self, experts, [], [], [])
-            for expert, slot in zip(experts, found, strict=True):
-                missing = slot is None or (slot in self._reads and _failed(self._reads[slot]))
-                if slot is None:
-                    slot = self._evict(low, high, base + expert)
-                if missing:
-                    futures.wait(
-                        self._reads.get(slot, ())
-                    )  # an abandoned read may still write here
-                    self._reads[slot] = self._fill(layer, expert, slot)
-                    lease.missed.append(expert)
-                lease.slots.append(slot)
-                lease.reads += self._reads.get(slot, ())
-            return lease
+                self._waiters += 1
+                try:
+                    self._changed.wait()
+                finally:
+                    self._waiters -= 1
+            if self._reads:
+                self._settle([self._slot_of[layer * self.per_layer + e] for e in experts])
+            return self._pin_all(layer, experts)
 
-    def _can_pin(self, found: list[SlotId | None], low: int, high: int) -> bool:
-        wanted = sum(slot is None or not self._pins[slot] for slot in found)
-        return wanted <= int(np.count_nonzero(self._rank[low:high] != math.inf))
+    def load(self, layer: int, experts: Sequence[ExpertId], reason: str) -> Reads:
+        """Start reading as many of `experts` as there is room for, and hold no lease on them.
 
-    def _evict(self, low: int, high: int, newcomer: int) -> SlotId:
-        slot = SlotId(low + int(self._rank[low:high].argmin()))
-        if (victim := self._held[slot]) is not None:
-            self._slot_of[victim] = None
-            self.evictions += 1
-        self._held[slot], self._slot_of[newcomer] = newcomer, slot
-        self._pins[slot], self._rank[slot] = 1, math.inf
-        return slot
+        Call it between visits, or after making a `Visit` and before iterating over it.
+        """
+        asked = list(dict.fromkeys(experts))
+        with self._lock:
+            during_visit = self._all_pins > 0
+            self._settle_idle()
+            base, ranks = layer * self.per_layer, self._class_of[layer][1]
+            room = np.count_nonzero(ranks != PINNED if reason == LOOK_AHEAD else ranks == FREE)
+            absent = [expert for expert in asked if self._slot_of[base + expert] is None]
+            lease = self._pin_all(layer, absent[:room])
+            if lease.missed or reason == LOOK_AHEAD:
+                fields = {"read": lease.missed, "reason": reason, "during_visit": during_visit}
+                self.note("load", layer=layer, experts=asked, **fields)
+            self._unpin(lease.slots)
+        return lease.reads
+
+    def forget(self, layer: int, expert: ExpertId) -> None:
+        """Free an expert's slot, as a failed read does. No lease may hold it."""
+        with self._lock:
+            if (slot := self._slot_of[layer * self.per_layer + expert]) is not None:
+                self._free(slot)
 
     def unpin(self, slots: Sequence[SlotId]) -> None:
-        with self._changed:
-            for slot in slots:
-                self._pins[slot] -= 1
-                expert = self._held[slot]
-                if self._pins[slot] or expert is None:
-                    continue
-                self._rank[slot] = self.policy.rank[expert]
-                if (reads := self._reads.get(slot)) is None:
-                    continue
-                if _failed(reads):
-                    self._slot_of[expert] = self._held[slot] = None
-                    self._rank[slot] = -math.inf
-                elif all(read.done() for read in reads):
-                    del self._reads[slot]
+        with self._lock:
+            self._unpin(slots)
+            if self._reads:
+                self._settle(slots)
+
+    def _pin_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
+        base, slot_of, pins, rank = layer * self.per_layer, self._slot_of, self._pins, self._rank
+        found, slots = [], []
+        for expert in experts:
+            if (slot := slot_of[base + expert]) is not None:
+                found.append(expert)
+                slots.append(slot)
+                pins[slot] += 1
+                rank[slot] = PINNED
+        self._all_pins += len(slots)
+        reads = [r for slot in slots for r in self._reads.get(slot, ())] if self._reads else []
+        return Lease(self, found, slots, [], reads)
+
+    def _pin_all(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
+        lease, base = self._pin_resident(layer, experts), layer * self.per_layer
+        try:
+            for at, expert in enumerate(experts):
+                if self._slot_of[base + expert] is None:
+                    slot, reads = self._admit(layer, expert)
+                    lease.experts.insert(at, expert)
+                    lease.slots.insert(at, slot)
+                    lease.missed.append(expert)
+                    lease.reads += reads
+        except BaseException:
+            self._unpin(lease.slots)
+            raise
+        return lease
+
+    def _can_pin(self, layer: int, experts: Sequence[ExpertId]) -> bool:
+        ranks = self._class_of[layer][1]
+        if self._all_pins + len(experts) <= len(ranks):
+            return True
+        found = [self._slot_of[layer * self.per_layer + expert] for expert in experts]
+        wanted = sum(slot is None or not self._pins[slot] for slot in found)
+        return wanted <= int(np.count_nonzero(ranks != PINNED))
+
+    def _admit(self, layer: int, expert: ExpertId) -> tuple[SlotId, Reads]:
+        """Pin the slot of the lowest rank, and start filling it."""
+        low, ranks = self._class_of[layer]
+        slot, number = SlotId(low + int(ranks.argmin())), layer * self.per_layer + expert
+        if self._held[slot] >= 0:
+            self._free(slot)
+            self.evictions += 1
+        if slot in self._reads:
+            futures.wait(self._reads[slot])  # an abandoned read may still write here
+        if reads := self._fill(layer, expert, slot):
+            self._reads[slot] = reads
+        self._held[slot], self._slot_of[number] = number, slot
+        self._pins[slot], self._rank[slot] = 1, PINNED
+        self._all_pins += 1
+        return slot, reads
+
+    def _free(self, slot: SlotId) -> None:
+        self._slot_of[self._held[slot]] = None
+        self._held[slot], self._rank[slot] = -1, FREE
+
+    def _unpin(self, slots: Sequence[SlotId]) -> None:
+        pins, held, rank, rank_of = self._pins, self._held, self._rank, self.policy.rank
+        for slot in slots:
+            pins[slot] -= 1
+            if not pins[slot]:
+                rank[slot] = rank_of[held[slot]]
+        self._all_pins -= len(slots)
+        if self._waiters:
             self._changed.notify_all()
+
+    def _settle_idle(self) -> None:
+        """Only while nothing is leased, so that a replay sees a failure at the same point."""
+        if not self._all_pins:
+            self._settle(list(self._reads))
+
+    def _settle(self, slots: Sequence[SlotId | None]) -> None:
+        """Let go of the reads that have ended, and free the slots of those that failed."""
+        for slot in slots:
+            if slot is None or slot not in self._reads or self._pins[slot]:
+                continue
+            ended = [read for read in self._reads[slot] if read.done()]
+            if self._held[slot] >= 0 and any(r.cancelled() or r.exception() for r in ended):
+                layer, expert = divmod(self._held[slot], self.per_layer)
+                self._free(slot)
+                self.note("drop", layer=layer, experts=[expert])
+            if len(ended) == len(self._reads[slot]):
+                del self._reads[slot]
 
     @property
     def pinned(self) -> int:
         return sum(map(bool, self._pins))
 
     def check_invariants(self) -> None:
-        with self._changed:
+        with self._lock:
+            assert sum(self._pins) == self._all_pins
             for slot, expert in enumerate(self._held):
                 assert self._pins[slot] >= 0
-                assert (self._rank[slot] == math.inf) == (self._pins[slot] > 0)
-                assert (self._rank[slot] == -math.inf) == (expert is None)
-                assert expert is None or self._slot_of[expert] == slot
+                assert (self._rank[slot] == PINNED) == (self._pins[slot] > 0)
+                assert (self._rank[slot] == FREE) == (expert < 0)
+                assert expert < 0 or self._slot_of[expert] == slot
             for expert, found in enumerate(self._slot_of):
                 assert found is None or self._held[found] == expert
-
-
-def _failed(reads: Reads) -> bool:
-    return any(read.done() and (read.cancelled() or read.exception()) for read in reads)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from time import perf_counter
 
 from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
-from dsv41_stream.expert_store.cache import SlotCache
+from dsv41_stream.expert_store.cache import LOOK_AHEAD, PRELOAD, Note, SlotCache
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.policies import POLICIES
 from dsv41_stream.expert_store.readers import THREADS, Reader
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
-from dsv41_stream.expert_store.visit import SWEEP_GROUP
 
 from .backends.base import Backend
 from .network import Model
 
 Progress = Callable[[int, int], object]  # done, total
 LOAD_PIECE = 8 << 20
+PRELOAD_GROUP = 4 * THREADS
 
 
 def streamed_tables(model: Model) -> list[RowTable]:
@@ -44,11 +46,13 @@ class Store:
         slots: SlotLayout,
         policy: str,
         row_room: int,
+        note: Note,
     ) -> None:
         self._model, self._backend, self.reader = model, backend, reader
         experts = model.experts
-        ranking = POLICIES[policy](experts.count, len(experts.layers) * experts.per_token)
-        self.experts = SlotCache(slots, experts.per_layer, ranking, backend.fill)
+        layers = len(experts.layers)
+        ranking = POLICIES[policy](layers * experts.per_layer, layers * experts.per_token)
+        self.experts = SlotCache(slots, experts.per_layer, ranking, backend.fill, note)
         self.rows = [
             RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)
             for table in streamed_tables(model)
@@ -58,28 +62,42 @@ class Store:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
         total, done = sum(extent.size for extent, _ in pieces), 0
         reading: deque[tuple[int, Future[None]]] = deque()
-        for number, (extent, room) in enumerate(pieces, 1):
-            reading.append((extent.size, self._backend.load(extent, room)))
-            while len(reading) > (THREADS if number < len(pieces) else 0):
-                size, read = reading.popleft()
-                read.result()
-                done += size
-                progress(done, total)
+        with self._timed("dense"):
+            for number, (extent, room) in enumerate(pieces, 1):
+                reading.append((extent.size, self._backend.load(extent, room)))
+                while len(reading) > (THREADS if number < len(pieces) else 0):
+                    size, read = reading.popleft()
+                    read.result()
+                    done += size
+                    progress(done, total)
 
     def load_experts(self, progress: Progress) -> None:
         """Read every expert. For a cache that has room for all."""
         files = self._model.experts
         sizes = [sum(tensor.size for tensor in layer) for layer in files.layers]
-        for layer, size in enumerate(sizes):
-            for first in range(0, files.per_layer, THREADS * SWEEP_GROUP):
-                end = min(first + THREADS * SWEEP_GROUP, files.per_layer)
-                lease = self.experts.lease(layer, [ExpertId(e) for e in range(first, end)])
-                assert lease
-                try:
-                    lease.wait()
-                finally:
-                    lease.release()
-                progress(sum(sizes[:layer]) + size * end // files.per_layer, sum(sizes))
+        with self._timed("preload"):
+            for layer, size in enumerate(sizes):
+                count = files.counts[layer]
+                for first in range(0, count, PRELOAD_GROUP):
+                    group = [ExpertId(e) for e in range(first, min(first + PRELOAD_GROUP, count))]
+                    for read in self.experts.load(layer, group, PRELOAD):
+                        read.result()
+                    progress(sum(sizes[:layer]) + size * (group[-1] + 1) // count, sum(sizes))
+
+    def look_ahead(self, layer: int, experts: Sequence[ExpertId]) -> None:
+        """Start reading experts that a later visit is expected to want. It may evict.
+
+        Call it between visits, or after making a `Visit` and before iterating over it.
+        """
+        self.experts.load(layer, experts, LOOK_AHEAD)
+
+    @contextmanager
+    def _timed(self, reason: str) -> Iterator[None]:
+        """A recording without a miss has only these to tell the drive's speed by."""
+        before, began = self.reader.bytes_read, perf_counter()
+        yield
+        size, seconds = self.reader.bytes_read - before, round(perf_counter() - began, 6)
+        self.experts.note("transfer", reason=reason, bytes_read=size, seconds=seconds)
 
 
 def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import cached_property
 
 from dsv41_stream.expert_store.readers import Reader
-from dsv41_stream.expert_store.telemetry import Recorder
+from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
 from dsv41_stream.runtime.architectures import open_model
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Spaces
@@ -16,17 +16,24 @@ from dsv41_stream.runtime.driver import Driver
 from dsv41_stream.runtime.network import Sizes
 from dsv41_stream.runtime.store import Progress, Store
 
-from . import host
+from . import host, recording
 from .drafts import Drafting, copied
 from .options import Options
 from .plan import ROW_ROOM, make_plan
 from .saved import fingerprint
 from .tokenizer import end_tokens
 from .turns import Turns
+from .warm_start import WarmStart
 
 
 class Core:
-    def __init__(self, path: str | os.PathLike[str], options: Options, progress: Progress) -> None:
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        options: Options,
+        progress: Progress,
+        on_record: OnRecord | None = None,
+    ) -> None:
         self.turns, self.closed = Turns(), False
         self.context_numbers = itertools.count()
         with ExitStack() as stack:
@@ -39,8 +46,10 @@ class Core:
             )
             self._in_host_memory = offer.device_bytes is None
             self.network = model.network(Sizes(plan.kv, plan.context_length, plan.wave))
-            self.recorder = Recorder()
+            self.recorder = Recorder(options.telemetry, on_record)
             stack.callback(self.recorder.close)
+            if self.recorder.recording:
+                self.recorder.begin(recording.header(model, options, offer, plan))
             self.reader = Reader(options.io)
             work, state, dense = self.network.work, self.network.state, model.weights.dense_bytes
             spaces = Spaces(work.size, dense, state.size, plan._layout, model.experts)
@@ -48,19 +57,34 @@ class Core:
             stack.callback(self.backend.close)
             stack.callback(self.reader.close)  # first: reads write to the backend's memory
             self.store = Store(
-                model, self.backend, self.reader, plan._layout, options.policy, ROW_ROOM
+                model,
+                self.backend,
+                self.reader,
+                plan._layout,
+                options.policy,
+                ROW_ROOM,
+                self.recorder.note,
             )
             self.driver = Driver(self.network, self.backend, self.store, self.recorder)
             self.drafting = Drafting(copied) if options.draft else None
             self.store.load_dense(self.guarded(progress))
+            self._warm: WarmStart | None = None
+            if options.warm_start:
+                self._warm = WarmStart(
+                    model.experts, self.store.experts, self.turns, self._check_room
+                )
+                stack.callback(self._warm.remember)
             self._stack = stack.pop_all()
+
+    def _check_room(self, size: int) -> None:
+        if self._in_host_memory:
+            host.check_still_free(size)
 
     def guarded(self, progress: Progress) -> Progress:
         """Progress of a load, which stops if another program takes the memory that it needs."""
 
         def report(done: int, total: int) -> None:
-            if self._in_host_memory:
-                host.check_still_free(total - done)
+            self._check_room(total - done)
             progress(done, total)
 
         return report
@@ -73,6 +97,9 @@ class Core:
         """Drops every part, so that a caller who keeps the engine keeps none of its memory."""
         was_closed, self.closed = self.closed, True
         if not was_closed:
+            if self._warm:
+                self._warm.stop()
             with self.turns.take():
                 self._stack.close()
+                self._warm = None
                 del self.driver, self.store, self.backend, self.network, self.model, self.drafting

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
-from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.expert_store.telemetry import OnRecord, Stats
 from dsv41_stream.runtime.store import Progress
 
 from .chat import Chats, Event
@@ -56,6 +56,7 @@ class Engine:
         warm_start: bool = False,
         draft: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
+        on_record: OnRecord | None = None,
     ) -> Self:
         """Validate the file, plan the memory, and load the dense weights."""
         options = Options(
@@ -73,7 +74,11 @@ class Engine:
             warm_start=warm_start,
             draft=draft,
         )
-        return cls(Core(path, options, progress or _silent))
+        if not (telemetry is None or isinstance(telemetry, str | os.PathLike)):
+            raise InputError("telemetry is the name of a file. Give a callback as on_record.")
+        if not (on_record is None or callable(on_record)):
+            raise InputError("on_record cannot be called. Give a function that takes a record.")
+        return cls(Core(path, options, progress or _silent, on_record))
 
     @property
     def plan(self) -> Plan:
@@ -82,6 +87,11 @@ class Engine:
     def stats(self) -> Stats:
         """A snapshot of the counters. It never waits for a step."""
         return replace(self._core.recorder.stats, bytes_read=self._core.reader.bytes_read)
+
+    @property
+    def telemetry_error(self) -> str | None:
+        """Why recording stopped early, if it did. A full disk or a callback ends no step."""
+        return self._core.recorder.error
 
     def preload(self, progress: Progress | None = None) -> bool:
         """Read every expert now, if all of them fit. Says whether they do."""
