@@ -1,0 +1,1 @@
+"""The `triton` backend. Importing `offer` costs nothing; the other modules import Triton."""

@@ -1,0 +1,112 @@
+"""The one seam between the backend and a GPU, and the interpreter's side of it."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from dsv41_stream.expert_store.memory import Bytes, allocate
+
+from ..base import Program
+from .launch import Launch, interpret
+from .targets import INTERPRETER, Target
+
+Wait = Callable[[], None]
+
+
+class Buffer:
+    """Memory that kernels can address, until it is dropped or `free` is called."""
+
+    def __init__(self, address: int, size: int, release: Callable[[], object]) -> None:
+        self.address, self.size = address, size
+        self.free = weakref.finalize(self, release)
+        self.free.atexit = False  # the driver may have gone by then
+
+
+class Device(ABC):
+    """One queue of work, which runs in order. Only `upload` and marks are for other threads."""
+
+    target: Target
+    shares_memory: bool  # with the host, as an APU does
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer:
+        """Zeroed device memory."""
+
+    @abstractmethod
+    def register(self, memory: Bytes) -> Buffer | None:
+        """Pin anonymous host memory and map it for kernels; None if the driver refuses."""
+
+    @abstractmethod
+    def read_speed(self, address: int, size: int) -> float:
+        """Bytes per second at which a kernel reads this memory."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Queue a copy between the host and the device, in either direction."""
+
+    @abstractmethod
+    def upload(self, target: int, source: int, size: int) -> None:
+        """Copy to the device beside the queue, and wait for that copy alone."""
+
+    @abstractmethod
+    def launch(self, launches: Sequence[Launch]) -> None: ...
+
+    @abstractmethod
+    def capture(self, launches: Sequence[Launch]) -> Program | None:
+        """A graph that queues launches which have run before; None if capturing fails."""
+
+    @abstractmethod
+    def mark(self) -> Wait:
+        """Record an event. The result waits for all that was queued before it."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Until the queue is empty."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Interpreter(Device):
+    """Triton's interpreter, on host memory. All work is done when its call returns."""
+
+    shares_memory = True
+
+    def __init__(self, target: Target = INTERPRETER) -> None:
+        self.target = target
+
+    def allocate(self, size: int) -> Buffer:
+        held = [allocate(size, huge=False)]
+        return Buffer(held[0].ctypes.data, size, held.clear)
+
+    def register(self, memory: Bytes) -> Buffer | None:
+        return Buffer(memory.ctypes.data, memory.size, [memory].clear)
+
+    def read_speed(self, address: int, size: int) -> float:
+        return math.inf
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        for launch in launches:
+            interpret(launch)
+
+    def capture(self, launches: Sequence[Launch]) -> Program | None:
+        return None
+
+    def mark(self) -> Wait:
+        return lambda: None
+
+    def wait(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

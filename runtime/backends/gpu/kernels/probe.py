@@ -1,0 +1,11 @@
+# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+"""A kernel that only reads, for measuring what memory can give."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def read_words(sums, words, C: tl.constexpr):
+    words += tl.program_id(0).to(tl.int64) * C.n
+    tl.store(sums + tl.program_id(0) % 1024, tl.sum(tl.load(words + tl.arange(0, C.n)), 0))

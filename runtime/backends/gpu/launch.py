@@ -1,0 +1,139 @@
+"""A kernel launch as plain data, and the two ways to run one.
+
+Launches bypass Triton's JIT, which would pick a binary by the values of the arguments. So the
+binary that `doctor --target` inspects is the one that runs, whatever the number of rows.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from .kernels.probe import read_words
+from .targets import Target
+
+
+class Shape(NamedTuple):
+    """What a kernel knows of a view. Matrices and caches count bytes; others count elements."""
+
+    cols: int
+    stride: int
+    kind: str = ""
+    alignment: int = 1
+    ratio: int = 1  # caches
+    in_state: bool = False
+    rows: int = 0  # matrices
+    parts: int = 0  # of 16 weights in a block; 0 for floats
+    block_bytes: int = 0
+    has_low: bool = False
+    whole_words: bool = False  # 32-bit loads work anywhere in a block
+    book: int = 0
+
+
+class Argument(NamedTuple):
+    type: str
+    value: int
+    shape: Shape | None = None
+
+
+class Variant(NamedTuple):
+    """Everything that decides a binary."""
+
+    kernel: Any
+    types: tuple[str, ...]
+    aligned: tuple[int, ...]  # the arguments that are multiples of 16
+    constants: tuple[tuple[str, object], ...]
+    warps: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        """Such as `gemv Q8_0 5120x8192`."""
+        words = [self.kernel.__name__]
+        for _, shape in self.constants:
+            if isinstance(shape, Shape) and shape.kind and shape.cols:
+                size = f" {shape.rows}x{shape.cols}" if shape.rows else f" {shape.cols}"
+                words.append(shape.kind + size)
+        given = {name for name, shape in self.constants if getattr(shape, "cols", 0)}
+        words += ["routed"] * bool(given & {"offsets", "routes"})
+        return " ".join(dict.fromkeys(words))
+
+
+class Launch(NamedTuple):
+    variant: Variant
+    grid: tuple[int, int, int]
+    arguments: tuple[int, ...]
+
+
+def bind(
+    kernel: Any, grid: tuple[int, ...], values: Mapping[str, object], warps: int, stages: int
+) -> Launch:
+    """Values that the kernel has a parameter for are passed at run time; the rest make its `C`."""
+    constants, arguments = dict(values), []
+    for name in kernel.arg_names[:-1]:
+        value = constants.pop(name)
+        arguments.append(Argument("i32", value) if isinstance(value, int) else value)
+        if isinstance(value, Argument) and value.shape:
+            constants[name] = value.shape
+    given = [argument for argument in arguments if isinstance(argument, Argument)]
+    assert len(given) == len(arguments), kernel.__name__
+    aligned = tuple(i for i, a in enumerate(given) if a.shape and a.shape.alignment == 16)
+    types = tuple(argument.type for argument in given)
+    variant = Variant(kernel, types, aligned, tuple(constants.items()), warps, stages)
+    x, y, z = (*grid, 1, 1)[:3]
+    return Launch(variant, (x, y, z), tuple(argument.value for argument in given))
+
+
+def reading(sums: int, address: int, size: int) -> tuple[Launch, int]:
+    """A launch that reads most of `size` bytes and spoils 4096 at `sums`, and what it reads."""
+    n = min(8192, 1 << (size // 4).bit_length() - 1)
+    words = Argument("*i32", address, Shape(0, 0, alignment=16))
+    values = {"sums": Argument("*i32", sums), "words": words, "n": n}
+    return bind(read_words, (size // (4 * n),), values, 8, 1), size - size % (4 * n)
+
+
+def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> SimpleNamespace:
+    """Triton keys its cache by this object's text, which lists every field."""
+    return SimpleNamespace(
+        **{
+            name: wrap(_namespace(v._asdict().items(), wrap) if isinstance(v, tuple) else v)
+            for name, v in items
+        }
+    )
+
+
+def compile_for(target: Target, variant: Variant) -> Any:
+    """Needs no GPU. Triton keeps the result in its own cache on disk."""
+    signature = dict(zip(variant.kernel.arg_names, (*variant.types, "constexpr"), strict=True))
+    attributes = {(index,): [["tt.divisibility", 16]] for index in variant.aligned}
+    constants = {"C": _namespace(variant.constants, tl.constexpr)}
+    arch = target.arch if target.amd else int(target.arch.removeprefix("sm_"))
+    return triton.compile(
+        ASTSource(variant.kernel, signature, constants, attributes),
+        target=GPUTarget("hip" if target.amd else "cuda", arch, target.warp_size),
+        options={"num_warps": variant.warps, "num_stages": variant.stages},
+    )
+
+
+def interpret(launch: Launch) -> None:
+    import torch
+
+    dtypes = {"*u8": torch.uint8, "*i32": torch.int32, "*fp16": torch.half, "*fp32": torch.float}
+
+    def argument(type_: str, value: int) -> object:
+        if type_ in dtypes:  # the interpreter takes only the address and type of a tensor
+            return torch.frombuffer((ctypes.c_char * 4).from_address(value), dtype=dtypes[type_])
+        return value
+
+    variant = launch.variant
+    arguments = map(argument, variant.types, launch.arguments)
+    with np.errstate(all="ignore"):  # as on a device
+        variant.kernel[launch.grid](*arguments, _namespace(variant.constants, lambda v: v))

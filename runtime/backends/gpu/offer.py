@@ -1,0 +1,129 @@
+"""Whether there is a GPU, and what the backend costs there. Imports torch only to look closer."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from dsv41_stream.expert_store.errors import InputError, StreamError
+from dsv41_stream.expert_store.readers import Reader
+
+from ..base import Backend, Offer, Spaces
+from .targets import INTERPRETER, SCRATCH_BYTES, Target
+
+if TYPE_CHECKING:
+    from .device import Device
+
+DEVICE_NODES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")  # ROCm, CUDA, and either under WSL
+# Allowances, not measurements: torch, the vendor's runtime and the compiler; code and graphs.
+PROCESS_BYTES, INTERPRETER_BYTES, DRIVER_BYTES = 2 << 30, 600 << 20, 512 << 20
+_OWN_WORK_BYTES = SCRATCH_BYTES + (2 << 20)
+_INSTALL = "Install a ROCm or CUDA build of torch, which brings Triton (see docs/gpu.md)."
+
+
+class Unusable(StreamError):
+    """There is a GPU, but the backend cannot be trusted or started on it."""
+
+
+class Found(NamedTuple):
+    name: str
+    target: Target
+    shares_memory: bool
+    open: Callable[[Target], Device]
+
+    def backend(self, spaces: Spaces, reader: Reader) -> Backend:
+        from .backend import TritonBackend
+
+        return TritonBackend(spaces, reader, self.open(self.target))
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def has_device_node() -> bool:
+    return any(map(os.path.exists, DEVICE_NODES))
+
+
+def require_triton() -> None:
+    for package in ("torch", "triton"):
+        if not importlib.util.find_spec(package):
+            raise InputError(f"The triton backend needs {package}. {_INSTALL}")
+
+
+def find() -> Found:
+    """The device, with its shipped tiles. Raises InputError where there is none to use."""
+    if not interpreting() and not has_device_node():
+        raise InputError(
+            f"The triton backend needs a GPU, and there is no {' or '.join(DEVICE_NODES[:2])}. "
+            "Load the GPU's driver or pass the device into the container, or use the cpu backend."
+        )
+    require_triton()
+    try:
+        return _find_interpreter() if interpreting() else _find_gpu()
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(f"torch or Triton did not start ({error}). {_INSTALL}") from error
+
+
+def _find_interpreter() -> Found:
+    from .device import Interpreter
+
+    return Found("Triton's interpreter", INTERPRETER, True, Interpreter)
+
+
+def _find_gpu() -> Found:
+    import torch
+    import triton
+
+    from .vendor import Gpu, loaded_runtime
+
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"torch {torch.__version__} sees no GPU. {_INSTALL} On AMD, also join the groups "
+            "render and video."
+        )
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    if version < (3, 6) or version == (3, 7):
+        raise InputError(
+            f"The triton backend needs Triton 3.6 or 3.8 and later, not {triton.__version__} "
+            f"(3.7 miscompiles some loops). {_INSTALL}"
+        )
+    if torch.cuda.current_device():  # every thread that we meet starts on the first device
+        raise InputError(
+            "The triton backend runs on the first visible GPU. Choose it with "
+            "CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, in place of torch.cuda.set_device."
+        )
+    gpu, amd = torch.cuda.get_device_properties(0), torch.version.hip is not None
+    target = Target.named(gpu.gcnArchName.split(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}")
+    shares_memory = bool(gpu.is_integrated) or target.arch.startswith("gfx115")
+    opener = partial(Gpu, shares_memory=shares_memory, library=loaded_runtime(amd))
+    return Found(gpu.name, target, shares_memory, opener)
+
+
+def offer(required: bool) -> Offer | None:
+    if not required and (interpreting() or not has_device_node()):
+        return None
+    try:
+        found = find()
+    except InputError as error:
+        if required:
+            raise
+        raise Unusable(str(error)) from error
+    from .transfers import PINNED_BYTES
+
+    overhead = {"process": INTERPRETER_BYTES, "workspace": _OWN_WORK_BYTES, "staging": PINNED_BYTES}
+    if found.target is INTERPRETER:
+        return Offer("triton", found.backend, overhead)
+    import torch
+
+    from .selfcheck import trusted
+
+    checked, free = trusted(found), None
+    overhead["process"] = PROCESS_BYTES + DRIVER_BYTES
+    if not found.shares_memory:  # an APU reports this wrongly
+        free = max(torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _OWN_WORK_BYTES, 0)
+    notes = ("The GPU's integer dot products failed their check. Slower kernels are in use.",)
+    return Offer("triton", checked.backend, overhead, free, notes * (not checked.target.intrinsics))

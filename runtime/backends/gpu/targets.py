@@ -1,0 +1,77 @@
+"""The GPUs that kernels are compiled for, and their tiles."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from dsv41_stream.expert_store.errors import InputError
+
+SCRATCH_BYTES = 64 << 20  # between the kernels of one operation
+
+
+class Tiles(NamedTuple):
+    """Powers of two. They set the order of sums, so they may depend on the device, never on rows."""
+
+    gemv_lanes: int
+    gemv_depth: int  # weight rows in each lane
+    gemm_m: int  # tokens
+    routed_m: int  # routes of one expert
+    gemm_n: int
+    gemm_k: int
+    gemm_warps: int
+    stages: int
+    heads: int = 32
+    keys: int = 64
+    channels: int = 64
+    columns: int = 1024  # of a row, in the kernels that walk one
+    chunks: int = 1  # tiles of keys that a program takes before another joins in
+
+
+RDNA = Tiles(64, 4, 128, 64, 64, 64, 8, 1)
+NVIDIA = Tiles(128, 4, 128, 64, 64, 64, 8, 2)
+# The interpreter pays for each instruction of each program, and little for their size.
+INTERPRETED = Tiles(8192, 4, 256, 16, 512, 256, 1, 1, 64, 128, 512, 8192, 1024)
+
+
+class Asm(NamedTuple):
+    text: str = ""
+    operands: str = ""
+
+
+class Target(NamedTuple):
+    """`intrinsics` allows inline assembly and, on AMD, loads of unaligned words."""
+
+    arch: str
+    tiles: Tiles
+    intrinsics: bool = True
+
+    @classmethod
+    def named(cls, arch: str) -> Target:
+        arch = arch.strip().lower()
+        if not re.fullmatch(r"gfx[1-9][0-9]{1,2}[0-9a-f]|sm_[1-9][0-9]{1,2}", arch):
+            raise InputError(f"{arch!r} names no GPU. Give one such as gfx1151 or sm_90.")
+        return cls(arch, RDNA if arch.startswith("gfx") else NVIDIA)
+
+    @property
+    def amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
+    def unaligned_words(self) -> bool:
+        return self.intrinsics and self.amd
+
+    @property
+    def dot4(self) -> Asm:
+        if self.intrinsics and self.arch.startswith(("gfx11", "gfx12")):
+            return Asm("v_dot4_i32_iu8 $0, $1, $2, $3 neg_lo:[1,1,0]", "=v,v,v,v")
+        if self.intrinsics and self.arch.startswith("sm_"):
+            return Asm("dp4a.s32.s32 $0, $1, $2, $3;", "=r,r,r,r")
+        return Asm()
+
+
+INTERPRETER = Target("interpreter", INTERPRETED, intrinsics=False)

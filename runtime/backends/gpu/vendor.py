@@ -1,0 +1,188 @@
+"""A real GPU, through the CUDA or HIP runtime that torch has loaded.
+
+The two libraries have the same calls under different prefixes. Calling them directly keeps
+torch's allocators, which round sizes up and hold on to what is freed, out of the budget.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_size_t, c_ulonglong, c_void_p
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from dsv41_stream.expert_store.errors import BudgetError, StreamError
+from dsv41_stream.expert_store.memory import Bytes
+
+from ..base import Program
+from .device import Buffer, Device, Wait
+from .launch import Launch, Variant, compile_for, reading
+from .targets import Target
+
+OUT_OF_MEMORY, NOT_READY = 2, 600
+NON_BLOCKING, NO_TIMING, COPY_ANY_WAY, CAPTURE_THIS_THREAD = 1, 2, 4, 1
+MAPPED, COARSE_GRAINED = 2, 8
+POLL_SECONDS = 0.005  # sleeping through a layer's wait has cost other engines a tenth
+COMPILERS = 4
+
+
+def loaded_runtime(amd: bool) -> ctypes.CDLL:
+    name = "libamdhip64" if amd else "libcudart"
+    found = re.search(rf"/.*/{name}[^/\n]*\.so[^/\n]*$", Path("/proc/self/maps").read_text(), re.M)
+    if not found:
+        raise StreamError(f"torch has not loaded {name}. Install torch's own ROCm or CUDA wheel.")
+    return ctypes.CDLL(found[0])
+
+
+class Gpu(Device):
+    def __init__(self, target: Target, shares_memory: bool, library: ctypes.CDLL) -> None:
+        self.target, self.shares_memory = target, shares_memory
+        self._library, self._prefix = library, "hip" if target.amd else "cuda"
+        self._function("GetErrorString").restype = ctypes.c_char_p
+        self._kernels: dict[Variant, Any] = {}
+        self._graphs: list[c_void_p] = []
+        # Captures have a stream of their own, so that a failed one cannot spoil the queue.
+        self._streams = [self._create("StreamCreateWithFlags", NON_BLOCKING) for _ in range(3)]
+        self._queue, self._uploads, self._captures = self._streams
+
+    def _function(self, name: str) -> Any:
+        return getattr(self._library, self._prefix + name)
+
+    def _try(self, name: str, *arguments: object) -> int:
+        if status := int(self._function(name)(*arguments)):
+            self._function("GetLastError")()  # or torch would raise it at its next call
+        return status
+
+    def _check(self, name: str, status: int) -> None:
+        if status:
+            reason = self._function("GetErrorString")(status).decode()
+            raise StreamError(
+                f"The GPU failed in {self._prefix}{name}: {reason}. Run `dsv41-stream doctor`, or "
+                "use the cpu backend."
+            )
+
+    def _call(self, name: str, *arguments: object) -> None:
+        self._check(name, self._try(name, *arguments))
+
+    def _create(self, name: str, *arguments: object) -> c_void_p:
+        handle = c_void_p()
+        self._call(name, byref(handle), *arguments)
+        return handle
+
+    def allocate(self, size: int) -> Buffer:
+        address = c_void_p()
+        status = self._try("Malloc", byref(address), c_size_t(size))
+        if status == OUT_OF_MEMORY:
+            raise BudgetError(
+                f"The GPU refused {size >> 20} MiB. Lower the memory budget or close other "
+                "programs; `dsv41-stream doctor` shows the GPU's limits."
+            )
+        self._check("Malloc", status)
+        buffer = Buffer(address.value or 0, size, partial(self._try, "Free", address))
+        self._call("MemsetAsync", address, 0, c_size_t(size), self._queue)
+        return buffer
+
+    def register(self, memory: Bytes) -> Buffer | None:
+        host, mapped = c_void_p(memory.ctypes.data), c_void_p()
+        flags = MAPPED | COARSE_GRAINED if self.target.amd else MAPPED
+        if self._try("HostRegister", host, c_size_t(memory.size), flags):
+            return None
+
+        def release(held: Bytes = memory) -> None:
+            self._try("HostUnregister", host)
+
+        if self._try("HostGetDevicePointer", byref(mapped), host, 0):
+            release()
+            return None
+        return Buffer(mapped.value or 0, memory.size, release)
+
+    def read_speed(self, address: int, size: int) -> float:
+        sums = self.allocate(4096)
+        launch, size = reading(sums.address, address, size)
+        seconds = []
+        for _ in range(4):  # the first compiles
+            self.wait()
+            began = perf_counter()
+            self.launch([launch] * 4)
+            self.wait()
+            seconds.append(perf_counter() - began)
+        sums.free()
+        return 4 * size / min(seconds)
+
+    def _copy(self, target: int, source: int, size: int, stream: c_void_p) -> None:
+        addresses = c_void_p(target), c_void_p(source)
+        self._call("MemcpyAsync", *addresses, c_size_t(size), COPY_ANY_WAY, stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._copy(target, source, size, self._queue)
+
+    def upload(self, target: int, source: int, size: int) -> None:
+        self._copy(target, source, size, self._uploads)
+        self._call("StreamSynchronize", self._uploads)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        self._launch(launches, self._queue)
+
+    def _launch(self, launches: Sequence[Launch], stream: c_void_p) -> None:
+        try:
+            if missing := list({launch.variant for launch in launches}.difference(self._kernels)):
+                with ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1)) as pool:
+                    compiled = pool.map(partial(compile_for, self.target), missing)
+                    self._kernels.update(zip(missing, compiled, strict=True))
+            for variant, grid, arguments in launches:
+                self._kernels[variant][grid](*arguments, None, stream=stream.value)  # None for `C`
+        except Exception as error:  # Triton's have no common base
+            self._function("GetLastError")()
+            raise StreamError(
+                f"Triton could not run a kernel ({type(error).__name__}: {error}). Run "
+                "`dsv41-stream doctor`, or use the cpu backend."
+            ) from error
+
+    def capture(self, launches: Sequence[Launch]) -> Program | None:
+        graph, ready, complete = c_void_p(), c_void_p(), False
+        if self._try("StreamBeginCapture", self._captures, CAPTURE_THIS_THREAD):
+            return None
+        try:
+            self._launch(launches, self._captures)
+            complete = True
+        except StreamError:
+            pass  # a fault that is not the capture's comes again when launched eagerly
+        finally:
+            complete &= not self._try("StreamEndCapture", self._captures, byref(graph))
+        if complete:
+            complete = not self._try(
+                "GraphInstantiateWithFlags", byref(ready), graph, c_ulonglong()
+            )
+        if graph:
+            self._try("GraphDestroy", graph)
+        if not complete:
+            return None
+        self._graphs.append(ready)
+        return partial(self._call, "GraphLaunch", ready, self._queue)
+
+    def mark(self) -> Wait:
+        event = self._create("EventCreateWithFlags", NO_TIMING)
+        wait: Callable[[], None] = partial(self._call, "EventSynchronize", event)
+        weakref.finalize(wait, self._try, "EventDestroy", event).atexit = False
+        self._call("EventRecord", event, self._queue)
+        return wait
+
+    def wait(self) -> None:
+        deadline = perf_counter() + POLL_SECONDS
+        while self._try("StreamQuery", self._queue) == NOT_READY and perf_counter() < deadline:
+            pass
+        self._call("StreamSynchronize", self._queue)
+
+    def close(self) -> None:
+        while self._graphs:
+            self._try("GraphExecDestroy", self._graphs.pop())
+        while self._streams:
+            self._try("StreamDestroy", self._streams.pop())
+        self._kernels.clear()
