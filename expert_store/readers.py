@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +18,7 @@ READERS = ("auto", "direct", "mmap")
 THREADS = 12
 MAPPED_WINDOW = 1 << 20
 PREFETCH_STEP = 128 << 10  # one WILLNEED reads no more than the device's read-ahead size
+WATCH_STEP = 128 << 20
 PAGE_CACHE_BYTES = THREADS * MAPPED_WINDOW
 
 _process_vm_readv = ctypes.CDLL(None, use_errno=True).process_vm_readv
@@ -31,6 +33,13 @@ class Reader:
         self.bytes_read = 0
         self.pool = ThreadPoolExecutor(THREADS, thread_name_prefix="dsv41-read")
         self._counting = threading.Lock()
+        self._unfilled, self._next_check = 0, 0
+        self._check_free: Callable[[int], object] | None = None
+
+    def watch(self, unfilled: int, check_free: Callable[[int], object]) -> None:
+        """The next `unfilled` bytes land in memory that the system has yet to find. Now and then
+        a read first asks `check_free(bytes)`, and fails if that raises."""
+        self._unfilled, self._check_free = self.bytes_read + unfilled, check_free
 
     @property
     def kind(self) -> str:
@@ -42,6 +51,9 @@ class Reader:
     def read(self, extent: Extent, room: Bytes) -> None:
         """Put `extent` at `room[extent.lead:]`. `room` is page-aligned and `extent.room` long."""
         file, start, size = extent.file, extent.offset - extent.lead, extent.lead + extent.size
+        if self._check_free and self._next_check <= (done := self.bytes_read) < self._unfilled:
+            self._check_free(min(WATCH_STEP, self._unfilled - done))
+            self._next_check = done + WATCH_STEP
         try:
             if not (self.direct and _read_direct(file, start, size, room)):
                 self.direct = False

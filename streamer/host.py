@@ -14,6 +14,7 @@ from .sizes import format_size
 STRIX_HALO = "0x1586"  # the PCI id of its GPU
 LEAST_CARVE_OUT = 512 << 20  # that a Strix Halo's BIOS offers
 _TTM_PAGE = 4096
+GPU_MEMORY, FREE_THE_GPU = "GPU memory", "Close other programs that use the GPU."
 _CLOSE_PROGRAMS = "Close other programs."
 
 
@@ -79,7 +80,7 @@ def check_still_free(needed: int, root: Path = Path("/")) -> None:
     memory = _meminfo(root)
     free = _available(memory) - desktop_reserve(memory["MemTotal"]) // 4  # usage always drifts
     free = min([free, *(limit.bytes for _, limit in _cgroup_limits(root))])
-    if needed > free:
+    if needed > 0 and needed > free:
         raise StreamError(
             f"Another program has taken the memory: the engine needs {format_size(needed)} more, "
             f"and {format_size(max(free, 0))} is free. Close that program or lower the memory "
@@ -181,12 +182,12 @@ def _gpu_limit(root: Path, card: Path, installed: int) -> Limit:
     )
     # The driver serves an integrated GPU from GTT, unless the BIOS has given it more than that.
     if not _is_integrated(card) or vram >= gtt:
-        return Limit("GPU memory", vram - vram_used, "Close other programs that use the GPU.")
+        return Limit(GPU_MEMORY, vram - vram_used, FREE_THE_GPU)
     module = "amdttm" if (root / "sys/module/amdttm").exists() else "ttm"
     if pages := _number(root / f"sys/module/{module}/parameters/pages_limit"):
         gtt = min(gtt, pages * _TTM_PAGE)
     wanted = (installed - desktop_reserve(installed)) >> 30 << 30
-    remedy = "Close other programs that use the GPU."
+    remedy = FREE_THE_GPU
     if gtt < wanted:
         remedy = (
             f"Add `{module}.pages_limit={wanted // _TTM_PAGE}` ({format_size(wanted)}) to the "

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.errors import BudgetError, InputError
-from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.expert_store.readers import PAGE_CACHE_BYTES
 from dsv41_stream.expert_store.rows import BATCH_BYTES, TAG_BYTES
 from dsv41_stream.runtime.backends.base import Offer
 from dsv41_stream.runtime.network import SPARE_ROWS, Model, Network, Sizes
 from dsv41_stream.runtime.store import row_capacity, streamed_tables
 
-from .host import Host
+from .host import FREE_THE_GPU, GPU_MEMORY, Host, Limit
 from .options import Options
 from .sizes import format_size, parse_size
 from .state import MAX_CHECKPOINTS, checkpoint_bytes
@@ -23,10 +22,15 @@ from .state import MAX_CHECKPOINTS, checkpoint_bytes
 MIB = 1 << 20
 CONTEXTS = 4
 LONGEST_DEFAULT_CONTEXT, SHORTEST_DEFAULT_CONTEXT = 131072, 2048
+ORDINARY_CONTEXT = 8192
+DEFAULT_SHARE = 0.75  # of the host, where no budget is given
+REQUEST, DEFAULT = "requested budget", "default budget"
 LARGEST_WAVE, SMALLEST_WAVE = 4096, 32
-INTERPRETER_BYTES = 100 * MIB  # Python, the libraries and the server
-BYTES_PER_VOCABULARY_TOKEN = 900  # the tokenizer while it is built, logits and sampling
+INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
+TELEMETRY_BYTES = 4 * MIB
+BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
 BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
+PAGE_TABLE_RATIO = 512  # Linux keeps 8 bytes for every 4 KiB, under huge pages too
 ROW_ROOM = 16 * MIB  # for each table: rows are cheap to read again
 
 
@@ -41,6 +45,7 @@ class Plan:
     wave: int
     backend: str
     notes: tuple[str, ...]  # what the user should hear, such as a budget cut to fit the host
+    _limits: tuple[Limit, ...] = field(repr=False)  # the first one binds
     _layout: SlotLayout = field(repr=False)
 
     @property
@@ -77,7 +82,7 @@ class _Planner:
         self.model, self.options, self.offer = model, options, offer
         files = model.experts
         self.slot_sizes = [files.slot_bytes(layer) for layer in range(len(files.layers))]
-        self.geometry = self.slot_sizes, files.per_layer, files.per_token
+        self.geometry = self.slot_sizes, files.counts, files.per_token
         self.fewest = SlotLayout.of(*self.geometry, options.cache_slots or files.per_token)
         longest = min(model.max_context, LONGEST_DEFAULT_CONTEXT)
         self.lengths = list(_halvings(longest, SHORTEST_DEFAULT_CONTEXT))
@@ -89,33 +94,80 @@ class _Planner:
         )
 
     def parts(self, length: int, contexts: int, wave: int) -> Counter[str]:
-        return _fixed_parts(self.model.network(self.sizes(length, wave)), contexts, self.offer)
+        parts = _fixed_parts(self.model.network(self.sizes(length, wave)), contexts, self.offer)
+        parts["process"] += TELEMETRY_BYTES if self.options.telemetry else 0
+        return parts
 
     def sizes(self, length: int, wave: int) -> Sizes:
         return Sizes(self.options.kv, length, max(min(wave, length), SPARE_ROWS))
 
-    def least(self) -> int:
-        smallest = self.parts(self.lengths[-1], self.counts[-1], self.waves[-1])
-        return smallest.total() + self.fewest.bytes
+    @property
+    def smallest(self) -> tuple[int, int, int]:
+        return self.lengths[-1], self.counts[-1], self.waves[-1]
 
-    def choose(self, ceiling: int) -> tuple[int, int, int]:
-        """Contexts and waves each take an eighth of what is spare, or what the slots cannot use."""
-        spare = ceiling - self.least()
-        all_slots = SlotLayout.of(
-            *self.geometry, self.options.cache_slots or self.model.experts.count
-        )
-        unused = max(spare - (all_slots.bytes - self.fewest.bytes), 0)
-        allowance = max(spare // 8, unused // 2)
-        length, count, wave = self.lengths[-1], self.counts[-1], self.waves[-1]
+    def least(self) -> int:
+        total = self.parts(*self.smallest).total() + self.fewest.bytes
+        return total - (-total // PAGE_TABLE_RATIO)
+
+    def beside_device(self, length: int, contexts: int, wave: int) -> int:
+        """What stays in the host's memory when a discrete GPU holds the rest."""
+        network = self.model.network(self.sizes(length, wave))
+        held = self.model.weights.dense_bytes + network.work.size + contexts * network.state.size
+        return self.parts(length, contexts, wave).total() - held
+
+    def choose(self, spare: int) -> tuple[int, int, int]:
+        """Waves and contexts each take an eighth of `spare`, or half of what slots cannot use."""
+        wanted = SlotLayout.of(*self.geometry, self.options.cache_slots or self.model.experts.count)
+        allowance = max(spare // 8, (spare - wanted.bytes + self.fewest.bytes) // 2)
+        length, count, wave = self.smallest
         base = self.parts(length, count, wave).total()
         wave = next(
             w for w in self.waves if self.parts(length, count, w).total() - base <= allowance
         )
         base = self.parts(length, count, wave).total()
-        # Room for one ordinary conversation comes before room for several.
-        choices = [(n, self.counts[0]) for n in self.lengths if n >= 8192]
-        choices += [(n, c) for n in self.lengths if n <= 8192 or n == length for c in self.counts]
-        return next((*c, wave) for c in choices if self.parts(*c, wave).total() - base <= allowance)
+        # Room for one ordinary conversation comes before more slots, or room for several.
+        choices = [(n, self.counts[0]) for n in self.lengths if n >= ORDINARY_CONTEXT]
+        choices += [(n, c) for n in self.lengths if n <= ORDINARY_CONTEXT for c in self.counts]
+        choices += [(length, c) for c in self.counts]
+        return next(
+            (n, c, wave)
+            for n, c in choices
+            if self.parts(n, c, wave).total() - base
+            <= (max(allowance, spare // 3) if c == count and n <= ORDINARY_CONTEXT else allowance)
+        )
+
+
+def _limits(planner: _Planner, host: Host) -> list[Limit]:
+    """Every ceiling on the plan's total, the lowest first. The request wins a tie."""
+    budget, free = planner.options.mem_budget, planner.offer.device_bytes
+    limits = list(host.limits)
+    if free is not None:  # a discrete GPU holds most of the plan, and the host only the rest
+        limits = [limit for limit in limits if limit.name != GPU_MEMORY]
+        room = free + planner.beside_device(*planner.smallest)
+        spill = planner.beside_device(planner.lengths[0], planner.counts[0], planner.waves[0])
+        limits = [
+            Limit(GPU_MEMORY, room, FREE_THE_GPU),
+            *(replace(x, bytes=x.bytes + free) if x.bytes >= spill else x for x in limits),
+        ]
+    if budget is not None:
+        limits.insert(0, Limit(REQUEST, parse_size(budget, host.total), "Raise --mem-budget."))
+    elif free is None:
+        default = max(int(host.total * DEFAULT_SHARE), planner.least())
+        limits.insert(0, Limit(DEFAULT, default, "Set --mem-budget."))
+    return sorted(limits, key=lambda limit: limit.bytes)
+
+
+def _refusal(model: Model, least: int, limits: list[Limit]) -> BudgetError:
+    limit = next((x for x in limits if x.name == REQUEST and x.bytes < least), limits[0])
+    if limit.name == REQUEST:
+        return BudgetError(
+            f"A budget of {format_size(limit.bytes)} is too small for {model.files.path}. The "
+            f"least that would do is {format_size(least)}: --mem-budget {-(-least // MIB)}M"
+        )
+    return BudgetError(
+        f"{model.files.path} needs at least {format_size(least)} with these options, and the "
+        f"{limit.name} leaves {format_size(limit.bytes)}. {limit.remedy}"
+    )
 
 
 def make_plan(model: Model, options: Options, offer: Offer, host: Host) -> Plan:
@@ -128,40 +180,38 @@ def make_plan(model: Model, options: Options, offer: Offer, host: Host) -> Plan:
             f"Each token uses {model.experts.per_token} experts of a layer. Give at least that "
             "many cache slots."
         )
-    planner, limit, notes = _Planner(model, options, offer), host.binding, list(offer.notes)
-    asked = None if options.mem_budget is None else parse_size(options.mem_budget, host.total)
-    ceiling = limit.bytes if asked is None else min(asked, limit.bytes)
-    if ceiling < (least := planner.least()):
-        enough = f"{round_up(least, MIB) // MIB}M"
-        if asked is not None and asked < least:
-            raise BudgetError(
-                f"A budget of {format_size(asked)} is too small for {model.files.path}. "
-                f"The least that would do is {format_size(least)}: --mem-budget {enough}"
-            )
-        raise BudgetError(
-            f"{model.files.path} needs at least {format_size(least)}, and {limit.name} leaves "
-            f"{format_size(limit.bytes)}. {limit.remedy}"
-        )
-    if asked is not None and ceiling < asked:
-        notes.append(
-            f"Fitted to {format_size(ceiling)} in place of {format_size(asked)}, which is what "
-            f"{limit.name} leaves. {limit.remedy}"
-        )
-    length, contexts, wave = planner.choose(ceiling)
+    planner = _Planner(model, options, offer)
+    limits = _limits(planner, host)
+    binding = limits[0]
+    if binding.bytes < (least := planner.least()):
+        raise _refusal(model, least, limits)
+    spare = (binding.bytes - least) * PAGE_TABLE_RATIO // (PAGE_TABLE_RATIO + 1)
+    length, contexts, wave = planner.choose(spare)
     parts, layout = planner.parts(length, contexts, wave), planner.fewest
     if not options.cache_slots:
-        layout = SlotLayout.within(*planner.geometry, ceiling - parts.total())
+        spare -= parts.total() - planner.parts(*planner.smallest).total()
+        layout = SlotLayout.within(*planner.geometry, layout.bytes + spare)
     parts["slots"] = layout.bytes
-    wave = planner.sizes(length, wave).wave
+    parts["page tables"] = parts.total() // PAGE_TABLE_RATIO
+    notes = offer.notes
+    if binding.name not in (REQUEST, DEFAULT) and (
+        options.mem_budget is not None or layout.slots < model.experts.count
+    ):
+        asked = "".join(f" in place of {format_size(x.bytes)}" for x in limits if x.name == REQUEST)
+        notes += (
+            f"Fitted to {format_size(binding.bytes)}{asked}, which is what the {binding.name} "
+            f"leaves. {binding.remedy}",
+        )
     return Plan(
-        ceiling,
-        dict(parts),
-        layout.slots,
-        length,
-        contexts,
-        options.kv,
-        wave,
-        offer.name,
-        tuple(notes),
-        layout,
+        budget_bytes=binding.bytes,
+        parts=dict(parts),
+        slots=layout.slots,
+        context_length=length,
+        contexts=contexts,
+        kv=options.kv,
+        wave=planner.sizes(length, wave).wave,
+        backend=offer.name,
+        notes=notes,
+        _limits=tuple(limits),
+        _layout=layout,
     )

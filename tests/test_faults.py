@@ -282,7 +282,7 @@ def test_many_threads_share_a_small_cache_on_a_flaky_disk(tmp_path, io, monkeypa
             lease.wait()
             cache.check_invariants()
             for expert, slot in zip(experts, lease.slots, strict=True):
-                policy.use(layer * per_layer + expert)
+                policy.use(layer * per_layer, [expert])
                 for at, source in zip(table[slot], files.parts(layer, expert), strict=True):
                     assert np.array_equal(memory[at:][:part], data[source.offset :][:part])
         finally:

@@ -71,14 +71,14 @@ def _read_in_order(reader: Reader, extents: Sequence[Extent]) -> Iterator[Bytes]
             yield data
 
 
-def expert_speed(experts: ExpertFiles, io: str) -> float:
+def expert_speed(experts: ExpertFiles) -> float:
     """Bytes a second, for experts in a random order. None is read twice."""
-    numbers = random.Random(0).sample(range(experts.count), min(experts.count, 4096))
-    places = (divmod(number, experts.per_layer) for number in numbers)
+    places = [(layer, e) for layer, count in enumerate(experts.counts) for e in range(count)]
+    places = random.Random(0).sample(places, min(len(places), 4096))
     parts = [part for layer, expert in places for part in experts.parts(layer, ExpertId(expert))]
     for part in parts:
         part.file.drop_pages(part.offset, part.size)
-    with closing(Reader(io)) as reader:
+    with closing(Reader()) as reader:
         began = perf_counter()
         for _ in _read_in_order(reader, parts):
             if perf_counter() - began > SECONDS:

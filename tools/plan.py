@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 from dsv41_stream import host
@@ -32,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
         notice(note)
     if args.json:
         public = {key: value for key, value in vars(plan).items() if not key.startswith("_")}
-        print(json.dumps(public | {"total_bytes": plan.total_bytes}))
+        limits = {"limits": list(map(vars, plan._limits)), "binding": plan._limits[0].name}
+        print(json.dumps(public | limits | {"total_bytes": plan.total_bytes}))
         return
     for name, size in [
         *plan.parts.items(),
@@ -45,3 +47,11 @@ def run(args: argparse.Namespace) -> None:
         f"{plan.context_length:,} tokens of {plan.kv} context, in waves of {plan.wave:,}, "
         f"on {plan.backend}."
     )
+    print("", *describe_limits(plan._limits), sep="\n")
+
+
+def describe_limits(limits: Sequence[host.Limit]) -> Iterator[str]:
+    binding = min(limits, key=lambda limit: limit.bytes)
+    for limit in limits:
+        verdict = f"  binds. {limit.remedy}" if limit is binding else ""
+        yield f"{limit.name:<18}{format_size(limit.bytes):>10}{verdict}"
