@@ -1,0 +1,116 @@
+"""`dsv41-stream telemetry`."""
+
+import argparse
+import json
+import os
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from dsv41_stream import InputError, host
+from dsv41_stream.expert_store.atomic import replacing
+from dsv41_stream.sizes import parse_size
+
+from ..options import Progress, count, notice
+from . import report
+from .reading import Recording, read
+from .replay import REPLAY_POLICIES, layout_of, layout_within
+from .speed import Prices, fit
+
+TEXT_POINTS, PAGE_POINTS = 4, 12
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", metavar="FILE", help="what --telemetry wrote")
+    add("--mem-budget", metavar="SIZE", help="replay under this budget, such as 96G")
+    add("--cache-slots", type=count, metavar="N", help="replay with this many experts in memory")
+    add(
+        "--policy",
+        choices=REPLAY_POLICIES,
+        type=str.lower,
+        help="replay with this policy; belady knows the future (default: the run's)",
+    )
+    add("--read-speed", metavar="SIZE", help="predict for a drive that reads this much a second")
+    for kind, what in (("csv", "each expert's counts"), ("html", "a self-contained page")):
+        usage = f"write {what} (default: beside FILE; - is stdout)"
+        add(f"--{kind}", nargs="?", const=True, metavar="OUT", help=usage)
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(args: argparse.Namespace) -> None:
+    path = Path(os.path.expanduser(args.file))
+    csv_to, html_to = _target(args.csv, path, ".csv"), _target(args.html, path, ".html")
+    targets = [target for target in (csv_to, html_to, "-" if args.json else None) if target]
+    if len(set(targets)) < len(targets):
+        raise InputError("Two outputs would go to one place. Give each a file of its own.")
+    budget = None if args.mem_budget is None else _size(args.mem_budget)
+    drive = None if args.read_speed is None else _size(args.read_speed.removesuffix("/s"))
+    recording = read(path)
+    prices = fit(recording)
+    if prices and drive:
+        prices = prices.with_drive(drive)
+    outcome = _replay_asked(recording, prices, args, budget)
+    rows = [("recorded", report.recorded(recording))]
+    if any(value is not None for value in (args.cache_slots, budget, args.policy, drive)):
+        rows.append(("replayed", outcome))
+    notes = report.caveats(recording, prices)
+    if csv_to:
+        _write(csv_to, "".join(f"{line}\n" for line in report.csv_lines(recording)))
+    if html_to:
+        from .page import render  # only it needs jinja
+
+        with Progress("Replaying", "run") as progress:
+            curves = report.curves(recording, prices, REPLAY_POLICIES, PAGE_POINTS, progress)
+        _write(html_to, render(recording, rows, curves, notes))
+    if args.json:
+        run = asdict(rows[0][1]) | {"prefill": recording.prefill, "decode": recording.decode}
+        print(json.dumps(asdict(outcome) | {"model": recording.name, "recorded": run}))
+    elif "-" not in (csv_to, html_to):
+        if len(rows) == 1:
+            with Progress("Replaying", "run") as progress:
+                curves = report.curves(recording, prices, [outcome.policy], TEXT_POINTS, progress)
+            rows += [("replayed", point) for point in curves[outcome.policy]]
+        print("\n".join(report.text(recording, rows)))
+    for note in notes:
+        notice(note)
+
+
+def _replay_asked(
+    recording: Recording, prices: Prices | None, args: argparse.Namespace, budget: int | None
+) -> report.Outcome:
+    """What was not asked for stays as it was in the run."""
+    policy = args.policy or recording.policy
+    if policy not in REPLAY_POLICIES:
+        raise InputError(f"This release has no policy {policy[:40]!r}. Choose one with --policy.")
+    if args.cache_slots is not None:
+        return report.replayed(recording, prices, layout_of(recording, args.cache_slots), policy)
+    if budget is None:
+        return report.replayed(recording, prices, recording.layout, policy)
+    outcome = report.replayed(recording, prices, layout_within(recording, budget), policy)
+    return replace(outcome, budget_bytes=budget)
+
+
+def _size(text: str) -> int:
+    return parse_size(text, host.probe(gpu=False).total if "%" in text else 0)
+
+
+def _target(given: str | bool | None, recording: Path, suffix: str) -> str | None:
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        given = re.sub(r"(\.jsonl?)?(\.zst)?$", suffix, str(recording), count=1, flags=re.I)
+    if os.path.realpath(os.path.expanduser(given)) == os.path.realpath(recording):
+        raise InputError(f"{given} is the recording itself. Name another file to write.")
+    if not given:
+        raise InputError(f"--{suffix[1:]} is empty. Name a file to write.")
+    return given
+
+
+def _write(target: str, content: str) -> None:
+    if target == "-":
+        print(content, end="")
+        return
+    with replacing(target) as file:
+        file.write(content.encode(errors="replace"))
+    notice(f"Wrote {target}.")

@@ -1,0 +1,128 @@
+"""Runs a recording through the engine's own cache, visits and policies, with no reads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+
+from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
+from dsv41_stream.expert_store.cache import PRELOAD, SlotCache
+from dsv41_stream.expert_store.errors import BudgetError, InputError
+from dsv41_stream.expert_store.policies import POLICIES, Policy
+from dsv41_stream.expert_store.telemetry import Record
+from dsv41_stream.expert_store.visit import Visit
+from dsv41_stream.sizes import format_size
+
+from .reading import Recording, Tally
+
+BELADY = "belady"
+REPLAY_POLICIES = (*POLICIES, BELADY)
+
+
+class Belady(Policy):
+    """Evicts the expert whose next use is furthest away, which only a replay can know."""
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__(len(recording.misses), 1)
+        bases = np.repeat(np.array(recording.layers) * recording.width, np.diff(recording.starts))
+        numbers = bases + np.array(recording.experts)
+        order, never = np.argsort(numbers, kind="stable"), len(numbers)
+        again = numbers[order[1:]] == numbers[order[:-1]]
+        later, first = np.full(never, never), np.full(len(self.rank), never)
+        later[order[:-1][again]] = order[1:][again]
+        np.minimum.at(first, numbers, np.arange(never))
+        self._later, self.rank = later, (-first).tolist()
+
+    def use(self, base: int, experts: Sequence[int]) -> None:
+        uses = self._later[self.clock : self.clock + len(experts)].tolist()
+        for expert, later in zip(experts, uses, strict=True):
+            self.rank[base + expert] = -later
+        self.clock += len(experts)
+
+    def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
+        self.use(base, experts)
+
+
+def replay(
+    recording: Recording, layout: SlotLayout, policy: str, visits: int | None = None
+) -> Tally:
+    """Of the first `visits`, or of all."""
+    r, tally = recording, Tally()
+    if policy == BELADY:
+        ranking: Policy = Belady(r)
+    else:
+        ranking = POLICIES[policy](len(r.misses), len(r.per_layer) * r.per_token)
+    cache = SlotCache(layout, r.width, ranking, lambda layer, expert, slot: ())
+    all_fit = layout.slots == sum(r.per_layer)
+    for n, layer in enumerate(itertools.islice(r.layers, visits)):
+        notes = r.notes.get(n, ())
+        for note in notes:
+            if not note.get("during_visit"):
+                _apply(note, cache, all_fit)
+        own = slice(r.starts[n], r.starts[n + 1])
+        experts, counts = cast(list[ExpertId], r.experts[own].tolist()), r.counts[own]
+        visit = Visit(cache, layer, experts, counts, r.batches[n])
+        for note in notes:
+            if note.get("during_visit"):
+                _apply(note, cache, all_fit)
+        served = r.served.get(n)
+        for taken, _ in enumerate(visit):
+            if taken == served:
+                break
+        visit.close()
+        if served is None:
+            tally.add(bool(r.decoding[n]), sum(counts), len(visit.missed), r.expert_bytes[layer])
+    return tally
+
+
+def _apply(note: Record, cache: SlotCache, all_fit: bool) -> None:
+    layer, experts = note["layer"], note["experts"]
+    if note["type"] == "load":
+        if all_fit or note["reason"] != PRELOAD:
+            cache.load(layer, experts, note["reason"])
+    elif note["type"] == "drop":
+        for expert in experts:
+            cache.forget(layer, expert)
+    elif not isinstance(cache.policy, Belady):
+        cache.policy.hint(layer * cache.per_layer, experts, note["shares"])
+
+
+def layout_of(recording: Recording, slots: int) -> SlotLayout:
+    r = recording
+    if slots < r.per_token:
+        raise InputError(
+            f"Each token uses {r.per_token} experts of a layer. Give at least that many slots."
+        )
+    if slots == r.layout.slots:
+        return r.layout
+    return SlotLayout.of(r.slot_bytes, r.per_layer, r.per_token, slots)
+
+
+def layout_within(recording: Recording, budget: int) -> SlotLayout:
+    """What the planner would choose, with the recorded run's other options."""
+    r = recording
+    others = [other for low, other in r.budgets if low <= budget]
+    if not others:
+        least = r.budgets[0][0]
+        raise BudgetError(
+            f"A budget of {format_size(budget)} is too small for {r.name}. The least that would "
+            f"do is {format_size(least)}: --mem-budget {least >> 20}M"
+        )
+    return SlotLayout.within(r.slot_bytes, r.per_layer, r.per_token, budget - others[-1])
+
+
+def budget_for(recording: Recording, layout: SlotLayout) -> int:
+    """The run's own, if that decided its slots. Otherwise the least that gives this many."""
+    r = recording
+    limited = layout.slots < sum(r.per_layer) and r.budget >= r.budgets[0][0]
+    if limited and layout == r.layout == layout_within(r, r.budget):
+        return r.budget
+    ends = [low for low, _ in r.budgets[1:]]
+    for (low, other), end in itertools.zip_longest(r.budgets, ends):
+        budget = max(low, other + layout.bytes)
+        if end is None or budget < end:
+            break
+    return budget

@@ -1,0 +1,123 @@
+"""The figures of a recording and its replays, and their forms as text and as CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dsv41_stream.expert_store.arena import SlotLayout
+from dsv41_stream.runtime.store import Progress
+from dsv41_stream.sizes import format_size
+
+from .reading import Recording, Tally
+from .replay import budget_for, layout_of, replay
+from .speed import Prices
+
+CURVE_VISITS = 60_000  # a curve replays no more than these, many times over
+ROUGH = (
+    "The speeds are rough: too few of this run's layers missed, or too few did not. For better "
+    "ones, record a few hundred tokens with about half of the experts in memory."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Its fields are the keys of `--json`."""
+
+    policy: str
+    slots: int
+    budget_bytes: int
+    expert_hits: int
+    expert_misses: int
+    decode_expert_hits: int
+    decode_expert_misses: int
+    decode_hit_rate: float | None
+    decode_tok_s: float | None
+
+
+def _outcome(policy: str, slots: int, budget: int, t: Tally, speed: float | None) -> Outcome:
+    counts = t.hits, t.misses, t.decode_hits, t.decode_misses
+    return Outcome(policy, slots, budget, *counts, t.decode_hit_rate, speed)
+
+
+def recorded(r: Recording) -> Outcome:
+    speed = r.decode["tokens"] / r.decode["seconds"] if r.decode["seconds"] else None
+    return _outcome(r.policy, r.layout.slots, budget_for(r, r.layout), r.tally, speed)
+
+
+def replayed(
+    r: Recording, prices: Prices | None, layout: SlotLayout, policy: str, visits: int | None = None
+) -> Outcome:
+    tally = replay(r, layout, policy, visits)
+    speed = prices.tokens_per_second(tally) if prices else None
+    return _outcome(policy, layout.slots, budget_for(r, layout), tally, speed)
+
+
+def curves(
+    r: Recording, prices: Prices | None, policies: Sequence[str], points: int, progress: Progress
+) -> dict[str, list[Outcome]]:
+    """For each policy, `points` cache sizes up to the one that holds every expert."""
+    sizes = {max(sum(r.per_layer) * n // points, r.per_token) for n in range(1, points + 1)}
+    found: dict[str, list[Outcome]] = {policy: [] for policy in policies}
+    for policy in policies:
+        for slots in sorted(sizes):
+            found[policy].append(replayed(r, prices, layout_of(r, slots), policy, CURVE_VISITS))
+            progress(sum(map(len, found.values())), len(policies) * len(sizes))
+    return found
+
+
+def caveats(r: Recording, prices: Prices | None) -> list[str]:
+    notes = []
+    if r.cut_short:
+        notes.append("The recording ends in the middle of a line, which is left out.")
+    if not prices:
+        notes.append("No token was decoded, so there is no decode hit rate or speed to predict.")
+    elif not prices.fitted:
+        notes.append(ROUGH)
+    if len(r.layers) > CURVE_VISITS:
+        share = CURVE_VISITS / len(r.layers)
+        notes.append(f"The range of budgets is replayed on the first {share:.0%} of the run.")
+    return notes
+
+
+def cells(o: Outcome) -> list[str]:
+    """Under HEADINGS."""
+    rate = "-" if o.decode_hit_rate is None else f"{o.decode_hit_rate:.1%}"
+    speed = "-" if o.decode_tok_s is None else f"{o.decode_tok_s:.1f}"
+    counts = f"{o.expert_hits:,}", f"{o.expert_misses:,}"
+    return [o.policy, format_size(o.budget_bytes), f"{o.slots:,}", *counts, rate, speed]
+
+
+HEADINGS = ["policy", "budget", "slots", "hits", "misses", "decode hit rate", "tokens/s"]
+TIME_PARTS = {
+    "compute_seconds": "computing",
+    "expert_wait_seconds": "waiting for experts",
+    "row_wait_seconds": "waiting for rows",
+}
+
+
+def text(r: Recording, rows: Sequence[tuple[str, Outcome]]) -> Iterator[str]:
+    name = "".join(letter if letter.isprintable() else "?" for letter in f"{r.name} on {r.backend}")
+    yield f"{name}: {sum(r.per_layer):,} experts in {len(r.per_layer)} layers\n"
+    for phase, totals in (("prefill", r.prefill), ("decode", r.decode)):
+        if seconds := totals["seconds"]:
+            parts = ", ".join(f"{totals[k] / seconds:.0%} {part}" for k, part in TIME_PARTS.items())
+            yield f"{phase:<9}{totals['tokens']:,} tokens in {seconds:.2f} s: {parts}"
+            size = format_size(totals["bytes_read"])
+            yield f"{'':<9}{size} read, {totals['evictions']:,} evictions"
+    for reason, count in r.loaded.items():
+        yield f"{'loaded':<9}{count:,} experts by {reason.replace('_', ' ')}"
+    table = [["", *HEADINGS], *([label, *cells(outcome)] for label, outcome in rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    yield ""
+    for label, *row in table:
+        yield "  ".join([label.ljust(widths[0]), *map(str.rjust, row, widths[1:])])
+
+
+def csv_lines(r: Recording) -> Iterator[str]:
+    yield "layer,expert,uses,prefill_uses,decode_uses,misses"
+    for layer, count in enumerate(r.per_layer):
+        for expert in range(count):
+            number = layer * r.width + expert
+            prefill, decode = r.uses[False][number], r.uses[True][number]
+            yield f"{layer},{expert},{prefill + decode},{prefill},{decode},{r.misses[number]}"
