@@ -18,23 +18,32 @@ from .readers import Reader
 ExpertId = NewType("ExpertId", int)  # as the router names it, within a layer
 SlotId = NewType("SlotId", int)  # for GEMMs only
 
+PerLayer = int | Sequence[int]
 SlotTable = NDArray[np.int64]  # [slots, 3]: arena offsets of gate, up and down
 
 
-@dataclass(frozen=True)
+@dataclass
 class ExpertFiles:
     """For each layer, three tensors that each hold one equal part of every expert."""
 
     layers: Sequence[Sequence[Extent]]
-    per_layer: int
-    per_token: int
+    per_layer: int  # at most
+    per_token: int  # at most
+    counts: Sequence[int] = ()  # of each layer, where they differ
+
+    def __post_init__(self) -> None:
+        self.counts = self.counts or [self.per_layer] * len(self.layers)
+
+    def __add__(self, later: ExpertFiles) -> ExpertFiles:
+        layers, counts = [*self.layers, *later.layers], [*self.counts, *later.counts]
+        return ExpertFiles(layers, max(counts), max(self.per_token, later.per_token), counts)
 
     @property
     def count(self) -> int:
-        return len(self.layers) * self.per_layer
+        return sum(self.counts)
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
-        sized = [(tensor, tensor.size // self.per_layer) for tensor in self.layers[layer]]
+        sized = [(tensor, tensor.size // self.counts[layer]) for tensor in self.layers[layer]]
         return [tensor.part(expert * size, size) for tensor, size in sized]
 
     def slot_bytes(self, layer: int) -> int:
@@ -55,25 +64,33 @@ class SlotLayout:
     counts: tuple[int, ...]
 
     @classmethod
-    def of(cls, layer_bytes: Sequence[int], per_layer: int, least: int, slots: int) -> SlotLayout:
-        """`slots` shared out by layer; one class if that left a class under `least` slots."""
-        slots = min(slots, len(layer_bytes) * per_layer)
+    def of(
+        cls, layer_bytes: Sequence[int], experts: PerLayer, least: int, slots: int
+    ) -> SlotLayout:
+        """Each class gets `least` slots and its share of the rest. Too few make a single class."""
         sizes = sorted(set(layer_bytes))
-        layers = np.cumsum([0] + [layer_bytes.count(size) for size in sizes])
-        counts = np.diff(layers * slots // len(layer_bytes))
-        if counts.min() < least:
-            return cls((0,) * len(layer_bytes), (sizes[-1],), (slots,))
-        return cls(tuple(map(sizes.index, layer_bytes)), tuple(sizes), tuple(counts.tolist()))
+        classes = tuple(map(sizes.index, layer_bytes))
+        members = np.bincount(classes, np.broadcast_to(experts, len(classes))).astype(np.int64)
+        slots, base = min(slots, int(members.sum())), np.minimum(members, least)
+        if slots < base.sum():
+            return cls((0,) * len(classes), (sizes[-1],), (slots,))
+        others = np.cumsum([0, *(members - base)])
+        counts = base + np.diff(others * (slots - base.sum()) // max(others[-1], 1))
+        return cls(classes, tuple(sizes), tuple(counts.tolist()))
 
     @classmethod
     def within(
-        cls, layer_bytes: Sequence[int], per_layer: int, least: int, room: int
+        cls, layer_bytes: Sequence[int], experts: PerLayer, least: int, room: int
     ) -> SlotLayout:
-        """The most slots that fit in `room` bytes, and never fewer than `least`."""
-        slots = min(room * len(layer_bytes) // sum(layer_bytes) + 1, len(layer_bytes) * per_layer)
-        while slots > least and cls.of(layer_bytes, per_layer, least, slots).bytes > room:
-            slots -= 1
-        return cls.of(layer_bytes, per_layer, least, max(slots, least))
+        """As many slots as fit in `room` bytes, and never fewer than `least`."""
+        fits, too_many = least, room // min(layer_bytes) + 1
+        while fits + 1 < too_many:
+            slots = (fits + too_many) // 2
+            if cls.of(layer_bytes, experts, least, slots).bytes <= room:
+                fits = slots
+            else:
+                too_many = slots
+        return cls.of(layer_bytes, experts, least, fits)
 
     @property
     def slots(self) -> int:

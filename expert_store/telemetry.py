@@ -100,7 +100,6 @@ class Recorder:
         position: int,
         layer: int,
         chosen: NDArray[np.int32],
-        distinct: int,
         missed: list[ExpertId],
     ) -> None:
         """One visit to a layer, by the tokens from `position` on: a row of `chosen` for each."""

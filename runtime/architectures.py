@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from dsv41_stream.expert_store.errors import InputError
@@ -9,25 +10,31 @@ from dsv41_stream.expert_store.errors import InputError
 from .granite import Granite
 from .model_files import Keys, ModelFiles
 from .network import Model
+from .v41.draft import Draft, Drafted
 from .v41.forward import V41
 
+FilePath = str | os.PathLike[str]
 ARCHITECTURES: dict[str, Callable[[ModelFiles], Model]] = {
     V41.architecture: V41,
     Granite.architecture: Granite,
 }
 
 
-def open_model(path: str | os.PathLike[str]) -> Model:
-    """The caller closes `model.files`."""
-    files = ModelFiles(Path(os.path.expanduser(path)))
-    try:
+def open_model(path: FilePath, draft: FilePath | None = None) -> Model:
+    """The caller closes the model."""
+    with ExitStack() as on_failure:
+        files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(path)))))
         name = Keys(files, "general.").text("architecture")
+        if name == Draft.architecture:
+            raise InputError(f"{files.path} is a draft. Name its target, and give it as --draft.")
         if name not in ARCHITECTURES:
             raise InputError(
                 f"{files.path} holds the architecture {name[:40]!r}. "
                 f"Use a {' or '.join(ARCHITECTURES)} model."
             )
-        return ARCHITECTURES[name](files)
-    except BaseException:
-        files.close()
-        raise
+        model = ARCHITECTURES[name](files)
+        if draft is not None:
+            files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(draft)))))
+            model = Drafted(model, files)
+        on_failure.pop_all()
+        return model

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import NamedTuple
@@ -22,15 +23,20 @@ from . import ops
 from .backends.base import Backend, Program, State
 from .network import SPARE_ROWS, Network, Steps, Tile, Wave
 from .store import Progress, Store
+from .views import View
 
 MAX_STRETCH = 64  # operations between two polls for cancellation
 HOST_ROWS = 32  # tokens whose rows the host decodes at once
+
+Poll = Callable[[], object]  # raises to cancel
+TakeLogits = Callable[[Floats], object]
 
 
 class Experts(NamedTuple):
     """`NeedExperts`, compiled."""
 
     program: Program
+    slot_of: View
 
 
 Stage = Program | ops.NeedRows | ops.Routed | Experts | ops.Logits
@@ -43,9 +49,9 @@ class Step:
     state: State
     tokens: Sequence[int]
     record: StepRecord
-    logit_rows: int
-    take_logits: Callable[[Floats], object]
-    poll: Callable[[], object]  # raises to cancel
+    poll: Poll
+    logit_rows: int = 0
+    take_logits: TakeLogits = lambda rows: None
     progress: Progress | None = None
     rows: list[futures.Future[Bytes]] = field(default_factory=list)  # of each Engram table
 
@@ -57,11 +63,16 @@ class Driver:
         self._decode_stages: dict[Wave, list[Stage]] = {}
 
     def run(self, step: Step) -> None:
-        """On return or failure, no lease is held and the backend is idle."""
-        record, before, started = step.record, self._counters(), perf_counter()
-        try:
+        with self.accounted(step):
             for start, wave in self._waves(step):
                 self._run_wave(step, start, wave)
+
+    @contextmanager
+    def accounted(self, step: Step) -> Iterator[None]:
+        """However the block ends, the backend is then idle and the step is recorded."""
+        record, before, started = step.record, self._counters(), perf_counter()
+        try:
+            yield
             self.backend.finish()
             record.committed = True
         finally:
@@ -118,7 +129,7 @@ class Driver:
                 yield self.backend.compile(stretch, decoding=decoding)
                 stretch = []
             if isinstance(item, ops.NeedExperts):
-                yield Experts(self.backend.compile([item.ffn], decoding=decoding))
+                yield Experts(self.backend.compile([item.ffn], decoding=decoding), item.ffn.slot_of)
             elif isinstance(item, ops.NeedRows | ops.Routed | ops.Logits):
                 yield item
         if stretch:
@@ -134,9 +145,9 @@ class Driver:
                     visit = Visit(self.store.experts, stage.layer, experts, counts, len(chosen))
                 elif isinstance(stage, Experts):
                     assert visit
-                    self._run_experts(step, stage.program, visit)
+                    self._run_experts(step, stage, visit)
                     at, layer = start + routed.at, routed.layer
-                    self.recorder.route(record, at, layer, chosen, len(experts), visit.missed)
+                    self.recorder.route(record, at, layer, chosen, visit.missed)
                     if step.progress:
                         done = start + size * (layer + 1) // (len(self._tails) + 1)
                         step.progress(done - record.position, record.tokens)
@@ -151,14 +162,14 @@ class Driver:
             if visit:
                 visit.close()
 
-    def _run_experts(self, step: Step, program: Program, visit: Visit) -> None:
+    def _run_experts(self, step: Step, stage: Experts, visit: Visit) -> None:
         for lease in visit:
             if lease.reads:
                 step.poll()
                 began = perf_counter()
                 lease.wait()
                 step.record.expert_wait_seconds += perf_counter() - began
-            self.backend.run_experts(program, self.network.slot_of, lease)
+            self.backend.run_experts(stage.program, stage.slot_of, lease)
 
     def _fetch_rows(self, step: Step, table: int, start: int, wave: Wave) -> futures.Future[Bytes]:
         ids = self._model.engrams[table].hash.rows(step.tokens, start, start + wave.size)

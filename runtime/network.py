@@ -69,6 +69,7 @@ class Cache:
 
     view: View
     window: int | None
+    for_draft: bool = False  # a wrong row in it costs only speed
 
 
 @dataclass(frozen=True)
@@ -108,23 +109,28 @@ class Model(ABC):
     @abstractmethod
     def network(self, sizes: Sizes) -> Network: ...
 
+    def close(self) -> None:
+        self.files.close()
+
 
 class Network(ABC):
     """A model with its workspace and state laid out. It holds no memory."""
 
-    def __init__(self, model: Model, sizes: Sizes) -> None:
+    def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
         self.model, self.sizes = model, sizes
         self.tile = min(sizes.wave, MAX_TILE)
         self.work, self.state = Layout(Space.WORK), Layout(Space.STATE)
+        if beside:
+            self.work, self.state = beside.work, beside.state
         self.caches: list[Cache] = []
         self.ropes: dict[Rope, View] = {}
         wave, routes = sizes.wave, model.experts.per_token
         self.x = self.work.add(wave, model.width)
-        self.router_logits = self.work.add(self.tile, model.experts.per_layer)
+        self.router_logits = self.work.add(self.tile, model.experts.counts[0])
         self.chosen = self.work.add(wave, routes, Kind.I32)
         self.route_weights = self.work.add(wave, routes)
         self.route_outputs = self.work.add(wave * routes, model.width)
-        self.slot_of = self.work.add(1, model.experts.per_layer, Kind.I32)
+        self.slot_of = self.work.add(1, model.experts.counts[0], Kind.I32)
         self.logits = self.work.add(min(wave, LOGIT_ROWS), model.vocab_size)
 
     @abstractmethod

@@ -14,10 +14,12 @@ _WEIGHT_TYPES = tuple(kind.name for kind in WEIGHT_KINDS)
 
 
 class Weights:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, after: "Weights | None" = None) -> None:
         self._files, self._unclaimed = files, dict(files.tensors)
         self.dense: list[tuple[Extent, int]] = []  # with the page-aligned offset of its room
         self.dense_bytes = 0
+        if after:
+            self.dense, self.dense_bytes = list(after.dense), after.dense_bytes
         self.expert_tensors: list[list[Extent]] = []
 
     def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:

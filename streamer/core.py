@@ -17,7 +17,7 @@ from dsv41_stream.runtime.network import Sizes
 from dsv41_stream.runtime.store import Progress, Store
 
 from . import host, recording
-from .drafts import Drafting, copied
+from .drafts import Drafting
 from .options import Options
 from .plan import ROW_ROOM, make_plan
 from .saved import fingerprint
@@ -37,8 +37,8 @@ class Core:
         self.turns, self.closed = Turns(), False
         self.context_numbers = itertools.count()
         with ExitStack() as stack:
-            self.model = model = open_model(path)
-            stack.callback(model.files.close)
+            self.model = model = open_model(path, options.draft_file)
+            stack.callback(model.close)
             self.end_tokens = end_tokens(model)
             offer = choose_backend(options.backend, options.thread_count)
             self.plan = plan = make_plan(
@@ -66,7 +66,7 @@ class Core:
                 self.recorder.note,
             )
             self.driver = Driver(self.network, self.backend, self.store, self.recorder)
-            self.drafting = Drafting(copied) if options.draft else None
+            self.drafting = Drafting(self.driver) if options.draft is not None else None
             self.store.load_dense(self.guarded(progress))
             self._warm: WarmStart | None = None
             if options.warm_start:

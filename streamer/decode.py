@@ -65,7 +65,9 @@ class Decoder:
             drafting, began = own.core.drafting, perf_counter()
             if not drafting:
                 return self._verify(state, [])
-            guesses = drafting.propose(own.tokens) if drafting.pacer.should_draft() else []
+            guesses = []
+            if drafting.pacer.should_draft() and room > 1:
+                guesses = drafting.guess(own.tokens, state.memory, own.number, self._poll)
             verified, drafted = min(drafting.pacer.choose(guesses), room - 1), perf_counter()
             chosen = self._verify(state, guesses[:verified])
             drafting.pacer.judge(guesses, chosen)
@@ -90,6 +92,6 @@ class Decoder:
                 record.accepted += 1
 
         tokens = own.tokens + ids if ids else own.tokens
-        own.run(state, Step(state.memory, tokens, record, 1 + len(ids), sample, self._poll))
+        own.run(state, Step(state.memory, tokens, record, self._poll, 1 + len(ids), sample))
         state.length = start + len(chosen)
         return chosen

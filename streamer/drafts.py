@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from array import array
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsv41_stream.expert_store.telemetry import StepRecord
+from dsv41_stream.runtime.drafter import Drafter
+from dsv41_stream.runtime.driver import Driver, Poll, Step
 from dsv41_stream.runtime.network import SPARE_ROWS
+from dsv41_stream.runtime.v41.draft import DraftedNetwork
 
 MAX_GUESSES = SPARE_ROWS - 1
 COPY_WINDOW = 1 << 17  # tokens searched
@@ -18,7 +22,9 @@ PROBING_SHARE = 0.02  # of decoding time, that may go to drafts which have not b
 
 class Guess(NamedTuple):
     token: int
-    grade: int  # guesses of one grade are taken to be right equally often
+    chance: (
+        float  # that it is right if those before it are. One of a few values, each corrected by use
+    )
 
 
 def copied(tokens: array[int]) -> list[Guess]:
@@ -31,9 +37,8 @@ def copied(tokens: array[int]) -> list[Guess]:
             end = at + len(ending) - 1
         if at >= 0:
             following = recent[at // size + length :][:MAX_GUESSES]
-            return [
-                Guess(t, min(length + i, 2 * COPY_MATCHES[0]) // 2) for i, t in enumerate(following)
-            ]
+            matched = (min(length + i, COPY_MATCHES[0] + 1) for i in range(len(following)))
+            return [Guess(t, n / (n + 2)) for t, n in zip(following, matched, strict=True)]
     return []
 
 
@@ -41,7 +46,7 @@ class Pacer:
     """Learns what a step costs and how often guesses are right, from the steps that it sees."""
 
     def __init__(self) -> None:
-        self._right: defaultdict[int, float] = defaultdict(lambda: 0.5)
+        self._right: dict[float, float] = {}
         self._plain_seconds = 0.0
         self._extra_share = 0.4  # of a plain step, for each further row
         self._credit = self._draft_seconds = 0.0
@@ -53,7 +58,7 @@ class Pacer:
         """How many to verify: each must save more time than it adds."""
         chance = 1.0
         for count, guess in enumerate(guesses):
-            chance *= self._right[guess.grade]
+            chance *= self._right.get(guess.chance, guess.chance)
             if chance <= self._extra_share:
                 return count
         return len(guesses)
@@ -61,8 +66,8 @@ class Pacer:
     def judge(self, guesses: Sequence[Guess], chosen: Sequence[int]) -> None:
         """A step always judges one guess more than it verified, at no cost."""
         for guess, token in zip(guesses, chosen, strict=False):
-            right = guess.token == token
-            self._right[guess.grade] += (1 - MEMORY) * (right - self._right[guess.grade])
+            before = self._right.get(guess.chance, guess.chance)
+            self._right[guess.chance] = before + (1 - MEMORY) * ((guess.token == token) - before)
 
     def account(
         self, draft_seconds: float, step_seconds: float, verified: int, accepted: int
@@ -84,7 +89,18 @@ class Pacer:
 
 
 class Drafting:
-    """One engine's source of guesses."""
+    """One engine's source of guesses: its DSpark draft, or else copies."""
 
-    def __init__(self, propose: Callable[[array[int]], list[Guess]]) -> None:
-        self.propose, self.pacer = propose, Pacer()
+    def __init__(self, driver: Driver) -> None:
+        network, self.pacer = driver.network, Pacer()
+        self.model = Drafter(driver, network.block) if isinstance(network, DraftedNetwork) else None
+
+    def guess(self, tokens: array[int], state: object, context: int, poll: Poll) -> list[Guess]:
+        if not self.model or len(tokens) < 2:
+            return copied(tokens)
+        record = StepRecord(context, "draft", len(tokens) - 1, self.model.size)
+        block = self.model.guess(Step(state, tokens, record, poll))
+        eighths = [4 + 4 * math.tanh(c / 2) if math.isfinite(c) else 0 for c in block.confidence]
+        return [
+            Guess(t, (min(int(e), 7) + 0.5) / 8) for t, e in zip(block.tokens, eighths, strict=True)
+        ]

@@ -95,5 +95,10 @@ class Options:
                 setattr(self, name, whole_number(name, getattr(self, name), 1, high))
 
     @property
+    def draft_file(self) -> str | os.PathLike[str] | None:
+        copies = isinstance(self.draft, str) and self.draft.lower() == "copy"
+        return None if copies else self.draft
+
+    @property
     def thread_count(self) -> int:
         return self.threads or physical_cores()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.telemetry import StepRecord
-from dsv41_stream.runtime.driver import Step
+from dsv41_stream.runtime.driver import Step, TakeLogits
 from dsv41_stream.runtime.network import SPARE_ROWS
 from dsv41_stream.runtime.store import Progress
 
@@ -16,8 +16,6 @@ from .state import AttentionState
 from .transcript import Cancel, Transcript
 
 CHECKPOINT_SPACING = 16384  # each one costs a prompt's tail
-
-TakeLogits = Callable[[Floats], object]
 
 
 class Prefill:
@@ -66,7 +64,7 @@ class Prefill:
         own, start = self._transcript, state.length
         record = StepRecord(own.number, "prefill", start, end - start)
         poll, report = partial(own.poll, self._cancel), partial(self._report, start)
-        own.run(state, Step(state.memory, self._tokens, record, max(wanted, 1), keep, poll, report))
+        own.run(state, Step(state.memory, self._tokens, record, poll, max(wanted, 1), keep, report))
 
     def _report(self, start: int, done: int, _: int) -> None:
         if self._progress:

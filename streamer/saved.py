@@ -31,6 +31,7 @@ MAGIC, VERSION = b"DSV41CTX", 1
 _WORD = struct.Struct("<I")
 _DIGEST_BYTES = 32
 _MAX_HEADER_BYTES = 1 << 20
+_MAX_DRAFT_BYTES = 8 << 20
 _MAX_WINDOW = 8 << 20  # of the decompressor; ours need far less
 _SETTLE_BYTES = 8 << 20
 _SAMPLE_BYTES = 256
@@ -196,14 +197,21 @@ def _restore(
     _require(len(spans) <= MAX_CHECKPOINTS + 1 and tops == sorted(tops))
     _require(all(floor <= top <= min(end, count) and top for end, floor, top in spans))
     stored = [_numbers(ring, 2, 1 << 31) for ring in header["rings"]]
-    _require(stored == [[rows, view.stride] for view, rows in rings(network, 1 << 31)])
+    own = [[rows, view.stride] for view, rows in rings(network, 1 << 31)]
+    # A draft's rings come last. Those of another draft, or none, only spoil a few guesses.
+    needed = len(own) - sum(cache.for_draft for cache in network.caches)
+    _require(stored[:needed] == own[:needed])
+    _require(sum(rows * size for rows, size in stored[needed:]) <= _MAX_DRAFT_BYTES)
 
     state.go_back(0)
     for view in history_spans(network, max(tops, default=0)):
         state.write(view, take(view.rows * view.stride).reshape(view.rows, -1))
     checkpoints = []
     for end, floor, top in spans:
-        held = [take(rows * view.stride).reshape(rows, -1) for view, rows in rings(network, end)]
+        held = [take(min(rows, end) * size) for rows, size in stored]
+        if stored != own:
+            held[needed:] = [np.zeros(min(n, end) * size, np.uint8) for n, size in own[needed:]]
+        held = [ring.reshape(-1, size) for ring, (_, size) in zip(held, own, strict=True)]
         checkpoints.append(Checkpoint(end, floor, top, held))
     if checkpoints:
         state.restore(checkpoints.pop())

@@ -12,7 +12,7 @@ from .text_files import read_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_engine_options(parser)
+    add_engine_options(parser, warm_start=False)
     parser.add_argument(
         "-f", "--file", required=True, help="the text; one longer than the context is cut in pieces"
     )

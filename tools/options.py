@@ -80,7 +80,7 @@ class Progress:
             self._bar = None
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True) -> None:
     parser.add_argument(
         "model",
         nargs="?",
@@ -101,7 +101,7 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--warm-start",
         action=argparse.BooleanOptionalAction,
-        default=True,
+        default=warm_start,
         help="remember this model's hot experts, and load them first at the next start",
     )
 
@@ -132,10 +132,14 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     path = model_path(args)
     with Progress("Loading") as progress:
         engine = Engine.open(path, **options, progress=progress)
-    with engine:
-        for note in engine.plan.notes:
-            notice(note)
-        yield engine
+    try:
+        with engine:
+            for note in engine.plan.notes:
+                notice(note)
+            yield engine
+    finally:
+        if engine.telemetry_error:
+            notice(engine.telemetry_error)
 
 
 def preload(engine: Engine) -> None:

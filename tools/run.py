@@ -198,11 +198,12 @@ def _take(answer: Answer, event: Event, show: bool) -> None:
 
 
 def _closing_line(figures: dict[str, Any]) -> str:
-    visits = figures["expert_hits"] + figures["expert_misses"]
+    phase = "decode_" if figures["decode_tokens"] else ""  # a prompt shares its reads
+    hits, misses = figures[f"{phase}expert_hits"], figures[f"{phase}expert_misses"]
     parts = [
         f"prefill {figures['prefill_tok_s']:.1f} tokens/s",
         f"decode {figures['decode_tok_s']:.1f} tokens/s",
-        f"hit rate {figures['expert_hits'] / (visits or 1):.1%}",
+        f"hit rate {hits / (hits + misses or 1):.1%}",
         f"{format_size(figures['bytes_read'])} read",
         f"peak memory {format_size(figures['peak_memory_bytes'])}",
     ]

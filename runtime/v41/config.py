@@ -83,13 +83,23 @@ def nearest(sources: Sequence[int], layer: int) -> int | None:
     return max((source for source in sources if source <= layer), default=None)
 
 
-class Config:
-    def __init__(self, files: ModelFiles) -> None:
-        self.mainline = _is_mainline(files)
-        self._require = files.require
-        self._keys = keys = Keys(files, PREFIX, MAINLINE_NAMES if self.mainline else DS4_NAMES)
+class BlockConfig:
+    """What a target and its draft both have. As it stands, every layer has only its window."""
+
+    mainline = True
+    kv_sources: Sequence[int] = ()
+    index_sources: Sequence[int] = ()
+    candidate_source: int | None = None
+    engram_layers: Sequence[int] = ()
+    hashes: Sequence[NgramHash] = ()
+    engram_width = DS4_ROW_WIDTH
+    index_heads = index_dim = top_groups = top_blocks = block = 1
+
+    def __init__(self, files: ModelFiles, keys: Keys) -> None:
+        self._require, self._keys = files.require, keys
         self.vocab_size = len(Keys(files, "tokenizer.ggml.").strings("tokens"))
         self.layers = keys.integer("num_hidden_layers", high=1024)
+        self.ratios = [0] * self.layers
         self.max_context = keys.integer("max_position_embeddings")
         self.width = keys.integer("hidden_size")
         self.eps = keys.real("rms_norm_eps")
@@ -103,13 +113,13 @@ class Config:
         self.o_rank = keys.integer("o_lora_rank")
         self.o_groups = keys.integer("o_groups")
         self.window = keys.integer("sliding_window")
-        self.index_heads = keys.integer("index_n_heads", high=1024)
-        self.index_dim = keys.integer("index_head_dim", high=MAX_HEAD_DIM)
-        self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
         self._require(
             self.heads * self.head_dim % self.o_groups == 0,
             f"{keys.name('o_groups')} does not divide the heads' outputs",
         )
+        self._turned = keys.integer("qk_rope_head_dim", 2, self.head_dim)
+        self._require(self._turned % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
+        self._plain = self._yarn = rope_frequencies(self._turned, keys.real("rope_theta", above=1))
 
         self.experts = keys.integer("n_routed_experts", high=MAX_PICKS)
         self.routes = keys.integer("num_experts_per_tok", high=min(self.experts, 256))
@@ -127,9 +137,21 @@ class Config:
         keys.expect("hidden_act", "silu")
         keys.expect("topk_method", "noaux_tc")
         keys.expect("hash_layer_count", 0)
-        keys.expect("rope.scaling.type", "yarn")
+
+    def rope(self, layer: int, lag: int = 0) -> Rope:
+        return Rope(tuple((self._yarn if self.ratios[layer] else self._plain).tolist()), lag)
+
+
+class Config(BlockConfig):
+    def __init__(self, files: ModelFiles) -> None:
+        self.mainline = _is_mainline(files)
+        keys = Keys(files, PREFIX, MAINLINE_NAMES if self.mainline else DS4_NAMES)
+        super().__init__(files, keys)
+        self.index_heads = keys.integer("index_n_heads", high=1024)
+        self.index_dim = keys.integer("index_head_dim", self._turned, MAX_HEAD_DIM)
+        self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
         self._read_compression()
-        self._read_rope()
+        self._read_yarn()
         self._read_engram()
 
     def _layer_list(self, key: str) -> list[int]:
@@ -161,7 +183,6 @@ class Config:
                 )
         source = keys.integer("candidate_source_layer_id", -1, (1 << 32) - 1, default=-1)
         self.candidate_source = source if 0 <= source < (1 << 32) - 1 else None
-        self.top_blocks = self.block = 1
         if self.candidate_source is not None:
             later = {self.ratios[layer] for layer in self.index_sources if layer >= source}
             self._require(
@@ -172,11 +193,9 @@ class Config:
             self.top_blocks = keys.integer("candidate_topk_blocks", high=MAX_PICKS)
             self.block = keys.integer("candidate_block_size")
 
-    def _read_rope(self) -> None:
-        keys = self._keys
-        channels = keys.integer("qk_rope_head_dim", 2, min(self.head_dim, self.index_dim))
-        self._require(channels % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
-        self._plain = rope_frequencies(channels, keys.real("rope_theta", above=1))
+    def _read_yarn(self) -> None:
+        keys, channels = self._keys, self._turned
+        keys.expect("rope.scaling.type", "yarn")
         theta = keys.real("compress_rope_theta", above=1)
         original = keys.real("rope_scaling.original_max_position_embeddings")
 
@@ -191,14 +210,9 @@ class Config:
         base = rope_frequencies(channels, theta)
         self._yarn = base * (1 - ramp) + base * ramp / keys.real("rope_scaling.factor")
 
-    def rope(self, layer: int, lag: int = 0) -> Rope:
-        return Rope(tuple((self._yarn if self.ratios[layer] else self._plain).tolist()), lag)
-
     def _read_engram(self) -> None:
         keys, require = self._keys, self._require
         self.engram_layers = self._layer_list("engram.layer_ids")
-        self.hashes: list[NgramHash] = []
-        self.engram_width = DS4_ROW_WIDTH
         if not (tables := len(self.engram_layers)):
             return
         token_map = keys.integers("engram.token_map", 1 << 31)
@@ -234,5 +248,5 @@ class Config:
             np.array_equal(keys.integers(key), derived),
             f"{keys.name(key)} disagrees with {keys.name('engram.primes')}",
         )
-        for own, table_primes in zip(multipliers.reshape(tables, -1), by_table, strict=True):
-            self.hashes.append(NgramHash(token_map, pad, own, table_primes))
+        tables_own = zip(multipliers.reshape(tables, -1), by_table, strict=True)
+        self.hashes = [NgramHash(token_map, pad, *own) for own in tables_own]

@@ -15,7 +15,7 @@ from ..model_files import ModelFiles
 from ..network import Model, Network, Sizes, Steps, Tile, Wave
 from ..views import NOTHING, Kind, View
 from ..weights import Weights
-from .config import Config, nearest
+from .config import BlockConfig, Config, nearest
 from .tensors import Layer, Site, engrams
 
 SCORE_ROWS = 8  # tokens whose index scores exist at once, whatever the wave
@@ -29,6 +29,7 @@ CACHE_KINDS = {  # window, compressed rows, index keys, index queries
 
 class V41(Model):
     architecture = "deepseek41"
+    config: BlockConfig
 
     def __init__(self, files: ModelFiles) -> None:
         self.files, self.config, self.weights = files, Config(files), Weights(files)
@@ -48,17 +49,20 @@ class V41(Model):
 
 class V41Network(Network):
     model: V41
+    first_layer = 0  # among the store's
 
-    def __init__(self, model: V41, sizes: Sizes) -> None:
-        super().__init__(model, sizes)
+    def __init__(self, model: V41, sizes: Sizes, beside: Network | None = None) -> None:
+        super().__init__(model, sizes, beside)
         self.config = model.config
         self._lay_out_state()
         self._lay_out_workspace()
 
     def _lay_out_state(self) -> None:
         c = self.config
-        window, compressed, keys, self.query_kind = CACHE_KINDS[self.sizes.kv]
-        self.windows = [self.ring("window", window, c.head_dim, c.window) for _ in c.ratios]
+        self.window_kind, compressed, keys, self.query_kind = CACHE_KINDS[self.sizes.kv]
+        self.windows = [
+            self.ring("window", self.window_kind, c.head_dim, c.window) for _ in c.ratios
+        ]
         self.compressed, self.keys, self.pending, self.group_angles = {}, {}, {}, {}
         for layer in c.kv_sources:
             ratio = c.ratios[layer]
@@ -105,11 +109,9 @@ class V41Network(Network):
         ]
 
     def forward(self, wave: Wave) -> Steps:
-        c = self.config
         for layer in self.model.layers:
             taken, given = wave.first[layer.number : layer.number + 2]
-            if layer.number in c.engram_layers and taken < wave.size:
-                yield from self.engram(layer, wave.rows_from(taken))
+            yield from self.enter(layer, wave)
             for tile in Tile(taken, given - taken).split(self.tile):
                 yield from self.read_streams(layer.attn_site, tile)
                 yield from self.remember(layer, tile)
@@ -129,7 +131,11 @@ class V41Network(Network):
             yield self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
             yield from self.project(rows)
 
-    def engram(self, layer: Layer, rows: Tile) -> Steps:
+    def enter(self, layer: Layer, wave: Wave) -> Steps:
+        """Add the layer's Engram, if it has one."""
+        rows = wave.rows_from(wave.first[layer.number])
+        if layer.number not in self.config.engram_layers or not rows.size:
+            return
         table = self.config.engram_layers.index(layer.number)
         yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
         for tile in rows.split(self.tile):
@@ -190,11 +196,17 @@ class V41Network(Network):
         yield ops.Matmul(r, tile.of(self.x), layer.q_a)
         yield ops.Norm(r, r, layer.q_a_norm, c.eps)
         yield ops.Matmul(q, r, layer.q_b)
+        if n in c.index_sources and (source := nearest(c.kv_sources, n)) is not None:
+            yield from self.select(layer, tile, self.keys[source])
+        yield from self.attend(layer, tile, q)
+        yield ops.Matmul(joined, q, layer.output_a, c.o_groups)
+        yield ops.Matmul(tile.of(self.y), joined, layer.output_b)
+
+    def attend(self, layer: Layer, tile: Tile, q: View) -> Iterator[ops.Attend]:
+        c, n = self.config, layer.number
         extra = selected = NOTHING
         if layer.ratio and (source := nearest(c.kv_sources, n)) is not None:
             extra, selected = self.compressed[source], tile.of(self.selected)
-            if n in c.index_sources:
-                yield from self.select(layer, tile, self.keys[source])
         yield ops.Attend(
             q,
             keys=self.windows[n],
@@ -209,8 +221,6 @@ class V41Network(Network):
             turn_back=True,
             scale=1 / math.sqrt(c.head_dim),
         )
-        yield ops.Matmul(joined, q, layer.output_a, c.o_groups)
-        yield ops.Matmul(tile.of(self.y), joined, layer.output_b)
 
     def select(self, layer: Layer, tile: Tile, keys: View) -> Steps:
         c, n = self.config, layer.number
@@ -241,7 +251,7 @@ class V41Network(Network):
     def experts(self, layer: Layer, rows: Tile) -> Steps:
         c, n = self.config, layer.number
         x, y, chosen, outputs = *map(rows.of, (self.x, self.y, self.chosen)), self.routes_of(rows)
-        yield ops.Routed(n, chosen, rows.at)
+        yield ops.Routed(self.first_layer + n, chosen, rows.at)
         yield ops.Ffn(y, x, *layer.shared, c.shared_limits[n])  # while the misses load
         yield ops.NeedExperts(
             ops.RoutedFfn(outputs, x, chosen, self.slot_of, *layer.experts, c.limits[n])

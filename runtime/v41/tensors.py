@@ -4,13 +4,13 @@ from dsv41_stream.engram.tables import RUN, SCALES_LAST, Engram, RowTable
 
 from ..views import NOTHING
 from ..weights import Weights
-from .config import Config
+from .config import BlockConfig
 
 
 class Site:
     """The hyper-connection around one sublayer."""
 
-    def __init__(self, w: Weights, c: Config, block: str, site: str) -> None:
+    def __init__(self, w: Weights, c: BlockConfig, block: str, site: str) -> None:
         mixes = c.streams * (c.streams + 2)
         self.fn = w.matrix(f"{block}hc_{site}_fn", mixes, c.streams * c.width)
         self.base = w.vector(f"{block}hc_{site}_base", mixes)
@@ -19,7 +19,7 @@ class Site:
 
 
 class Layer:
-    def __init__(self, w: Weights, c: Config, number: int) -> None:
+    def __init__(self, w: Weights, c: BlockConfig, number: int) -> None:
         self.number, self.ratio = number, c.ratios[number]
         block, width, hd = f"blk.{number}.", c.width, c.head_dim
         heads, joined = c.heads * hd, c.o_groups * c.o_rank
@@ -65,7 +65,7 @@ class Layer:
                 )
 
 
-def engrams(w: Weights, c: Config) -> list[Engram]:
+def engrams(w: Weights, c: BlockConfig) -> list[Engram]:
     counts, width = [ngrams.table_rows for ngrams in c.hashes], c.engram_width
     tables = []
     if c.mainline and counts:
