@@ -135,7 +135,7 @@ class DraftedNetwork(V41Network):
 
 
 class BlockNetwork(V41Network):
-    """The draft's own pass. It runs bound to the position before the anchor, and leaves no state."""
+    """The draft's own pass. It is bound to the position before the anchor, and leaves no state."""
 
     model: Draft
 

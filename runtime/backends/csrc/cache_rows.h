@@ -20,8 +20,9 @@ INLINE vu to_small_float(vf value, int mantissa, int lowest, float largest, int 
 INLINE vu to_e4m3(vf value) { return to_small_float(value, 3, -6, 448, 7); }
 INLINE vu to_e2m1(vf value) { return to_small_float(value, 1, 0, 6, 3); }
 
-/* The biased exponent of the least power of two that is not below `value`. */
-INLINE uint8_t power_above(float value) { return (uint8_t)((((vu)splat(value))[0] + 0x7FFFFF) >> 23); }
+/* The biased exponent of the least power of two that is not below `value`. A NaN gives
+ * infinity's, so that it reaches the logits. */
+INLINE uint8_t power_above(float value) { return least(((i64)((vu)splat(value))[0] + 0x7FFFFF) >> 23, 255); }
 
 INLINE float largest_of(const float *x, int count, float floor) {
     vf top = splat(floor);
