@@ -44,7 +44,7 @@ class Core:
             self.plan = plan = make_plan(
                 model, options, offer, host.probe(gpu=offer.name == "triton")
             )
-            self._in_host_memory = offer.device_bytes is None
+            self._in_host_memory = offer.name != "triton"
             self.network = model.network(Sizes(plan.kv, plan.context_length, plan.wave))
             self.recorder = Recorder(options.telemetry, on_record)
             stack.callback(self.recorder.close)
@@ -53,6 +53,8 @@ class Core:
             self.reader = Reader(options.io)
             work, state, dense = self.network.work, self.network.state, model.weights.dense_bytes
             spaces = Spaces(work.size, dense, state.size, plan._layout, model.experts)
+            if not self._in_host_memory and offer.device_bytes is None:
+                host.check_still_free(dense + plan._layout.bytes)  # an APU pins it all at once
             self.backend = offer.open(spaces, self.reader)
             stack.callback(self.backend.close)
             stack.callback(self.reader.close)  # first: reads write to the backend's memory
@@ -68,6 +70,8 @@ class Core:
             self.driver = Driver(self.network, self.backend, self.store, self.recorder)
             self.drafting = Drafting(self.driver) if options.draft is not None else None
             self.store.load_dense(self.guarded(progress))
+            if self._in_host_memory:
+                self.reader.watch(plan._layout.bytes, host.check_still_free)
             self._warm: WarmStart | None = None
             if options.warm_start:
                 self._warm = WarmStart(

@@ -18,11 +18,10 @@ from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.cache import WARM_START, SlotCache
 from dsv41_stream.expert_store.errors import Cancelled, StreamError
+from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.expert_store.memory import PAGE
-from dsv41_stream.expert_store.policies import NEVER_USED
 from dsv41_stream.expert_store.readers import THREADS
 
-from .folders import cache_folder
 from .turns import Turns
 
 VERSION = 1
@@ -99,9 +98,9 @@ class WarmStart:
 
     def remember(self) -> None:
         """This run's order, then what it did not use. Failing only makes the next start cold."""
-        rank, per_layer = self._cache.policy.rank, self._cache.per_layer
-        used = [number for number, own in enumerate(rank) if own > NEVER_USED]
-        used.sort(key=rank.__getitem__, reverse=True)
+        heat, per_layer = self._cache.policy.heat().tolist(), self._cache.per_layer
+        used = [number for number, own in enumerate(heat) if own > 0]
+        used.sort(key=heat.__getitem__, reverse=True)
         order = [(number // per_layer, ExpertId(number % per_layer)) for number in used]
         hot = list(dict.fromkeys(order + self._hot))
         if hot != self._hot:

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from dsv41_stream.expert_store.errors import StreamError
-from dsv41_stream.folders import cache_folder
+from dsv41_stream.expert_store.folders import cache_folder
 
 NAME = "granite-3.1-1b-a400m-instruct"
 REPOSITORY = f"ibm-granite/{NAME}"

@@ -26,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
     machine = host.probe(gpu=offer.name == "triton")
     if args.host_memory is not None:
         machine = host.of_size(parse_size(args.host_memory, machine.total))
-    model = open_model(model_path(args))
-    with closing(model.files):
+    model = open_model(model_path(args), options.draft_file)
+    with closing(model):
         plan = make_plan(model, options, offer, machine)
     for note in plan.notes:
         notice(note)

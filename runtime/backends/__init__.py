@@ -19,7 +19,7 @@ _NO_TORCH = "The reference backend needs torch: pip install torch"
 
 def choose_backend(name: str, threads: int) -> Offer:
     notes: tuple[str, ...] = ()
-    if name in ("auto", "triton") and importlib.util.find_spec(f"{__name__}.gpu.offer"):
+    if name in ("auto", "triton"):
         from .gpu.offer import Unusable, offer
 
         try:
