@@ -16,8 +16,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -66,10 +68,10 @@ class Client:
         self.anthropic = anthropic.Anthropic(base_url=url, api_key="none", max_retries=0)
         self.rng = random.Random(seed)
 
-    def pieces(self, messages: list[Any]) -> Iterator[str]:
-        """One answer, by any of the APIs. Closing the iterator hangs up."""
+    def pieces(self, messages: list[Any], way: int) -> Generator[str, None, None]:
+        """One answer: whole for way 0, else streamed by one of three APIs. Closing hangs up."""
         common: dict[str, Any] = {"model": "any", "extra_body": SAMPLING | {"max_tokens": TOKENS}}
-        chats, way = self.openai.chat.completions, self.rng.randrange(4)
+        chats = self.openai.chat.completions
         if way == 0:
             yield chats.create(messages=messages, **common).choices[0].message.content
         elif way == 1:
@@ -88,11 +90,10 @@ class Client:
         while time.monotonic() < until:
             for messages, expected in self.rng.choice(conversations):
                 if self.rng.random() < HANG_UPS:
-                    heard = zip(range(self.rng.randint(1, 8)), self.pieces(messages), strict=False)
-                    start = "".join(piece for _, piece in heard)
-                    del heard
+                    with closing(self.pieces(messages, self.rng.randrange(1, 4))) as pieces:
+                        start = "".join(islice(pieces, self.rng.randint(1, 8)))
                     counts["hung up" if expected.startswith(start) else "wrong"] += 1
-                answer = "".join(self.pieces(messages))
+                answer = "".join(self.pieces(messages, self.rng.randrange(4)))
                 counts["empty" if not answer else "right" if answer == expected else "wrong"] += 1
         return counts
 

@@ -117,7 +117,7 @@ def serving(engine, **options):
     defaults = {"workers": engine.plan.contexts, "queue": 4, "max_body": 1 << 20}
     options = Options(**{"model": "toy", "keep_alive": 10, "drain": 5, **defaults, **options})
     with listen("127.0.0.1", 0) as listener:
-        server = Server(engine, options, print)
+        server = Server(engine, options, lambda line: None)
         thread = threading.Thread(target=server.run, args=([listener],))
         with contextlib.closing(Clients(url_of(listener), options.api_key or "none")) as clients:
             thread.start()

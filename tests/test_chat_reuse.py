@@ -88,6 +88,13 @@ def test_sharing_a_system_prompt_leaves_the_other_conversation_whole(model, chec
     assert again.cached_tokens >= first.prompt_tokens - 4
 
 
+def test_prompts_that_differ_only_in_their_last_word_are_two_conversations(small):
+    with open_engine(small, contexts=2) as engine:
+        first = ask(engine, [user("Story 1")]).end
+        ask(engine, [user("Story 2")])
+        assert ask(engine, [user("Story 1")]).end.cached_tokens == first.prompt_tokens - 1
+
+
 def test_the_host_gets_idle_contexts_and_a_clear_error_past_them(small):
     with open_engine(small, contexts=2) as engine:
         for seed in range(2):
@@ -129,6 +136,7 @@ def test_a_cancelled_prompt_resumes_from_its_checkpoint(small):
     assert resumed.cached_tokens > 100 and resumed.tokens == cold.tokens
 
 
+@pytest.mark.slow
 def test_more_threads_than_contexts_all_get_their_own_answers(model, cold):
     chats = [[system(prose(0, 50)), user(prose(i % 5, 40))] for i in range(12)]
     with open_engine(model, contexts=2) as engine, ThreadPoolExecutor(6) as threads:

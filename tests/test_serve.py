@@ -214,6 +214,8 @@ def test_settings_that_the_library_drops_reach_the_sampler(clients, script):
     wanted = {"temperature": 0.25, "top_p": 0.5, "seed": None, "max_tokens": 7, **extra}
     assert script.options[-1] == wanted | {"ignore_eos": False}
     assert script.prompt.endswith("Be brief.<｜User｜>?<｜Assistant｜><think>")
+    clients.chat(messages, seed=-2)
+    assert script.options[-1]["seed"] == 2**64 - 2
 
 
 @pytest.mark.parametrize(

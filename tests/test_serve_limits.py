@@ -59,7 +59,7 @@ def active(clients):
         (b"", 400, "not valid JSON"),
         (b"\xff\xfe\xfd", 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
-        (b"[" * 4000, 400, "not valid JSON"),
+        (b"[" * 1000, 400, "not valid JSON"),
         (b'{"messages": ' + b'[{"content":' * 400 + b"1" + b"}]" * 400 + b"}", 400, "request"),
         ({}, 400, "messages"),
         (HELLO | {"n": 2}, 400, "one answer"),
@@ -138,6 +138,13 @@ def test_unknown_paths_and_methods_get_json_errors(clients):
     assert fetch(clients, None, "/nothing", "GET")[0] == 404
     status, reply = fetch(clients, None, "/v1/messages", "GET")
     assert (status, reply["type"]) == (405, "error")
+
+
+def test_metrics_count_the_tokens(engine, clients):
+    fetch(clients, HELLO)
+    with sent(clients, None, "/metrics", "GET") as link:
+        lines = link.getresponse().read().decode().splitlines()
+    assert f"dsv41_prefill_tokens_total {float(engine.stats().prefill_tokens)}" in lines
 
 
 def test_pages_of_other_sites_are_refused(clients):
@@ -220,6 +227,7 @@ def is_listening(clients):
         return probe.connect_ex(("127.0.0.1", clients.port)) == 0
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_a_restart_goes_on_from_the_state_folder(small, tmp_path):
     flags = ("--state-dir", tmp_path / "my state", "--context-length", 4096)
     chat, options = [user(prose(0, 200))], {"extra_body": {"ignore_eos": True}}
@@ -241,6 +249,7 @@ def test_sigterm_drains_and_a_restart_goes_on_from_the_state_folder(small, tmp_p
             list(chunks)
 
 
+@pytest.mark.slow
 def test_bad_flags_are_refused_before_the_model_is_opened(cli, clients, tmp_path):
     (tmp_path / "file").touch()
     for flags, complaint in [

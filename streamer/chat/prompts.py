@@ -18,8 +18,7 @@ from .requests import Request, with_messages
 
 Ids = NDArray[np.int32]
 
-# The next prompt of a conversation repeats this one but for, at most, this many tokens at its end.
-SLACK = 4
+_OPENING_TOKENS = 4  # every prompt starts with a few markers, which are not worth a checkpoint
 
 
 class PromptTooLong(InputError):
@@ -41,8 +40,8 @@ class Prompt:
 
     @property
     def stem(self) -> int:
-        """How many tokens a follow-up or a retry is sure to repeat."""
-        return max(len(self.tokens) - SLACK, 1)
+        """How many tokens a follow-up repeats: dropping the reasoning changes the last one."""
+        return max(len(self.tokens) - 1, 1)
 
 
 def shared_length(a: Ids, b: Ids) -> int:
@@ -90,4 +89,4 @@ def encode_conversation(
 
     turns = [i for i, message in enumerate(messages) if message.role in ("user", "tool")]
     starts = {start_of(index) for index in {*turns[:1], *turns[-1:]}}
-    return Prompt(tokens, tuple(sorted(at for at in starts if SLACK < at < len(tokens))))
+    return Prompt(tokens, tuple(sorted(at for at in starts if _OPENING_TOKENS < at < len(tokens))))

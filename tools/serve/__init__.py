@@ -91,7 +91,7 @@ def _warm_up(engine: Engine) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from .exchange import Options
-    from .server import Server, listen, url_of
+    from .server import Server, listen
 
     for name, (low, high) in _LIMITS.items():
         if not low <= getattr(args, name) <= high:
@@ -117,9 +117,4 @@ def run(args: argparse.Namespace) -> None:
         )
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notice("Anyone who can reach this address can use the model. Set --api-key.")
-        server = Server(engine, options, _log)
-        notice(
-            f"Serving {options.model} at {url_of(listener)}/v1: {plan.contexts} at a time, "
-            f"with up to {options.queue} waiting."
-        )
-        server.run([listener])
+        Server(engine, options, _log).run([listener])

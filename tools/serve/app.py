@@ -19,6 +19,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from dsv41_stream.chat.requests import Json
 from dsv41_stream.engine import Engine
 
+from ..metrics import render
 from . import responses
 from .completions import ChatCompletion, Completion
 from .exchange import Exchanges, Options, as_refusal
@@ -109,6 +110,10 @@ def make_app(
     async def health(_: Request) -> Response:
         return _json({"status": "ok", "requests": exchanges.active})
 
+    async def metrics(_: Request) -> Response:
+        body, kind = render(engine)
+        return Response(body, headers={"content-type": kind})
+
     async def models(_: Request) -> Response:
         ends = {"first_id": options.model, "last_id": options.model}
         return _json({"object": "list", "data": [card], "has_more": False, **ends})
@@ -127,6 +132,7 @@ def make_app(
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
+        Route("/metrics", metrics),
     ]
     return Starlette(
         routes=routes,

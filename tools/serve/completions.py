@@ -93,6 +93,7 @@ class ChatCompletion(_Choices):
 
 class Completion(_Choices):
     id_prefix = "cmpl-"
+    bytes_per_value = 10  # room for a whole context of token ids
 
     def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]:
         refuse_keys(body, ("suffix",))

@@ -101,7 +101,7 @@ class Exchanges:
             raise Refusal(408, f"The body took over {UPLOAD_SECONDS} s to arrive.") from None
 
         def prepare() -> Reply:
-            body = parse_body(raw, options.max_body)
+            body = parse_body(raw, options.max_body // kind.bytes_per_value)
             return kind(body, self._chats, options.model, options.think, options.reuse)
 
         return await asyncio.wrap_future(self._reader.submit(prepare))

@@ -19,8 +19,6 @@ from dsv41_stream.chat.settings import Settings
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.tokenizer import well_formed
 
-# A parsed value takes up to a hundred times the bytes that it was sent in.
-BYTES_PER_VALUE = 16
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
 _LENGTH_KEYS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 
@@ -32,8 +30,9 @@ class Refusal(Exception):
         self.status, self.message, self.code = status, message, code
 
 
-def parse_body(raw: bytearray, max_body: int) -> Json:
-    structure, most = _STRING.sub(b"", raw), max_body // BYTES_PER_VALUE
+def parse_body(raw: bytearray, most: int) -> Json:
+    """Values are counted first, since two bytes of JSON can become a kilobyte of objects."""
+    structure = _STRING.sub(b"", raw)
     if sum(map(structure.count, (b",", b"[", b"{"))) > most:
         raise Refusal(413, f"The body has over {most:,} values. Send fewer, or raise --max-body.")
     try:
@@ -74,6 +73,8 @@ def read_settings(body: Json, reuse: bool) -> Settings:
     for key in ("seed", "top_k", "max_tokens"):
         if given[key] == -1:  # "none", to clients of llama.cpp and vLLM
             given[key] = None
+    if type(given["seed"]) is int:  # OpenAI's may be negative
+        given["seed"] %= 1 << 64
     one_call = flag(body.get("tool_choice"), "disable_parallel_tool_use")
     return Settings(
         **{key: value for key, value in given.items() if value is not None},
@@ -87,6 +88,7 @@ class Reply(ABC):
     """One request and its answer. Every event goes to `add`, whether or not it is streamed."""
 
     id_prefix: str
+    bytes_per_value = 64  # a body may hold one JSON value for this many bytes of its limit
     keep_alive = b": keep-alive\n\n"
     last_frame = b""
 

@@ -40,7 +40,7 @@ class Server(uvicorn.Server):
     """On a signal it stops listening and finishes what it has taken. A second one cancels that."""
 
     def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
-        self._drain = options.drain
+        self._options, self._log = options, log
         self._exchanges = Exchanges(engine.chats, options, log)
         config = uvicorn.Config(
             make_app(engine, self._exchanges, options, log),
@@ -62,7 +62,17 @@ class Server(uvicorn.Server):
         finally:
             self._exchanges.close()
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        options = self._options
+        for listener in sockets or ():
+            self._log(
+                f"Serving {options.model} at {url_of(listener)}/v1: {options.workers} at a time, "
+                f"with up to {options.queue} waiting."
+            )
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: the engine has yet to close."""
-        self._exchanges.deadline = 0 if self.should_exit else time.monotonic() + self._drain
+        drain = 0 if self.should_exit else self._options.drain
+        self._exchanges.deadline = time.monotonic() + drain
         self.should_exit = True
