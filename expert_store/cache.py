@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import threading
-from array import array
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -13,13 +12,12 @@ from math import inf
 import numpy as np
 
 from .arena import ExpertId, SlotId, SlotLayout
-from .policies import Policy
+from .policies import Policy, zeros
 
 Reads = Sequence[futures.Future[None]]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
 Note = Callable[..., object]  # a record's type and fields, for what its routes do not tell a replay
 
-FREE, PINNED = -inf, inf  # ranks of slots
 PRELOAD, WARM_START, LOOK_AHEAD = "preload", "warm_start", "look_ahead"  # only the last evicts
 
 
@@ -59,22 +57,22 @@ class SlotCache:
         self._held = [-1] * layout.slots
         self._pins, self._all_pins = [0] * layout.slots, 0
         self._reads: dict[SlotId, Reads] = {}  # those not yet seen to have succeeded
-        self._rank = array("d", [FREE]) * layout.slots  # quick to set, and numpy searches it
+        self._barred, self._barreds = zeros(len(self._slot_of))  # 0: may be evicted
+        self._barreds[:] = inf
         bounds = itertools.pairwise(itertools.accumulate(layout.counts, initial=0))
-        classes = [(low, np.frombuffer(self._rank)[low:high]) for low, high in bounds]
-        self._class_of = [classes[number] for number in layout.class_of_layer]
+        self._slots = [range(low, high) for low, high in bounds]  # these three by size class
+        self._free = [[SlotId(slot) for slot in reversed(slots)] for slots in self._slots]
+        classes = np.repeat(layout.class_of_layer, per_layer)
+        self._outsiders = [np.where(classes == own, 0, inf) for own in range(len(self._slots))]
         self._lock, self._waiters = threading.Lock(), 0
         self._changed = threading.Condition(self._lock)
 
     def capacity(self, layer: int) -> int:
-        return len(self._class_of[layer][1])
+        return self.layout.counts[self.layout.class_of_layer[layer]]
 
     def resident(self, layer: int, experts: Sequence[ExpertId]) -> list[ExpertId]:
         base = layer * self.per_layer
         return [expert for expert in experts if self._slot_of[base + expert] is not None]
-
-    def free_slots(self, layer: int) -> int:
-        return int(np.count_nonzero(self._class_of[layer][1] == FREE))
 
     def lease_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
         """Pin those of `experts` that have a slot. It runs for every layer of every token."""
@@ -112,8 +110,8 @@ class SlotCache:
         with self._lock:
             during_visit = self._all_pins > 0
             self._settle_idle()
-            base, ranks = layer * self.per_layer, self._class_of[layer][1]
-            room = np.count_nonzero(ranks != PINNED if reason == LOOK_AHEAD else ranks == FREE)
+            base, free = layer * self.per_layer, self._free[self.layout.class_of_layer[layer]]
+            room = self._unpinned(layer) if reason == LOOK_AHEAD else len(free)
             absent = [expert for expert in asked if self._slot_of[base + expert] is None]
             lease = self._pin_all(layer, absent[:room])
             if lease.missed or reason == LOOK_AHEAD:
@@ -126,7 +124,7 @@ class SlotCache:
         """Free an expert's slot, as a failed read does. No lease may hold it."""
         with self._lock:
             if (slot := self._slot_of[layer * self.per_layer + expert]) is not None:
-                self._free(slot)
+                self._discard(slot)
 
     def unpin(self, slots: Sequence[SlotId]) -> None:
         with self._lock:
@@ -135,14 +133,19 @@ class SlotCache:
                 self._settle(slots)
 
     def _pin_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
-        base, slot_of, pins, rank = layer * self.per_layer, self._slot_of, self._pins, self._rank
+        base, slot_of, pins, barred = (
+            layer * self.per_layer,
+            self._slot_of,
+            self._pins,
+            self._barred,
+        )
         found, slots = [], []
         for expert in experts:
             if (slot := slot_of[base + expert]) is not None:
                 found.append(expert)
                 slots.append(slot)
                 pins[slot] += 1
-                rank[slot] = PINNED
+                barred[base + expert] = inf
         self._all_pins += len(slots)
         reads = [r for slot in slots for r in self._reads.get(slot, ())] if self._reads else []
         return Lease(self, found, slots, [], reads)
@@ -163,39 +166,44 @@ class SlotCache:
         return lease
 
     def _can_pin(self, layer: int, experts: Sequence[ExpertId]) -> bool:
-        ranks = self._class_of[layer][1]
-        if self._all_pins + len(experts) <= len(ranks):
+        if self._all_pins + len(experts) <= self.capacity(layer):
             return True
         found = [self._slot_of[layer * self.per_layer + expert] for expert in experts]
-        wanted = sum(slot is None or not self._pins[slot] for slot in found)
-        return wanted <= int(np.count_nonzero(ranks != PINNED))
+        return sum(slot is None or not self._pins[slot] for slot in found) <= self._unpinned(layer)
+
+    def _unpinned(self, layer: int) -> int:
+        slots = self._slots[self.layout.class_of_layer[layer]]
+        return self._pins[slots.start : slots.stop].count(0)
 
     def _admit(self, layer: int, expert: ExpertId) -> tuple[SlotId, Reads]:
-        """Pin the slot of the lowest rank, and start filling it."""
-        low, ranks = self._class_of[layer]
-        slot, number = SlotId(low + int(ranks.argmin())), layer * self.per_layer + expert
-        if self._held[slot] >= 0:
-            self._free(slot)
+        """Pin a free slot or a victim's, and start filling it."""
+        own = self.layout.class_of_layer[layer]
+        if not (free := self._free[own]):
+            barred = self._barreds + self._outsiders[own] if len(self._free) > 1 else self._barreds
+            victim = self._slot_of[self.policy.victim(barred, layer)]
+            assert victim is not None and not self._pins[victim]
+            self._discard(victim)
             self.evictions += 1
+        slot, number = free[-1], layer * self.per_layer + expert
         if slot in self._reads:
             futures.wait(self._reads[slot])  # an abandoned read may still write here
         if reads := self._fill(layer, expert, slot):
             self._reads[slot] = reads
-        self._held[slot], self._slot_of[number] = number, slot
-        self._pins[slot], self._rank[slot] = 1, PINNED
+        self._held[slot], self._slot_of[number], self._pins[slot] = number, free.pop(), 1
         self._all_pins += 1
         return slot, reads
 
-    def _free(self, slot: SlotId) -> None:
-        self._slot_of[self._held[slot]] = None
-        self._held[slot], self._rank[slot] = -1, FREE
+    def _discard(self, slot: SlotId) -> None:
+        number, self._held[slot] = self._held[slot], -1
+        self._slot_of[number], self._barred[number] = None, inf
+        self._free[self.layout.class_of_layer[number // self.per_layer]].append(slot)
 
     def _unpin(self, slots: Sequence[SlotId]) -> None:
-        pins, held, rank, rank_of = self._pins, self._held, self._rank, self.policy.rank
+        pins, held, barred = self._pins, self._held, self._barred
         for slot in slots:
             pins[slot] -= 1
             if not pins[slot]:
-                rank[slot] = rank_of[held[slot]]
+                barred[held[slot]] = 0.0
         self._all_pins -= len(slots)
         if self._waiters:
             self._changed.notify_all()
@@ -213,7 +221,7 @@ class SlotCache:
             ended = [read for read in self._reads[slot] if read.done()]
             if self._held[slot] >= 0 and any(r.cancelled() or r.exception() for r in ended):
                 layer, expert = divmod(self._held[slot], self.per_layer)
-                self._free(slot)
+                self._discard(slot)
                 self.note("drop", layer=layer, experts=[expert])
             if len(ended) == len(self._reads[slot]):
                 del self._reads[slot]
@@ -225,10 +233,11 @@ class SlotCache:
     def check_invariants(self) -> None:
         with self._lock:
             assert sum(self._pins) == self._all_pins
+            free = sorted(slot for slots in self._free for slot in slots)
+            assert free == [slot for slot, expert in enumerate(self._held) if expert < 0]
             for slot, expert in enumerate(self._held):
                 assert self._pins[slot] >= 0
-                assert (self._rank[slot] == PINNED) == (self._pins[slot] > 0)
-                assert (self._rank[slot] == FREE) == (expert < 0)
-                assert expert < 0 or self._slot_of[expert] == slot
+                assert self._slot_of[expert] == slot if expert >= 0 else not self._pins[slot]
             for expert, found in enumerate(self._slot_of):
                 assert found is None or self._held[found] == expert
+                assert (self._barred[expert] == 0) == (found is not None and not self._pins[found])

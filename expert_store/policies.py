@@ -1,18 +1,29 @@
-"""Eviction policies. Each ranks every expert, resident or not; the lowest rank is evicted first."""
+"""Eviction policies. Each keeps a history of every expert, resident or not, and names victims."""
 
+from array import array
 from collections.abc import Sequence
-from math import exp2, log2
 
-NEVER_USED = -1024.0  # finite: the cache marks free and pinned slots with the infinities
+import numpy as np
+from numpy.typing import NDArray
+
+Scores = NDArray[np.float64]  # one for each expert
+
+
+def zeros(count: int) -> tuple["array[float]", Scores]:
+    """Two faces of one memory: Python sets the items of the first quickly, and numpy scans it."""
+    items = array("d", [0.0]) * count
+    return items, np.frombuffer(items)
 
 
 class Policy:
-    """Experts are numbered `base + id`, where `base` is `layer * experts per layer`."""
+    """Experts are numbered `base + id`, where `base` is `layer * per_layer`.
 
-    def __init__(self, experts: int, uses_per_token: int) -> None:
-        self.rank = [NEVER_USED] * experts
-        self.uses_per_token = uses_per_token
-        self.clock = 0
+    `heat` is above zero for an expert that it knows of, and higher for one more worth keeping.
+    """
+
+    def __init__(self, experts: int, per_layer: int) -> None:
+        self._heat, self._heats = zeros(experts)
+        self._per_layer, self._clock = per_layer, 0
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         """A decoded token was routed to these experts of one layer."""
@@ -21,33 +32,88 @@ class Policy:
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
         """Weaker evidence, from a prompt or an earlier run: the share of tokens that chose each."""
 
+    def victim(self, barred: Scores, layer: int) -> int:
+        """Who makes room for an expert of `layer`. `barred` is 0 for those who may, or infinite."""
+        return int((self._heats + barred).argmin())
+
+    def heat(self) -> Scores:
+        return self._heats
+
 
 class Lru(Policy):
     """Ignores hints, so that a prompt cannot flush the cache."""
 
     def use(self, base: int, experts: Sequence[int]) -> None:
-        for now, expert in enumerate(experts, self.clock):
-            self.rank[base + expert] = now
-        self.clock += len(experts)
+        for now, expert in enumerate(experts, self._clock + 1):
+            self._heat[base + expert] = now
+        self._clock += len(experts)
 
 
 class Frequency(Policy):
-    """A use count that decays, kept as its logarithm plus the time so that no rank needs ageing."""
+    """Evicts the expert with the longest expected wait for its next use.
 
-    HALF_LIFE_TOKENS = 32
-    HINT_TOKENS = 1
+    The chance that a token uses an expert is put at a mix of two moving averages of its uses, one
+    over the last few tokens and one over many. Old uses are not decayed at every token. New ones
+    count for more instead, and every PERIOD tokens a layer's sums are scaled back.
+    """
+
+    RECENT_HALF_LIFE, LASTING_HALF_LIFE = 2, 64  # in tokens
+    RECENT_SHARE = 0.2
+    PERIOD = 256
+
+    def __init__(self, experts: int, per_layer: int) -> None:
+        super().__init__(experts, per_layer)
+        layers = experts // per_layer
+        self._recent, recent = zeros(experts)
+        self._recents, self._lasting = recent.reshape(layers, -1), self._heats.reshape(layers, -1)
+        half_lives = np.array([self.RECENT_HALF_LIFE, self.LASTING_HALF_LIFE])
+        weights = np.array([self.RECENT_SHARE, 1 - self.RECENT_SHARE]) * (
+            1 - 0.5 ** (1 / half_lives)
+        )
+        self._growth = 2 ** (np.arange(self.PERIOD + 1)[:, None] / half_lives)
+        self._gains: list[list[float]] = (weights * self._growth).tolist()
+        self._to_lasting = self._growth[:, 1:] / self._growth[:, :1]
+        self._lasting_growth = self._growth[:, 1].copy()
+        self._age = array("q", [0]) * layers
+        self._ages, self._layers = np.frombuffer(self._age, np.int64), np.arange(layers)
+        self._distances = np.tile(self._layers + 1, 2) / layers  # in tokens, to each later layer
 
     def use(self, base: int, experts: Sequence[int]) -> None:
-        self.clock += len(experts)
-        rank, now = self.rank, self.clock / (self.HALF_LIFE_TOKENS * self.uses_per_token)
+        layer = base // self._per_layer
+        if self._age[layer] == self.PERIOD:
+            self._scale_back(layer)
+        self._age[layer] += 1
+        recent, lasting = self._recent, self._heat
+        recent_gain, lasting_gain = self._gains[self._age[layer]]
         for expert in experts:
-            rank[base + expert] = now + log2(1 + exp2(rank[base + expert] - now))
+            recent[base + expert] += recent_gain
+            lasting[base + expert] += lasting_gain
+
+    def _scale_back(self, layer: int) -> None:
+        self._age[layer] = 0
+        for sums, growth in zip((self._recents, self._lasting), self._growth[-1], strict=True):
+            sums[layer] /= growth
+            sums[layer, sums[layer] < 1e-100] = 0  # subnormal numbers are slow
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
-        """Hints never add up, so a prompt of any length counts as HINT_TOKENS tokens at most."""
-        rank, now = self.rank, self.clock / (self.HALF_LIFE_TOKENS * self.uses_per_token)
+        """Hints never add up, so a prompt of any length counts for no more than one token."""
+        lasting, gain = self._heat, self._gains[self._age[base // self._per_layer]][1]
         for expert, share in zip(experts, shares, strict=True):
-            rank[base + expert] = max(rank[base + expert], now + log2(share * self.HINT_TOKENS))
+            lasting[base + expert] = max(lasting[base + expert], share * gain)
+
+    def victim(self, barred: Scores, layer: int) -> int:
+        sums = self._recents * self._to_lasting[self._ages]
+        sums += self._lasting
+        sums += barred.reshape(sums.shape)
+        coldest, layers = sums.argmin(axis=1), len(sums)
+        waits = self._lasting_growth[self._ages] / (sums[self._layers, coldest] + 1e-12)
+        waits += self._distances[layers - 1 - layer : 2 * layers - 1 - layer]
+        chosen = int(waits.argmax())  # never a barred one: any other waits over a token
+        return chosen * self._per_layer + int(coldest[chosen])
+
+    def heat(self) -> Scores:
+        heat: Scores = self._lasting / self._lasting_growth[self._ages, None]
+        return heat.reshape(-1)
 
 
 POLICIES: dict[str, type[Policy]] = {"lru": Lru, "frequency": Frequency}

@@ -50,8 +50,7 @@ class Store:
     ) -> None:
         self._model, self._backend, self.reader = model, backend, reader
         experts = model.experts
-        layers = len(experts.layers)
-        ranking = POLICIES[policy](layers * experts.per_layer, layers * experts.per_token)
+        ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
         self.experts = SlotCache(slots, experts.per_layer, ranking, backend.fill, note)
         self.rows = [
             RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)

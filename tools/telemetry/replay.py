@@ -26,21 +26,21 @@ class Belady(Policy):
     """Evicts the expert whose next use is furthest away, which only a replay can know."""
 
     def __init__(self, recording: Recording) -> None:
-        super().__init__(len(recording.misses), 1)
+        super().__init__(len(recording.misses), recording.width)
         bases = np.repeat(np.array(recording.layers) * recording.width, np.diff(recording.starts))
         numbers = bases + np.array(recording.experts)
         order, never = np.argsort(numbers, kind="stable"), len(numbers)
         again = numbers[order[1:]] == numbers[order[:-1]]
-        later, first = np.full(never, never), np.full(len(self.rank), never)
+        later, first = np.full(never, never), np.full(len(self._heat), never)
         later[order[:-1][again]] = order[1:][again]
         np.minimum.at(first, numbers, np.arange(never))
-        self._later, self.rank = later, (-first).tolist()
+        self._later, self._heats[:] = never - later, never - first
 
     def use(self, base: int, experts: Sequence[int]) -> None:
-        uses = self._later[self.clock : self.clock + len(experts)].tolist()
-        for expert, later in zip(experts, uses, strict=True):
-            self.rank[base + expert] = -later
-        self.clock += len(experts)
+        heats = self._later[self._clock : self._clock + len(experts)].tolist()
+        for expert, heat in zip(experts, heats, strict=True):
+            self._heat[base + expert] = heat
+        self._clock += len(experts)
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
         self.use(base, experts)
@@ -54,7 +54,7 @@ def replay(
     if policy == BELADY:
         ranking: Policy = Belady(r)
     else:
-        ranking = POLICIES[policy](len(r.misses), len(r.per_layer) * r.per_token)
+        ranking = POLICIES[policy](len(r.misses), r.width)
     cache = SlotCache(layout, r.width, ranking, lambda layer, expert, slot: ())
     all_fit = layout.slots == sum(r.per_layer)
     for n, layer in enumerate(itertools.islice(r.layers, visits)):
