@@ -127,7 +127,7 @@ class Context:
         own = self._transcript
         with own.turn() as state:
             state.go_back(len(own.tokens))
-            saved.write(path, own.core.fingerprint, own.tokens, own.prompt_end, state)
+            saved.write(path, own.core.fingerprint, own.tokens[:], own.prompt_end, state)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Fill an empty context from a file that the same model and cache format saved."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
 
@@ -14,14 +14,17 @@ from dsv41_stream.runtime.driver import Step
 
 from .drafts import Guess
 from .prefill import Prefill
-from .sampling import Sampler
 from .state import AttentionState
 from .transcript import Cancel, Transcript
 
 
 class Decoder:
     def __init__(
-        self, transcript: Transcript, sampler: Sampler, stops: frozenset[int], cancel: Cancel
+        self,
+        transcript: Transcript,
+        sampler: Callable[[Floats], int],
+        stops: frozenset[int],
+        cancel: Cancel,
     ) -> None:
         self._transcript, self._sampler, self._stops = transcript, sampler, stops
         self._cancel, self._poll = cancel, partial(transcript.poll, cancel)
@@ -38,8 +41,9 @@ class Decoder:
                 chosen = deque(self._begin())
             chosen = chosen or deque(self._step(min(count, limit - len(own.tokens))))
             token = chosen.popleft()
+            own.logits = None  # first: another thread may be forking
             own.tokens.append(token)
-            own.logits, seen, length, count = None, own.tokens, len(own.tokens), count - 1
+            seen, length, count = own.tokens, len(own.tokens), count - 1
             yield token
             if token in self._stops:
                 return
@@ -66,7 +70,7 @@ class Decoder:
             if not drafting:
                 return self._verify(state, [])
             guesses = []
-            if drafting.pacer.should_draft() and room > 1:
+            if drafting.pacer.should_draft() and room > 1 and state.length == len(own.tokens) - 1:
                 guesses = drafting.guess(own.tokens, state.memory, own.number, self._poll)
             verified, drafted = min(drafting.pacer.choose(guesses), room - 1), perf_counter()
             chosen = self._verify(state, guesses[:verified])

@@ -82,6 +82,7 @@ class Options:
     telemetry: str | os.PathLike[str] | None = None
     warm_start: bool = False
     draft: str | os.PathLike[str] | None = None
+    serving: bool = False  # the plan then has room for requests
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, Self
 from tqdm import tqdm
 
 from dsv41_stream import Engine, InputError
+from dsv41_stream.core import Core
 from dsv41_stream.options import CHOICES, Options
 
 _HELP = {
@@ -87,6 +88,7 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
         metavar="MODEL",
         help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the demo model)",
     )
+    parser.set_defaults(serving=False)
     group = parser.add_argument_group("engine")
     for name, text in _HELP.items():
         kind: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
@@ -128,10 +130,10 @@ def model_path(args: argparse.Namespace) -> Path:
 
 @contextmanager
 def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
-    options = vars(engine_options(args))  # checked before any download
+    options = engine_options(args)  # checked before any download
     path = model_path(args)
     with Progress("Loading") as progress:
-        engine = Engine.open(path, **options, progress=progress)
+        engine = Engine(Core(path, options, progress))
     try:
         with engine:
             for note in engine.plan.notes:

@@ -81,6 +81,10 @@ class Backend(ABC):
         self.write(slot_of, slots)
         program()
 
+    def read_speed(self) -> float | None:
+        """Bytes a second at which a device reads its memory; None for the host's own."""
+        return None
+
     @abstractmethod
     def finish(self) -> None:
         """Wait for all programs, and raise what went wrong in them."""

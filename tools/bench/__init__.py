@@ -1,0 +1,118 @@
+"""`dsv41-stream bench`: speed beside this machine's limits, and beside llama.cpp."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from dsv41_stream import InputError, host
+from dsv41_stream.runtime.architectures import open_model
+from dsv41_stream.sizes import format_size, parse_size
+
+from .. import drive
+from ..options import add_engine_options, count, engine_options, model_path, notice
+from .limits import memory_bandwidth, speed_limits
+from .processes import Cap, run_own, run_peer
+
+PHASES = ("prefill", "decode")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("-p", "--prompt-tokens", type=count, default=512, metavar="N", help="default: 512")
+    add("-n", "--max-tokens", type=count, default=64, metavar="N", help="decoded (default: 64)")
+    add("-r", "--repeats", type=count, default=3, metavar="N", help="of which the median is given")
+    add("-f", "--file", help="answer this prompt, in place of random tokens")
+    add(
+        "--peer",
+        type=Path,
+        metavar="PATH",
+        help="a llama-bench to alternate with. With --mem-budget, both start cold under that cap",
+    )
+    add("--peer-model", type=Path, metavar="FILE", help="the same weights in the peer's layout")
+    add(
+        "--peer-args",
+        default="",
+        metavar="TEXT",
+        help="more flags for the peer, as --peer-args='--repack 0'",
+    )
+    add("--json", action="store_true", help="print one JSON object")
+    add_engine_options(parser, warm_start=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = engine_options(args)
+    if not (args.prompt_tokens and args.max_tokens and args.repeats):
+        raise InputError("-p, -n and -r must each be 1 or more.")
+    if args.peer and args.file:
+        raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
+    path = model_path(args)
+    with closing(open_model(path, options.draft_file)) as model:
+        job = {
+            "model": str(path),
+            "options": vars(options),
+            "file": args.file,
+            "prompt_tokens": args.prompt_tokens,
+            "max_tokens": args.max_tokens,
+            "repeats": args.repeats,
+            "cold": False,
+            "profile": True,
+        }
+        report = _alternate(args, job, options.thread_count) if args.peer else run_own(job)
+        if not report["memory_bytes_s"]:
+            report["memory_bytes_s"] = memory_bandwidth(
+                options.thread_count, report["budget_bytes"]
+            )
+        report["disk_bytes_s"] = drive.expert_speed(model.experts)
+        for phase in PHASES:
+            report[f"{phase}_tok_s"] = statistics.median(report[phase]["runs_tok_s"])
+            report[phase] |= speed_limits(model, report, phase)
+    print(json.dumps(report) if args.json else "\n".join(_describe(report)))
+
+
+def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> dict[str, Any]:
+    """Each run is a process of its own, so neither side holds memory while the other runs."""
+    size = args.mem_budget and parse_size(args.mem_budget, host.probe(gpu=False).total)
+    peer_model = args.peer_model or Path(job["model"])
+    ours, theirs = [], []
+    with closing(Cap(size, [Path(job["model"]), peer_model])) as cap:
+        for number in range(1, args.repeats + 1):
+            notice(f"Run {number} of {args.repeats}")
+            theirs.append(run_peer(args, peer_model, threads, cap))
+            changes = {"repeats": 1, "cold": bool(size), "profile": number == args.repeats}
+            ours.append(run_own(job | changes, cap))
+    report: dict[str, Any] = ours[-1] | {"cap_bytes": size}
+    for phase in PHASES:
+        own, peer = [run[phase]["runs_tok_s"][0] for run in ours], [run[phase] for run in theirs]
+        ratio = statistics.median(a / b for a, b in zip(own, peer, strict=True))
+        report[phase] |= {"runs_tok_s": own, "peer_runs_tok_s": peer, "peer_ratio": ratio}
+    return report
+
+
+def _describe(report: dict[str, Any]) -> Iterator[str]:
+    yield (
+        f"{report['backend']} backend, {report['slots']:,} slots. Memory reads "
+        f"{report['memory_bytes_s'] / 1e9:.1f} GB/s, and the disk {report['disk_bytes_s'] / 1e9:.2f} GB/s."
+    )
+    for phase in PHASES:
+        own, speed = report[phase], report[f"{phase}_tok_s"]
+        yield (
+            f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s, {own['share_of_limit']:.0%} of the "
+            f"{own['limit_tok_s']:,.1f} that the {own['limited_by']} allows"
+        )
+        if own["bytes_read_per_token"]:
+            yield f"  reads {format_size(round(own['bytes_read_per_token']))} a token from disk"
+        yield "  " + ", ".join(f"{name} {share:.1%}" for name, share in own["breakdown"].items())
+        if "peer_ratio" in own:
+            peer = statistics.median(own["peer_runs_tok_s"])
+            yield f"  peer {peer:,.2f} tokens/s: ours is {own['peer_ratio']:.2f} times as fast"
+    if draft := report.get("draft"):
+        yield (
+            f"  {draft['speedup']:.2f} times as fast as without the draft; "
+            f"{draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} drafted tokens accepted"
+        )

@@ -1,0 +1,100 @@
+"""Runs each side of a benchmark as a child process, under a memory cap if there is one."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from dsv41_stream import InputError, StreamError, host
+from dsv41_stream.runtime.model_files import ModelFiles
+
+
+class Cap:
+    """A child of this process's own cgroup, which limits page cache too. No size, no cap."""
+
+    def __init__(self, size: int | None, models: Sequence[Path] = ()) -> None:
+        self.folder: Path | None = None
+        self._models = models
+        if not size:
+            return
+        try:
+            folder = next(host.cgroup_folders()) / f"dsv41-bench-{os.getpid()}"
+            folder.mkdir()
+            self.folder = folder
+            limits = [folder / name for name in ("memory.max", "memory.limit_in_bytes")]
+            next(limit for limit in limits if limit.exists()).write_text(str(size))
+        except (OSError, StopIteration) as error:
+            self.close()
+            raise InputError(
+                "No child cgroup with a memory limit can be made here. Leave out --mem-budget and "
+                "cap the whole benchmark: systemd-run --user --scope -p MemoryMax=SIZE dsv41-stream ..."
+            ) from error
+
+    def around(self, command: list[str]) -> list[str]:
+        """Also drops the models from the page cache, where they would be outside the cap."""
+        if not self.folder:
+            return command
+        for model in self._models:
+            with contextlib.closing(ModelFiles(model)) as files:
+                for file in files.files:
+                    file.drop_pages(0, file.size)
+        return [
+            "sh",
+            "-c",
+            'echo $$ > "$0" && exec "$@"',
+            str(self.folder / "cgroup.procs"),
+            *command,
+        ]
+
+    def close(self) -> None:
+        if self.folder:
+            with contextlib.suppress(OSError):
+                self.folder.rmdir()
+
+
+def run_own(job: dict[str, Any], cap: Cap | None = None) -> dict[str, Any]:
+    from .trial import measure
+
+    if cap is None:
+        return measure(job)
+    command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(job)]
+    report: dict[str, Any] = json.loads(_output("The engine", cap.around(command)))
+    return report
+
+
+def run_peer(args: argparse.Namespace, model: Path, threads: int, cap: Cap) -> dict[str, float]:
+    """Tokens a second in each phase."""
+    if not (args.peer.is_file() and os.access(args.peer, os.X_OK)):
+        raise InputError(f"{args.peer} is not a program. Give the path of llama-bench.")
+    flags = {"-m": model, "-p": args.prompt_tokens, "-n": args.max_tokens, "-t": threads, "-r": 1}
+    command = [str(args.peer.absolute()), *(str(part) for flag in flags.items() for part in flag)]
+    command += [
+        "-o",
+        "json",
+        *(["--no-warmup"] if cap.folder else []),
+        *shlex.split(args.peer_args),
+    ]
+    try:
+        tests = json.loads(_output(str(args.peer), cap.around(command)))
+        speeds = {"prefill" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
+        return {phase: float(speeds[phase]) for phase in ("prefill", "decode")}
+    except (ValueError, KeyError, TypeError) as error:
+        raise StreamError(
+            f"{args.peer} did not answer as llama-bench does. Check the path."
+        ) from error
+
+
+def _output(name: str, command: list[str]) -> str:
+    done = subprocess.run(command, capture_output=True, errors="replace", check=False)
+    if done.returncode:
+        last = " ".join(done.stderr.strip().splitlines()[-2:])
+        raise StreamError(f"{name} ended with status {done.returncode}. {last}")
+    return done.stdout
