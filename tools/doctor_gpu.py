@@ -218,7 +218,7 @@ def describe(report: dict[str, Any]) -> Iterator[str]:
         yield "GPU: none found"
     else:
         if gpu["name"]:
-            yield f"GPU: {gpu['name']} ({gpu['arch']}), torch {gpu['torch']}, Triton {gpu['triton']}"
+            yield "GPU: {name} ({arch}), torch {torch}, Triton {triton}".format_map(gpu)
         yield f"GPU kernels: {gpu.get('problem', 'all agree with the reference')}"
         if "tiles" in gpu:
             yield f"GPU memory: reads {gpu['read_gb_s']} GB/s, the limit for the kernels below"

@@ -120,7 +120,7 @@ class Binder:
             parts=values // 16,
             block_bytes=size,
             has_low=view.kind in _WITH_LOW,
-            whole_words=self.target.unaligned_words or math.gcd(alignment, size) >= 4,
+            whole_words=self.target.amd_intrinsics or math.gcd(alignment, size) >= 4,
             book=codebooks()[1].get(view.kind, 0),
         )
         return Argument("*u8", self._bases[view.space] + view.offset, shape)

@@ -37,8 +37,8 @@ class Device(ABC):
         """Zeroed device memory."""
 
     @abstractmethod
-    def register(self, memory: Bytes) -> Buffer | None:
-        """Pin anonymous host memory and map it for kernels; None if the driver refuses."""
+    def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
+        """Pin anonymous host memory, for copies or for kernels; None if the driver refuses."""
 
     @abstractmethod
     def read_speed(self, address: int, size: int) -> float:
@@ -83,7 +83,7 @@ class Interpreter(Device):
         held = [allocate(size, huge=False)]
         return Buffer(held[0].ctypes.data, size, held.clear)
 
-    def register(self, memory: Bytes) -> Buffer | None:
+    def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
         return Buffer(memory.ctypes.data, memory.size, [memory].clear)
 
     def read_speed(self, address: int, size: int) -> float:

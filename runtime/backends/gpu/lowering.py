@@ -158,11 +158,12 @@ def _dot_tile(b: Binder, heads: int, head_dim: int) -> dict[str, int]:
         "n": b.tiles.keys,
         "k": min(b.tiles.channels, _head_tile(head_dim)),
         "head_dim": head_dim,
+        "fence": b.target.amd_intrinsics,
     }
 
 
 def _index_scores(b: Binder, op: ops.IndexScores) -> Launch:
-    splits = min(divide_up(op.scores.cols, b.tiles.keys * b.tiles.chunks), INDEX_SPLITS)
+    splits = min(divide_up(op.scores.cols, b.tiles.keys), INDEX_SPLITS, b.tiles.programs)
     return b.launch(
         attention.index_scores,
         (splits, op.scores.rows),
@@ -181,7 +182,7 @@ def _attend(b: Binder, op: ops.Attend) -> Iterator[Launch]:
     selected_at = round_up(op.window, tile["n"])
     pitch = selected_at + round_up(op.selected.cols, tile["n"])
     [scores] = b.own.carve((heads * pitch, Kind.F32))
-    splits = min(divide_up(pitch, tile["n"] * b.tiles.chunks), KEY_SPLITS)
+    splits = min(pitch // tile["n"], KEY_SPLITS, b.tiles.programs)
     parts = key_heads * divide_up(heads // key_heads, tile["heads"])
     for first in range(0, op.q.rows, scores.rows):
         rows = min(scores.rows, op.q.rows - first)

@@ -10,8 +10,7 @@ from ...views import BLOCKS, NOTHING, Kind, Space, View
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import products as kernels
 from .launch import Launch
-
-ENOUGH_PROGRAMS = 512
+from .targets import INTERPRETER
 
 
 def _is_quantized(weight: View) -> bool:
@@ -25,11 +24,9 @@ def _gemv_tile(b: Binder, height: int, *weights: View) -> dict[str, int]:
         units = math.gcd(cols // 16, lanes)
         lanes = max(min(lanes, power_of_two(height) * units), b.target.warp_size)
         n = max(min(depth * lanes // units, power_of_two(height)), lanes // units)
-    elif lanes > 1024:  # the interpreter, which runs one program at a time
-        units, n = 0, min(power_of_two(height), 256)
     else:
-        units, n = 0, min(power_of_two(divide_up(height, ENOUGH_PROGRAMS)), depth)
-        lanes = lanes if height >= ENOUGH_PROGRAMS else 256
+        units, n = 0, min(power_of_two(divide_up(height, b.tiles.programs)), lanes // 16)
+        lanes = lanes if height >= b.tiles.programs else max(lanes, 256)
     return {"n": n, "k": min(power_of_two(cols), 16 * lanes // n), "units": units, "lanes": lanes}
 
 
@@ -108,15 +105,20 @@ def _gemm(
 ) -> Launch:
     routed = op.weight.space is Space.SLOTS
     height, cols = op.weight.rows // op.groups, op.weight.cols
-    m = b.tiles.routed_m if routed or up.rows else b.tiles.gemm_m
-    n = max(min(b.tiles.gemm_n, power_of_two(height)), 16)
-    k = max(min(b.tiles.gemm_k, power_of_two(cols)), 16)
+    # Matrices with few rows get smaller tiles, or a few programs would do all the work.
+    spread = max(32 * power_of_two(op.weight.rows) // b.tiles.programs, 16)
+    m = b.tiles.routed_m if routed or up.rows else min(b.tiles.gemm_m, spread)
+    n = b.tiles.gemm_n // 2 if up.rows or spread <= b.tiles.gemm_n else b.tiles.gemm_n
+    n = max(min(n, power_of_two(height)), 16)
+    # The largest tiles go half as deep, to stay in registers, and the smallest twice as deep.
+    k = b.tiles.gemm_k * (4 if m * n <= 512 else 1 if m * n > 8192 else 2) // 2
+    k = max(min(k, power_of_two(cols)), 16)
     if _is_quantized(op.weight) or _is_quantized(up):
         k = math.gcd(k, cols)
     return b.launch(
         kernels.gemm,
         (divide_up(op.x.rows, m) * op.groups * divide_up(height, n),),
-        b.tiles.gemm_warps,
+        min(b.tiles.gemm_warps, max(m * n // 512, 2)),
         out=op.out,
         halves=op.x,
         scales=scales,
@@ -127,6 +129,8 @@ def _gemm(
         rows=op.x.rows,
         groups=op.groups,
         limit=float(limit),
+        fence=b.target.amd_intrinsics,
+        interpreted=b.target.arch == INTERPRETER.arch,
         m=m,
         n=n,
         k=k,

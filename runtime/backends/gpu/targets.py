@@ -11,7 +11,7 @@ SCRATCH_BYTES = 64 << 20  # between the kernels of one operation
 
 
 class Tiles(NamedTuple):
-    """Powers of two. They set the order of sums, so they may depend on the device, never on rows."""
+    """Powers of two. They set the order of sums, so they never depend on the number of rows."""
 
     gemv_lanes: int
     gemv_depth: int  # weight rows in each lane
@@ -25,13 +25,13 @@ class Tiles(NamedTuple):
     keys: int = 64
     channels: int = 64
     columns: int = 1024  # of a row, in the kernels that walk one
-    chunks: int = 1  # tiles of keys that a program takes before another joins in
+    programs: int = 512  # that keep the device busy
 
 
-RDNA = Tiles(64, 4, 128, 64, 64, 64, 8, 1)
-NVIDIA = Tiles(128, 4, 128, 64, 64, 64, 8, 2)
+RDNA = Tiles(64, 4, 128, 64, 128, 64, 8, 1)
+NVIDIA = Tiles(128, 4, 128, 64, 128, 64, 8, 2)
 # The interpreter pays for each instruction of each program, and little for their size.
-INTERPRETED = Tiles(8192, 4, 256, 16, 512, 256, 1, 1, 64, 128, 512, 8192, 1024)
+INTERPRETED = Tiles(8192, 4, 256, 16, 512, 256, 1, 1, 64, 128, 512, 8192, 1)
 
 
 class Asm(NamedTuple):
@@ -62,7 +62,7 @@ class Target(NamedTuple):
         return 64 if self.arch.startswith("gfx9") else 32
 
     @property
-    def unaligned_words(self) -> bool:
+    def amd_intrinsics(self) -> bool:
         return self.intrinsics and self.amd
 
     @property

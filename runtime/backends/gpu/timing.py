@@ -30,7 +30,7 @@ CHOICES = {
     "gemv_depth": (2, 4, 8),
     "gemm_m": (64, 128),
     "routed_m": (32, 64),
-    "gemm_n": (32, 64, 128),
+    "gemm_n": (64, 128),
     "gemm_k": (32, 64, 128),
     "gemm_warps": (4, 8),
     "stages": (1, 2),

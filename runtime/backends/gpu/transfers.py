@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import queue
 from concurrent.futures import Future
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -122,11 +123,13 @@ class Slots:
 def _shared_arena(device: Device, size: int, yardstick: Buffer) -> tuple[Bytes, Buffer] | None:
     """None, with the memory given back, if it cannot be registered or reads poorly."""
     memory = allocate(size)
-    if not (mapped := device.register(memory)):
+    if not (mapped := device.register(memory, for_kernels=True)):
         return None
     probe = min(size, yardstick.size, PROBE_BYTES)
-    speed = device.read_speed(mapped.address, probe)
-    if speed < POOR_SPEED * device.read_speed(yardstick.address, probe):
-        mapped.free()
-        return None
+    with ExitStack() as undo:
+        undo.callback(mapped.free)
+        speed = device.read_speed(mapped.address, probe)
+        if speed < POOR_SPEED * device.read_speed(yardstick.address, probe):
+            return None
+        undo.pop_all()
     return memory, mapped

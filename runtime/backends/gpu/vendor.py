@@ -89,9 +89,9 @@ class Gpu(Device):
         self._call("MemsetAsync", address, 0, c_size_t(size), self._queue)
         return buffer
 
-    def register(self, memory: Bytes) -> Buffer | None:
+    def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
         host, mapped = c_void_p(memory.ctypes.data), c_void_p()
-        flags = MAPPED | COARSE_GRAINED if self.target.amd else MAPPED
+        flags = MAPPED | COARSE_GRAINED if for_kernels and self.target.amd else MAPPED
         if self._try("HostRegister", host, c_size_t(memory.size), flags):
             return None
 
@@ -107,13 +107,14 @@ class Gpu(Device):
         sums = self.allocate(4096)
         launch, size = reading(sums.address, address, size)
         seconds = []
-        for _ in range(4):  # the first compiles
-            self.wait()
-            began = perf_counter()
-            self.launch([launch] * 4)
-            self.wait()
-            seconds.append(perf_counter() - began)
-        sums.free()
+        try:
+            for _ in range(4):  # the first compiles
+                began = perf_counter()
+                self.launch([launch] * 4)
+                self.wait()
+                seconds.append(perf_counter() - began)
+        finally:
+            sums.free()
         return 4 * size / min(seconds)
 
     def _copy(self, target: int, source: int, size: int, stream: c_void_p) -> None:

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from .caches import cache_at, channels, position_of, saturated_half, turn, unpack
+from .products import operand
 from .selection import group_of, scored_count
 
 
@@ -29,7 +30,7 @@ def key_dots(heads, angles, cache, index, key_head, S: tl.constexpr, C: tl.const
             tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0), first, angles, 1.0, C
         )
         keys = head_rows(cache, index, key_head, channel, S, C)
-        dots = tl.dot(saturated_half(q), tl.trans(keys), dots)
+        dots = tl.dot(operand(saturated_half(q), C), tl.trans(operand(keys, C)), dots)
     return dots
 
 
@@ -45,8 +46,9 @@ def own_heads(C: tl.constexpr):
 @triton.jit
 def window_rows(first, position, seen, ring_rows, C: tl.constexpr):
     """Keys count from the oldest that a token sees, so nothing depends on the wave."""
-    key = first + tl.arange(0, C.n)
-    return tl.where(key < seen, (position + 1 - seen + key) % ring_rows, -1)
+    row = (position + 1 - seen + first) % ring_rows + tl.arange(0, C.n)
+    row = tl.where(row < ring_rows, row, row - ring_rows)
+    return tl.where(first + tl.arange(0, C.n) < seen, row, -1)
 
 
 @triton.jit
@@ -87,13 +89,13 @@ def attention_scores(
 
 
 @triton.jit
-def absorb(top, total, sums, scores, index, rows):
+def absorb(top, total, sums, scores, index, rows, C: tl.constexpr):
     """One step of a running softmax."""
     logits = tl.where(index[None, :] >= 0, tl.load(scores), -float("inf"))
     higher = tl.maximum(top, tl.max(logits, 1))
     shrink, weights = tl.exp(top - higher), tl.exp(logits - higher[:, None])
-    rows = tl.where(index[:, None] >= 0, rows, 0.0)
-    sums = tl.dot(weights.to(tl.float16), rows, sums * shrink[:, None])
+    rows = operand(tl.where(index[:, None] >= 0, rows, 0.0), C)
+    sums = tl.dot(operand(weights.to(tl.float16), C), rows, sums * shrink[:, None])
     return higher, total * shrink + tl.sum(weights, 1), sums
 
 
@@ -115,7 +117,7 @@ def attention_values(
     for first in range(0, seen, C.n):
         index = window_rows(first, position, seen, values_rows, C)
         rows = head_rows(ring, index, key_head, channel, C.values, C)
-        top, total, sums = absorb(top, total, sums, scores + first, index, rows)
+        top, total, sums = absorb(top, total, sums, scores + first, index, rows, C)
     if C.selected.cols:
         selected += row * C.selected.stride
         history, later = cache_at(step, extra, C.extra), scores + C.selected_at
@@ -123,7 +125,7 @@ def attention_values(
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
                 more = head_rows(history, chosen, key_head, channel, C.extra, C)
-                top, total, sums = absorb(top, total, sums, later + first, chosen, more)
+                top, total, sums = absorb(top, total, sums, later + first, chosen, more, C)
     sums /= total[:, None]
     if C.turn_back:
         sums = turn(sums, start, angles + row * C.angles.stride, -1.0, C)

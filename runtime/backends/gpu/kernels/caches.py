@@ -85,7 +85,7 @@ def to_fp4_32(runs):
 
 @triton.jit
 def saturated_half(x):
-    return tl.where(x > 65504.0, 65504.0, tl.where(x < -65504.0, -65504.0, x)).to(tl.float16)
+    return tl.minimum(tl.maximum(x, -65504.0), 65504.0).to(tl.float16)
 
 
 @triton.jit

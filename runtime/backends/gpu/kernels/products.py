@@ -182,6 +182,18 @@ def narrow(halves, scales, x, routes, C: tl.constexpr):
 
 
 @triton.jit
+def operand(tile, C: tl.constexpr):
+    """The float16 tile itself, behind an empty instruction that Triton may not repeat.
+
+    For RDNA it otherwise computes the tile in the matrix unit's layout, where up to eight threads
+    hold each element and each would decode it.
+    """
+    if C.fence:
+        tile = tl.inline_asm_elementwise("", "=v,0", [tile], tl.float16, False, 2)
+    return tile
+
+
+@triton.jit
 def zipped(a, b):
     return tl.reshape(tl.join(a, b), (a.shape[0], a.shape[1], 2 * a.shape[2]))
 
@@ -200,14 +212,25 @@ def widened(codes, scale, low, UP: tl.constexpr, W: tl.constexpr):
 def weight_tile(weight, row, first, books, W: tl.constexpr, C: tl.constexpr):
     """Columns `first ..` of the rows, as float16 `[C.k, C.n]`."""
     if W.parts == 0:
-        return tl.trans(floats(weight, row, first + tl.arange(0, C.k)[None, :], W).to(tl.float16))
+        column = first + tl.arange(0, C.k)[None, :]
+        return tl.trans(operand(floats(weight, row, column, W).to(tl.float16), C))
     else:
         unit = (first // 16 + tl.arange(0, C.k // 16)).to(tl.uint32)[None, :]
         codes, scale, low = decode(weight, row.to(tl.uint32), unit, books, W)
         four = zipped(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
         even = zipped(widened(four, scale, low, 24, W), widened(four, scale, low, 8, W))
         odd = zipped(widened(four, scale, low, 16, W), widened(four, scale, low, 0, W))
-        return tl.trans(tl.reshape(zipped(even, odd), (C.n, C.k)))
+        return tl.trans(operand(tl.reshape(zipped(even, odd), (C.n, C.k)), C))
+
+
+@triton.jit
+def add_product(sums, x, weights, C: tl.constexpr):
+    if C.interpreted:  # numpy's float32 sums would depend on where in the tile a row stands
+        return sums + tl.dot(x.to(tl.float64), weights.to(tl.float64), out_dtype=tl.float64).to(
+            tl.float32
+        )
+    else:
+        return tl.dot(x, weights, sums)
 
 
 @triton.jit
@@ -233,9 +256,9 @@ def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.co
             x = tl.load(halves + column)
         else:
             x = tl.load(halves + column, column < C.weight.cols, 0.0)
-        sums = tl.dot(x, weight_tile(weight, row, start, books, C.weight, C), sums)
+        sums = add_product(sums, x, weight_tile(weight, row, start, books, C.weight, C), C)
         if C.up.cols:
-            ups = tl.dot(x, weight_tile(up, row, start, books, C.up, C), ups)
+            ups = add_product(ups, x, weight_tile(up, row, start, books, C.up, C), C)
     scale = tl.load(scales + source)[:, None]
     sums *= scale
     if C.up.cols:
