@@ -1,6 +1,8 @@
 """Each cpu operation against `reference`, and each vector path against the portable one."""
 
+import ctypes
 import math
+import weakref
 from functools import partial
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 from scene import Scene
 
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends import _kernels, choose_backend, cpu
+from dsv41_stream.runtime.backends import _kernels, base, choose_backend, cpu
 from dsv41_stream.runtime.views import NOTHING, WEIGHT_KINDS, Kind, Space
 
 PATHS = [path for path in cpu.VECTOR_PATHS if _kernels.supports(path)]
@@ -16,6 +18,24 @@ FLOAT_KINDS = (Kind.F32, Kind.F16, Kind.BF16)
 CACHE_KINDS = (Kind.F32, Kind.F16, Kind.Q8_0, Kind.FP8, Kind.FP4_16, Kind.FP4_32)
 SHARP = 2e-6
 each = partial(pytest.mark.parametrize, ids=lambda value: getattr(value, "name", None))
+
+
+@pytest.fixture(autouse=True)
+def buffers_from_malloc(monkeypatch):
+    """AddressSanitizer guards the ends of these, and cannot guard those of a mapping."""
+    libc, mapped = ctypes.CDLL(None), base.allocate
+
+    def allocate(size, huge=True):
+        if size > 1 << 30:
+            return mapped(size)
+        address = ctypes.c_void_p()
+        assert libc.posix_memalign(ctypes.byref(address), 4096, ctypes.c_size_t(size)) == 0
+        memory = (ctypes.c_uint8 * size).from_address(address.value)
+        weakref.finalize(memory, libc.free, address)
+        return np.frombuffer(memory, np.uint8)
+
+    monkeypatch.setattr(base, "allocate", allocate)
+    monkeypatch.setattr(cpu, "allocate", allocate)
 
 
 def on_cpu(path=PATHS[0], threads=3):

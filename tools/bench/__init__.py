@@ -97,13 +97,14 @@ def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> d
 def _describe(report: dict[str, Any]) -> Iterator[str]:
     yield (
         f"{report['backend']} backend, {report['slots']:,} slots. Memory reads "
-        f"{report['memory_bytes_s'] / 1e9:.1f} GB/s, and the disk {report['disk_bytes_s'] / 1e9:.2f} GB/s."
+        f"{report['memory_bytes_s'] / 1e9:.1f} GB/s, and the disk "
+        f"{report['disk_bytes_s'] / 1e9:.2f} GB/s."
     )
     for phase in PHASES:
         own, speed = report[phase], report[f"{phase}_tok_s"]
         yield (
-            f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s, {own['share_of_limit']:.0%} of the "
-            f"{own['limit_tok_s']:,.1f} that the {own['limited_by']} allows"
+            f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s, {own['share_of_limit']:.0%} of "
+            f"the {own['limit_tok_s']:,.1f} that the {own['limited_by']} allows"
         )
         if own["bytes_read_per_token"]:
             yield f"  reads {format_size(round(own['bytes_read_per_token']))} a token from disk"

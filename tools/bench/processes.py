@@ -35,7 +35,7 @@ class Cap:
             self.close()
             raise InputError(
                 "No child cgroup with a memory limit can be made here. Leave out --mem-budget and "
-                "cap the whole benchmark: systemd-run --user --scope -p MemoryMax=SIZE dsv41-stream ..."
+                "cap the whole benchmark: systemd-run --user --scope -p MemoryMax=SIZE ..."
             ) from error
 
     def around(self, command: list[str]) -> list[str]:
