@@ -95,6 +95,15 @@ def test_prompts_that_differ_only_in_their_last_word_are_two_conversations(small
         assert ask(engine, [user("Story 1")]).end.cached_tokens == first.prompt_tokens - 1
 
 
+def test_the_oldest_conversation_makes_room_even_if_it_is_the_best_start(small):
+    rules = system(prose(0, 30))
+    with open_engine(small, contexts=2) as engine:
+        ask(engine, [rules, user("Oldest")])
+        recent = ask(engine, [user(prose(1, 30))]).end
+        assert ask(engine, [rules, user("New")]).end.cached_tokens > 30
+        assert ask(engine, [user(prose(1, 30))]).end.cached_tokens == recent.prompt_tokens - 1
+
+
 def test_the_host_gets_idle_contexts_and_a_clear_error_past_them(small):
     with open_engine(small, contexts=2) as engine:
         for seed in range(2):

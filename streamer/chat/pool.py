@@ -148,10 +148,14 @@ class Pool:
             return (best[0], source) if self._source else (0, None)
 
     def _branch(self, source: _Entry, prompt: Prompt) -> Context:
-        """The source itself for its own next turn. Others get a copy, while there is room."""
+        """The source itself for its own next turn, or if it is the next to go. Else a copy."""
         if not _continues(source, prompt):
+            with self._changed:
+                full = len(self._entries) >= self._engine.plan.contexts
+                next_to_go = full and self._idle()[:1] == [source]
             try:
-                return self._open(source.context.fork)
+                if not next_to_go:
+                    return self._open(source.context.fork)
             except _NoRoom:
                 if source.thread is not None:
                     raise

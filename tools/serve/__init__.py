@@ -21,6 +21,7 @@ _LIMITS = {"port": (0, 65535), "queue": (0, 1024), "keep_alive": (0.01, 3600), "
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser)
+    parser.set_defaults(serving=True)  # the plan then has room for requests
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
