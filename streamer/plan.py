@@ -28,6 +28,7 @@ REQUEST, DEFAULT = "requested budget", "default budget"
 LARGEST_WAVE, SMALLEST_WAVE = 4096, 32
 INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
 TELEMETRY_BYTES = 4 * MIB
+REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN = 48 * MIB, 384  # the worst bodies that `serve` accepts
 BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
 BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
 PAGE_TABLE_RATIO = 512  # Linux keeps 8 bytes for every 4 KiB, under huge pages too
@@ -96,6 +97,8 @@ class _Planner:
     def parts(self, length: int, contexts: int, wave: int) -> Counter[str]:
         parts = _fixed_parts(self.model.network(self.sizes(length, wave)), contexts, self.offer)
         parts["process"] += TELEMETRY_BYTES if self.options.telemetry else 0
+        if self.options.serving:
+            parts["requests"] = max(REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN * length)
         return parts
 
     def sizes(self, length: int, wave: int) -> Sizes:

@@ -265,7 +265,7 @@ def test_many_threads_share_a_small_cache_on_a_flaky_disk(tmp_path, io, monkeypa
     files = ExpertFiles([tensors[i : i + 3] for i in range(0, len(tensors), 3)], per_layer, 4)
     layout = SlotLayout.of([files.slot_bytes(layer) for layer in range(layers)], per_layer, 4, 7)
     memory, table = allocate(layout.bytes), np.zeros((layout.slots, 3), np.int64)
-    policy = Lru(files.count, 4)
+    policy = Lru(files.count, per_layer)
     cache = SlotCache(
         layout, per_layer, policy, SlotArena(files, layout, memory, table, reader).fill
     )

@@ -4,6 +4,7 @@ import fcntl
 import os
 from pathlib import Path
 
+from dsv41_stream.expert_store.atomic import settle
 from dsv41_stream.expert_store.errors import StreamError
 from dsv41_stream.expert_store.folders import cache_folder
 
@@ -72,4 +73,6 @@ def download(then: str = "") -> Path:
             f"The demo model could not be downloaded: {cause}. Check the network and the free "
             "disk space and retry, or name a GGUF file."
         ) from error
+    with open(paths[-1], "rb") as weights:
+        settle(weights)
     return Path(paths[0]).parent

@@ -43,7 +43,7 @@ def real_vocabulary(path: Path) -> Vocabulary:
         merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is not a BPE tokenizer. Give a tokenizer.json.") from error
-    tokens: list[str] = [tokenizer.id_to_token(i) for i in range(tokenizer.get_vocab_size())]
+    tokens = [tokenizer.id_to_token(i) or "" for i in range(tokenizer.get_vocab_size())]
     special = {entry["id"] for entry in spec["added_tokens"] if entry["special"]}
     fold = normalizers.Sequence(
         [normalizers.NFKC(), normalizers.NFD(), normalizers.StripAccents(), normalizers.Lowercase()]

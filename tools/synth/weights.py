@@ -43,7 +43,8 @@ def _random_blocks(t: Tensor, rng: np.random.PCG64, count: int) -> NDArray[Any]:
     """Random codes under block scales that give the weights about `t.std` and a zero mean."""
     if t.type in ("F32", "F16"):
         unit = (_bytes(rng, count, 2).view("<i2") + 0.5) / 32768
-        return (t.mean + unit * (t.std * math.sqrt(3))).astype("<f4" if t.type == "F32" else "<f2")
+        values = t.mean + unit * (t.std * math.sqrt(3))
+        return np.asarray(values, "<f4" if t.type == "F32" else "<f2")
     blocks = _bytes(rng, count, block_of(t.type)[1])
     jitter = _bytes(rng, count, 1).astype(np.float64)
     if t.type == "Q8_0":
