@@ -106,9 +106,9 @@ class Driver:
     def _run_wave(self, step: Step, start: int, wave: Wave) -> None:
         step.poll()
         self.backend.bind(step.state, start)
-        step.rows = [
-            self._fetch_rows(step, table, start, wave) for table in range(len(self._model.engrams))
-        ]
+        step.rows.clear()  # first: the plan has room for one wave's
+        for table in range(len(self._model.engrams)):
+            step.rows.append(self._fetch_rows(step, table, start, wave))
         self._write_inputs(step, start, wave.size)
         stages: Iterable[Stage]
         if step.record.phase != "decode":
