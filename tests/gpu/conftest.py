@@ -18,6 +18,34 @@ elif not ON_GPU:
         importlib.import_module("dsv41_stream.runtime.backends.gpu.backend")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """It patches all of `triton.language` again at every call of a helper, which is most of its
+    time. Once for each module and launch is enough."""
+    from triton.runtime import interpreter
+
+    call, launch, patched = (
+        interpreter.InterpretedFunction.__call__,
+        interpreter.InterpretedFunction.run,
+        set(),
+    )
+
+    def call_patched(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_patched)
+        patch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def interpreter_without_a_gpu(monkeypatch):
     if not ON_GPU:

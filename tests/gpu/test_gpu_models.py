@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from narrow_granite import write_narrow_granite
+from test_drafts import block_after
 
 from dsv41_stream import Engine
 from dsv41_stream.runtime.driver import Driver
+from dsv41_stream.tools.synth import write_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("remembered_check")]
 TOKENS = np.random.default_rng(0).integers(3, 500, 40).tolist()
@@ -104,3 +106,17 @@ def test_contexts_share_programs_but_not_state(narrow_granite, tmp_path):
         assert text(other) != want
         loaded.load(tmp_path / "saved")
         assert text(fork) == text(loaded) == want
+        first.rewind(3)
+        assert text(first) == want
+
+
+def test_a_draft_block(small, tmp_path):
+    draft, logits = write_model(tmp_path / "draft.gguf", "small", draft=True), {}
+    for backend in ("triton", "reference"):
+        with Engine.open(
+            small, draft=draft, kv="f32", backend=backend, context_length=64
+        ) as engine:
+            context = engine.context()
+            context.feed(TOKENS[:3])
+            logits[backend] = block_after(engine, context, 7).logits
+    assert np.median(errors(logits["triton"], logits["reference"])) <= MEDIAN["f32"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ from .arguments import Binder, Reserved, codebooks
 from .device import Buffer, Device
 from .launch import Launch
 from .lowering import lower
-from .transfers import OVERREAD, Ring, Slots, Staging
+from .transfers import OVERREAD, PROBE_BYTES, Ring, Slots, Staging
 
 
 class Replayed:
@@ -153,6 +154,10 @@ class TritonBackend(Backend):
         shape = view.rows, row_bytes(view.kind, view.cols)
         for address, piece in self._pieces(view, np.broadcast_to(rows.view(np.uint8), shape)):
             self._ring.write(address, piece)
+
+    def read_speed(self) -> float | None:
+        speed = self.device.read_speed(self._dense.address, min(self._dense.size, PROBE_BYTES))
+        return speed if math.isfinite(speed) else None
 
     def finish(self) -> None:
         self._ring.wait()

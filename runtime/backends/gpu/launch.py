@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from .kernels.probe import read_words
-from .targets import Target
+from .targets import Asm, Target
 
 
 class Shape(NamedTuple):
@@ -104,7 +104,7 @@ def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> 
     """Triton keys its cache by this object's text, which lists every field."""
     return SimpleNamespace(
         **{
-            name: wrap(_namespace(v._asdict().items(), wrap) if isinstance(v, tuple) else v)
+            name: wrap(_namespace(v._asdict().items(), wrap) if isinstance(v, Shape | Asm) else v)
             for name, v in items
         }
     )

@@ -101,7 +101,8 @@ class Slots:
         self.alignment = math.gcd(16, *(math.gcd(part.offset, part.size) for part in parts))
         size = spaces.slots.bytes + OVERREAD
         shared = _shared_arena(device, size, dense) if device.shares_memory else None
-        self.host, self.buffer = shared or (None, device.allocate(size))
+        self.host = shared[0] if shared else None
+        self.buffer = shared[1] if shared else device.allocate(size)
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Future[None]]:
         reads, at, ready = [], self._starts[slot], self.in_use.get(slot)

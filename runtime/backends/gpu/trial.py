@@ -38,7 +38,7 @@ def _sane_blocks(kind: Kind) -> Bytes:
     blocks = rng.integers(0, 256, (8192, BLOCKS[kind][1]), np.uint8)
     with np.errstate(all="ignore"):
         tops = np.abs(gguf.dequantize(blocks, type_)).max(1)
-        return blocks[(tops > 0.05) & (tops < 0.5)]
+        return blocks.compress((tops > 0.05) & (tops < 0.5), axis=0)
 
 
 class Trial:
@@ -99,7 +99,7 @@ class Trial:
             stack.callback(backend.close)
             stack.callback(reader.close)
             backend.bind(backend.new_state(), self.position)
-            yield backend, SlotCache(slots, EXPERTS, Lru(EXPERTS, SLOTS), backend.fill)
+            yield backend, SlotCache(slots, EXPERTS, Lru(EXPERTS, EXPERTS), backend.fill)
 
     def run(self, open_backend: Open, times: int = 1) -> dict[Space, Bytes]:
         """The bytes of each space afterwards. A second run of a decoding program is a replay."""

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Attention and index scores, straight from the packed cache.
 
 Attention is two kernels with the scores between them: the first spreads over keys and the second

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """One decoder for each weight type, straight from GGUF blocks.
 
 A decoder gives part `p` of the block at `b`: 16 weights, as four words of signed bytes with a

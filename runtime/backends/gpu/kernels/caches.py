@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """The cache formats, rope, and the operations that write cache rows.
 
 `step` holds the bound context's address and its position, so one graph serves every context and

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Matrix products: integer dot products for decoding, float16 matrix units for prompts.
 
 `offsets` holds the arena offsets of gate, up and down: of each expert when decoding (-1 skips
@@ -203,9 +203,9 @@ def widened(codes, scale, low, UP: tl.constexpr, W: tl.constexpr):
     """One byte of every word, as a weight."""
     byte = ((codes << UP).to(tl.int32) >> 24).to(tl.float32)
     if W.has_low:
-        return tl.fma(byte, scale[:, :, None], low[:, :, None]).to(tl.float16)
+        return tl.fma(byte, scale[:, :, None], low[:, :, None])
     else:
-        return (byte * scale[:, :, None]).to(tl.float16)
+        return byte * scale[:, :, None]
 
 
 @triton.jit
@@ -220,7 +220,8 @@ def weight_tile(weight, row, first, books, W: tl.constexpr, C: tl.constexpr):
         four = zipped(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
         even = zipped(widened(four, scale, low, 24, W), widened(four, scale, low, 8, W))
         odd = zipped(widened(four, scale, low, 16, W), widened(four, scale, low, 0, W))
-        return tl.trans(operand(tl.reshape(zipped(even, odd), (C.n, C.k)), C))
+        # Narrowed last: Triton 3.6 fails on a reshape that feeds Hopper's matrix unit directly.
+        return tl.trans(operand(tl.reshape(zipped(even, odd), (C.n, C.k)).to(tl.float16), C))
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs, allow-untyped-decorators, allow-untyped-calls
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Norms, hyper-connections and the Engram gate: everything that touches the residual streams.
 
 A barrier comes before each store in place, where a thread may write what another has read.
