@@ -13,7 +13,7 @@ from dsv41_stream.runtime.network import Model
 
 from . import host
 from .options import UNLIMITED, Options
-from .plan import MIB, Plan, make_plan
+from .plan import MIB, PAGE_TABLE_RATIO, Plan, make_plan
 
 
 def header(model: Model, options: Options, offer: Offer, plan: Plan) -> dict[str, Any]:
@@ -34,11 +34,12 @@ def header(model: Model, options: Options, offer: Offer, plan: Plan) -> dict[str
         "threads": options.thread_count,
         "io": options.io,
         "budgets": _budget_steps(model, options, offer),
+        "page_table_ratio": PAGE_TABLE_RATIO,
     }
 
 
 def _budget_steps(model: Model, options: Options, offer: Offer) -> list[tuple[int, int]]:
-    """From each budget on, the bytes that are not slots: a plan widens its contexts in steps."""
+    """From each budget on, the bytes beside slots and page tables. Contexts widen in steps."""
     model = copy.copy(model)
     model.network = functools.cache(model.network)  # type: ignore[method-assign]
     machine, offer = host.of_size(UNLIMITED), offer._replace(device_bytes=None)
@@ -65,4 +66,6 @@ def _budget_steps(model: Model, options: Options, offer: Offer) -> list[tuple[in
     while enough < 1 << 30 and not ((top := plan_at(enough)) and top.slots == model.experts.count):
         enough *= 2
     plans = [plan for plan in map(plan_at, changes(1, enough)) if plan]
-    return [(plan.budget_bytes, plan.total_bytes - plan.parts["slots"]) for plan in plans]
+    return [
+        (p.budget_bytes, p.total_bytes - p.parts["slots"] - p.parts["page tables"]) for p in plans
+    ]

@@ -65,6 +65,7 @@ class Recording:
         self.expert_bytes = [_whole(size, 1) for size in model["expert_bytes"]]
         self.slot_bytes = [_whole(size, 1) for size in model["slot_bytes"]]
         self.budgets = [(_whole(low, 1), _whole(other)) for low, other in header["budgets"]]
+        self.page_table_ratio = _whole(header["page_table_ratio"], 1)
         keys = ("class_of_layer", "sizes", "counts")
         self.layout = SlotLayout(*(tuple(map(_whole, plan["layout"][key])) for key in keys))
         self.width = max(self.per_layer)

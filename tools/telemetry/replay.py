@@ -111,7 +111,8 @@ def layout_within(recording: Recording, budget: int) -> SlotLayout:
             f"A budget of {format_size(budget)} is too small for {r.name}. The least that would "
             f"do is {format_size(least)}: --mem-budget {least >> 20}M"
         )
-    return SlotLayout.within(r.slot_bytes, r.per_layer, r.per_token, budget - others[-1])
+    room = budget * r.page_table_ratio // (r.page_table_ratio + 1) - others[-1]
+    return SlotLayout.within(r.slot_bytes, r.per_layer, r.per_token, room)
 
 
 def budget_for(recording: Recording, layout: SlotLayout) -> int:
@@ -122,7 +123,8 @@ def budget_for(recording: Recording, layout: SlotLayout) -> int:
         return r.budget
     ends = [low for low, _ in r.budgets[1:]]
     for (low, other), end in itertools.zip_longest(r.budgets, ends):
-        budget = max(low, other + layout.bytes)
+        mapped = other + layout.bytes
+        budget = max(low, mapped - (-mapped // r.page_table_ratio))
         if end is None or budget < end:
             break
     return budget

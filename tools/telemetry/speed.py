@@ -58,13 +58,17 @@ def fit(recording: Recording) -> Prices | None:
         return float(seconds - stall * tally.decode_stalls - miss / unit * tally.decode_bytes)
 
     if miss <= 0 or stall + miss <= 0 or base() <= r.decode["compute_seconds"] / 10:
-        (stall, miss), fitted = guess.tolist(), False  # noise has drowned the misses
-    route = max(base(), seconds / 100) / routes
+        stall, miss, fitted = 0.0, _waited(r) * unit, False  # noise has drowned the misses
+    route = max(base(), 1e-9) / routes
     return Prices(route, stall, miss / unit, r.decode["tokens"] / routes, fitted)
 
 
 def _first_guess(r: Recording) -> float:
     """Seconds for a byte: by the waits of decoding, or else by the loads at the start."""
     if r.tally.decode_stalls >= FITTED_VISITS or not r.transfers["bytes_read"]:
-        return r.decode["expert_wait_seconds"] / max(r.tally.decode_bytes, 1)
+        return _waited(r)
     return r.transfers["seconds"] / r.transfers["bytes_read"]
+
+
+def _waited(r: Recording) -> float:
+    return r.decode["expert_wait_seconds"] / max(r.tally.decode_bytes, 1)

@@ -1,0 +1,201 @@
+"""What a run records, and that recording never costs it its answer."""
+
+import gc
+import os
+import re
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
+
+from dsv41_stream import Engine, InputError
+from dsv41_stream.expert_store.telemetry import Recorder, Stats, StepRecord
+from dsv41_stream.tools import metrics
+
+each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
+
+
+@pytest.fixture(scope="module")
+def answer(small):
+    with Engine.open(small, **OPTIONS) as engine:
+        return converse(engine)
+
+
+def test_the_routes_are_those_of_the_reference_outputs(small, tmp_path):
+    golden, path = np.load(SAMPLES / "small.npz"), tmp_path / "run.jsonl"
+    options = {"backend": "reference", "kv": "f32", "cache_slots": 30, "wave": 40}
+    with Engine.open(small, context_length=64, telemetry=path, **options) as engine:
+        engine.context().feed(golden["tokens"][0], all_logits=True)
+    routes = np.full_like(golden["routes"], -1)
+    for route in records(path, "route"):
+        routes[route["layer"], route["position"]] = route["experts"]
+    np.testing.assert_array_equal(routes, golden["routes"])
+
+
+@each_name
+def test_the_file_the_callback_and_the_counters_agree(small, answer, tmp_path, name):
+    path, seen = tmp_path / name, []
+    with Engine.open(small, cache_slots=20, telemetry=path, on_record=seen.append, **OPTIONS) as e:
+        assert converse(e) == answer
+    stats, routes, steps = e.stats(), records(path, "route"), records(path, "step")
+    assert records(path) == seen and e.telemetry_error is None
+    assert (seen[0]["type"], seen[0]["version"], seen[0]["plan"]["slots"]) == ("header", 1, 20)
+    misses = sum(len(route["missed"]) for route in routes)
+    assert counted(e) == (sum(len(route["experts"]) for route in routes) - misses, misses)
+    assert all(set(route["missed"]) <= set(route["experts"]) for route in routes)
+    assert {route["context"] for route in routes} == {0, 1}
+    decoded = [route for route in routes if route["phase"] == "decode"]
+    assert stats.decode_expert_misses == sum(len(route["missed"]) for route in decoded)
+    assert stats.evictions == sum(step["evictions"] for step in steps) == misses - 20
+    assert stats.bytes_read == sum(record.get("bytes_read", 0) for record in seen)
+    for step in steps:
+        parts = step["compute_seconds"] + step["expert_wait_seconds"] + step["row_wait_seconds"]
+        assert parts == pytest.approx(step["seconds"], abs=1e-5)
+
+
+def test_a_recording_holds_no_text_token_or_path(narrow_granite, tmp_path):
+    path = tmp_path / "run.jsonl"
+    with Engine.open(narrow_granite, telemetry=path, **OPTIONS) as engine:
+        engine.context().feed(engine.encode("a secret"))
+    assert "secret" not in path.read_text() and str(narrow_granite.parent) not in path.read_text()
+    lists = {key for r in records(path)[2:] for key, value in r.items() if isinstance(value, list)}
+    assert lists == {"experts", "missed"}
+
+
+def long_prompt(recorder, waves):
+    chosen = np.tile(np.arange(6, dtype=np.int32), (4096, 1))
+    step = StepRecord(0, "prefill", 0, waves * len(chosen), committed=True, bytes_read=7)
+    for wave in range(waves):
+        recorder.route(step, wave * len(chosen), 0, chosen, chosen[0].tolist())
+    recorder.step(step)
+
+
+@each_name
+def test_pandas_and_duckdb_read_it_as_it_is(small, tmp_path, name):
+    import duckdb
+    import pandas
+
+    path = tmp_path / name
+    with Engine.open(small, cache_slots=20, telemetry=path, **OPTIONS) as engine:
+        long_prompt(engine._core.recorder, 6)  # more lines than DuckDB samples
+        converse(engine)
+    frame, misses = pandas.read_json(path, lines=True), engine.stats().expert_misses
+    assert frame[frame.type == "route"].missed.map(len).sum() == misses
+    query = f"select count(*), sum(len(missed)), sum(evictions) from '{path}'"
+    assert duckdb.sql(query).fetchall() == [(len(frame), misses, engine.stats().evictions)]
+
+
+def test_a_long_prompt_grows_neither_memory_nor_page_cache(tmp_path, monkeypatch):
+    path, dropped_at, advise = tmp_path / "run.jsonl", [0], os.posix_fadvise
+
+    def watch(fd, *rest):
+        dropped_at.append(os.fstat(fd).st_size)
+        advise(fd, *rest)
+
+    monkeypatch.setattr(os, "posix_fadvise", watch)
+    recorder = Recorder(path)
+    tracemalloc.start()
+    long_prompt(recorder, 7)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    recorder.close()
+    assert dropped_at[-1] == path.stat().st_size > 3 << 20
+    assert max(peak, *np.diff(dropped_at)) < 2 << 20
+
+
+@each_name
+def test_a_killed_run_leaves_a_readable_file(small, tmp_path, name):
+    script = (
+        "import sys, time; from dsv41_stream import Engine\n"
+        f"engine = Engine.open(sys.argv[1], cache_slots=20, telemetry=sys.argv[2], **{OPTIONS})\n"
+        "context = engine.context(); context.feed(range(20))\n"
+        "list(context.generate(max_tokens=9, ignore_eos=True))\n"
+        "print(engine.stats().expert_hits, engine.stats().expert_misses, flush=True)\n"
+        "time.sleep(60)"
+    )
+    path, command = tmp_path / name, [sys.executable, "-c", script, small]
+    with subprocess.Popen([*command, path], stdout=subprocess.PIPE) as process:
+        counts, deadline = tuple(map(int, process.stdout.readline().split())), time.time() + 20
+        while replayed(path) != counts and time.time() < deadline:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGKILL)
+    assert replayed(path) == counts
+    assert records(path)[-1]["type"] == "step"
+
+
+@each_name
+def test_a_full_disk_stops_the_recording_and_not_the_answer(small, answer, tmp_path, name):
+    path, limits = tmp_path / name, resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with Engine.open(small, telemetry=path, **OPTIONS) as engine:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 900, limits[1]))
+            assert converse(engine) == answer
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert f"{path} stopped early" in engine.telemetry_error
+    assert records(path)[0]["type"] == "header"  # and every line is whole
+
+
+def test_the_command_says_that_the_disk_was_full(narrow_granite, cli):
+    done = cli("run", narrow_granite, "-p", "hi", "-n", 2, "--telemetry", "/dev/full")
+    assert done.returncode == 0
+    assert "No space left" in done.stderr
+
+
+def test_a_failing_callback_is_dropped(small, answer):
+    def fail_at_a_step(record):
+        calls.append(record["type"])
+        if record["type"] == "step":
+            raise KeyError("oops")
+
+    calls = []
+    with Engine.open(small, on_record=fail_at_a_step, **OPTIONS) as engine:
+        assert converse(engine) == answer
+    assert calls.count("step") == 1 and "oops" in engine.telemetry_error
+
+
+@each_name
+def test_only_an_earlier_recording_is_replaced(small, tmp_path, name):
+    path, notes = tmp_path / name, tmp_path / "notes.txt"
+    notes.write_text("mine")
+    with Engine.open(small, telemetry=path, **OPTIONS) as engine:
+        converse(engine)
+        for target in (path, notes, tmp_path, tmp_path / "absent" / name):
+            with pytest.raises(InputError, match=re.escape(str(target))):
+                Engine.open(small, telemetry=target, **OPTIONS)
+    assert notes.read_text() == "mine" and replayed(path) == counted(engine)
+    Engine.open(small, telemetry=path, **OPTIONS).close()
+    assert records(path, "route") == []
+
+
+def test_an_engine_that_is_dropped_ends_its_recording(small, tmp_path):
+    engine = Engine.open(small, telemetry=tmp_path / "run.jsonl", **OPTIONS)
+    converse(engine)
+    counts = counted(engine)
+    del engine
+    gc.collect()
+    assert "dsv41-record" not in [thread.name for thread in threading.enumerate()]
+    assert replayed(tmp_path / "run.jsonl") == counts
+
+
+def test_metrics_give_every_counter(small):
+    with Engine.open(small, cache_slots=20, **OPTIONS) as engine:
+        context = engine.context()
+        context.feed(tokens(20))
+        generate(context, 4)
+        body, kind = metrics.render(engine)
+    families = text_string_to_metric_families(body.decode())
+    found = {s.name: s.value for family in families for s in family.samples if not s.labels}
+    assert kind.startswith("text/plain") and found["dsv41_cache_slots"] == 20
+    for field in fields(Stats):
+        name = field.name.replace("bytes_read", "read_bytes")
+        assert found[f"dsv41_{name}_total"] == getattr(engine.stats(), field.name)

@@ -1,0 +1,188 @@
+"""`dsv41-stream telemetry`, on the stored sample and on made-up runs whose truth is known."""
+
+import csv
+import functools
+import itertools
+import json
+import random
+import re
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from recordings import SAMPLES, records
+
+from dsv41_stream.tools.cli import main
+
+SAMPLE = SAMPLES / "telemetry-v1.jsonl.zst"
+EXPERT_BYTES = 1_000_000
+VALUES = 0, 1, -1, 99, 0.5, float("inf"), None, [], "x", True, 10**12, 10**400
+TYPES = "header", "hint", "load", "route", "step", "abort", "transfer"
+
+
+@pytest.fixture
+def verb(capsys):
+    def run(*args, code=0):
+        assert main(["telemetry", *map(str, args)]) == code
+        out, err = capsys.readouterr()
+        return err if code else json.loads(out) if "--json" in args else out
+
+    return run
+
+
+def write(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def made_up(path, visits, per_token, slots, seconds=lambda layer, misses: 0.001):
+    """A run of `lru` over `visits`, a list of (layer, experts), with the sample's four layers."""
+    header, step = records(SAMPLE)[0], records(SAMPLE, "step")[-1]
+    header["model"] |= {"experts_per_token": per_token, "expert_bytes": [EXPERT_BYTES] * 4}
+    header["plan"]["layout"]["counts"], header["policy"] = [slots], "lru"
+    lines, held = [header], []
+    for layer, experts in visits:
+        missed = [expert for expert in experts if (layer, expert) not in held]
+        wanted = [(layer, expert) for expert in experts]
+        held = ([pair for pair in held if pair not in wanted] + wanted)[-slots:]
+        route = {"type": "route", "phase": "decode", "layer": layer, "batch": 1}
+        took = seconds(layer, len(missed))
+        lines.append(route | {"experts": experts, "missed": missed, "seconds": took})
+    total = sum(line["seconds"] for line in lines[1:])
+    times = {"seconds": total, "compute_seconds": total / 2, "expert_wait_seconds": total / 2}
+    return write(path, [*lines, step | times | {"tokens": len(visits) // 4}])
+
+
+def test_a_run_and_its_replay_agree_from_the_command_line(narrow_granite, cli, tmp_path):
+    path = tmp_path / "run.jsonl.zst"
+    flags = "-p", "hello there", "-n", 12, "--ignore-eos", "--cache-slots", 9, "--telemetry", path
+    run = json.loads(cli("run", narrow_granite, *flags, "--json").stdout)
+    replay = json.loads(cli("telemetry", path, "--json").stdout)
+    for key in ("expert_hits", "expert_misses"):
+        assert replay[key] == replay["recorded"][key] == run[key] > 0
+    assert replay["decode_tok_s"] == pytest.approx(run["decode_tok_s"], rel=0.01)
+
+
+def test_the_sample_of_version_1_replays_as_it_ran(verb):
+    routes, found = records(SAMPLE, "route"), verb(SAMPLE, "--json")
+    misses = sum(len(route["missed"]) for route in routes)
+    assert (found["expert_hits"], found["expert_misses"]) == (6 * len(routes) - misses, misses)
+    assert re.search(rf"recorded +lru .* {misses:,} ", verb(SAMPLE))
+    assert verb(SAMPLE, "--json", "--mem-budget", "8 gb")["slots"] == 96
+    assert verb(SAMPLE, "--json", "--cache-slots", "1K", "--policy", "Belady")["slots"] == 96
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_belady_misses_as_few_as_any_choice_of_victims(verb, tmp_path, seed):
+    rng = random.Random(seed)
+    visits = [(n % 2, sorted(rng.sample(range(4), 2))) for n in range(24)]
+
+    @functools.cache
+    def fewest(n, held):
+        if n == len(visits):
+            return 0
+        wanted = frozenset((visits[n][0], expert) for expert in visits[n][1])
+        others = itertools.combinations(held - wanted, min(len(held - wanted), 3))
+        return len(wanted - held) + min(fewest(n + 1, wanted.union(kept)) for kept in others)
+
+    found = verb(made_up(tmp_path / "run", visits, 2, 5), "--policy", "belady", "--json")
+    assert found["expert_misses"] == fewest(0, frozenset())
+
+
+@pytest.mark.parametrize("stall", [-0.0006, 0.0005])
+def test_speed_is_predicted_through_overlap_and_noise(verb, tmp_path, stall):
+    rng = random.Random(0)
+    visits = [(n % 4, sorted(rng.sample(range(9 + 2 * (n % 4)), 4))) for n in range(1600)]
+
+    def seconds(layer, misses):  # the layers that miss most also compute longest
+        return (0.0005 * (1 + layer) + stall * (misses > 0) + 0.001 * misses) * rng.uniform(
+            0.7, 1.3
+        )
+
+    path = made_up(tmp_path / "run", visits, 4, 32, seconds)
+    for slots in (8, 22, 42, 64):
+        real = verb(made_up(tmp_path / "other", visits, 4, slots, seconds), "--json")["recorded"]
+        guess = verb(path, "--cache-slots", slots, "--json")
+        assert guess["decode_tok_s"] == pytest.approx(real["decode_tok_s"], rel=0.05)
+    slower = made_up(tmp_path / "other", visits, 4, 32, lambda n, m: seconds(n, m) + 0.001 * m)
+    guess = verb(path, "--read-speed", f"{500 * EXPERT_BYTES}B/s", "--json")
+    assert guess["decode_tok_s"] == pytest.approx(verb(slower, "--json")["decode_tok_s"], rel=0.05)
+
+
+def test_the_csv_counts_every_expert(verb):
+    rows = list(csv.DictReader(verb(SAMPLE, "--csv", "-").splitlines()))
+    assert len(rows) == 96
+    for row in rows:
+        routes = [r for r in records(SAMPLE, "route") if r["layer"] == int(row["layer"])]
+        assert int(row["uses"]) == sum(int(row["expert"]) in r["experts"] for r in routes)
+        assert int(row["misses"]) == sum(int(row["expert"]) in r["missed"] for r in routes)
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.links = [], []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append(tag)
+        self.links += [value for name, value in attrs if name in ("src", "href")]
+
+
+def test_the_page_is_self_contained_and_a_name_stays_text(verb, tmp_path):
+    header, *rest = records(SAMPLE)
+    header["model"]["name"] = "<blink>é</blink>.gguf"
+    verb(write(tmp_path / "run.jsonl", [header, *rest]), "--html")
+    page = Page((tmp_path / "run.html").read_text("utf-8"))
+    assert page.links == ["data:,"] and not {"blink", "script"} & set(page.tags)
+    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3, 6)
+    decoded = [route for route in rest if route.get("phase") == "decode" and "layer" in route]
+    assert page.tags.count("rect") == len({(r["layer"], e) for r in decoded for e in r["experts"]})
+
+
+def test_a_file_cut_anywhere_gives_what_it_holds(verb, tmp_path):
+    plain = write(tmp_path / "run.jsonl", records(SAMPLE)).read_bytes()
+    for whole in (plain, SAMPLE.read_bytes()):
+        for size in range(len(whole) // 3, len(whole), len(whole) // 12):
+            (tmp_path / "cut").write_bytes(whole[:size])
+            found = verb(tmp_path / "cut", "--json")
+            assert found["expert_misses"] == found["recorded"]["expert_misses"]
+    (tmp_path / "cut").write_bytes(plain[: plain.index(b"\n") + 9])
+    assert "holds no step" in verb(tmp_path / "cut", "--html", "-")
+
+
+def test_a_file_saved_on_windows_is_read(verb, tmp_path):
+    path = write(tmp_path / "run.jsonl", records(SAMPLE))
+    path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n")
+    assert verb(path, "--json") == verb(SAMPLE, "--json")
+
+
+def test_bad_requests_name_their_remedy(verb, tmp_path):
+    copy, newer = shutil.copy(SAMPLE, tmp_path), records(SAMPLE)[0] | {"version": 2}
+    for args, remedy in [
+        ([tmp_path / "absent"], "Check the path"),
+        ([write(tmp_path / "empty", [])], "is empty"),
+        ([SAMPLES / "small.npz"], "not a recording"),
+        ([write(tmp_path / "newer", [newer])], "Upgrade"),
+        ([copy, "--cache-slots", 5], "at least that many"),
+        ([copy, "--mem-budget", "1M"], "The least that would do"),
+        ([copy, "--html", copy], "the recording itself"),
+        ([copy, "--csv", "-", "--json"], "a file of its own"),
+        ([copy, "--csv", tmp_path / "absent" / "x.csv"], "folder that exists"),
+    ]:
+        assert remedy in verb(*args, code=2)
+
+
+@pytest.mark.parametrize("rounds", [120, pytest.param(3000, marks=pytest.mark.slow)])
+def test_damage_is_refused_or_harmless(tmp_path, capsys, rounds):
+    rng, path, codes = random.Random(rounds), tmp_path / "run.jsonl", set()
+    lines = [json.dumps(record) for record in records(SAMPLE)]
+    kinds = [[n for n, line in enumerate(lines) if f'"{kind}"' in line] for kind in TYPES]
+    for _ in range(rounds):
+        n = rng.choice(rng.choice(kinds))
+        old = rng.choice(list(re.finditer(r'[\d.]+|"\w+"|\[[^\[\]]*\]', lines[n])))
+        new = json.dumps(rng.choice(VALUES))
+        changed = lines[n][: old.start()] + new + lines[n][old.end() :]
+        path.write_text("\n".join([*lines[:n], changed, *lines[n + 1 :], ""]))
+        codes.add(main(["telemetry", str(path), "--json"]))
+    assert codes == {0, 2}
