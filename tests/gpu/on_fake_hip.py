@@ -36,6 +36,7 @@ def fail(name):
 def found(monkeypatch):
     gpu = SimpleNamespace(name="Radeon", gcnArchName="gfx1151:xnack-", is_integrated=1)
     monkeypatch.setattr(offer, "DEVICE_NODES", (os.devnull,))
+    monkeypatch.setattr(offer, "_torch_is_for_cpus", lambda: False)
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

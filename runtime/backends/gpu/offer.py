@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import importlib.util
 import os
 from collections.abc import Callable
@@ -54,6 +55,10 @@ def require_triton() -> None:
             raise InputError(f"The triton backend needs {package}. {_INSTALL}")
 
 
+def _torch_is_for_cpus() -> bool:
+    return any(d.version.endswith("+cpu") for d in importlib.metadata.distributions(name="torch"))
+
+
 def find() -> Found:
     """The device, with its shipped tiles. Raises InputError where there is none to use."""
     if not interpreting() and not has_device_node():
@@ -62,6 +67,8 @@ def find() -> Found:
             "Load the GPU's driver or pass the device into the container, or use the cpu backend."
         )
     require_triton()
+    if not interpreting() and _torch_is_for_cpus():  # no need to pay for its import
+        raise InputError(f"This torch is a CPU build, which sees no GPU. {_INSTALL}")
     try:
         return _find_interpreter() if interpreting() else _find_gpu()
     except (ImportError, OSError, RuntimeError) as error:
@@ -108,7 +115,7 @@ def offer(required: bool) -> Offer | None:
         return None
     try:
         found = find()
-    except InputError as error:
+    except StreamError as error:
         if required:
             raise
         raise Unusable(str(error)) from error

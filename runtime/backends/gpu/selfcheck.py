@@ -61,7 +61,7 @@ def first_failure(found: Found) -> str | None:
     for name, case in CASES.items():
         try:
             fault = case().mismatch(found.backend, times=2)
-        except StreamError as error:
+        except (StreamError, OSError) as error:
             fault = str(error)
         if fault:
             return f"the kernel `{name}` failed its check: {fault.rstrip('.')}"

@@ -25,6 +25,7 @@ from .transfers import RING_BYTES, Ring
 POOL_BYTES = 1 << 30  # weights rotate through it, so that no cache holds them
 REPEATS = 16
 POSITION = 8000
+ROUTES = 256  # about what one lease of a long prompt has
 CHOICES = {
     "gemv_lanes": (32, 64, 128, 256),
     "gemv_depth": (2, 4, 8),
@@ -53,7 +54,7 @@ class Workload(NamedTuple):
     def launches(self, b: Binder) -> Iterator[Launch]:
         for stretch, decoding in self.stretches:
             if isinstance(op := stretch[0], RoutedFfn) and not decoding:
-                yield from products.ffn_batch(b, op, 4 * b.tiles.routed_m)
+                yield from products.ffn_batch(b, op, ROUTES)
             else:
                 yield from lower(b, stretch, decoding=decoding)
 
