@@ -1,7 +1,10 @@
 """The small trained model that runs when no other is named."""
 
+import contextlib
 import fcntl
 import os
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 from dsv41_stream.expert_store.atomic import settle
@@ -66,13 +69,36 @@ def download(then: str = "") -> Path:
         f"to {hub.constants.HF_HUB_CACHE}.{then}"
     )
     try:
-        paths = [hub.hf_hub_download(REPOSITORY, name, revision=REVISION) for name in FILES]
+        with _uncached(
+            Path(hub.constants.HF_HUB_CACHE, f"models--{REPOSITORY.replace('/', '--')}")
+        ):
+            paths = [hub.hf_hub_download(REPOSITORY, name, revision=REVISION) for name in FILES]
     except Exception as error:  # of the hub, its HTTP client or the disk, which share no base
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise StreamError(
             f"The demo model could not be downloaded: {cause}. Check the network and the free "
             "disk space and retry, or name a GGUF file."
         ) from error
-    with open(paths[-1], "rb") as weights:
-        settle(weights)
     return Path(paths[0]).parent
+
+
+@contextlib.contextmanager
+def _uncached(folder: Path) -> Iterator[None]:
+    """Keeps what is written under `folder` out of the page cache, which the budget covers."""
+    done = threading.Event()
+
+    def sweep() -> None:
+        last = False
+        while not last:
+            last = done.wait(0.1)
+            for path in folder.glob("blobs/*"):
+                with contextlib.suppress(OSError), path.open("rb") as file:  # it may be renamed
+                    settle(file)
+
+    sweeper = threading.Thread(target=sweep, daemon=True)
+    sweeper.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sweeper.join()
