@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,8 +21,11 @@ elif not ON_GPU:
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """It patches all of `triton.language` again at every call of a helper, which is most of its
-    time. Once for each module and launch is enough."""
+    """Drops what takes most of its time and changes no result.
+
+    It patches all of `triton.language` again at every call of a helper, and repeats each integer
+    operation in 64 bits for an overflow check that only debug mode reads.
+    """
     from triton.runtime import interpreter
 
     call, launch, patched = (
@@ -43,6 +47,8 @@ def quicker_interpreter():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(interpreter.InterpretedFunction, "__call__", call_patched)
         patch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
+        builder = interpreter.interpreter_builder
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
         yield
 
 

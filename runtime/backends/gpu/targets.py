@@ -31,7 +31,7 @@ class Tiles(NamedTuple):
 RDNA = Tiles(64, 4, 128, 64, 128, 64, 8, 1)
 NVIDIA = Tiles(128, 4, 128, 64, 128, 64, 8, 2)
 # The interpreter pays for each instruction of each program, and little for their size.
-INTERPRETED = Tiles(8192, 4, 256, 16, 512, 256, 1, 1, 64, 128, 512, 8192, 1)
+INTERPRETED = Tiles(8192, 4, 256, 8, 512, 256, 1, 1, 64, 128, 512, 8192, 1)
 
 
 class Asm(NamedTuple):
