@@ -17,7 +17,7 @@ from .reading import Recording, read
 from .replay import REPLAY_POLICIES, layout_of, layout_within
 from .speed import Prices, fit
 
-TEXT_POINTS, PAGE_POINTS = 4, 12
+TEXT_POINTS, PAGE_POINTS = 4, 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -64,12 +64,12 @@ def _chart(
     every = [run, *(outcome for curve in curves.values() for outcome in curve)]
     least, most = (pick(outcome.budget_bytes for outcome in every) for pick in (min, max))
     unit, size = ("GiB", 1 << 30) if most >= 4 << 30 else ("MiB", 1 << 20)
-    step = _ticks((most - least) / size)[1]
-    ends = math.floor(least / size / step), math.floor(most / size / step) + 1
-    xs, ys = [step * n for n in range(ends[0], ends[1] + 1)], _ticks(max(map(value, every)))
+    low, high = least / size * 0.95, most / size * 1.02
+    step, ys = _ticks(high - low)[1], _ticks(max(map(value, every)))
+    xs = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
     def across(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (x - xs[0]) / (xs[-1] - xs[0]), 1)
+        return round(LEFT + (RIGHT - LEFT) * (x - low) / (high - low), 1)
 
     def up(y: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * y / ys[-1], 1)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.runtime.store import Progress
 from dsv41_stream.sizes import format_size
 
 from .reading import Recording, Tally
-from .replay import budget_for, layout_of, replay
+from .replay import budget_for, layout_of, layout_within, replay
 from .speed import Prices
 
 CURVE_VISITS = 60_000  # a curve replays no more than these, many times over
@@ -56,13 +57,14 @@ def replayed(
 def curves(
     r: Recording, prices: Prices | None, policies: Sequence[str], points: int, progress: Progress
 ) -> dict[str, list[Outcome]]:
-    """For each policy, `points` cache sizes up to the one that holds every expert."""
-    sizes = {max(sum(r.per_layer) * n // points, r.per_token) for n in range(1, points + 1)}
+    """For each policy, `points` budgets up to the one that holds every expert."""
+    least, most = r.budgets[0][0], budget_for(r, layout_of(r, sum(r.per_layer)))
+    budgets = sorted({least + (most - least) * n // points for n in range(1, points + 1)})
     found: dict[str, list[Outcome]] = {policy: [] for policy in policies}
-    for policy in policies:
-        for slots in sorted(sizes):
-            found[policy].append(replayed(r, prices, layout_of(r, slots), policy, CURVE_VISITS))
-            progress(sum(map(len, found.values())), len(policies) * len(sizes))
+    for policy, budget in itertools.product(policies, budgets):
+        outcome = replayed(r, prices, layout_within(r, budget), policy, CURVE_VISITS)
+        found[policy].append(replace(outcome, budget_bytes=budget))
+        progress(sum(map(len, found.values())), len(policies) * len(budgets))
     return found
 
 
