@@ -31,18 +31,22 @@ def _kibibytes(status, name):
     return int(match[1]) << 10 if (match := re.search(rf"{name}:\s*(\d+)", status)) else 0
 
 
-def measure(command, model, **popen):
+def measure(command, model):
     """Runs `command`. Returns its stdout, and the sum of three peaks: resident memory, page
     tables, and the model's pages in the page cache. Nothing else may be reading the model."""
     peaks = np.zeros(3, np.int64)
     with closing(ModelFile(Path(model))) as file, tempfile.TemporaryFile("w+") as out:
         file.drop_pages(0, file.size)
-        with subprocess.Popen(command, stdout=out, **popen) as process:
+        cached, count_at = 0, time.monotonic() + file.size / 1e11
+        with subprocess.Popen(command, stdout=out) as process:
             while process.poll() is None:
+                if time.monotonic() >= count_at:  # counting the pages of a large file is slow
+                    cached = cached_bytes(Extent(file, 0, file.size))
+                    count_at = time.monotonic() + file.size / 1e11
                 status = Path(f"/proc/{process.pid}/status").read_text()
-                now = [_kibibytes(status, "VmHWM"), _kibibytes(status, "VmPTE")]
-                peaks = np.maximum(peaks, [*now, cached_bytes(Extent(file, 0, file.size))])
-                time.sleep(0.02 + file.size / 1e11)  # counting the pages of a large file is slow
+                now = [_kibibytes(status, "VmHWM"), _kibibytes(status, "VmPTE"), cached]
+                peaks = np.maximum(peaks, now)
+                time.sleep(0.02)
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
         out.seek(0)

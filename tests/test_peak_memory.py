@@ -58,7 +58,7 @@ def test_a_first_run_at_900m_gives_the_tokens_of_96g(demo, cli, private_cache):
 def test_the_published_size_runs_in_12g(shared, scratch, cli):
     write_model(scratch, "full", tokenizer=shared / "data/tokenizer.json")
     _, planning = measure([*COMMAND, "plan", scratch, "--backend", "cpu"], scratch)
-    assert planning < 300 << 20
+    assert 40 << 20 < planning < 300 << 20
     refused = cli("run", scratch, "--mem-budget", "6G", "-p", "Hello")
     assert (refused.returncode, refused.stdout) == (2, "")
     assert "The least that would do is 8." in refused.stderr
@@ -77,7 +77,7 @@ def test_the_published_size_runs_in_12g(shared, scratch, cli):
     printed, peak = measure([*COMMAND, "run", scratch, *flags], scratch)
     print(f"peaks of {planning >> 20} and {peak >> 20} MiB")
     assert len(json.loads(printed)["tokens"]) == 8
-    assert peak < 12 << 30
+    assert 8 << 30 < peak < 12 << 30
 
 
 @slow
