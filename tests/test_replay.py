@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import random
@@ -21,6 +22,10 @@ from dsv41_stream.tools.telemetry.reading import read
 from dsv41_stream.tools.telemetry.replay import budget_for, layout_within
 
 each_policy = pytest.mark.parametrize("policy", ["lru", "frequency"])
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+each_cache = pytest.mark.parametrize(
+    "policy, slots", [("lru", 40), ("frequency", 40), slow("lru", 7), slow("frequency", 7)]
+)
 
 
 @pytest.fixture
@@ -28,7 +33,7 @@ def path(tmp_path):
     return tmp_path / "run.jsonl"
 
 
-@pytest.mark.parametrize("model", ["small", "narrow_granite"])
+@pytest.mark.parametrize("model", [slow("small"), "narrow_granite"])
 def test_one_recording_foretells_runs_at_other_settings(request, model, path):
     model, found = request.getfixturevalue(model), set()
     with Engine.open(model, telemetry=path, wave=16, **OPTIONS) as engine:
@@ -70,8 +75,7 @@ def stumble(engine, seed, cancel=None):
     assert 0 < failures < 30
 
 
-@each_policy
-@pytest.mark.parametrize("slots", [7, 40])
+@each_cache
 def test_cancelled_steps_replay_exactly(small, path, policy, slots):
     rng = random.Random(slots)
     with Engine.open(small, cache_slots=slots, policy=policy, telemetry=path, **OPTIONS) as engine:
@@ -80,8 +84,7 @@ def test_cancelled_steps_replay_exactly(small, path, policy, slots):
     assert replayed(path) == counted(engine)
 
 
-@each_policy
-@pytest.mark.parametrize("slots", [7, 40])
+@each_cache
 def test_failed_reads_replay_exactly(small, path, policy, slots, monkeypatch):
     calls, read_one = itertools.count(1), readers.Reader.read
 

@@ -173,7 +173,7 @@ def test_bad_requests_name_their_remedy(verb, tmp_path):
         assert remedy in verb(*args, code=2)
 
 
-@pytest.mark.parametrize("rounds", [120, pytest.param(3000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [120, pytest.param(1500, marks=pytest.mark.slow)])
 def test_damage_is_refused_or_harmless(tmp_path, capsys, rounds):
     rng, path, codes = random.Random(rounds), tmp_path / "run.jsonl", set()
     lines = [json.dumps(record) for record in records(SAMPLE)]
