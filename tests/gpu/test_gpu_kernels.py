@@ -67,10 +67,19 @@ def test_every_weight_is_what_gguf_dequantizes(found, kind):
     np.testing.assert_allclose(got, right, atol=2e-6 * np.abs(right).max())
 
 
+def one_weight_row():
+    """A lone sum can cancel, so the activations are ones that int8 holds exactly."""
+    t = Trial(decoding=True)
+    x = t.rng.integers(-127, 128, (3, 32)) * 1.0
+    x[:, ::16] = 127
+    t.ops = [ops.Matmul(t.result(t.normal(3, 1), 1e-5), t.given(x), t.matrix(Kind.Q8_0, 1, 32))]
+    return t
+
+
 ODD = {
     "float rows of 203": partial(cases.matmul, Kind.BF16, True, cols=203),
     "float tiles of 203": partial(cases.matmul, Kind.F16, False, cols=203),
-    "one weight row": partial(cases.matmul, Kind.Q8_0, True, height=1, cols=32, groups=1),
+    "one weight row": one_weight_row,
     "many tokens": partial(cases.matmul, Kind.Q8_0, False, rows=300, cols=96),
     "mixed experts": partial(cases.routed_ffn, True, (Kind.IQ4_NL, Kind.F16, Kind.MXFP4), width=96),
     "mixed experts in a prompt": partial(
