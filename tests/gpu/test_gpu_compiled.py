@@ -22,6 +22,7 @@ QUANTIZED = {kind.name for kind in WEIGHT_KINDS if BLOCKS[kind][0] > 1}
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="the limits are for Triton 3.8")
 @pytest.mark.parametrize("target", ["gfx1151", "sm_90"])
 def test_every_kernel_compiles_without_spills(cli, target):
     result = cli("doctor", "--target", target, "--json")
