@@ -85,6 +85,8 @@ class Options:
     serving: bool = False  # the plan then has room for requests
 
     def __post_init__(self) -> None:
+        if self.backend in (None, "auto"):
+            self.backend = os.environ.get("DSV41_BACKEND") or "auto"
         for name, allowed in CHOICES.items():
             given = getattr(self, name)
             value = getattr(Options, name) if given is None else str(given).strip().lower()

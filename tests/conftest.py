@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ.pop("DSV41_MODEL", None)
+os.environ["DSV41_BACKEND"] = "cpu"  # also beside a GPU, which tests/gpu is for
 
 
 @pytest.fixture(autouse=True)

@@ -129,7 +129,9 @@ def test_without_the_kernels_run_says_what_is_missing(small):
         "from dsv41_stream.tools.cli import main; "
         f"sys.exit(main(['run', {str(small)!r}, '-p', 'a', '-n', '1']))"
     )
-    env = os.environ | dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
+    env = os.environ | dict.fromkeys(
+        ("DSV41_BACKEND", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""
+    )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env)
     assert done.returncode == 0
     assert "reference" in done.stderr and "compiler" in done.stderr

@@ -1,11 +1,15 @@
 """Chooses a backend without importing more than that one needs."""
 
 import importlib.util
+import mmap
+from collections import Counter
+from pathlib import Path
 
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.readers import Reader
 
 from .base import Backend, Offer, Spaces
+from .gpu import offer as gpu
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 _TORCH_BYTES = 280 << 20
@@ -17,26 +21,36 @@ _NO_KERNELS = (
 _NO_TORCH = "The reference backend needs torch: pip install torch"
 
 
-def choose_backend(name: str, threads: int) -> Offer:
-    notes: tuple[str, ...] = ()
-    if name in ("auto", "triton"):
-        from .gpu.offer import Unusable, offer
+def _resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
-        try:
-            if gpu := offer(required=name == "triton"):
-                return gpu
-        except Unusable as error:
-            if name == "triton":
-                raise
-            notes = (f"Running on the CPU. {error}",)
+
+def choose_backend(name: str, threads: int) -> Offer:
+    if name not in ("auto", "triton"):
+        return _on_host(name, threads)
+    before = _resident_bytes()
+    try:
+        return gpu.offer(required=name == "triton") or _on_host(name, threads)
+    except gpu.Unusable as error:
+        if name == "triton":
+            raise
+        offer = _on_host(name, threads)
+        overhead = Counter(offer.overhead) + Counter(process=_resident_bytes() - before)  # torch
+        return offer._replace(
+            overhead=overhead, notes=(f"Running on the CPU. {error}", *offer.notes)
+        )
+
+
+def _on_host(name: str, threads: int) -> Offer:
+    notes: tuple[str, ...] = ()
     if name != "reference":
         if importlib.util.find_spec(f"{__name__}._kernels"):
             from . import cpu
 
-            return cpu.offer(threads)._replace(notes=notes)
+            return cpu.offer(threads)
         if name == "cpu":
             raise InputError(_NO_KERNELS)
-        notes = (*notes, f"Running on the slow reference backend. {_NO_KERNELS}")
+        notes = (f"Running on the slow reference backend. {_NO_KERNELS}",)
     if not importlib.util.find_spec("torch"):
         raise InputError(_NO_TORCH if name == "reference" else f"{_NO_KERNELS} {_NO_TORCH}")
     overhead = {"process": _TORCH_BYTES, "workspace": _REFERENCE_SCRATCH}

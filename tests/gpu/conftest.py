@@ -54,6 +54,7 @@ def quicker_interpreter():
 
 @pytest.fixture(autouse=True)
 def interpreter_without_a_gpu(monkeypatch):
+    monkeypatch.delenv("DSV41_BACKEND")
     if not ON_GPU:
         monkeypatch.setenv("TRITON_INTERPRET", "1")
 
