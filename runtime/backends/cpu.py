@@ -20,7 +20,7 @@ from ..views import Space, View
 from . import _kernels
 from .base import HostBackend, Offer, Program, Spaces
 
-VECTOR_PATHS = ("avx512", "avx2", "portable")  # fastest first
+VECTOR_PATHS = ("avx2", "portable")  # fastest first
 THREAD_SCRATCH = 1 << 20
 SHARED_SCRATCH = 16 << 20
 
@@ -50,8 +50,10 @@ def _grids() -> bytes:
         levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
         numbers[name] = levels
         tables.append(levels[:, :4] | levels[:, 4:] << 4 if levels.shape[1] == 8 else levels)
-    halves = (numbers["IQ2_XXS"].reshape(-1, 2, 4) << [0, 2, 4, 6]).sum(axis=2).T
-    return b"".join(table.astype(np.uint8).tobytes() for table in (*tables, halves))
+    planes = (numbers["IQ2_XXS"][:, [[0, 1, 4, 5], [2, 3, 6, 7]]] << [0, 2, 4, 6]).sum(axis=2).T
+    steps = planes.reshape(4, 8, 16).copy()
+    steps[:, 1:] ^= steps[:, :-1].copy()
+    return b"".join(table.astype(np.uint8).tobytes() for table in (*tables, planes, steps))
 
 
 def vector_path() -> str:

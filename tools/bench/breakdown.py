@@ -59,8 +59,8 @@ class TimedBackend:
         self._run([("experts", partial(self._backend.run_experts, program, slot_of, lease))])
 
     def shares(self, total: float, waiting: float) -> dict[str, float]:
-        """Of steps that took `total` seconds. Starts the count afresh."""
-        seconds = {name: self.seconds.pop(name, 0) for name in ("dense", "experts", "attention")}
+        """Of steps that took `total` seconds."""
+        seconds = {name: self.seconds[name] for name in ("dense", "experts", "attention")}
         seconds["disk"] = waiting
         seconds["python"] = max(total - sum(seconds.values()), 0)
         return {name: value / total for name, value in seconds.items()}

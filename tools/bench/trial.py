@@ -43,6 +43,7 @@ class Trial:
     ) -> None:
         self._engine, self._context, self._job = engine, context, job
         self._random, self._vocabulary = random.Random(0), engine._core.model.vocab_size
+        self._kernels = TimedBackend(engine._core.backend)  # in use for the breakdown alone
         self._prompt: list[int] = []
         if text is not None:
             body = {"messages": [{"role": "user", "content": text}]}
@@ -53,6 +54,7 @@ class Trial:
         return self._random.randrange(self._vocabulary)
 
     def _timed(self, tokens: int, work: Callable[[], object]) -> Run:
+        self._kernels.seconds.clear()
         before, began = self._engine.stats(), perf_counter()
         work()
         seconds, after = perf_counter() - began, self._engine.stats()
@@ -82,12 +84,11 @@ class Trial:
 
     def breakdown(self) -> dict[str, dict[str, float]]:
         core = self._engine._core
-        timed, core.drafting = TimedBackend(core.backend), None
+        timed, core.drafting = self._kernels, None
         core.driver = Driver(core.network, cast(Backend, timed), core.store, core.recorder)
         run = self.prefill()
         prefill = timed.shares(run.seconds, run.waiting)
         self.decode(1)  # compiles
-        timed.seconds.clear()
         run = self.decode(min(self._job["max_tokens"], PROFILED_TOKENS))
         return {"prefill": prefill, "decode": timed.shares(run.seconds, run.waiting)}
 

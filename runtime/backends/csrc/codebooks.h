@@ -8,10 +8,10 @@ static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -
 
 /* Four 7-bit sign fields, each completed to a byte with an even number of minus signs. */
 INLINE vu complete_signs(vu fields) {
-    vu bytes = (fields & 0x7F) | (fields << 1 & 0x7F00) | (fields << 2 & 0x7F0000) | (fields << 3 & 0x7F000000);
-    vu parity = bytes ^ bytes << 4;
-    parity ^= parity << 2, parity ^= parity << 1;
-    return bytes | (parity & BYTES(0x80));
+    static const int8_t PARITY[16] = {0, -128, -128, 0, -128, 0, 0, -128, -128, 0, 0, -128, 0, -128, -128, 0};
+    vu halves = (fields & 0xFFFF) | (fields << 2 & 0xFFFF0000);
+    vu bytes = (halves & 0x007F007F) | ((halves + halves) & 0x7F007F00);
+    return bytes | lookup16(PARITY, (bytes ^ bytes >> 4) & BYTES(15));
 }
 
 /* Four weights, from their level numbers and the c-th nibble of a run's 32 sign bits. */
@@ -29,48 +29,20 @@ INLINE void fill_from_entries(Run *run, const uint32_t *grid, const vu index[4],
 
 INLINE vf odd_scale(vf unit, vu number) { return unit * to_float((vi)(number * 2 + 1)); }
 
-#ifdef HAS_BYTE_PERMUTES
-/* The codebook stays in registers: a lookup is three permutes for 64 entries, and no gather. */
-INLINE __m512i lookup256(const uint8_t *table, __m512i index) {
-    __m512i low = _mm512_permutex2var_epi8(_mm512_loadu_si512(table), index, _mm512_loadu_si512(table + 64));
-    __m512i high = _mm512_permutex2var_epi8(_mm512_loadu_si512(table + 128), index, _mm512_loadu_si512(table + 192));
-    return _mm512_mask_blend_epi8(_mm512_movepi8_mask(index), low, high);
-}
-
-/* Byte i of each 32-bit lane becomes the 8 bits from bit `first + i * step` of that lane. */
-INLINE __m512i bit_fields(__m512i words, int first, int step) {
-    uint64_t starts = 0;
-    UNROLL for (int i = 0; i < 8; i++) starts |= (uint64_t)((first + i % 4 * step + i / 4 * 32) & 63) << 8 * i;
-    return _mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts), words);
-}
-
-#define PARITY2(n) n, n ^ 128 ^ 1, n ^ 128 ^ 2, n ^ 3
-#define PARITY4(n) PARITY2(n), PARITY2(n ^ 128 ^ 4), PARITY2(n ^ 128 ^ 8), PARITY2(n ^ 12)
-#define PARITY6(n) PARITY4(n), PARITY4(n ^ 128 ^ 16), PARITY4(n ^ 128 ^ 32), PARITY4(n ^ 48)
-static const uint8_t WITH_PARITY[128] = {PARITY6(0), PARITY6(128 ^ 64)};
-
+/* The hot type. A byte of each vector stands for one entry of the run, so nothing moves between
+ * bytes: a nibble is made of a level number and its sign, and names 43 plus the weight. */
 INLINE void emit_IQ2_XXS(Sink *sink, Run *run, vu indices, vu fields) {
-    /* 128 + level, by its two-bit number and the sign above that; higher bits make no difference. */
-    __m512i values = _mm512_set1_epi64(0x8055677880AB9988);
-    __m512i signs = _mm512_permutex2var_epi8(_mm512_loadu_si512(WITH_PARITY), bit_fields((__m512i)fields, 0, 7),
-                                             _mm512_loadu_si512(WITH_PARITY + 64));
-    UNROLL for (int half = 0; half < 2; half++) {
-        __m512i numbers = lookup256(sink->grids->iq2_xxs_halves[half], (__m512i)indices);
-        UNROLL for (int e = 0; e < 4; e++) {
-            __m512i both = _mm512_ternarylogic_epi32(bit_fields(numbers, 8 * e, 2), bit_fields(signs, 8 * e + 4 * half - 2, 1),
-                                                     _mm512_set1_epi8(3), 0xE4);
-            run->codes[2 * e + half] = (vu)_mm512_permutexvar_epi8(both, values);
-        }
+    static const int8_t RAISED[16] = {43 + 8, 43 + 25, 43 + 43, 0, 43 - 8, 43 - 25, 43 - 43};
+    vu planes[2], signs = complete_signs(fields);
+    lookup_planes(planes, sink->grids, indices);
+    UNROLL for (int c = 0; c < 4; c++) {
+        vu own_signs = c < 3 ? signs << (2 - c) : signs >> 1;
+        vu nibbles = (planes[c / 2] >> c % 2 * 2 & BYTES(0x33)) | (own_signs & BYTES(0x44));
+        run->codes[c] = lookup16(RAISED, nibbles), run->codes[c + 4] = lookup16(RAISED, nibbles >> 4);
     }
-    emit_flipped(sink, run);
-}
-#else
-INLINE void emit_IQ2_XXS(Sink *sink, Run *run, vu indices, vu fields) {
-    vu index[] = {field(indices, 0, 8), field(indices, 8, 8), field(indices, 16, 8), indices >> 24};
-    fill_from_entries(run, sink->grids->iq2_xxs, index, IQ2_LEVELS, complete_signs(fields));
+    run->min[0] = run->scale[0] * -43;
     emit(sink, run);
 }
-#endif
 
 INLINE void decode_IQ2_XXS(Sink *sink, Rows rows, i64 at) {
     vf unit = from_halves(column(rows, at)) * 0.125f;

@@ -17,7 +17,7 @@ enum Kind {
 #define QUANTIZED_KINDS(X)                                                          \
     X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \
     X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES)       \
-    X(IQ2_XXS, 256, 66, PLAIN) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
+    X(IQ2_XXS, 256, 66, MINS | CROSSED) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
     X(IQ3_XXS, 256, 98, PLAIN) X(IQ3_S, 256, 110, PLAIN) X(IQ1_S, 256, 50, PLAIN)   \
     X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)
 
@@ -62,7 +62,9 @@ typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
 typedef struct {
     uint32_t iq2_xxs[256], iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512], iq1_s[2048];
-    uint8_t iq2_xxs_halves[2][256]; /* values 0-3 and 4-7 of each entry, two bits apiece */
+    /* Values 0, 1, 4, 5 and 2, 3, 6, 7 of each entry, two bits apiece. In the steps, each byte is
+     * XORed with the one 16 before it, within each half of the table. */
+    uint8_t iq2_xxs_planes[2][256], iq2_xxs_steps[2][256];
 } Grids;
 
 #define THREAD_SCRATCH (1 << 20)
@@ -89,7 +91,7 @@ typedef struct {
 typedef const char *Kernel(const Machine *machine, const void *op);
 #define REQUIRE(condition) do { if (!(condition)) return #condition; } while (0)
 
-extern Kernel *const portable_kernels[], *const avx2_kernels[], *const avx512_kernels[];
+extern Kernel *const portable_kernels[], *const avx2_kernels[];
 
 typedef void Task(const Machine *machine, const void *job, i64 index, void *scratch);
 

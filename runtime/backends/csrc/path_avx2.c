@@ -1,4 +1,4 @@
-/* AVX2 with FMA and F16C: Haswell, Zen and later. path_avx512.c explains the names. */
+/* AVX2 with FMA and F16C: Haswell, Zen and later. */
 #ifdef __x86_64__
 #include <immintrin.h>
 #ifdef __clang__
@@ -9,11 +9,10 @@
 
 #define KERNELS avx2_kernels
 #define LANES 8
-#define PANEL_VECTORS 1
+#define PANEL_VECTORS 1 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
 #define TILE_TOKENS 4
-#define FLOAT_ROWS 3
-#define QUERY_ROWS 4
-#define SIGN_FLIP 0
+#define FLOAT_ROWS 3    /* the float-weight tile: this many rows, by TILE_TOKENS */
+#define QUERY_ROWS 4    /* the attention tile: this many queries, by two vectors */
 #include "vectors.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
@@ -51,8 +50,22 @@ INLINE void store_halves(void *to, vf value) {
 INLINE vu gather(const uint32_t *table, vu index) {
     return (vu)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
 }
+/* Each byte picks by its low four bits. One with its top bit set gives zero. */
 INLINE vu lookup16(const int8_t table[16], vu nibbles) {
     return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)nibbles);
+}
+
+/* Both planes' bytes for each index. A gather would take three times as long: here an index picks
+ * from every sixteen of the steps up to its own, and their XOR is its entry. */
+INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
+    vu sums[2][2] = {0}, left = indices & 0x7F7F7F7F;
+    UNROLL for (int first = 0; first < 128; first += 16, left = (vu)((vb)left - 16))
+        UNROLL for (int i = 0; i < 4; i++) {
+            sums[i / 2][i % 2] ^= lookup16((const int8_t *)grids->iq2_xxs_steps[i / 2] + i % 2 * 128 + first, left);
+            __asm__("" : "+x"(sums[i / 2][i % 2]), "+x"(left)); /* keeps the order, which fits the registers */
+        }
+    UNROLL for (int p = 0; p < 2; p++)
+        out[p] = (vu)_mm256_blendv_epi8((__m256i)sums[p][0], (__m256i)sums[p][1], (__m256i)indices);
 }
 
 /* A signed weight passes its sign to x, which keeps the 16-bit pair sums from saturating. */
@@ -65,6 +78,7 @@ INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
     return sum;
 }
 
+/* Lane r of out[i] becomes the i-th 32-bit word at byte `at` of row r. */
 INLINE void columns4(vu out[4], Rows rows, i64 at) {
     __m256i two[4];
     UNROLL for (int r = 0; r < 4; r++) {

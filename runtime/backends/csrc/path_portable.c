@@ -1,11 +1,10 @@
-/* Any little-endian processor, through the compiler's own vectors. path_avx512.c explains the names. */
+/* Any little-endian processor, through the compiler's own vectors. path_avx2.c explains the names. */
 #define KERNELS portable_kernels
 #define LANES 4
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 2
 #define FLOAT_ROWS 4
 #define QUERY_ROWS 4
-#define SIGN_FLIP 0
 #include "vectors.h"
 
 #define EACH_LANE(type, value) \
@@ -54,8 +53,16 @@ INLINE vu gather(const uint32_t *table, vu index) { return EACH_LANE(vu, table[i
 
 static vu lookup16(const int8_t table[16], vu nibbles) {
     vb out, index = (vb)nibbles;
-    for (int i = 0; i < 4 * LANES; i++) out[i] = table[index[i]];
+    for (int i = 0; i < 4 * LANES; i++) out[i] = table[index[i] & 15];
     return (vu)out;
+}
+
+INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
+    for (int p = 0; p < 2; p++) {
+        vb bytes;
+        for (int i = 0; i < 4 * LANES; i++) bytes[i] = grids->iq2_xxs_planes[p][(uint8_t)((vb)indices)[i]];
+        out[p] = (vu)bytes;
+    }
 }
 
 INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {

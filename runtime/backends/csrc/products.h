@@ -32,14 +32,16 @@ static void pack_activations(Packed *out, const float *x, i64 count) {
         UNROLL for (int v = 0; v < VECTORS; v++) {
             vf scaled = load(x + v * LANES) * inverse;
             vi codes = nearest(scaled);
-            store_bytes((int8_t *)out->codes + v * LANES, codes);
+            store_bytes((int8_t *)out->codes[0] + v * LANES, codes);
             halves[2 * v / VECTORS] += fused(scaled, splat(0), to_float(codes)); /* a NaN survives */
         }
         float sums[3] = {sum_lanes(halves[0]), sum_lanes(halves[1])};
         sums[2] = sums[0] + sums[1];
-        bool finite = sums[2] == sums[2];
-        out->scale = finite ? scale : NAN;
-        UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale, out->offset[i] = finite ? -128 * (int32_t)sums[i] : 0;
+        out->scale = sums[2] == sums[2] ? scale : NAN;
+        UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale;
+        const uint8_t *restrict plain = (uint8_t *)out->codes[0];
+        uint8_t *restrict crossed = (uint8_t *)out->codes[1];
+        for (int c = 0; c < 8; c++) UNROLL for (int e = 0; e < 4; e++) crossed[4 * c + e] = plain[8 * e + c];
     }
 }
 
@@ -113,6 +115,7 @@ static __attribute__((noinline)) void multiply_panel(Panel *panel, const Packed 
     case PLAIN: return multiply_tokens(panel, x, tokens, PLAIN);
     case HALVES: return multiply_tokens(panel, x, tokens, HALVES);
     case MINS: return multiply_tokens(panel, x, tokens, MINS);
+    case MINS | CROSSED: return multiply_tokens(panel, x, tokens, MINS | CROSSED);
     default: return multiply_tokens(panel, x, tokens, HALVES | MINS);
     }
 }
