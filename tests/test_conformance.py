@@ -16,11 +16,11 @@ DEEP_INT8 = 0.22
 
 
 def golden(name):
-    return np.load(Path(__file__).parent / "samples" / f"{name}.npz")
+    return np.load(Path(__file__).parent / "samples" / f"{name}.npz")  # or an absolute path
 
 
 def logits(path, tokens, sizes=(4096,), **options):
-    with Engine.open(path, context_length=512, **{"backend": "cpu"} | options) as engine:
+    with Engine.open(path, context_length=2048, **{"backend": "cpu"} | options) as engine:
         rows = []
         for sequence in tokens:
             with engine.context() as context:
@@ -128,3 +128,15 @@ def test_granite_on_cpu_is_near_the_reference(narrow_granite):
     for kv in INT8:
         got, want = (logits(narrow_granite, tokens, kv=kv, backend=b) for b in ("cpu", "reference"))
         assert np.median(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)) < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 3])
+def test_wide_in_the_mainline_layout(shared, tmp_path, shards):
+    path = write_model(tmp_path / "main.gguf", "wide", dialect="mainline", shards=shards)
+    try:
+        for kv in ("f32", "native"):
+            assert_conforms(path, shared / "conformance" / "wide", kv, INT8["f32"], io="direct")
+    finally:
+        for shard in tmp_path.iterdir():
+            shard.unlink()
