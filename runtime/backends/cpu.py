@@ -20,7 +20,7 @@ from ..views import Space, View
 from . import _kernels
 from .base import HostBackend, Offer, Program, Spaces
 
-VECTOR_PATHS = ("avx2", "portable")  # fastest first
+VECTOR_PATHS = ("avx512", "avx2", "portable")  # fastest first
 THREAD_SCRATCH = 1 << 20
 SHARED_SCRATCH = 16 << 20
 

@@ -68,4 +68,5 @@ def unpack(kind: Kind, raw: Tensor, cols: int) -> Tensor:
     else:
         pairs = codes.unflatten(1, (-1, 16)).long()
         x = torch.cat([_E2M1, -_E2M1])[torch.cat([pairs & 15, pairs >> 4], 2)].flatten(1)
-    return (x.unflatten(1, (-1, _RUNS[kind])) * _scale_values(kind, scales)[..., None]).flatten(1)
+    runs: Tensor = x.unflatten(1, (-1, _RUNS[kind]))
+    return (runs * _scale_values(kind, scales)[..., None]).flatten(1)

@@ -12,8 +12,9 @@ enum Form { PLAIN = 0, HALVES = 1, MINS = 2, CROSSED = 4 };
 /* 32 weights of each row, four to a vector. */
 typedef struct { vu codes[8]; vf scale[2], min[2]; } Run;
 
-/* 32 activations, in plain order and crossed. `sum` meets the mins: of each half, then of all. */
-typedef struct { uint32_t codes[2][8]; float scale, sum[3]; } Packed;
+/* 32 activations, in plain order and crossed. `sum` meets the mins and `offset` undoes SIGN_FLIP:
+ * of each half, then of all. */
+typedef struct { uint32_t codes[2][8]; float scale, sum[3]; int32_t offset[3], unused; } Packed;
 
 /* total[v][t] += runs[v] . x[t] */
 INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed *x, i64 x_stride,
@@ -21,7 +22,10 @@ INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed
     int parts = form & HALVES ? 2 : 1;
     UNROLL for (int part = 0; part < parts; part++) {
         int which = form & HALVES ? part : 2;
-        vi sum[PANEL_VECTORS][TILE_TOKENS] = {0};
+        vi sum[PANEL_VECTORS][TILE_TOKENS];
+        UNROLL for (int t = 0; t < tokens; t++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                sum[v][t] = (vi)splat_bits(SIGN_FLIP && !(form & MINS) ? x[t * x_stride].offset[which] : 0);
         UNROLL for (int c = part * 4; c < part * 4 + 8 / parts; c++)
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int v = 0; v < vectors; v++)
@@ -46,7 +50,8 @@ typedef struct {
     int ahead_step;
 } Sink;
 
-INLINE void emit(Sink *sink, const Run *run) {
+INLINE void emit(Sink *sink, Run *run) {
+    if (!(sink->form & MINS)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
     if (sink->direct) {
         UNROLL for (int at = 0; at < sink->ahead_step; at += 64) __builtin_prefetch(sink->ahead + at, 0, 2);
         sink->ahead += sink->ahead_step;

@@ -91,7 +91,7 @@ typedef struct {
 typedef const char *Kernel(const Machine *machine, const void *op);
 #define REQUIRE(condition) do { if (!(condition)) return #condition; } while (0)
 
-extern Kernel *const portable_kernels[], *const avx2_kernels[];
+extern Kernel *const portable_kernels[], *const avx2_kernels[], *const avx512_kernels[];
 
 typedef void Task(const Machine *machine, const void *job, i64 index, void *scratch);
 

@@ -13,6 +13,7 @@
 #define TILE_TOKENS 4
 #define FLOAT_ROWS 3    /* the float-weight tile: this many rows, by TILE_TOKENS */
 #define QUERY_ROWS 4    /* the attention tile: this many queries, by two vectors */
+#define SIGN_FLIP 0     /* XORed into signed weights, where dot4 takes only unsigned ones */
 #include "vectors.h"
 
 INLINE vf fused(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }

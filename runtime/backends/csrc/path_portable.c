@@ -5,6 +5,7 @@
 #define TILE_TOKENS 2
 #define FLOAT_ROWS 4
 #define QUERY_ROWS 4
+#define SIGN_FLIP 0
 #include "vectors.h"
 
 #define EACH_LANE(type, value) \

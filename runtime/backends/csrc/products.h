@@ -37,8 +37,9 @@ static void pack_activations(Packed *out, const float *x, i64 count) {
         }
         float sums[3] = {sum_lanes(halves[0]), sum_lanes(halves[1])};
         sums[2] = sums[0] + sums[1];
-        out->scale = sums[2] == sums[2] ? scale : NAN;
-        UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale;
+        bool finite = sums[2] == sums[2];
+        out->scale = finite ? scale : NAN;
+        UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale, out->offset[i] = finite ? -128 * (int32_t)sums[i] : 0;
         const uint8_t *restrict plain = (uint8_t *)out->codes[0];
         uint8_t *restrict crossed = (uint8_t *)out->codes[1];
         for (int c = 0; c < 8; c++) UNROLL for (int e = 0; e < 4; e++) crossed[4 * c + e] = plain[8 * e + c];
