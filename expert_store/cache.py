@@ -18,7 +18,7 @@ Reads = Sequence[futures.Future[None]]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
 Note = Callable[..., object]  # a record's type and fields, for what its routes do not tell a replay
 
-PRELOAD, WARM_START, LOOK_AHEAD = "preload", "warm_start", "look_ahead"  # only the last evicts
+PRELOAD, WARM_START = "preload", "warm_start"
 
 
 @dataclass(slots=True)
@@ -102,21 +102,18 @@ class SlotCache:
             return self._pin_all(layer, experts)
 
     def load(self, layer: int, experts: Sequence[ExpertId], reason: str) -> Reads:
-        """Start reading as many of `experts` as there is room for, and hold no lease on them.
+        """Start reading as many of `experts` as there are free slots for, and hold no lease.
 
-        Call it between visits, or after making a `Visit` and before iterating over it.
+        Call it between visits.
         """
         asked = list(dict.fromkeys(experts))
         with self._lock:
-            during_visit = self._all_pins > 0
             self._settle_idle()
             base, free = layer * self.per_layer, self._free[self.layout.class_of_layer[layer]]
-            room = self._unpinned(layer) if reason == LOOK_AHEAD else len(free)
             absent = [expert for expert in asked if self._slot_of[base + expert] is None]
-            lease = self._pin_all(layer, absent[:room])
-            if lease.missed or reason == LOOK_AHEAD:
-                fields = {"read": lease.missed, "reason": reason, "during_visit": during_visit}
-                self.note("load", layer=layer, experts=asked, **fields)
+            lease = self._pin_all(layer, absent[: len(free)])
+            if lease.missed:
+                self.note("load", layer=layer, experts=asked, read=lease.missed, reason=reason)
             self._unpin(lease.slots)
         return lease.reads
 

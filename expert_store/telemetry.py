@@ -89,7 +89,7 @@ class Recorder:
         # DuckDB takes a file's columns from its first lines, and a long prompt fills those.
         step = _step_fields(StepRecord(0, "", 0, 0))
         rare = {key: step[key] for key in step.keys() - {"context", "phase", "position"}}
-        rare |= {"reason": "", "read": [0], "during_visit": False, "counts": [0], "served": 0}
+        rare |= {"reason": "", "read": [0], "counts": [0], "served": 0}
         self.note("columns", **dict(sorted(rare.items())), shares=[0.0])
         if self._file:
             self._file.flush()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from time import perf_counter
 
 from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
-from dsv41_stream.expert_store.cache import LOOK_AHEAD, PRELOAD, Note, SlotCache
+from dsv41_stream.expert_store.cache import PRELOAD, Note, SlotCache
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.policies import POLICIES
 from dsv41_stream.expert_store.readers import THREADS, Reader
@@ -82,13 +82,6 @@ class Store:
                     for read in self.experts.load(layer, group, PRELOAD):
                         read.result()
                     progress(sum(sizes[:layer]) + size * (group[-1] + 1) // count, sum(sizes))
-
-    def look_ahead(self, layer: int, experts: Sequence[ExpertId]) -> None:
-        """Start reading experts that a later visit is expected to want. It may evict.
-
-        Call it between visits, or after making a `Visit` and before iterating over it.
-        """
-        self.experts.load(layer, experts, LOOK_AHEAD)
 
     @contextmanager
     def _timed(self, reason: str) -> Iterator[None]:

@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 # Downloads stay where they are, although each test gets a cache folder of its own.
 _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch spins, and crawls beside any other work
 os.environ.pop("DSV41_MODEL", None)
 os.environ["DSV41_BACKEND"] = "cpu"  # also beside a GPU, which tests/gpu is for
 

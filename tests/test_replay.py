@@ -14,7 +14,6 @@ from dsv41_stream import BudgetError, Cancelled, Engine, ReadError, host
 from dsv41_stream.expert_store import readers
 from dsv41_stream.options import Options
 from dsv41_stream.plan import make_plan
-from dsv41_stream.runtime import driver
 from dsv41_stream.runtime.architectures import open_model
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.tools.synth import write_model
@@ -97,27 +96,6 @@ def test_failed_reads_replay_exactly(small, path, policy, slots, monkeypatch):
         monkeypatch.setattr(readers.Reader, "read", flaky)
         stumble(engine, slots)
     assert records(path, "drop") and records(path, "abort")
-    assert replayed(path) == counted(engine)
-
-
-@each_policy
-def test_looking_ahead_replays_exactly_and_changes_no_answer(small, path, policy, monkeypatch):
-    rng, visit = random.Random(0), driver.Visit
-
-    def look_around(cache, layer, *rest):
-        engine._core.store.look_ahead(rng.randrange(4), rng.sample(range(16), 2))
-        begun = visit(cache, layer, *rest)
-        engine._core.store.look_ahead((layer + 1) % 4, rng.sample(range(16), 9))
-        return begun
-
-    with Engine.open(small, **OPTIONS) as engine:
-        answer = converse(engine)
-    monkeypatch.setattr(driver, "Visit", look_around)
-    with Engine.open(small, cache_slots=14, policy=policy, telemetry=path, **OPTIONS) as engine:
-        assert converse(engine) == answer
-        engine._core.store.experts.check_invariants()
-    loads = [load for load in records(path, "load") if load["read"]]
-    assert {load["during_visit"] for load in loads} == {False, True}
     assert replayed(path) == counted(engine)
 
 

@@ -123,7 +123,6 @@ class Recording:
         self._check(record["layer"], record["experts"])
         if record["type"] == "load":
             self.loaded[str(record["reason"])] += len(record["read"])
-            _require(type(record["during_visit"]) is bool)
         elif record["type"] == "hint":
             _require(len(record["shares"]) == len(record["experts"]))
             _require(all(0 < share <= 1 for share in record["shares"]))

@@ -58,16 +58,11 @@ def replay(
     cache = SlotCache(layout, r.width, ranking, lambda layer, expert, slot: ())
     all_fit = layout.slots == sum(r.per_layer)
     for n, layer in enumerate(itertools.islice(r.layers, visits)):
-        notes = r.notes.get(n, ())
-        for note in notes:
-            if not note.get("during_visit"):
-                _apply(note, cache, all_fit)
+        for note in r.notes.get(n, ()):
+            _apply(note, cache, all_fit)
         own = slice(r.starts[n], r.starts[n + 1])
         experts, counts = cast(list[ExpertId], r.experts[own].tolist()), r.counts[own]
         visit = Visit(cache, layer, experts, counts, r.batches[n])
-        for note in notes:
-            if note.get("during_visit"):
-                _apply(note, cache, all_fit)
         served = r.served.get(n)
         for taken, _ in enumerate(visit):
             if taken == served:
