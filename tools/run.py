@@ -202,7 +202,7 @@ def _closing_line(figures: dict[str, Any]) -> str:
     hits, misses = figures[f"{phase}expert_hits"], figures[f"{phase}expert_misses"]
     parts = [
         f"prefill {figures['prefill_tok_s']:.1f} tokens/s",
-        f"decode {figures['decode_tok_s']:.1f} tokens/s",
+        *([f"decode {figures['decode_tok_s']:.1f} tokens/s"] if phase else []),
         f"hit rate {hits / (hits + misses or 1):.1%}",
         f"{format_size(figures['bytes_read'])} read",
         f"peak memory {format_size(figures['peak_memory_bytes'])}",

@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
     if args.peer and args.file:
         raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
     path = model_path(args)
-    with closing(open_model(path, options.draft_file)) as model:
+    with closing(open_model(path)) as model:  # the limits are those of plain decoding
         job = {
             "model": str(path),
             "options": vars(options),
