@@ -32,6 +32,8 @@ class Reader:
         self.direct = kind != "mmap"
         self.bytes_read = 0
         self.pool = ThreadPoolExecutor(THREADS, thread_name_prefix="dsv41-read")
+        # One thread: malloc keeps a wave's temporaries for each thread that has ever had them.
+        self.row_pool = ThreadPoolExecutor(1, thread_name_prefix="dsv41-rows")
         self._counting = threading.Lock()
         self._unfilled, self._next_check = 0, 0
         self._check_free: Callable[[int], object] | None = None
@@ -69,7 +71,8 @@ class Reader:
             self.bytes_read += size
 
     def close(self) -> None:
-        self.pool.shutdown(cancel_futures=True)
+        for pool in (self.row_pool, self.pool):
+            pool.shutdown(cancel_futures=True)
 
 
 def _read_direct(file: ModelFile, start: int, size: int, room: Bytes) -> bool:

@@ -173,7 +173,7 @@ class Driver:
 
     def _fetch_rows(self, step: Step, table: int, start: int, wave: Wave) -> futures.Future[Bytes]:
         ids = self._model.engrams[table].hash.rows(step.tokens, start, start + wave.size)
-        return self.store.reader.pool.submit(self.store.rows[table].gather, ids.reshape(-1))
+        return self.store.reader.row_pool.submit(self.store.rows[table].gather, ids.reshape(-1))
 
     def _write_rows(self, step: Step, need: ops.NeedRows) -> None:
         engram, began = self._model.engrams[need.table], perf_counter()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from dsv41_stream.expert_store.cache import Lease
@@ -48,19 +48,26 @@ class TimedBackend:
         return partial(self._run, parts)
 
     def _run(self, parts: list[tuple[str, Program]]) -> None:
-        seconds, began = self.seconds, perf_counter()
+        seconds, on_core, began = self.seconds, thread_time(), perf_counter()
         for name, program in parts:
             program()
             self._backend.finish()
             now = perf_counter()
             seconds[name], began = seconds[name] + now - began, now
+        seconds["on a core"] += thread_time() - on_core
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
         self._run([("experts", partial(self._backend.run_experts, program, slot_of, lease))])
 
-    def shares(self, total: float, waiting: float) -> dict[str, float]:
-        """Of steps that took `total` seconds."""
+    def shares(self, total: float, waiting: float, on_core: float) -> dict[str, float]:
+        """Of steps that took `total` seconds, in which their thread ran for `on_core`.
+
+        Between kernels that thread either runs Python, or is stalled: the readers have its core
+        or the GIL.
+        """
         seconds = {name: self.seconds[name] for name in ("dense", "experts", "attention")}
         seconds["disk"] = waiting
-        seconds["python"] = max(total - sum(seconds.values()), 0)
+        between = max(total - sum(seconds.values()), 0)
+        seconds["python"] = min(max(on_core - self.seconds["on a core"], 0), between)
+        seconds["stalled"] = between - seconds["python"]
         return {name: value / total for name, value in seconds.items()}

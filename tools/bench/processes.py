@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -96,5 +97,7 @@ def _output(name: str, command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if done.returncode:
         last = " ".join(done.stderr.strip().splitlines()[-2:])
+        if done.returncode == -signal.SIGKILL:
+            last = "Out of memory? llama-bench needs less with --peer-args='--repack 0'."
         raise StreamError(f"{name} ended with status {done.returncode}. {last}")
     return done.stdout

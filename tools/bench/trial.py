@@ -8,7 +8,7 @@ import statistics
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any, NamedTuple, cast
 
 from deepseek_recipe import ChatCompletionRequest
@@ -32,6 +32,7 @@ class Run(NamedTuple):
     tokens: int
     seconds: float
     waiting: float
+    on_core: float
     bytes_read: int
 
 
@@ -55,11 +56,14 @@ class Trial:
 
     def _timed(self, tokens: int, work: Callable[[], object]) -> Run:
         self._kernels.seconds.clear()
-        before, began = self._engine.stats(), perf_counter()
+        before, ran, began = self._engine.stats(), thread_time(), perf_counter()
         work()
-        seconds, after = perf_counter() - began, self._engine.stats()
+        seconds, on_core = perf_counter() - began, thread_time() - ran
+        after = self._engine.stats()
         waits = [s.expert_wait_seconds + s.row_wait_seconds for s in (before, after)]
-        return Run(tokens, seconds, waits[1] - waits[0], after.bytes_read - before.bytes_read)
+        return Run(
+            tokens, seconds, waits[1] - waits[0], on_core, after.bytes_read - before.bytes_read
+        )
 
     def prefill(self) -> Run:
         prompt = self._prompt or [self._random_token() for _ in range(self._job["prompt_tokens"])]
@@ -87,10 +91,10 @@ class Trial:
         timed, core.drafting = self._kernels, None
         core.driver = Driver(core.network, cast(Backend, timed), core.store, core.recorder)
         run = self.prefill()
-        prefill = timed.shares(run.seconds, run.waiting)
+        prefill = timed.shares(run.seconds, run.waiting, run.on_core)
         self.decode(1)  # compiles
         run = self.decode(min(self._job["max_tokens"], PROFILED_TOKENS))
-        return {"prefill": prefill, "decode": timed.shares(run.seconds, run.waiting)}
+        return {"prefill": prefill, "decode": timed.shares(run.seconds, run.waiting, run.on_core)}
 
 
 def _summary(runs: list[Run]) -> dict[str, Any]:
