@@ -43,8 +43,11 @@ class ExpertFiles:
         return sum(self.counts)
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
-        sized = [(tensor, tensor.size // self.counts[layer]) for tensor in self.layers[layer]]
-        return [tensor.part(expert * size, size) for tensor, size in sized]
+        count = self.counts[layer]
+        return [
+            Extent(file, offset + expert * (size // count), size // count)
+            for file, offset, size in self.layers[layer]
+        ]
 
     def slot_bytes(self, layer: int) -> int:
         """Room for any expert of the layer, wherever in a page its parts begin."""
@@ -118,6 +121,6 @@ class SlotArena:
         reads, at = [], self._starts[slot]
         for column, part in enumerate(self._files.parts(layer, expert)):
             self._table[slot, column] = at + part.lead
-            reads.append(self._reader.submit(part, self._memory[at : at + part.room]))
-            at += part.room
+            start, at = at, at + part.room
+            reads.append(self._reader.submit(part, self._memory[start:at]))
         return reads

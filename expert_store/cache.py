@@ -52,7 +52,7 @@ class SlotCache:
         note: Note = lambda kind, **fields: None,
     ) -> None:
         self.layout, self.per_layer, self.policy, self.note = layout, per_layer, policy, note
-        self.evictions, self._fill = 0, fill
+        self.evictions, self._evicted_class, self._fill = 0, 0, fill
         self._slot_of: list[SlotId | None] = [None] * (len(layout.class_of_layer) * per_layer)
         self._held = [-1] * layout.slots
         self._pins, self._all_pins = [0] * layout.slots, 0
@@ -144,6 +144,8 @@ class SlotCache:
                 pins[slot] += 1
                 barred[base + expert] = inf
         self._all_pins += len(slots)
+        if slots:
+            self.policy.changed.add(layer)
         reads = [r for slot in slots for r in self._reads.get(slot, ())] if self._reads else []
         return Lease(self, found, slots, [], reads)
 
@@ -177,6 +179,9 @@ class SlotCache:
         own = self.layout.class_of_layer[layer]
         if not (free := self._free[own]):
             barred = self._barreds + self._outsiders[own] if len(self._free) > 1 else self._barreds
+            if own != self._evicted_class:
+                self._evicted_class = own
+                self.policy.changed.update(range(len(self.layout.class_of_layer)))
             victim = self._slot_of[self.policy.victim(barred, layer)]
             assert victim is not None and not self._pins[victim]
             self._discard(victim)
@@ -193,7 +198,8 @@ class SlotCache:
     def _discard(self, slot: SlotId) -> None:
         number, self._held[slot] = self._held[slot], -1
         self._slot_of[number], self._barred[number] = None, inf
-        self._free[self.layout.class_of_layer[number // self.per_layer]].append(slot)
+        self.policy.changed.add(layer := number // self.per_layer)
+        self._free[self.layout.class_of_layer[layer]].append(slot)
 
     def _unpin(self, slots: Sequence[SlotId]) -> None:
         pins, held, barred = self._pins, self._held, self._barred
@@ -201,6 +207,7 @@ class SlotCache:
             pins[slot] -= 1
             if not pins[slot]:
                 barred[held[slot]] = 0.0
+                self.policy.changed.add(held[slot] // self.per_layer)
         self._all_pins -= len(slots)
         if self._waiters:
             self._changed.notify_all()

@@ -19,11 +19,13 @@ class Policy:
     """Experts are numbered `base + id`, where `base` is `layer * per_layer`.
 
     `heat` is above zero for an expert that it knows of, and higher for one more worth keeping.
+    The caller of `victim` adds to `changed` each layer whose bars differ from its last call's.
     """
 
     def __init__(self, experts: int, per_layer: int) -> None:
         self._heat, self._heats = zeros(experts)
         self._per_layer, self._clock = per_layer, 0
+        self.changed = set(range(experts // per_layer))
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         """A decoded token was routed to these experts of one layer."""
@@ -72,17 +74,19 @@ class Frequency(Policy):
         )
         self._growth = 2 ** (np.arange(self.PERIOD + 1)[:, None] / half_lives)
         self._gains: list[list[float]] = (weights * self._growth).tolist()
-        self._to_lasting = self._growth[:, 1:] / self._growth[:, :1]
+        self._to_lasting: list[float] = (self._growth[:, 1] / self._growth[:, 0]).tolist()
         self._lasting_growth = self._growth[:, 1].copy()
         self._age = array("q", [0]) * layers
-        self._ages, self._layers = np.frombuffer(self._age, np.int64), np.arange(layers)
-        self._distances = np.tile(self._layers + 1, 2) / layers  # in tokens, to each later layer
+        self._ages = np.frombuffer(self._age, np.int64)
+        self._distances = np.tile(np.arange(layers) + 1, 2) / layers  # in tokens, to later layers
+        self._coldest, self._waits = [0] * layers, np.zeros(layers)  # each layer's candidate
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         layer = base // self._per_layer
         if self._age[layer] == self.PERIOD:
             self._scale_back(layer)
         self._age[layer] += 1
+        self.changed.add(layer)
         recent, lasting = self._recent, self._heat
         recent_gain, lasting_gain = self._gains[self._age[layer]]
         for expert in experts:
@@ -97,19 +101,26 @@ class Frequency(Policy):
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
         """Hints never add up, so a prompt of any length counts for no more than one token."""
-        lasting, gain = self._heat, self._gains[self._age[base // self._per_layer]][1]
+        self.changed.add(layer := base // self._per_layer)
+        lasting, gain = self._heat, self._gains[self._age[layer]][1]
         for expert, share in zip(experts, shares, strict=True):
             lasting[base + expert] = max(lasting[base + expert], share * gain)
 
     def victim(self, barred: Scores, layer: int) -> int:
-        sums = self._recents * self._to_lasting[self._ages]
-        sums += self._lasting
-        sums += barred.reshape(sums.shape)
-        coldest, layers = sums.argmin(axis=1), len(sums)
-        waits = self._lasting_growth[self._ages] / (sums[self._layers, coldest] + 1e-12)
-        waits += self._distances[layers - 1 - layer : 2 * layers - 1 - layer]
-        chosen = int(waits.argmax())  # never a barred one: any other waits over a token
-        return chosen * self._per_layer + int(coldest[chosen])
+        while self.changed:
+            self._nominate(self.changed.pop(), barred)
+        layers = len(self._waits)
+        waits = self._waits + self._distances[layers - 1 - layer : 2 * layers - 1 - layer]
+        return self._coldest[waits.argmax()]  # never a barred one: any other waits over a token
+
+    def _nominate(self, layer: int, barred: Scores) -> None:
+        age, base = self._age[layer], layer * self._per_layer
+        sums = self._recents[layer] * self._to_lasting[age]
+        sums += self._lasting[layer]
+        sums += barred[base : base + self._per_layer]
+        coldest = int(sums.argmin())
+        self._coldest[layer] = base + coldest
+        self._waits[layer] = self._lasting_growth[age] / (sums[coldest] + 1e-12)
 
     def heat(self) -> Scores:
         heat: Scores = self._lasting / self._lasting_growth[self._ages, None]

@@ -58,8 +58,24 @@ def test_frequency_evicts_the_longest_expected_wait():
         waits = (1 / (chance + 1e-12) + np.divide(ahead, layers)).reshape(-1)
         allowed = rng.choice(len(waits), 5, replace=False)
         barred = np.where(np.isin(range(len(waits)), allowed), 0, np.inf)
+        policy.changed.update(range(layers))
         victim = policy.victim(barred, layer)
         assert victim in allowed and waits[victim] == pytest.approx(waits[allowed].max())
+
+
+def test_looking_only_at_changed_layers_picks_the_victims_of_a_full_scan():
+    class Thorough(Frequency):
+        def victim(self, barred, layer):
+            self.changed.update(range(5))
+            return super().victim(barred, layer)
+
+    layout, rng = SlotLayout.of([4096, 8192, 4096, 4096, 8192], 16, 4, 30), random.Random(0)
+    caches = [SlotCache(layout, 16, kind(80, 16), no_read) for kind in (Frequency, Thorough)]
+    for layer in rng.choices(range(5), k=2000):
+        experts, batch = sorted(rng.sample(range(16), 4)), rng.choice([1, 1, 50])
+        quick, thorough = (visit(cache, layer, experts, batch=batch) for cache in caches)
+        assert quick == thorough
+    assert caches[0].evictions > 1000
 
 
 def test_only_frequency_hits_in_a_cache_smaller_than_one_token():
