@@ -83,7 +83,7 @@ def test_the_published_size_runs_in_12g(shared, scratch, cli):
 @slow
 def test_a_prompt_far_beyond_the_candidates_stays_inside_its_plan(scratch):
     *_, held, planned, peak = long_context.run_case(
-        write_model(scratch, long_context.NARROW), 40000
+        write_model(scratch, long_context.NARROW), 400_000
     )
-    assert held == 40000 + long_context.DECODED
+    assert held == 400_000 + long_context.DECODED
     assert peak <= planned
