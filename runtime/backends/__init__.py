@@ -9,7 +9,7 @@ from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.readers import Reader
 
 from .base import Backend, Offer, Spaces
-from .gpu import offer as gpu
+from .gpu import offer as gpu_offer
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 _TORCH_BYTES = 280 << 20
@@ -30,8 +30,8 @@ def choose_backend(name: str, threads: int) -> Offer:
         return _on_host(name, threads)
     before = _resident_bytes()
     try:
-        return gpu.offer(required=name == "triton") or _on_host(name, threads)
-    except gpu.Unusable as error:
+        return gpu_offer.offer(required=name == "triton") or _on_host(name, threads)
+    except gpu_offer.Unusable as error:
         if name == "triton":
             raise
         offer = _on_host(name, threads)
