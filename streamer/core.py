@@ -11,7 +11,7 @@ from dsv41_stream.expert_store.readers import Reader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
 from dsv41_stream.runtime.architectures import open_model
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.backends.base import Spaces
+from dsv41_stream.runtime.backends.base import Announce, Spaces
 from dsv41_stream.runtime.driver import Driver
 from dsv41_stream.runtime.network import Sizes
 from dsv41_stream.runtime.store import Progress, Store
@@ -33,6 +33,7 @@ class Core:
         options: Options,
         progress: Progress,
         on_record: OnRecord | None = None,
+        announce: Announce | None = None,
     ) -> None:
         self.turns, self.closed = Turns(), False
         self.context_numbers = itertools.count()
@@ -40,7 +41,7 @@ class Core:
             self.model = model = open_model(path, options.draft_file)
             stack.callback(model.close)
             self.end_tokens = end_tokens(model)
-            offer = choose_backend(options.backend, options.thread_count)
+            offer = choose_backend(options.backend, options.thread_count, announce)
             self.plan = plan = make_plan(
                 model, options, offer, host.probe(gpu=offer.name == "triton")
             )

@@ -133,7 +133,7 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     options = engine_options(args)  # checked before any download
     path = model_path(args)
     with Progress("Loading") as progress:
-        engine = Engine(Core(path, options, progress))
+        engine = Engine(Core(path, options, progress, announce=notice))
     try:
         with engine:
             for note in engine.plan.notes:

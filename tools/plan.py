@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
-    offer = choose_backend(options.backend, options.thread_count)
+    offer = choose_backend(options.backend, options.thread_count, notice)
     machine = host.probe(gpu=offer.name == "triton")
     if args.host_memory is not None:
         machine = host.of_size(parse_size(args.host_memory, machine.total))

@@ -8,7 +8,7 @@ from pathlib import Path
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.readers import Reader
 
-from .base import Backend, Offer, Spaces
+from .base import Announce, Backend, Offer, Spaces
 from .gpu import offer as gpu_offer
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
@@ -25,12 +25,12 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def choose_backend(name: str, threads: int) -> Offer:
+def choose_backend(name: str, threads: int, announce: Announce | None = None) -> Offer:
     if name not in ("auto", "triton"):
         return _on_host(name, threads)
     before = _resident_bytes()
     try:
-        return gpu_offer.offer(required=name == "triton") or _on_host(name, threads)
+        return gpu_offer.offer(name == "triton", announce) or _on_host(name, threads)
     except gpu_offer.Unusable as error:
         if name == "triton":
             raise

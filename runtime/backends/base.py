@@ -20,6 +20,7 @@ from ..ops import Op
 from ..views import Space, View, row_bytes
 
 Program = Callable[[], None]
+Announce = Callable[[str], object]  # tells the user of a long wait that is about to begin
 State = Any  # a context's memory, which only its backend looks into
 
 

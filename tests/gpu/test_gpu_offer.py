@@ -64,10 +64,12 @@ def test_a_gpu_that_torch_cannot_see_gives_a_note(interpreted, monkeypatch, narr
 
 
 def test_plain_variants_take_over_and_are_remembered(device, private_cache):
-    assert "Slower kernels" in offer.offer(required=False).notes[0]
+    said = []
+    assert "Slower kernels" in offer.offer(False, said.append).notes[0]
     before = Broken.opened
-    assert not selfcheck.trusted(device).target.intrinsics
+    assert not selfcheck.trusted(device, said.append).target.intrinsics
     assert Broken.opened == before
+    assert len(said) == 1 and "Checking the kernels on Test GPU" in said[0]
     selfcheck.trusted(device._replace(name="Another GPU"))
     assert Broken.opened > before
 

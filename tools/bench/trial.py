@@ -21,7 +21,7 @@ from dsv41_stream.options import Options
 from dsv41_stream.runtime.backends.base import Backend
 from dsv41_stream.runtime.driver import Driver
 
-from ..options import Progress, preload
+from ..options import Progress, notice, preload
 from ..text_files import read_text
 from .breakdown import TimedBackend
 
@@ -111,7 +111,7 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     if text is None and not options["context_length"]:
         options["context_length"] = max(job["prompt_tokens"], count + 2)
     with Progress("Loading") as progress:
-        engine = Engine(Core(job["model"], Options(**options), progress))
+        engine = Engine(Core(job["model"], Options(**options), progress, announce=notice))
     with engine, closing(engine.context()) as context, Progress("Measuring", "run") as progress:
         trial, core = Trial(engine, context, job, text), engine._core
         drafting, prefills, decodes, plain = core.drafting, [], [], []

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from dsv41_stream.expert_store.errors import InputError, StreamError
 from dsv41_stream.expert_store.readers import Reader
 
-from ..base import Backend, Offer, Spaces
+from ..base import Announce, Backend, Offer, Spaces
 from .targets import INTERPRETER, SCRATCH_BYTES, Target
 
 if TYPE_CHECKING:
@@ -110,7 +110,7 @@ def _find_gpu() -> Found:
     return Found(gpu.name, target, shares_memory, opener)
 
 
-def offer(required: bool) -> Offer | None:
+def offer(required: bool, announce: Announce | None = None) -> Offer | None:
     if not required and (interpreting() or not has_device_node()):
         return None
     try:
@@ -128,7 +128,7 @@ def offer(required: bool) -> Offer | None:
 
     from .selfcheck import trusted
 
-    checked, free = trusted(found), None
+    checked, free = trusted(found, announce), None
     overhead["process"] = PROCESS_BYTES + DRIVER_BYTES
     if not found.shares_memory:  # an APU reports this wrongly
         free = max(torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _OWN_WORK_BYTES, 0)

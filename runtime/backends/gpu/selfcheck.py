@@ -15,6 +15,7 @@ from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.errors import StreamError
 from dsv41_stream.expert_store.folders import cache_folder
 
+from ..base import Announce
 from .cases import CASES
 from .offer import Found, Unusable
 from .targets import Tiles
@@ -84,5 +85,9 @@ def check(found: Found) -> Found:
     return found
 
 
-def trusted(found: Found) -> Found:
-    return remembered(found) or check(found)
+def trusted(found: Found, announce: Announce | None = None) -> Found:
+    if known := remembered(found):
+        return known
+    if announce:
+        announce(f"Checking the kernels on {found.name}. This takes a few minutes, once.")
+    return check(found)
