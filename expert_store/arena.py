@@ -43,11 +43,8 @@ class ExpertFiles:
         return sum(self.counts)
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
-        count = self.counts[layer]
-        return [
-            Extent(file, offset + expert * (size // count), size // count)
-            for file, offset, size in self.layers[layer]
-        ]
+        sized = [(tensor, tensor.size // self.counts[layer]) for tensor in self.layers[layer]]
+        return [tensor.part(expert * size, size) for tensor, size in sized]
 
     def slot_bytes(self, layer: int) -> int:
         """Room for any expert of the layer, wherever in a page its parts begin."""

@@ -17,8 +17,9 @@ def test_results_stand_beside_their_limits(cli, small):
         own = report[phase]
         assert own["tokens"] == tokens and len(own["runs_tok_s"]) == 2
         assert own["share_of_limit"] == pytest.approx(report[f"{phase}_tok_s"] / own["limit_tok_s"])
-        for part in ("dense", "experts", "attention", "disk", "python"):
-            assert own["breakdown"][part] > 0
+        busy = ["dense", "experts", "attention", "disk", "python"]
+        assert list(own["breakdown"]) == [*busy, "stalled"]
+        assert all(own["breakdown"][part] > 0 for part in busy)
         assert own["breakdown"]["stalled"] >= 0
         assert sum(own["breakdown"].values()) == pytest.approx(1)
     assert report["decode"]["bytes_read_per_token"] > 18 * 50_000  # nearly every route misses

@@ -10,6 +10,7 @@ from typing import Any, get_args, get_type_hints
 
 import gguf.quants
 import numpy as np
+from numpy.typing import NDArray
 
 from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.memory import allocate
@@ -40,17 +41,21 @@ def _pack(op: Op) -> bytes:
     return layout.pack(code, *[n for view in fields[:views] for n in view], *fields[views:])
 
 
+def _level_numbers(name: str) -> NDArray[np.intp]:
+    kind = getattr(gguf.quants, name)
+    kind.init_grid()
+    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)))
+
+
 @cache
 def _grids() -> bytes:
     """`Grids` of kernels.h."""
-    tables, numbers = [], {}
-    for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"):
-        kind = getattr(gguf.quants, name)
-        kind.init_grid()
-        levels = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
-        numbers[name] = levels
-        tables.append(levels[:, :4] | levels[:, 4:] << 4 if levels.shape[1] == 8 else levels)
-    planes = (numbers["IQ2_XXS"][:, [[0, 1, 4, 5], [2, 3, 6, 7]]] << [0, 2, 4, 6]).sum(axis=2).T
+    tables = [
+        levels[:, :4] | levels[:, 4:] << 4 if levels.shape[1] == 8 else levels
+        for levels in map(_level_numbers, ("IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"))
+    ]
+    values = _level_numbers("IQ2_XXS")[:, [[0, 1, 4, 5], [2, 3, 6, 7]]]
+    planes = (values << [0, 2, 4, 6]).sum(axis=2).T
     steps = planes.reshape(4, 8, 16).copy()
     steps[:, 1:] ^= steps[:, :-1].copy()
     return b"".join(table.astype(np.uint8).tobytes() for table in (*tables, planes, steps))

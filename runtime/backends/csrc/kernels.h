@@ -61,7 +61,7 @@ typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } 
 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
 typedef struct {
-    uint32_t iq2_xxs[256], iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512], iq1_s[2048];
+    uint32_t iq2_xs[512], iq2_s[1024], iq3_xxs[256], iq3_s[512], iq1_s[2048];
     /* Values 0, 1, 4, 5 and 2, 3, 6, 7 of each entry, two bits apiece. In the steps, each byte is
      * XORed with the one 16 before it, within each half of the table. */
     uint8_t iq2_xxs_planes[2][256], iq2_xxs_steps[2][256];
