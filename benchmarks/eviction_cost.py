@@ -6,18 +6,18 @@ from time import process_time
 import numpy as np
 
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.expert_store.cache import SlotCache
+from dsv41_stream.expert_store.cache import ExpertCache
+from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import POLICIES
-from dsv41_stream.expert_store.visit import Visit
 
 LAYERS, PER_LAYER, PER_TOKEN = 40, 384, 6
 
 
-def run(cache: SlotCache, tokens: list[list[list[int]]]) -> float:
+def run(cache: ExpertCache, tokens: list[list[list[int]]]) -> float:
     began, counts = process_time(), [1] * PER_TOKEN
     for token in tokens:
         for layer, experts in enumerate(token):
-            for _ in Visit(cache, layer, experts, counts, 1):
+            for _ in ExpertFetch(cache, layer, experts, counts, 1):
                 pass
     return process_time() - began
 
@@ -32,7 +32,7 @@ def main() -> None:
     layout = SlotLayout.of([1] * LAYERS, PER_LAYER, PER_TOKEN, args.slots)
     print("| Policy | A layer with no miss | Each eviction |\n|---|---|---|")
     for name, policy in POLICIES.items():
-        cache = SlotCache(layout, PER_LAYER, policy(LAYERS * PER_LAYER, PER_LAYER), lambda *_: ())
+        cache = ExpertCache(layout, PER_LAYER, policy(LAYERS * PER_LAYER, PER_LAYER), lambda *_: ())
         for layer in range(LAYERS):
             cache.load(layer, range(args.slots // LAYERS), "preload")
         missing, evictions = run(cache, tokens), cache.evictions

@@ -27,8 +27,8 @@ import anthropic
 import openai
 
 from dsv41_stream import Engine
-from dsv41_stream.chat import Text
-from dsv41_stream.sizes import parse_size
+from dsv41_stream.chat.events import Text
+from dsv41_stream.memory.sizes import parse_size
 
 CLIENTS, CONVERSATIONS, TURNS, TOKENS, CONTEXT_LENGTH = 8, 24, 4, 32, 4096
 HANG_UPS = 0.25

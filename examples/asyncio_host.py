@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dsv41_stream import Engine, StreamError
-from dsv41_stream.chat import Event, Finished, Text
+from dsv41_stream.chat.events import Event, Finished, Text
 
 
 class Host:

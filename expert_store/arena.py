@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from .files import Extent
 from .memory import PAGE, Bytes, round_up
-from .readers import Reader
+from .readers import FileReader
 
 ExpertId = NewType("ExpertId", int)  # as the router names it, within a layer
 SlotId = NewType("SlotId", int)  # for GEMMs only
@@ -108,7 +108,7 @@ class SlotArena:
         layout: SlotLayout,
         memory: Bytes,
         table: SlotTable,
-        reader: Reader,
+        reader: FileReader,
     ) -> None:
         self._files, self._memory, self._table, self._reader = files, memory, table, reader
         sizes = np.repeat(layout.sizes, layout.counts)

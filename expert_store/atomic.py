@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import InputError, StreamError
+from dsv41_stream.errors import InputError, StreamError
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ PRELOAD, WARM_START = "preload", "warm_start"
 class Lease:
     """Pins its slots until released. They may be computed on once `wait` has returned."""
 
-    cache: SlotCache
+    cache: ExpertCache
     experts: list[ExpertId]
     slots: list[SlotId]
     missed: list[ExpertId]
@@ -40,7 +40,7 @@ class Lease:
         self.cache.unpin(slots)
 
 
-class SlotCache:
+class ExpertCache:
     """Victims depend on the order of requests alone, never on when a read ends."""
 
     def __init__(

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import InputError, ReadError
+from dsv41_stream.errors import InputError, ReadError
+
 from .memory import PAGE, round_up
 
 READ_ATTEMPTS = 3

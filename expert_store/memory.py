@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import BudgetError
+from dsv41_stream.errors import BudgetError
 
 PAGE = max(4096, mmap.PAGESIZE)
 HUGE_PAGE = 2 << 20

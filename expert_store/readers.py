@@ -10,7 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from .errors import ReadError
+from dsv41_stream.errors import ReadError
+
 from .files import Extent, ModelFile
 from .memory import PAGE, Bytes
 
@@ -27,7 +28,7 @@ _process_vm_readv.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) *
 _IoVector = ctypes.c_size_t * 2
 
 
-class Reader:
+class FileReader:
     def __init__(self, kind: str = "auto") -> None:
         self.direct = kind != "mmap"
         self.bytes_read = 0

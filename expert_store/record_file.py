@@ -11,7 +11,7 @@ from pathlib import Path
 
 import zstandard
 
-from .errors import InputError
+from dsv41_stream.errors import InputError
 
 SIGNATURE = b'{"type":"header","format":"dsv41-stream telemetry"'
 ZSTD_MAGIC = zstandard.MAGIC_NUMBER.to_bytes(4, "little")

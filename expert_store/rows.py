@@ -6,10 +6,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import ReadError
+from dsv41_stream.errors import ReadError
+
 from .files import Extent
 from .memory import PAGE, Bytes, allocate
-from .readers import Reader
+from .readers import FileReader
 
 RowIds = NDArray[np.int64]
 TAG_BYTES = 8
@@ -20,7 +21,7 @@ BATCH_BYTES = 2 << 20  # page cache that one table's reads hold at a time
 class RowCache:
     """Direct-mapped: row ids are hashes or tokens, so a smarter policy would buy little."""
 
-    def __init__(self, table: Extent, row_bytes: int, capacity: int, reader: Reader) -> None:
+    def __init__(self, table: Extent, row_bytes: int, capacity: int, reader: FileReader) -> None:
         self._table, self._row_bytes, self._reader = table, row_bytes, reader
         self._rows = allocate(capacity * row_bytes, huge=False).reshape(capacity, row_bytes)
         self._tags = allocate(capacity * TAG_BYTES, huge=False).view(np.int64)  # row id + 1

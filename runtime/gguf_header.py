@@ -13,7 +13,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from dsv41_stream.engram.tables import MXFP8
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import round_up
 

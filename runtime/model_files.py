@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import ModelFile
 
 from .gguf_header import Strings, Tensor, read_header

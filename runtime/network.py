@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dsv41_stream.engram.tables import Engram, Floats, RowTable
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
-from dsv41_stream.expert_store.errors import InputError
 
 from .model_files import ModelFiles
 from .ops import Handoff, Logits, Matmul, Op
-from .views import BLOCKS, Kind, Layout, Space, View
+from .views import BLOCKS, DType, Layout, Space, View
 from .weights import Weights
 
 KV_FORMATS = ("native", "q8_0", "f16", "f32")
-SPARE_ROWS = 8  # how far back a context can go at once, and the most rows in a decode step
+SPARE_ROWS = 8  # how far back a context can go at once, and its most rows in a decode step
+MAX_DECODE_ROWS = 16  # of all the contexts in a decode step
 MAX_TILE = 256
 MAX_HEAD_DIM = 1024
 LOGIT_ROWS = 16
@@ -127,10 +128,10 @@ class Network(ABC):
         wave, routes = sizes.wave, model.experts.per_token
         self.x = self.work.add(wave, model.width)
         self.router_logits = self.work.add(self.tile, model.experts.counts[0])
-        self.chosen = self.work.add(wave, routes, Kind.I32)
+        self.chosen = self.work.add(wave, routes, DType.I32)
         self.route_weights = self.work.add(wave, routes)
         self.route_outputs = self.work.add(wave * routes, model.width)
-        self.slot_of = self.work.add(1, model.experts.counts[0], Kind.I32)
+        self.slot_of = self.work.add(1, model.experts.counts[0], DType.I32)
         self.logits = self.work.add(min(wave, LOGIT_ROWS), model.vocab_size)
 
     @abstractmethod
@@ -150,27 +151,27 @@ class Network(ABC):
             self.ropes[rope] = self.work.add(self.sizes.wave, width, part="positions")
         return self.ropes[rope]
 
-    def ring(self, part: str, kind: Kind, width: int, window: int) -> View:
+    def window_cache(self, part: str, dtype: DType, width: int, window: int) -> View:
         """Room for a whole tile beyond the window, since a tile is stored before it attends."""
         return self._cache(
-            part, kind, width, window + SPARE_ROWS + max(self.tile, SPARE_ROWS), window
+            part, dtype, width, window + SPARE_ROWS + max(self.tile, SPARE_ROWS), window
         )
 
-    def history(self, part: str, kind: Kind, width: int, ratio: int = 1) -> View:
+    def full_cache(self, part: str, dtype: DType, width: int, ratio: int = 1) -> View:
         return self._cache(
-            part, kind, width, max(self.sizes.context_length // ratio, 1), None, ratio
+            part, dtype, width, max(self.sizes.context_length // ratio, 1), None, ratio
         )
 
     def _cache(
-        self, part: str, kind: Kind, width: int, rows: int, window: int | None, ratio: int = 1
+        self, part: str, dtype: DType, width: int, rows: int, window: int | None, ratio: int = 1
     ) -> View:
-        self.check_packs(kind, width)
-        view = self.state.add(rows, width, kind, part)._replace(ratio=ratio)
+        self.check_packs(dtype, width)
+        view = self.state.add(rows, width, dtype, part)._replace(ratio=ratio)
         self.caches.append(Cache(view, window))
         return view
 
-    def check_packs(self, kind: Kind, width: int) -> None:
-        if width % BLOCKS[kind][0]:
+    def check_packs(self, dtype: DType, width: int) -> None:
+        if width % BLOCKS[dtype][0]:
             raise InputError(
                 f"The {self.sizes.kv} cache packs runs of 32 values, and this model's heads have "
                 f"{width}. Use the f16 or f32 cache."

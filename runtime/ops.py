@@ -8,7 +8,7 @@ Views come first, and `csrc/kernels.h` lists the same fields in the same order.
 
 from typing import NamedTuple
 
-from .views import NOTHING, Kind, View
+from .views import NOTHING, DType, View
 
 
 class Matmul(NamedTuple):
@@ -81,7 +81,7 @@ class EngramGate(NamedTuple):
     eps: float
 
 
-class Store(NamedTuple):
+class WriteCache(NamedTuple):
     """Norm, turn and pack into the cache those rows of `x` whose position ends a group."""
 
     cache: View
@@ -93,7 +93,7 @@ class Store(NamedTuple):
     eps: float
 
 
-class Pool(NamedTuple):
+class CompressGroup(NamedTuple):
     """Softmax-pool the group that ends at each row, or give zeros. `inputs`: values, gates."""
 
     out: View
@@ -125,7 +125,7 @@ class IndexQuery(NamedTuple):
     q: View
     angles: View
     head_dim: int
-    rounding: Kind
+    rounding: DType
 
 
 class IndexScores(NamedTuple):
@@ -213,8 +213,8 @@ Op = (
     | ReadStreams
     | WriteStreams
     | EngramGate
-    | Store
-    | Pool
+    | WriteCache
+    | CompressGroup
     | Attend
     | IndexQuery
     | IndexScores

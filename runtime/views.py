@@ -18,7 +18,7 @@ class Space(IntEnum):
     SLOTS = 3
 
 
-class Kind(IntEnum):
+class DType(IntEnum):
     """Element types, under GGML's numbers where it has one."""
 
     F32 = 0
@@ -47,15 +47,16 @@ class Kind(IntEnum):
     FP4_32 = 63
 
 
-_CACHE_BLOCKS = {Kind.FP8: (32, 33), Kind.FP4_16: (32, 18), Kind.FP4_32: (32, 17)}
-BLOCKS: dict[Kind, tuple[int, int]] = {  # values and bytes
-    kind: _CACHE_BLOCKS.get(kind) or GGML_QUANT_SIZES[GGMLQuantizationType(kind)] for kind in Kind
+_CACHE_BLOCKS = {DType.FP8: (32, 33), DType.FP4_16: (32, 18), DType.FP4_32: (32, 17)}
+BLOCKS: dict[DType, tuple[int, int]] = {  # values and bytes
+    dtype: _CACHE_BLOCKS.get(dtype) or GGML_QUANT_SIZES[GGMLQuantizationType(dtype)]
+    for dtype in DType
 }
-WEIGHT_KINDS = tuple(kind for kind in Kind if kind not in (Kind.I32, *_CACHE_BLOCKS))
+WEIGHT_DTYPES = tuple(dtype for dtype in DType if dtype not in (DType.I32, *_CACHE_BLOCKS))
 
 
-def row_bytes(kind: Kind, cols: int) -> int:
-    values, size = BLOCKS[kind]
+def row_bytes(dtype: DType, cols: int) -> int:
+    values, size = BLOCKS[dtype]
     return cols // values * size
 
 
@@ -63,7 +64,7 @@ class View(NamedTuple):
     """A matrix. In a cache, position `p` belongs to row `p // ratio % rows`."""
 
     space: Space
-    kind: Kind
+    dtype: DType
     offset: int
     rows: int
     cols: int
@@ -71,17 +72,17 @@ class View(NamedTuple):
     ratio: int = 1
 
     def span(self, start: int, count: int) -> View:
-        space, kind, offset, _, cols, stride, ratio = self
-        return View(space, kind, offset + start * stride, count, cols, stride, ratio)
+        space, dtype, offset, _, cols, stride, ratio = self
+        return View(space, dtype, offset + start * stride, count, cols, stride, ratio)
 
     def first(self, count: int) -> View:
         return self.span(0, count)
 
     def columns(self, start: int, count: int) -> View:
-        return self._replace(offset=self.offset + row_bytes(self.kind, start), cols=count)
+        return self._replace(offset=self.offset + row_bytes(self.dtype, start), cols=count)
 
 
-NOTHING = View(Space.WORK, Kind.F32, 0, 0, 0, 0)
+NOTHING = View(Space.WORK, DType.F32, 0, 0, 0, 0)
 
 
 class Layout:
@@ -91,8 +92,8 @@ class Layout:
         self.space, self.size = space, 0
         self.parts: Counter[str] = Counter()
 
-    def add(self, rows: int, cols: int, kind: Kind = Kind.F32, part: str = "workspace") -> View:
-        view = View(self.space, kind, self.size, rows, cols, row_bytes(kind, cols))
+    def add(self, rows: int, cols: int, dtype: DType = DType.F32, part: str = "workspace") -> View:
+        view = View(self.space, dtype, self.size, rows, cols, row_bytes(dtype, cols))
         size = round_up(rows * view.stride, 64)
         self.size += size
         self.parts[part] += size

@@ -3,14 +3,14 @@
 import math
 
 from dsv41_stream.engram.tables import MXFP8, RowTable
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent
 
 from .gguf_header import Tensor
 from .model_files import ModelFiles
-from .views import WEIGHT_KINDS, Kind, Space, View, row_bytes
+from .views import WEIGHT_DTYPES, DType, Space, View, row_bytes
 
-_WEIGHT_TYPES = tuple(kind.name for kind in WEIGHT_KINDS)
+_WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
 
 
 class Weights:
@@ -39,10 +39,10 @@ class Weights:
         return tensor
 
     def _place(self, tensor: Tensor, rows: int, cols: int) -> View:
-        kind, offset = Kind[tensor.type], self.dense_bytes + tensor.extent.lead
+        dtype, offset = DType[tensor.type], self.dense_bytes + tensor.extent.lead
         self.dense.append((tensor.extent, self.dense_bytes))
         self.dense_bytes += tensor.extent.room
-        return View(Space.DENSE, kind, offset, rows, cols, row_bytes(kind, cols))
+        return View(Space.DENSE, dtype, offset, rows, cols, row_bytes(dtype, cols))
 
     def matrix(self, name: str, rows: int, cols: int, groups: int = 1) -> View:
         shapes = (rows, cols), (groups, rows // groups, cols)
@@ -57,8 +57,8 @@ class Weights:
         views, extents = [], []
         for part, (rows, cols) in shapes.items():
             tensor = self.claim(f"{prefix}ffn_{part}_exps", _WEIGHT_TYPES, (count, rows, cols))
-            kind = Kind[tensor.type]
-            views.append(View(Space.SLOTS, kind, 0, rows, cols, row_bytes(kind, cols)))
+            dtype = DType[tensor.type]
+            views.append(View(Space.SLOTS, dtype, 0, rows, cols, row_bytes(dtype, cols)))
             extents.append(tensor.extent)
         self.expert_tensors.append(extents)
         return views[0], views[1], views[2]

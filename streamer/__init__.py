@@ -1,16 +1,12 @@
 """Runs DeepSeek-V4.1-Flash from disk, inside a memory budget."""
 
-from dsv41_stream.expert_store.errors import (
-    BudgetError,
-    Cancelled,
-    InputError,
-    ReadError,
-    StreamError,
-)
+if __name__ != "dsv41_stream":  # a second copy would have its own classes and errors
+    raise ImportError("This package is imported as `dsv41_stream`. Install it: pip install .")
 
-from .chat import Finished, Reasoning, Text, ToolCall
-from .context import Context
-from .engine import Engine
+from .api.context import Context
+from .api.engine import Engine
+from .chat.events import Finished, Reasoning, Text, ToolCall
+from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
 
 __all__ = [
     "BudgetError",

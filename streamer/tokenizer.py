@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.runtime.model_files import Keys
 from dsv41_stream.runtime.network import Model
+
+from .errors import InputError
 
 _DEEPSEEK_SPLITS = (
     r"\p{N}{1,3}",

@@ -1,6 +1,8 @@
 """Helpers for the chat and server tests."""
 
 import contextlib
+import dataclasses
+import functools
 import json
 import random
 import re
@@ -13,12 +15,13 @@ import time
 import anthropic
 import openai
 
-from dsv41_stream.chat import Finished, Reasoning, Text, ToolCall
-from dsv41_stream.context import Context
+from dsv41_stream.api.frontend import Frontend
+from dsv41_stream.chat.events import Finished, Reasoning, Text, ToolCall
 from dsv41_stream.tools.serve.exchange import Options
 from dsv41_stream.tools.serve.server import Server, listen, url_of
 
 END = "<｜end▁of▁sentence｜>"
+SCRIPTED_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos")
 SCHEMA = {"type": "object", "properties": {"harbour": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "tides", "parameters": SCHEMA}}]
 ARGUMENTS = {"harbour": 'Brest "é" <b>\n潮', "days": [1, 2]}
@@ -63,27 +66,39 @@ class Answer:
 class Script:
     """Random weights never write a tool call, so this says what the model writes.
 
-    Only sampling is replaced: the engine reads every prompt, and every scripted token.
+    It is one more logits processor of every chat, and the answer ends when `text` does. `text` is
+    a string, in which markers are markers, or a list of token ids.
     """
 
     def __init__(self, engine, monkeypatch):
-        self.text, self.error, self.prompts, self.options = "", None, [], []
-        self.gate = threading.Event()
+        self.text = ""
+        self.error = None  # raised in place of the token after the last
+        self.prompts = []
+        self.options = []
+        self.gate = threading.Event()  # while it is clear, the engine stands still
         self.gate.set()
-
-        def generate(context, *, max_tokens=None, cancel=None, **options):
-            self.prompts.append(context.tokens)
-            self.options.append({"max_tokens": max_tokens, **options})
-            while not self.gate.wait(0.005) and not cancel():
-                pass
-            if tokens := engine.encode(self.text)[:max_tokens]:
-                context.feed(tokens, cancel=cancel)
-            yield from tokens
-            if self.error:
-                raise self.error
-
         self._engine = engine
-        monkeypatch.setattr(Context, "generate", generate)
+        prepare = Frontend._generation
+
+        def scripted(frontend, prompt, parser, params, *more):
+            tokens = engine.encode(self.text) if isinstance(self.text, str) else self.text
+            count = len(tokens) + bool(self.error)
+            if params.max_tokens is not None:
+                count = min(count, params.max_tokens)
+            self.prompts.append(prompt.tokens.tolist())
+            self.options.append({name: getattr(params, name) for name in SCRIPTED_OPTIONS})
+            forced = [functools.partial(self._force, tokens, self.error)]
+            params = dataclasses.replace(params, max_tokens=count, logits_processors=forced)
+            return prepare(frontend, prompt, parser, params, *more)
+
+        monkeypatch.setattr(Frontend, "_generation", scripted)
+
+    def _force(self, tokens, error, generated, logits):
+        assert self.gate.wait(60)
+        if len(generated) == len(tokens):
+            raise error
+        logits[tokens[len(generated)]] = 1e9
+        return logits
 
     @property
     def prompt(self):

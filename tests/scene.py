@@ -12,40 +12,40 @@ import torch
 from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.expert_store.arena import ExpertFiles, SlotLayout
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.expert_store.readers import Reader
-from dsv41_stream.runtime.backends.base import Spaces
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.backends.base import BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference_formats import pack
-from dsv41_stream.runtime.views import BLOCKS, Kind, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 # Where each block keeps its float16 scales.
 _SCALES = {
-    Kind.Q2_K: (80, 82),
-    Kind.Q3_K: (108,),
-    Kind.Q4_K: (0, 2),
-    Kind.Q5_K: (0, 2),
-    Kind.Q6_K: (208,),
+    DType.Q2_K: (80, 82),
+    DType.Q3_K: (108,),
+    DType.Q4_K: (0, 2),
+    DType.Q5_K: (0, 2),
+    DType.Q6_K: (208,),
 }
 
 
-def random_weights(rng, kind, rows, cols):
+def random_weights(rng, dtype, rows, cols):
     """Every code that a block can hold, under scales that keep products near unit size."""
-    if kind in (Kind.F32, Kind.F16, Kind.BF16):
+    if dtype in (DType.F32, DType.F16, DType.BF16):
         values = rng.normal(size=(rows, cols)).astype(np.float32) * np.float32(cols**-0.5)
-        return gguf.quants.quantize(values, gguf.GGMLQuantizationType(kind)).view(np.uint8)
+        return gguf.quants.quantize(values, gguf.GGMLQuantizationType(dtype)).view(np.uint8)
     blocks = rng.integers(
-        256, size=(rows * cols // BLOCKS[kind][0], BLOCKS[kind][1]), dtype=np.uint8
+        256, size=(rows * cols // BLOCKS[dtype][0], BLOCKS[dtype][1]), dtype=np.uint8
     )
 
     def scaled(unit):
         sizes = np.random.default_rng(1).uniform(0.5, 1.5, (len(blocks), 2)) * unit
-        if kind is Kind.MXFP4:
+        if dtype is DType.MXFP4:
             blocks[:, 0] = 127 + np.round(np.log2(sizes[:, 0]))
         else:
-            for i, at in enumerate(_SCALES.get(kind, (0,))):
+            for i, at in enumerate(_SCALES.get(dtype, (0,))):
                 blocks[:, at : at + 2] = sizes[:, i, None].astype(np.float16).view(np.uint8)
         return blocks.reshape(rows, -1)
 
-    return scaled(cols**-0.5 / dequantize(scaled(1), kind.name).std())
+    return scaled(cols**-0.5 / dequantize(scaled(1), dtype.name).std())
 
 
 class Scene:
@@ -57,9 +57,9 @@ class Scene:
         self.slots = {}  # slot: expert
         self.slot_count = 1
 
-    def put(self, raw, kind=Kind.F32, cols=None, space=Space.WORK):
+    def put(self, raw, dtype=DType.F32, cols=None, space=Space.WORK):
         raw = np.ascontiguousarray(raw)
-        view = self.layouts[space].add(len(raw), cols or raw.shape[1], kind)
+        view = self.layouts[space].add(len(raw), cols or raw.shape[1], dtype)
         self.contents.append((view, raw))
         return view
 
@@ -73,25 +73,25 @@ class Scene:
         return self.floats(1, cols, space=Space.DENSE)
 
     def ints(self, values):
-        return self.put(np.asarray(values, np.int32), Kind.I32)
+        return self.put(np.asarray(values, np.int32), DType.I32)
 
     def angles(self, rows, channels):
         turns = self.normal(rows, channels // 2, 3)
         return self.put(np.concatenate([np.cos(turns), np.sin(turns)], 1))
 
-    def weight(self, kind, rows, cols):
-        return self.put(random_weights(self.rng, kind, rows, cols), kind, cols, Space.DENSE)
+    def weight(self, dtype, rows, cols):
+        return self.put(random_weights(self.rng, dtype, rows, cols), dtype, cols, Space.DENSE)
 
-    def cache(self, kind, rows, cols, ratio=1):
-        raw = pack(kind, torch.from_numpy(self.normal(rows, cols))).numpy()
-        return self.put(raw, kind, cols, Space.STATE)._replace(ratio=ratio)
+    def cache(self, dtype, rows, cols, ratio=1):
+        raw = pack(dtype, torch.from_numpy(self.normal(rows, cols))).numpy()
+        return self.put(raw, dtype, cols, Space.STATE)._replace(ratio=ratio)
 
-    def experts(self, kinds, count, width, hidden):
+    def experts(self, dtypes, count, width, hidden):
         shapes = (hidden, width), (hidden, width), (width, hidden)
-        parts = list(zip(kinds, shapes, strict=True))
+        parts = list(zip(dtypes, shapes, strict=True))
         self.expert_bytes = [
-            random_weights(self.rng, kind, count * rows, cols).reshape(count, -1)
-            for kind, (rows, cols) in parts
+            random_weights(self.rng, dtype, count * rows, cols).reshape(count, -1)
+            for dtype, (rows, cols) in parts
         ]
         return [
             View(Space.SLOTS, k, 0, rows, cols, row_bytes(k, cols)) for k, (rows, cols) in parts
@@ -111,7 +111,7 @@ class Scene:
             files = ExpertFiles([extents], len(self.expert_bytes[0]), 1)
             slots = SlotLayout((0,), (files.slot_bytes(0),), (self.slot_count,))
             sizes = (max(layout.size, 64) for layout in self.layouts.values())
-            reader = stack.enter_context(closing(Reader()))
+            reader = stack.enter_context(closing(FileReader()))
             backend = stack.enter_context(closing(offer.open(Spaces(*sizes, slots, files), reader)))
             wait(
                 [
@@ -120,9 +120,9 @@ class Scene:
                     for read in backend.fill(0, expert, slot)
                 ]
             )
-            backend.bind(backend.new_state(), position)
+            backend.bind([BoundSegment(backend.new_state(), position)])
             for view, raw in self.contents:
                 backend.write(view, raw)
             backend.compile(ops, decoding=False)()
-            types = {Kind.F32: np.float32, Kind.I32: np.int32}
-            return [backend.read(view).view(types.get(view.kind, np.uint8)) for view in outputs]
+            types = {DType.F32: np.float32, DType.I32: np.int32}
+            return [backend.read(view).view(types.get(view.dtype, np.uint8)) for view in outputs]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv41_stream.engram.tables import Floats
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent, ModelFile
 
 from .text_files import read_text

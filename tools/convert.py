@@ -11,8 +11,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.files import ModelFile
 
 from . import granite_layout

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.atomic import settle
-from dsv41_stream.expert_store.errors import StreamError
 from dsv41_stream.expert_store.folders import cache_folder
 
 NAME = "granite-3.1-1b-a400m-instruct"

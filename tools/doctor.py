@@ -9,14 +9,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from dsv41_stream import InputError, StreamError, host
+from dsv41_stream import InputError, StreamError
 from dsv41_stream.expert_store.files import ModelFile
-from dsv41_stream.runtime.architectures import open_model
+from dsv41_stream.memory import host
+from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.gpu.offer import has_device_node
+from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Model
-from dsv41_stream.runtime.store import streamed_tables
-from dsv41_stream.sizes import format_size
+from dsv41_stream.runtime.weight_store import streamed_tables
 
 from . import doctor_gpu, drive
 from .demo import demo_path

@@ -13,13 +13,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dsv41_stream.expert_store.errors import InputError, StreamError
+from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.architectures import open_model
 from dsv41_stream.runtime.backends.gpu import offer
 from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import KV_FORMATS, MAX_TILE, Network, Sizes, Wave
-from dsv41_stream.runtime.views import WEIGHT_KINDS, Kind, Space, View, row_bytes
+from dsv41_stream.runtime.views import WEIGHT_DTYPES, DType, Space, View, row_bytes
 
 from .gguf_writer import Entry, write_gguf
 from .options import Progress, notice
@@ -87,7 +87,7 @@ def _at_start(op: Any) -> Any:
     )
 
 
-def _retyped(view: View, kind: Kind) -> View:
+def _retyped(view: View, kind: DType) -> View:
     return view._replace(kind=kind, stride=row_bytes(kind, view.cols))
 
 
@@ -100,7 +100,7 @@ def workload(*, decoding: Sequence[bool] = (True, False), everything: bool = Fal
     if everything:
         routed = {phase: s[0] for s, phase in found if isinstance(s[0], ops.RoutedFfn)}
         shared = {phase: s[0] for s, phase in found if isinstance(s[0], ops.Ffn)}
-        for kind, phase in ((kind, phase) for kind in WEIGHT_KINDS for phase in decoding):
+        for kind, phase in ((kind, phase) for kind in WEIGHT_DTYPES for phase in decoding):
             ffn, dense = routed[phase], shared[phase]
             gate, up, down = (_retyped(view, kind) for view in (ffn.gate, ffn.up, ffn.down))
             square = _retyped(dense.gate, kind)._replace(rows=dense.out.cols)

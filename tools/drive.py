@@ -16,9 +16,9 @@ from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate
-from dsv41_stream.expert_store.readers import THREADS, Reader
+from dsv41_stream.expert_store.readers import THREADS, FileReader
 from dsv41_stream.expert_store.rows import RowCache
-from dsv41_stream.runtime.store import Progress
+from dsv41_stream.runtime.weight_store import Progress
 
 SECONDS = 1.0  # that one measurement may take
 ROWS_PER_BATCH = 24  # what one token reads from one Engram table
@@ -47,7 +47,7 @@ def direct_reads(extent: Extent) -> str:
     extent.file.check_unchanged()  # its first call reads through the page cache
     extent.file.drop_pages(extent.offset, extent.size)
     before = cached_bytes(extent)
-    with closing(Reader("direct")) as reader:
+    with closing(FileReader("direct")) as reader:
         reader.read(extent, allocate(extent.room))
     if not reader.direct:
         return "refused"
@@ -56,7 +56,7 @@ def direct_reads(extent: Extent) -> str:
     return "buffered" if cached_bytes(extent) > before + PAGE else "direct"
 
 
-def _read_in_order(reader: Reader, extents: Sequence[Extent]) -> Iterator[Bytes]:
+def _read_in_order(reader: FileReader, extents: Sequence[Extent]) -> Iterator[Bytes]:
     """Each extent's bytes, valid until the next are taken, with as many in flight as threads."""
     size = max(extent.room for extent in extents)
     rooms = allocate(THREADS * size).reshape(THREADS, size)
@@ -78,7 +78,7 @@ def expert_speed(experts: ExpertFiles) -> float:
     parts = [part for layer, expert in places for part in experts.parts(layer, ExpertId(expert))]
     for part in parts:
         part.file.drop_pages(part.offset, part.size)
-    with closing(Reader()) as reader:
+    with closing(FileReader()) as reader:
         began = perf_counter()
         for _ in _read_in_order(reader, parts):
             if perf_counter() - began > SECONDS:
@@ -89,7 +89,7 @@ def expert_speed(experts: ExpertFiles) -> float:
 def row_speed(table: RowTable) -> float:
     """Rows a second, in batches like those of decoding."""
     rng, rows = np.random.default_rng(0), 0
-    with closing(Reader()) as reader:
+    with closing(FileReader()) as reader:
         cache, began = RowCache(table.extent, table.row_bytes, 1, reader), perf_counter()
         while rows < table.rows and perf_counter() - began < SECONDS / 2:
             rows += len(cache.gather(rng.integers(table.rows, size=ROWS_PER_BATCH)))
@@ -101,7 +101,7 @@ def sha256(file: ModelFile, progress: Progress) -> str:
     digest, done = hashlib.sha256(), 0
     starts = range(0, file.size, _HASH_PIECE)
     pieces = [Extent(file, at, min(_HASH_PIECE, file.size - at)) for at in starts]
-    with closing(Reader()) as reader:
+    with closing(FileReader()) as reader:
         for data in _read_in_order(reader, pieces) if pieces else ():
             digest.update(data.data)
             done += len(data)

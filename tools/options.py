@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Self
 from tqdm import tqdm
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.core import Core
-from dsv41_stream.options import CHOICES, Options
+from dsv41_stream.config import CHOICES, EngineConfig
+from dsv41_stream.core.engine_core import EngineCore
 
 _HELP = {
     "mem_budget": "most memory to use, such as 96G or 80%% (default: what the host can spare)",
@@ -27,6 +27,8 @@ _HELP = {
     "cache_slots": "experts held in memory (default: as many as fit)",
     "wave": "prompt tokens that go through a layer together (default: suits the budget)",
     "policy": "which expert is evicted first",
+    "revision": "which of DeepSeek's revisions the file holds",
+    "slot_memory": "where a GPU keeps the experts: pinned host memory, or its own",
     "io": "how the model file is read",
     "threads": "threads of the cpu backend (default: one for each core)",
     "telemetry": "record routes and timings in this JSON Lines file; .zst compresses it",
@@ -98,7 +100,7 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
         elif name not in _METAVARS:
             kind["type"] = count
         group.add_argument(
-            f"--{name.replace('_', '-')}", default=getattr(Options, name), help=text, **kind
+            f"--{name.replace('_', '-')}", default=getattr(EngineConfig, name), help=text, **kind
         )
     group.add_argument(
         "--warm-start",
@@ -108,9 +110,9 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
     )
 
 
-def engine_options(args: argparse.Namespace) -> Options:
-    return Options(
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(Options)}
+def engine_options(args: argparse.Namespace) -> EngineConfig:
+    return EngineConfig(
+        **{field.name: getattr(args, field.name) for field in dataclasses.fields(EngineConfig)}
     )
 
 
@@ -133,7 +135,7 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     options = engine_options(args)  # checked before any download
     path = model_path(args)
     with Progress("Loading") as progress:
-        engine = Engine(Core(path, options, progress, announce=notice))
+        engine = Engine(EngineCore(path, options, progress, announce=notice))
     try:
         with engine:
             for note in engine.plan.notes:

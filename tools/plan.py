@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
-from dsv41_stream import host
-from dsv41_stream.plan import make_plan
-from dsv41_stream.runtime.architectures import open_model
+from dsv41_stream.memory import host
+from dsv41_stream.memory.plan import make_plan
+from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.sizes import format_size, parse_size
+from dsv41_stream.runtime.models.registry import open_model
 
 from .options import add_engine_options, engine_options, model_path, notice
 
@@ -22,13 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
-    offer = choose_backend(options.backend, options.thread_count, notice)
-    machine = host.probe(gpu=offer.name == "triton")
+    spec = choose_backend(options.backend, options.thread_count, notice)
+    machine = host.probe(gpu=spec.name == "triton")
     if args.host_memory is not None:
         machine = host.of_size(parse_size(args.host_memory, machine.total))
     model = open_model(model_path(args), options.draft_file)
     with closing(model):
-        plan = make_plan(model, options, offer, machine)
+        plan = make_plan(model, options, spec, machine)
     for note in plan.notes:
         notice(note)
     if args.json:

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsv41_stream import Cancelled, Engine, Finished, InputError, Reasoning, StreamError, Text
-from dsv41_stream.chat import Event
-from dsv41_stream.chat.settings import Settings
-from dsv41_stream.sizes import format_size
+from dsv41_stream.chat.events import Event
+from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.sampling.params import SamplingParams
 
 from .options import Progress, add_engine_options, count, notice, open_engine, peak_memory, preload
 from .text_files import decode_text, read_text
@@ -67,7 +67,7 @@ class Answer:
 
 def run(args: argparse.Namespace) -> None:
     settings = {name: getattr(args, name) for name in SAMPLING}
-    Settings(**settings)  # refuses bad values before the model is loaded
+    SamplingParams(**settings)  # refuses bad values before the model is loaded
     if args.raw and (args.system or args.think):
         raise InputError("--raw uses no chat template. Leave out --system and --think.")
     prompt = _prompt(args)
@@ -155,8 +155,8 @@ def _reply(
     ):
         events: Iterator[Event]
         if args.raw:
-            prepared = engine.chats.prepare_raw(prompt)
-            events = engine.chats.answer(*prepared, Settings(**settings), cancel, progress)
+            generation = engine._frontend.completion(prompt, SamplingParams(**settings))
+            events = engine._answer(generation, cancel, progress)
         else:
             messages = [*history, {"role": "user", "content": prompt}]
             events = engine.chat(

@@ -3,7 +3,7 @@
 import codecs
 import os
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 
 MAX_TEXT_BYTES = 64 << 20  # many times the longest context; stops a model named by mistake
 _MARKS = {

@@ -5,10 +5,10 @@ import mmap
 from collections import Counter
 from pathlib import Path
 
-from dsv41_stream.expert_store.errors import InputError
-from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.errors import InputError
+from dsv41_stream.expert_store.readers import FileReader
 
-from .base import Announce, Backend, Offer, Spaces
+from .base import Announce, Backend, BackendSpec, Spaces
 from .gpu import offer as gpu_offer
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
@@ -25,7 +25,7 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def choose_backend(name: str, threads: int, announce: Announce | None = None) -> Offer:
+def choose_backend(name: str, threads: int, announce: Announce | None = None) -> BackendSpec:
     if name not in ("auto", "triton"):
         return _on_host(name, threads)
     before = _resident_bytes()
@@ -41,7 +41,7 @@ def choose_backend(name: str, threads: int, announce: Announce | None = None) ->
         )
 
 
-def _on_host(name: str, threads: int) -> Offer:
+def _on_host(name: str, threads: int) -> BackendSpec:
     notes: tuple[str, ...] = ()
     if name != "reference":
         if importlib.util.find_spec(f"{__name__}._kernels"):
@@ -54,10 +54,10 @@ def _on_host(name: str, threads: int) -> Offer:
     if not importlib.util.find_spec("torch"):
         raise InputError(_NO_TORCH if name == "reference" else f"{_NO_KERNELS} {_NO_TORCH}")
     overhead = {"process": _TORCH_BYTES, "workspace": _REFERENCE_SCRATCH}
-    return Offer("reference", _open_reference, overhead, notes=notes)
+    return BackendSpec("reference", _open_reference, overhead, notes=notes)
 
 
-def _open_reference(spaces: Spaces, reader: Reader) -> Backend:
+def _open_reference(spaces: Spaces, reader: FileReader) -> Backend:
     from .reference import ReferenceBackend
 
     return ReferenceBackend(spaces, reader)

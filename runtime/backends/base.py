@@ -14,14 +14,21 @@ from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, Sl
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes, allocate
-from dsv41_stream.expert_store.readers import Reader
-
-from ..ops import Op
-from ..views import Space, View, row_bytes
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.ops import Op
+from dsv41_stream.runtime.views import Space, View, row_bytes
 
 Program = Callable[[], None]
 Announce = Callable[[str], object]  # tells the user of a long wait that is about to begin
 State = Any  # a context's memory, which only its backend looks into
+
+
+class BoundSegment(NamedTuple):
+    """Adjacent rows of a batch that belong to one context. The first is at `position`."""
+
+    state: State
+    position: int = 0
+    rows: int = 1
 
 
 class Spaces(NamedTuple):
@@ -34,11 +41,11 @@ class Spaces(NamedTuple):
     experts: ExpertFiles
 
 
-class Offer(NamedTuple):
+class BackendSpec(NamedTuple):
     """A backend as the planner sees it, before anything is allocated."""
 
     name: str
-    open: Callable[[Spaces, Reader], Backend]
+    open: Callable[[Spaces, FileReader], Backend]
     overhead: Mapping[str, int]  # beyond its `Spaces`, under the plan's headings
     device_bytes: int | None = None  # free on a discrete GPU, where the `Spaces` then live
     notes: tuple[str, ...] = ()  # for the user: why this is not the fastest backend
@@ -60,12 +67,17 @@ class Backend(ABC):
         """Zeroed, and freed when it is dropped and no longer bound."""
 
     @abstractmethod
-    def bind(self, state: State | None, position: int = 0) -> None:
-        """Give STATE views, and each operation's `at`, their meaning."""
+    def bind(self, segments: Sequence[BoundSegment]) -> None:
+        """Give STATE views, and each operation's `at`, their meaning. No segments: let go.
+
+        `at` counts the rows of the batch, in which the segments follow each other. A lone segment
+        has every row, however many. Several have at most MAX_DECODE_ROWS together, and only run
+        decoding programs. `read` and `write` reach the first segment's state.
+        """
 
     @abstractmethod
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
-        """Decoding programs have at most SPARE_ROWS rows, and are run again at every step."""
+        """Decoding programs have at most MAX_DECODE_ROWS rows, and are run again at every step."""
 
     @abstractmethod
     def read(self, view: View) -> Bytes:
@@ -97,7 +109,7 @@ class Backend(ABC):
 class HostBackend(Backend):
     """Programs run at once, on memory that reads land in."""
 
-    def __init__(self, spaces: Spaces, reader: Reader) -> None:
+    def __init__(self, spaces: Spaces, reader: FileReader) -> None:
         self._reader, self._state_bytes = reader, spaces.state
         self.memory = {
             Space.WORK: allocate(spaces.work),
@@ -119,12 +131,14 @@ class HostBackend(Backend):
     def new_state(self) -> Bytes:
         return allocate(self._state_bytes, huge=False)  # a short context touches few pages
 
-    def bind(self, state: Bytes | None, position: int = 0) -> None:
-        self.memory[Space.STATE], self.position = _UNBOUND if state is None else state, position
+    def bind(self, segments: Sequence[BoundSegment]) -> None:
+        [segment] = segments or [BoundSegment(_UNBOUND)]
+        self.memory[Space.STATE] = segment.state
+        self.position = segment.position
 
     def bytes_of(self, view: View) -> Bytes:
         """The view's own memory, `[rows, bytes in a row]`."""
-        shape = view.rows, row_bytes(view.kind, view.cols)
+        shape = view.rows, row_bytes(view.dtype, view.cols)
         return np.ndarray(shape, np.uint8, self.memory[view.space], view.offset, (view.stride, 1))
 
     def read(self, view: View) -> Bytes:

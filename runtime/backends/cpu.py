@@ -12,14 +12,14 @@ import gguf.quants
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import allocate
-from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.ops import Op
+from dsv41_stream.runtime.views import Space, View
 
-from ..ops import Op
-from ..views import Space, View
 from . import _kernels
-from .base import HostBackend, Offer, Program, Spaces
+from .base import BackendSpec, HostBackend, Program, Spaces
 
 VECTOR_PATHS = ("avx512", "avx2", "portable")  # fastest first
 THREAD_SCRATCH = 1 << 20
@@ -70,7 +70,7 @@ def vector_path() -> str:
 
 
 class CpuBackend(HostBackend):
-    def __init__(self, spaces: Spaces, reader: Reader, threads: int, path: str) -> None:
+    def __init__(self, spaces: Spaces, reader: FileReader, threads: int, path: str) -> None:
         super().__init__(spaces, reader)
         scratch = allocate(threads * THREAD_SCRATCH + SHARED_SCRATCH)
         work, dense, slots = (self.memory[s] for s in (Space.WORK, Space.DENSE, Space.SLOTS))
@@ -89,7 +89,7 @@ class CpuBackend(HostBackend):
         super().close()
 
 
-def offer(threads: int) -> Offer:
+def offer(threads: int) -> BackendSpec:
     scratch = threads * THREAD_SCRATCH + SHARED_SCRATCH
     backend = partial(CpuBackend, threads=threads, path=vector_path())
-    return Offer("cpu", backend, {"workspace": scratch})
+    return BackendSpec("cpu", backend, {"workspace": scratch})

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .. import ops
-from ..network import MAX_TILE
-from ..views import Kind, View
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.network import MAX_TILE
+from dsv41_stream.runtime.views import DType, View
+
 from .base import HostBackend, Program
 from .reference_formats import pack, unpack
 
@@ -69,14 +70,14 @@ class ReferenceBackend(HostBackend):
 
     def _at(self, view: View) -> Tensor:
         """The memory of an F32 or I32 view."""
-        dtype = "int32" if view.kind is Kind.I32 else "float32"
+        dtype = "int32" if view.dtype is DType.I32 else "float32"
         return torch.from_numpy(self.bytes_of(view).view(dtype))
 
     def _chunks(self, view: View, rows: Tensor | None = None) -> Iterator[Tensor]:
         raw, step = self._raw(view), max(CHUNK_VALUES // view.cols, 1)
         for part in (raw if rows is None else rows).split(step):
             if len(part):
-                yield unpack(view.kind, part if rows is None else raw[part], view.cols)
+                yield unpack(view.dtype, part if rows is None else raw[part], view.cols)
 
     def _product(self, x: Tensor, weight: View) -> Tensor:
         return torch.cat([x @ chunk.T for chunk in self._chunks(weight)], 1)
@@ -158,7 +159,7 @@ class ReferenceBackend(HostBackend):
         streams += match.abs().clamp(min=1e-6).sqrt().copysign(match).sigmoid() * value
 
     @_run.register
-    def _(self, op: ops.Store) -> None:
+    def _(self, op: ops.WriteCache) -> None:
         x, cache = self._at(op.x), op.cache
         x = self._norm(x, op.norm, op.eps) if op.norm.rows else x
         x = _turn(x.unflatten(1, (-1, op.head_dim)), self._at(op.angles)).flatten(1)
@@ -166,11 +167,11 @@ class ReferenceBackend(HostBackend):
         ends = (positions + 1) % cache.ratio == 0
         if ends.any():
             self._raw(cache)[positions[ends] // cache.ratio % cache.rows] = pack(
-                cache.kind, x[ends]
+                cache.dtype, x[ends]
             )
 
     @_run.register
-    def _(self, op: ops.Pool) -> None:
+    def _(self, op: ops.CompressGroup) -> None:
         ends = _positions(0, op.out.rows)[:, None] + self.position + op.at + 1
         groups = self._at(op.inputs)[(ends + _positions(-op.ratio, 0)) % op.inputs.rows]
         values, gates = groups.chunk(2, -1)

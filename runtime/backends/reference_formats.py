@@ -5,11 +5,10 @@ import torch
 from torch import Tensor
 
 from dsv41_stream.engram.tables import dequantize
-
-from ..views import Kind
+from dsv41_stream.runtime.views import DType
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device="cpu")
-_RUNS = {Kind.FP8: 32, Kind.FP4_16: 16, Kind.FP4_32: 32}
+_RUNS = {DType.FP8: 32, DType.FP4_16: 16, DType.FP4_32: 32}
 
 
 def _to_e4m3(x: Tensor) -> Tensor:
@@ -31,42 +30,42 @@ def _power_above(x: Tensor) -> Tensor:
     return (exponent + 127 - (mantissa == 0.5).int()).to(torch.uint8)
 
 
-def _scale_values(kind: Kind, scales: Tensor) -> Tensor:
-    return _from_e4m3(scales) if kind is Kind.FP4_16 else (scales.int() << 23).view(torch.float32)
+def _scale_values(dtype: DType, scales: Tensor) -> Tensor:
+    return _from_e4m3(scales) if dtype is DType.FP4_16 else (scales.int() << 23).view(torch.float32)
 
 
-def pack(kind: Kind, x: Tensor) -> Tensor:
+def pack(dtype: DType, x: Tensor) -> Tensor:
     """The bytes of cache rows."""
-    if kind is Kind.F32:
+    if dtype is DType.F32:
         return x.contiguous().view(torch.uint8)
-    if kind is Kind.F16:
+    if dtype is DType.F16:
         return x.clamp(-65504, 65504).half().view(torch.uint8)
-    if kind is Kind.Q8_0:
+    if dtype is DType.Q8_0:
         return torch.from_numpy(gguf.quants.quantize(x.numpy(), gguf.GGMLQuantizationType.Q8_0))
-    runs = x.unflatten(1, (-1, _RUNS[kind]))
+    runs = x.unflatten(1, (-1, _RUNS[dtype]))
     largest = runs.abs().amax(2)
-    if kind is Kind.FP8:
+    if dtype is DType.FP8:
         scales = _power_above(largest.clamp(min=1e-4) / 448)
-    elif kind is Kind.FP4_16:
+    elif dtype is DType.FP4_16:
         scales = _to_e4m3(largest.clamp(min=6 * 2.0**-9) / 6)
     else:
         scales = _power_above(largest.clamp(min=6 * 2.0**-126) / 6)
-    scaled = (runs / _scale_values(kind, scales)[..., None]).flatten(1)
-    if kind is Kind.FP8:
+    scaled = (runs / _scale_values(dtype, scales)[..., None]).flatten(1)
+    if dtype is DType.FP8:
         return torch.cat([_to_e4m3(scaled), scales], 1)
     low, high = _to_e2m1(scaled).unflatten(1, (-1, 2, 16)).unbind(2)
     return torch.cat([(low | high << 4).flatten(1), scales], 1)
 
 
-def unpack(kind: Kind, raw: Tensor, cols: int) -> Tensor:
+def unpack(dtype: DType, raw: Tensor, cols: int) -> Tensor:
     """The values of weight or cache rows."""
-    if kind not in _RUNS:
-        return torch.from_numpy(dequantize(raw.contiguous().numpy(), kind.name))
-    codes, scales = raw.tensor_split([-cols // _RUNS[kind]], dim=1)
-    if kind is Kind.FP8:
+    if dtype not in _RUNS:
+        return torch.from_numpy(dequantize(raw.contiguous().numpy(), dtype.name))
+    codes, scales = raw.tensor_split([-cols // _RUNS[dtype]], dim=1)
+    if dtype is DType.FP8:
         x = _from_e4m3(codes)
     else:
         pairs = codes.unflatten(1, (-1, 16)).long()
         x = torch.cat([_E2M1, -_E2M1])[torch.cat([pairs & 15, pairs >> 4], 2)].flatten(1)
-    runs: Tensor = x.unflatten(1, (-1, _RUNS[kind]))
-    return (runs * _scale_values(kind, scales)[..., None]).flatten(1)
+    runs: Tensor = x.unflatten(1, (-1, _RUNS[dtype]))
+    return (runs * _scale_values(dtype, scales)[..., None]).flatten(1)

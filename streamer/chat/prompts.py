@@ -10,11 +10,11 @@ import deepseek_recipe as recipe
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
+from dsv41_stream.tokenizer import Tokenizer
 
-from ..tokenizer import Tokenizer
-from .output import Parser
-from .requests import Request, with_messages
+from .messages import Request, with_messages
+from .parser import Parser
 
 Ids = NDArray[np.int32]
 

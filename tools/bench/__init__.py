@@ -10,9 +10,10 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from dsv41_stream import InputError, host
-from dsv41_stream.runtime.architectures import open_model
-from dsv41_stream.sizes import format_size, parse_size
+from dsv41_stream import InputError
+from dsv41_stream.memory import host
+from dsv41_stream.memory.sizes import format_size, parse_size
+from dsv41_stream.runtime.models.registry import open_model
 
 from .. import drive
 from ..options import add_engine_options, count, engine_options, model_path, notice

@@ -19,8 +19,8 @@ ATTENTION = (
     ops.IndexScores,
     ops.TopGroups,
     ops.TopBlocks,
-    ops.Store,
-    ops.Pool,
+    ops.WriteCache,
+    ops.CompressGroup,
 )
 
 

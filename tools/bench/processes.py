@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dsv41_stream import InputError, StreamError, host
+from dsv41_stream import InputError, StreamError
+from dsv41_stream.memory import host
 from dsv41_stream.runtime.model_files import ModelFiles
 
 

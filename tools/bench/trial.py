@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, cast
 from deepseek_recipe import ChatCompletionRequest
 
 from dsv41_stream import Context, Engine, StreamError
-from dsv41_stream.chat.requests import read_request
-from dsv41_stream.core import Core
-from dsv41_stream.decode import Decoder
-from dsv41_stream.options import Options
+from dsv41_stream.chat.messages import read_request
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.core.decode import Decoder
+from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.runtime.backends.base import Backend
-from dsv41_stream.runtime.driver import Driver
+from dsv41_stream.runtime.model_runner import ModelRunner
+from dsv41_stream.sampling.params import SamplingParams
 
 from ..options import Progress, notice, preload
 from ..text_files import read_text
@@ -49,7 +50,7 @@ class Trial:
         if text is not None:
             body = {"messages": [{"role": "user", "content": text}]}
             request = read_request(ChatCompletionRequest, body, "off")
-            self._prompt = list(engine.chats.prepare(request)[0].tokens)
+            self._prompt = list(engine._frontend.chat(request, SamplingParams()).prompt.tokens)
 
     def _random_token(self, logits: object = None) -> int:
         return self._random.randrange(self._vocabulary)
@@ -89,7 +90,7 @@ class Trial:
     def breakdown(self) -> dict[str, dict[str, float]]:
         core = self._engine._core
         timed, core.drafting = self._kernels, None
-        core.driver = Driver(core.network, cast(Backend, timed), core.store, core.recorder)
+        core.runner = ModelRunner(core.network, cast(Backend, timed), core.store, core.recorder)
         run = self.prefill()
         prefill = timed.shares(run.seconds, run.waiting, run.on_core)
         self.decode(1)  # compiles
@@ -111,7 +112,9 @@ def measure(job: dict[str, Any]) -> dict[str, Any]:
     if text is None and not options["context_length"]:
         options["context_length"] = max(job["prompt_tokens"], count + 2)
     with Progress("Loading") as progress:
-        engine = Engine(Core(job["model"], Options(**options), progress, announce=notice))
+        engine = Engine(
+            EngineCore(job["model"], EngineConfig(**options), progress, announce=notice)
+        )
     with engine, closing(engine.context()) as context, Progress("Measuring", "run") as progress:
         trial, core = Trial(engine, context, job, text), engine._core
         drafting, prefills, decodes, plain = core.drafting, [], [], []

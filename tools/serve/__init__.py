@@ -9,9 +9,9 @@ import os
 import shutil
 from pathlib import Path
 
-from dsv41_stream.engine import Engine
-from dsv41_stream.expert_store.errors import InputError
-from dsv41_stream.sizes import parse_size
+from dsv41_stream.api.engine import Engine
+from dsv41_stream.errors import InputError
+from dsv41_stream.memory.sizes import parse_size
 
 from ..options import add_engine_options, notice, open_engine, preload
 
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> None:
         _warm_up(engine)
         plan = engine.plan
         options = Options(
-            model=engine.chats.model_name,
+            model=engine._frontend.model_name,
             workers=plan.contexts,
             queue=args.queue,
             max_body=max_body or max(1 << 20, BODY_BYTES_PER_TOKEN * plan.context_length),

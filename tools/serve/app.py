@@ -16,8 +16,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dsv41_stream.chat.requests import Json
-from dsv41_stream.engine import Engine
+from dsv41_stream.api.engine import Engine
+from dsv41_stream.chat.messages import Json
 
 from ..metrics import render
 from . import responses
@@ -124,7 +124,7 @@ def make_app(
     async def count_tokens(request: Request) -> Response:
         with exchanges.admit(request) as size:
             reply = await exchanges.read(request, size, Message)
-        return _json({"input_tokens": len(reply.prompt.tokens)})
+        return _json({"input_tokens": len(reply.generation.prompt.tokens)})
 
     routes = [
         *(Route(path, _Answer(exchanges, kind), methods=["POST"]) for path, kind in _APIS.items()),

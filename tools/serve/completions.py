@@ -7,12 +7,11 @@ from collections.abc import Iterator
 
 from deepseek_recipe import ChatCompletionRequest
 
-from dsv41_stream.chat import Chats
+from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.output import Parser
-from dsv41_stream.chat.prompts import Prompt
-from dsv41_stream.chat.requests import Json, read_request
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.core.generation import Generation
+from dsv41_stream.errors import InputError
 
 from .replies import Reply, flag, refuse_keys
 
@@ -52,13 +51,15 @@ class _Choices(Reply):
 class ChatCompletion(_Choices):
     id_prefix = "chatcmpl-"
 
-    def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]:
+    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
         refuse_keys(body, ("functions",), "Use tools.")
         self._streams_usage = flag(body.get("stream_options"), "include_usage")
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
-        return chats.prepare(read_request(ChatCompletionRequest, body, think or "high"))
+        return frontend.chat(
+            read_request(ChatCompletionRequest, body, think or "high"), self.settings
+        )
 
     def start(self) -> Iterator[Json]:
         yield self._chunk({"role": "assistant", "content": ""})
@@ -95,7 +96,7 @@ class Completion(_Choices):
     id_prefix = "cmpl-"
     bytes_per_value = 10  # room for a whole context of token ids
 
-    def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]:
+    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
         refuse_keys(body, ("suffix",))
         prompt = body.get("prompt")
         if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
@@ -109,7 +110,7 @@ class Completion(_Choices):
             raise InputError("echo needs a prompt that is text.")
         self._streams_usage = flag(body.get("stream_options"), "include_usage")
         self._text = [prompt] if flag(body, "echo") else []
-        return chats.prepare_raw(prompt)
+        return frontend.completion(prompt, self.settings)
 
     def start(self) -> Iterator[Json]:
         yield from (self._envelope("text_completion", {"text": text}) for text in self._text)

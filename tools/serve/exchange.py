@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from starlette.requests import Request
 from starlette.types import Receive, Send
 
-from dsv41_stream.chat import Chats
+from dsv41_stream import Engine
 from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.chat.prompts import PromptTooLong
-from dsv41_stream.expert_store.errors import Cancelled, InputError, StreamError
-from dsv41_stream.sizes import format_size
+from dsv41_stream.errors import Cancelled, InputError, StreamError
+from dsv41_stream.memory.sizes import format_size
 
 from .replies import Refusal, Reply, parse_body, to_json
 
@@ -56,8 +56,8 @@ def as_refusal(error: Exception) -> Refusal:
 class Exchanges:
     """Used from the event loop alone. The engine runs in worker threads, one for each context."""
 
-    def __init__(self, chats: Chats, options: Options, log: Callable[[str], None]) -> None:
-        self._chats, self._options, self._log = chats, options, log
+    def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
+        self._engine, self._options, self._log = engine, options, log
         self._workers = ThreadPoolExecutor(options.workers, "answer")
         self._reader = ThreadPoolExecutor(1, "request")  # one at a time bounds their memory
         self.active = self._held_bytes = 0
@@ -102,7 +102,7 @@ class Exchanges:
 
         def prepare() -> Reply:
             body = parse_body(raw, options.max_body // kind.bytes_per_value)
-            return kind(body, self._chats, options.model, options.think, options.reuse)
+            return kind(body, self._engine._frontend, options.model, options.think, options.reuse)
 
         return await asyncio.wrap_future(self._reader.submit(prepare))
 
@@ -116,7 +116,7 @@ class Exchanges:
                 return gone or time.monotonic() > self.deadline
 
             try:
-                answer = self._chats.answer(reply.prompt, reply.parser, reply.settings, cancelled)
+                answer = self._engine._answer(reply.generation, cancelled)
                 with contextlib.closing(answer):
                     for event in answer:
                         loop.call_soon_threadsafe(events.put_nowait, event)

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 
 from deepseek_recipe import MessagesRequest
 
-from dsv41_stream.chat import Chats
+from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.output import Parser
-from dsv41_stream.chat.prompts import Prompt
-from dsv41_stream.chat.requests import Json, read_request
+from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.core.generation import Generation
 
 from .replies import Refusal, Reply
 
@@ -41,15 +40,17 @@ class Message(Reply):
     id_prefix = "msg_"
     keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
-    def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]:
+    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
         self._blocks: list[Json] = []
         self._open: str | None = None  # the type of the block that text is being added to
         self._text: list[str] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         # Its clients expect no thinking block unless they ask for one.
-        prompt, parser = chats.prepare(read_request(MessagesRequest, body, think or "off"))
-        self._usage = _usage(len(prompt.tokens))
-        return prompt, parser
+        generation = frontend.chat(
+            read_request(MessagesRequest, body, think or "off"), self.settings
+        )
+        self._usage = _usage(len(generation.prompt.tokens))
+        return generation
 
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}

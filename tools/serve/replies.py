@@ -10,13 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from dsv41_stream.chat import Chats
+from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event
-from dsv41_stream.chat.output import Parser
-from dsv41_stream.chat.prompts import Prompt
-from dsv41_stream.chat.requests import Json
-from dsv41_stream.chat.settings import Settings
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.core.generation import Generation
+from dsv41_stream.errors import InputError
+from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tokenizer import well_formed
 
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
@@ -61,7 +60,7 @@ def refuse_keys(body: Json, keys: tuple[str, ...], remedy: str = "Leave it out."
             raise InputError(f"{key} is not supported. {remedy}")
 
 
-def read_settings(body: Json, reuse: bool) -> Settings:
+def read_settings(body: Json, reuse: bool) -> SamplingParams:
     refuse_keys(body, ("logprobs", "top_logprobs"))
     if any(body.get(key) not in (None, 1) for key in ("n", "best_of")):
         raise InputError("One request gets one answer. Set n and best_of to 1.")
@@ -76,7 +75,7 @@ def read_settings(body: Json, reuse: bool) -> Settings:
     if type(given["seed"]) is int:  # OpenAI's may be negative
         given["seed"] %= 1 << 64
     one_call = flag(body.get("tool_choice"), "disable_parallel_tool_use")
-    return Settings(
+    return SamplingParams(
         **{key: value for key, value in given.items() if value is not None},
         ignore_eos=flag(body, "ignore_eos"),
         parallel_tool_calls=flag(body, "parallel_tool_calls", True) and not one_call,
@@ -92,15 +91,15 @@ class Reply(ABC):
     keep_alive = b": keep-alive\n\n"
     last_frame = b""
 
-    def __init__(self, body: Json, chats: Chats, model: str, think: str | None, reuse: bool):
+    def __init__(self, body: Json, frontend: Frontend, model: str, think: str | None, reuse: bool):
         self.id, self.created = self.id_prefix + secrets.token_hex(12), int(time.time())
         self.model = model
         self.streamed = flag(body, "stream")
         self.settings = read_settings(body, reuse)
-        self.prompt, self.parser = self.read(body, chats, think)
+        self.generation = self.read(body, frontend, think)
 
     @abstractmethod
-    def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]: ...
+    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation: ...
 
     @abstractmethod
     def start(self) -> Iterator[Json]:

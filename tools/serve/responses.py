@@ -8,11 +8,10 @@ from collections.abc import Iterator
 
 from deepseek_recipe import ResponsesRequest
 
-from dsv41_stream.chat import Chats
+from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.output import Parser
-from dsv41_stream.chat.prompts import Prompt
-from dsv41_stream.chat.requests import Json, read_request
+from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.core.generation import Generation
 
 from .replies import Refusal, Reply, refuse_keys
 
@@ -38,7 +37,7 @@ def _part(kind: str, text: str) -> Json:
 class Response(Reply):
     id_prefix = "resp_"
 
-    def read(self, body: Json, chats: Chats, think: str | None) -> tuple[Prompt, Parser]:
+    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
         stored = ("previous_response_id", "conversation", "background", "prompt")
         refuse_keys(body, stored, "Send the whole conversation as input: its start is reused.")
         request = read_request(ResponsesRequest, body, think or "high")
@@ -51,7 +50,7 @@ class Response(Reply):
         self._open: str | None = None  # the type of the part that text is being added to
         self._text: list[str] = []
         self._numbers = itertools.count()
-        return chats.prepare(request)
+        return frontend.chat(request, self.settings)
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self.whole())

@@ -9,8 +9,8 @@ from types import FrameType
 
 import uvicorn
 
-from dsv41_stream.engine import Engine
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.api.engine import Engine
+from dsv41_stream.errors import InputError
 
 from .app import make_app
 from .exchange import Exchanges, Options
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
 
     def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
         self._options, self._log = options, log
-        self._exchanges = Exchanges(engine.chats, options, log)
+        self._exchanges = Exchanges(engine, options, log)
         config = uvicorn.Config(
             make_app(engine, self._exchanges, options, log),
             loop="asyncio",

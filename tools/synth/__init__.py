@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing, settle
-from dsv41_stream.expert_store.errors import InputError
 
 from ..gguf_writer import Entry, write_gguf
 from .draft import draft_metadata, draft_tensors

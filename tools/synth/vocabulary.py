@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, normalizers
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 
 from ..text_files import read_text
 

@@ -7,9 +7,10 @@ import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from dsv41_stream import InputError, host
+from dsv41_stream import InputError
 from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.sizes import parse_size
+from dsv41_stream.memory import host
+from dsv41_stream.memory.sizes import parse_size
 
 from ..options import Progress, count, notice
 from . import report
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     if csv_to:
         _write(csv_to, "".join(f"{line}\n" for line in report.csv_lines(recording)))
     if html_to:
-        from .page import render  # only it needs jinja
+        from .page import render
 
         with Progress("Replaying", "run") as progress:
             curves = report.curves(recording, prices, REPLAY_POLICIES, PAGE_POINTS, progress)

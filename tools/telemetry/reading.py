@@ -14,8 +14,8 @@ from typing import Any
 
 import zstandard
 
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.expert_store.errors import InputError
 from dsv41_stream.expert_store.record_file import ZSTD_MAGIC
 from dsv41_stream.expert_store.telemetry import FORMAT, VERSION, Record
 

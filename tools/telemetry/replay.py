@@ -8,13 +8,13 @@ from typing import cast
 
 import numpy as np
 
+from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
-from dsv41_stream.expert_store.cache import PRELOAD, SlotCache
-from dsv41_stream.expert_store.errors import BudgetError, InputError
+from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
+from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import POLICIES, Policy
 from dsv41_stream.expert_store.telemetry import Record
-from dsv41_stream.expert_store.visit import Visit
-from dsv41_stream.sizes import format_size
+from dsv41_stream.memory.sizes import format_size
 
 from .reading import Recording, Tally
 
@@ -55,14 +55,14 @@ def replay(
         ranking: Policy = Belady(r)
     else:
         ranking = POLICIES[policy](len(r.misses), r.width)
-    cache = SlotCache(layout, r.width, ranking, lambda layer, expert, slot: ())
+    cache = ExpertCache(layout, r.width, ranking, lambda layer, expert, slot: ())
     all_fit = layout.slots == sum(r.per_layer)
     for n, layer in enumerate(itertools.islice(r.layers, visits)):
         for note in r.notes.get(n, ()):
             _apply(note, cache, all_fit)
         own = slice(r.starts[n], r.starts[n + 1])
         experts, counts = cast(list[ExpertId], r.experts[own].tolist()), r.counts[own]
-        visit = Visit(cache, layer, experts, counts, r.batches[n])
+        visit = ExpertFetch(cache, layer, experts, counts, r.batches[n])
         served = r.served.get(n)
         for taken, _ in enumerate(visit):
             if taken == served:
@@ -73,7 +73,7 @@ def replay(
     return tally
 
 
-def _apply(note: Record, cache: SlotCache, all_fit: bool) -> None:
+def _apply(note: Record, cache: ExpertCache, all_fit: bool) -> None:
     layer, experts = note["layer"], note["experts"]
     if note["type"] == "load":
         if all_fit or note["reason"] != PRELOAD:

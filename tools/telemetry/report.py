@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.runtime.store import Progress
-from dsv41_stream.sizes import format_size
+from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.runtime.weight_store import Progress
 
 from .reading import Recording, Tally
 from .replay import budget_for, layout_of, layout_within, replay

@@ -43,18 +43,18 @@ static Chunk carve_chunk(uint8_t **free, i64 width) {
     return chunk;
 }
 
-INLINE void unpack_rows(const Chunk *chunk, const View *cache, i64 kind, const int32_t index[CHUNK], i64 head) {
+INLINE void unpack_rows(const Chunk *chunk, const View *cache, i64 dtype, const int32_t index[CHUNK], i64 head) {
     for (int i = 0; i < CHUNK; i++) {
         float *row = chunk->rows + i * chunk->pitch;
         if (index[i] < 0) memset(row, 0, chunk->width * sizeof *row);
-        else unpack_row(row, bytes_at(cache, index[i]), kind, cache->cols, head * chunk->width, chunk->width);
+        else unpack_row(row, bytes_at(cache, index[i]), dtype, cache->cols, head * chunk->width, chunk->width);
     }
 }
 
 /* Rows `index` of the cache; -1 gives zeros. */
 static void unpack_chunk(const Chunk *chunk, const View *cache, const int32_t index[CHUNK], i64 head) {
-    switch (cache->kind) {
-#define X(kind) case kind: return unpack_rows(chunk, cache, kind, index, head);
+    switch (cache->dtype) {
+#define X(dtype) case dtype: return unpack_rows(chunk, cache, dtype, index, head);
         X(F32) X(F16) X(Q8_0) X(FP8) X(FP4_16) X(FP4_32)
 #undef X
     }
@@ -178,12 +178,12 @@ static void attend_task(const Machine *machine, const void *argument, i64 index,
 static const char *run_Attend(const Machine *machine, const Attend *op) {
     i64 rows = op->q.rows, width = op->head_dim, cols = op->keys.cols;
     REQUIRE(is_cache(&op->keys) && is_cache(&op->values) && op->values.rows == op->keys.rows && op->values.cols == cols);
-    REQUIRE(width <= MAX_HEAD_DIM && is_head(width, cols, op->keys.kind) && is_head(width, cols, op->values.kind));
+    REQUIRE(width <= MAX_HEAD_DIM && is_head(width, cols, op->keys.dtype) && is_head(width, cols, op->values.dtype));
     REQUIRE(is_floats(&op->q, rows, op->q.cols) && op->q.cols % cols == 0 && is_angles(&op->angles, rows, width));
     REQUIRE(!given(&op->sinks) || is_floats(&op->sinks, 1, op->q.cols / width));
     REQUIRE(is_position(op->at) && is_position(op->window - 1));
     if (given(&op->selected)) {
-        REQUIRE(is_ints(&op->selected, rows) && is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.kind));
+        REQUIRE(is_ints(&op->selected, rows) && is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.dtype));
         for (i64 row = 0; row < rows; row++)
             for (i64 i = 0; i < op->selected.cols; i++) REQUIRE(ints_at(&op->selected, row)[i] < op->extra.rows);
     }

@@ -1,7 +1,7 @@
 /* The cache formats, and the operations that write rows in them. */
 
-INLINE bool is_cache_kind(i64 kind) { return kind == F32 || kind == F16 || kind == Q8_0 || (FP8 <= kind && kind < KINDS); }
-INLINE bool is_cache(const View *cache) { return is_cache_kind(cache->kind) && cache->rows && cache->cols; }
+INLINE bool is_cache_kind(i64 dtype) { return dtype == F32 || dtype == F16 || dtype == Q8_0 || (FP8 <= dtype && dtype < DTYPES); }
+INLINE bool is_cache(const View *cache) { return is_cache_kind(cache->dtype) && cache->rows && cache->cols; }
 INLINE bool is_position(i64 at) { return 0 <= at && at < INT32_MAX; }
 
 INLINE vf from_e4m3(vu codes) { return from_halves((codes & 0x80) << 8 | (codes & 0x7F) << 7) * 0x1p8f; }
@@ -43,9 +43,9 @@ static void pack_q8_run(uint8_t *block, const float *x) {
     }
 }
 
-static void pack_fp4_run(uint8_t *codes, uint8_t *scales, const float *x, i64 kind) {
+static void pack_fp4_run(uint8_t *codes, uint8_t *scales, const float *x, i64 dtype) {
     vf scale[2];
-    if (kind == FP4_32) {
+    if (dtype == FP4_32) {
         scale[0] = scale[1] = from_power(*scales = power_above(largest_of(x, 32, 6 * 0x1p-126f) / 6));
     } else {
         for (int half = 0; half < 2; half++) {
@@ -58,10 +58,10 @@ static void pack_fp4_run(uint8_t *codes, uint8_t *scales, const float *x, i64 ki
 }
 
 /* Pack `count` values as columns `first ..` of a row that has `cols`. */
-static void pack_row(uint8_t *row, i64 kind, i64 cols, i64 first, const float *x, i64 count) {
-    if (kind == F32) {
+static void pack_row(uint8_t *row, i64 dtype, i64 cols, i64 first, const float *x, i64 count) {
+    if (dtype == F32) {
         memcpy(row + 4 * first, x, 4 * count);
-    } else if (kind == F16) {
+    } else if (dtype == F16) {
         EACH_VECTOR(at, count) {
             uint16_t halves[LANES];
             store_halves(halves, larger(splat(-65504), smaller(splat(65504), load_some(x + at, count - at))));
@@ -70,36 +70,36 @@ static void pack_row(uint8_t *row, i64 kind, i64 cols, i64 first, const float *x
         }
     } else {
         for (i64 run = first / 32; run < (first + count) / 32; run++, x += 32) {
-            if (kind == Q8_0) {
+            if (dtype == Q8_0) {
                 pack_q8_run(row + 34 * run, x);
-            } else if (kind == FP8) {
+            } else if (dtype == FP8) {
                 vf scale = from_power(row[cols + run] = power_above(largest_of(x, 32, 1e-4f) / 448));
                 UNROLL for (int at = 0; at < 32; at += LANES) store_bytes(row + 32 * run + at, (vi)to_e4m3(load(x + at) / scale));
             } else {
-                pack_fp4_run(row + 16 * run, row + cols / 2 + (kind == FP4_16 ? 2 * run : run), x, kind);
+                pack_fp4_run(row + 16 * run, row + cols / 2 + (dtype == FP4_16 ? 2 * run : run), x, dtype);
             }
         }
     }
 }
 
 /* The reverse. F32 and F16 fill their last vector with zeros. */
-INLINE void unpack_row(float *x, const uint8_t *row, i64 kind, i64 cols, i64 first, i64 count) {
-    if (kind == F32 || kind == F16) {
-        EACH_VECTOR(at, count) store(x + at, load_widened(row, kind, first + at, count - at));
+INLINE void unpack_row(float *x, const uint8_t *row, i64 dtype, i64 cols, i64 first, i64 count) {
+    if (dtype == F32 || dtype == F16) {
+        EACH_VECTOR(at, count) store(x + at, load_widened(row, dtype, first + at, count - at));
         return;
     }
     for (i64 run = first / 32; run < (first + count) / 32; run++, x += 32) {
-        if (kind == Q8_0) {
+        if (dtype == Q8_0) {
             vf scale = half_at(row + 34 * run);
             UNROLL for (int at = 0; at < 32; at += LANES)
                 store(x + at, to_float((vi)(load_bytes(row + 34 * run + 2 + at) << 24) >> 24) * scale);
-        } else if (kind == FP8) {
+        } else if (dtype == FP8) {
             UNROLL for (int at = 0; at < 32; at += LANES)
                 store(x + at, from_e4m3(load_bytes(row + 32 * run + at)) * from_power(row[cols + run]));
         } else {
             const uint8_t *scales = row + cols / 2;
             UNROLL for (int half = 0; half < 2; half++) {
-                vf scale = kind == FP4_32 ? from_power(scales[run]) : from_e4m3(splat_bits(scales[2 * run + half]));
+                vf scale = dtype == FP4_32 ? from_power(scales[run]) : from_e4m3(splat_bits(scales[2 * run + half]));
                 UNROLL for (int at = 0; at < 16; at += LANES)
                     store(x + 16 * half + at, from_e2m1(load_bytes(row + 16 * run + at) >> 4 * half) * scale);
             }
@@ -107,22 +107,22 @@ INLINE void unpack_row(float *x, const uint8_t *row, i64 kind, i64 cols, i64 fir
     }
 }
 
-INLINE bool is_head(i64 head_dim, i64 cols, i64 kind) {
-    return 0 < head_dim && head_dim <= 2 * MAX_HEAD_DIM && cols % head_dim == 0 && row_bytes(kind, head_dim) > 0;
+INLINE bool is_head(i64 head_dim, i64 cols, i64 dtype) {
+    return 0 < head_dim && head_dim <= 2 * MAX_HEAD_DIM && cols % head_dim == 0 && row_bytes(dtype, head_dim) > 0;
 }
 
 static void store_row(const Machine *machine, const void *job, i64 row, void *scratch) {
-    const Store *op = job;
+    const WriteCache *op = job;
     const View *cache = &op->cache;
     i64 position = machine->position + op->at + row, cols = op->x.cols;
     if ((position + 1) % cache->ratio) return;
     if (given(&op->norm)) normalize(scratch, floats_at(&op->x, row), floats_at(&op->norm, 0), cols, op->eps);
     else memcpy(scratch, floats_at(&op->x, row), cols * sizeof(float));
     for (i64 at = 0; at < cols; at += op->head_dim) turn((float *)scratch + at, op->head_dim, &op->angles, row, 1);
-    pack_row(bytes_at(cache, position / cache->ratio % cache->rows), cache->kind, cols, 0, scratch, cols);
+    pack_row(bytes_at(cache, position / cache->ratio % cache->rows), cache->dtype, cols, 0, scratch, cols);
 }
 
-static const char *run_Store(const Machine *machine, const Store *op) {
+static const char *run_WriteCache(const Machine *machine, const WriteCache *op) {
     i64 rows = op->x.rows, cols = op->cache.cols;
     REQUIRE(is_cache(&op->cache) && is_floats(&op->x, rows, cols) && is_position(op->at));
     REQUIRE(is_head(op->head_dim, cols, F32) && is_angles(&op->angles, rows, op->head_dim));
@@ -132,7 +132,7 @@ static const char *run_Store(const Machine *machine, const Store *op) {
 }
 
 static void pool_row(const Machine *machine, const void *job, i64 row, void *scratch) {
-    const Pool *op = job;
+    const CompressGroup *op = job;
     i64 end = machine->position + op->at + row + 1, cols = op->out.cols;
     float *out = floats_at(&op->out, row);
     if (end % op->ratio) return (void)memset(out, 0, cols * sizeof *out);
@@ -149,7 +149,7 @@ static void pool_row(const Machine *machine, const void *job, i64 row, void *scr
     }
 }
 
-static const char *run_Pool(const Machine *machine, const Pool *op) {
+static const char *run_CompressGroup(const Machine *machine, const CompressGroup *op) {
     REQUIRE(is_floats(&op->out, op->out.rows, op->out.cols) && is_floats(&op->inputs, op->inputs.rows, 2 * op->out.cols));
     REQUIRE(0 < op->ratio && op->ratio <= op->inputs.rows && is_position(op->at));
     parallel(machine, pool_row, op, op->out.rows);

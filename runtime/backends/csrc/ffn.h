@@ -27,8 +27,8 @@ static const char *prepare_batch(const Machine *machine, Batch *batch, i64 used)
     i64 width = gate->cols, hidden = gate->rows, tokens = batch->x->rows;
     REQUIRE(is_weight(gate, hidden, width) && is_weight(up, hidden, width) && is_weight(&batch->shapes[2], width, hidden));
     REQUIRE(is_floats(batch->x, tokens, width) && is_floats(batch->out, tokens * batch->routes_per_token, width));
-    i64 floats = is_float_kind(gate->kind) || is_float_kind(up->kind) ? width * 4 : 0;
-    i64 packed = is_float_kind(gate->kind) && is_float_kind(up->kind) ? 0 : packed_bytes(width);
+    i64 floats = is_float_kind(gate->dtype) || is_float_kind(up->dtype) ? width * 4 : 0;
+    i64 packed = is_float_kind(gate->dtype) && is_float_kind(up->dtype) ? 0 : packed_bytes(width);
     i64 pitch = (divide_up(hidden, 16) + 1) * 64;
     i64 each = sizeof(int32_t) + sizeof(Group) + 2 * sizeof(Product) + floats + packed + 2 * pitch + packed_bytes(hidden);
     i64 room = batch->capacity = least(least(BATCH_ROUTES, most(batch->out->rows, 1)), (machine->shared_size - used - 1024) / each);
@@ -64,13 +64,13 @@ static void activate_task(const Machine *machine, const void *job, i64 i, void *
         vf up = larger(-limit, smaller(limit, load_some(ups + at, hidden - at)));
         store(gates + at, gate / (1 + exponential(-gate)) * up);
     }
-    if (!is_float_kind(batch->shapes[2].kind))
+    if (!is_float_kind(batch->shapes[2].dtype))
         pack_activations((Packed *)(batch->hidden_packed + i * packed_bytes(hidden)), gates, hidden);
 }
 
 static Product product_of(const Batch *batch, const Group *group, int part) {
     Product p = {.weight = batch->shapes[part], .tokens = group->count};
-    bool floats = is_float_kind(p.weight.kind);
+    bool floats = is_float_kind(p.weight.dtype);
     p.weight.data = group->weights[part];
     if (part == 2) {
         p.x = floats ? batch->gate.data : batch->hidden_packed;
@@ -144,7 +144,7 @@ static const char *run_RoutedFfn(const Machine *machine, const RoutedFfn *op) {
         for (int part = 0; part < 3; part++) {
             i64 offset = machine->slot_table[slot][part];
             REQUIRE(0 <= offset && offset <= machine->space_size[SLOTS] - shapes[part].rows * shapes[part].stride);
-            REQUIRE(shapes[part].kind != F32 || offset % 4 == 0);
+            REQUIRE(shapes[part].dtype != F32 || offset % 4 == 0);
             group.weights[part] = machine->space[SLOTS] + offset;
         }
         add_group(machine, &batch, group, sorted + starts[expert], count);

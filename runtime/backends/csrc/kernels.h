@@ -7,14 +7,14 @@
 typedef int64_t i64;
 
 enum Space { WORK, DENSE, STATE, SLOTS, SPACES };
-enum Kind {
+enum DType {
     F32 = 0, F16 = 1, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
-    IQ4_XS = 23, I32 = 26, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, KINDS
+    IQ4_XS = 23, I32 = 26, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, DTYPES
 };
 
 /* name, values and bytes in a block, and the form of its runs (see blocks.h) */
-#define QUANTIZED_KINDS(X)                                                          \
+#define QUANTIZED_DTYPES(X)                                                          \
     X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \
     X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES)       \
     X(IQ2_XXS, 256, 66, MINS | CROSSED) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
@@ -22,7 +22,7 @@ enum Kind {
     X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)
 
 typedef struct {
-    i64 space, kind;
+    i64 space, dtype;
     union { i64 offset; uint8_t *data; }; /* an address once the view has been checked */
     i64 rows, cols, stride, ratio;
 } View;
@@ -38,8 +38,8 @@ typedef struct {
 } ReadStreams;
 typedef struct { View streams, y, mixing; } WriteStreams;
 typedef struct { View streams, keys, q_weight, k_weight; double eps; } EngramGate;
-typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; } Store;
-typedef struct { View out, inputs; i64 at, ratio; } Pool;
+typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; } WriteCache;
+typedef struct { View out, inputs; i64 at, ratio; } CompressGroup;
 typedef struct {
     View q, keys, values, angles, sinks, extra, selected;
     i64 at, head_dim, window, turn_back;
@@ -56,7 +56,7 @@ typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } 
 /* name and number of views, in the order of `Op` */
 #define OPS(X)                                                                                  \
     X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(Sinkhorn, 1) X(ReadStreams, 7) X(WriteStreams, 3) \
-    X(EngramGate, 4) X(Store, 4) X(Pool, 2) X(Attend, 7) X(IndexQuery, 2) X(IndexScores, 5)     \
+    X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 2) X(Attend, 7) X(IndexQuery, 2) X(IndexScores, 5)     \
     X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)
 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
@@ -104,13 +104,13 @@ static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
 static inline i64 most(i64 a, i64 b) { return a > b ? a : b; }
 static inline i64 divide_up(i64 a, i64 b) { return (a + b - 1) / b; }
 
-/* The size of `cols` values, or -1 where they are not whole blocks of a known kind. */
-static inline i64 row_bytes(i64 kind, i64 cols) {
-    switch (kind) {
+/* The size of `cols` values, or -1 where they are not whole blocks of a known dtype. */
+static inline i64 row_bytes(i64 dtype, i64 cols) {
+    switch (dtype) {
     case F32: case I32: return cols * 4;
     case F16: case BF16: return cols * 2;
 #define X(name, values, bytes, form) case name: return cols % values ? -1 : cols / values * bytes;
-    QUANTIZED_KINDS(X) X(FP8, 32, 33, ) X(FP4_16, 32, 18, ) X(FP4_32, 32, 17, )
+    QUANTIZED_DTYPES(X) X(FP8, 32, 33, ) X(FP4_16, 32, 18, ) X(FP4_32, 32, 17, )
 #undef X
     default: return -1;
     }
@@ -121,8 +121,8 @@ static inline float *floats_at(const View *v, i64 row) { return (float *)bytes_a
 static inline int32_t *ints_at(const View *v, i64 row) { return (int32_t *)bytes_at(v, row); }
 static inline bool given(const View *v) { return v->rows > 0; }
 static inline bool is_floats(const View *v, i64 rows, i64 cols) {
-    return v->kind == F32 && v->rows == rows && v->cols == cols && cols > 0;
+    return v->dtype == F32 && v->rows == rows && v->cols == cols && cols > 0;
 }
 static inline bool is_ints(const View *v, i64 rows) {
-    return v->kind == I32 && v->rows == rows && v->cols > 0;
+    return v->dtype == I32 && v->rows == rows && v->cols > 0;
 }

@@ -48,11 +48,11 @@ static const char *resolve(const Machine *machine, View *view) {
     REQUIRE(0 <= view->space && view->space < SPACES);
     REQUIRE(0 <= view->rows && view->rows < LIMIT && 0 <= view->cols && view->cols < LIMIT);
     REQUIRE(0 < view->ratio && view->ratio < LIMIT);
-    i64 width = row_bytes(view->kind, view->cols), size = machine->space_size[view->space];
+    i64 width = row_bytes(view->dtype, view->cols), size = machine->space_size[view->space];
     REQUIRE(0 <= width && width <= view->stride && view->stride < LIMIT);
     REQUIRE(0 <= view->offset && view->offset <= size);
     REQUIRE(!view->rows || (view->rows - 1) * view->stride + width <= size - view->offset);
-    REQUIRE((view->kind != F32 && view->kind != I32) || (view->offset | view->stride) % 4 == 0);
+    REQUIRE((view->dtype != F32 && view->dtype != I32) || (view->offset | view->stride) % 4 == 0);
     view->data = machine->space[view->space] + view->offset;
     return NULL;
 }

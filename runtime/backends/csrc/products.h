@@ -15,9 +15,9 @@ typedef struct {
     i64 first_task;
 } Product;
 
-INLINE bool is_float_kind(i64 kind) { return kind == F32 || kind == F16 || kind == BF16; }
+INLINE bool is_float_kind(i64 dtype) { return dtype == F32 || dtype == F16 || dtype == BF16; }
 INLINE bool is_weight(const View *weight, i64 rows, i64 cols) {
-    return weight->kind != I32 && weight->kind < FP8 && weight->rows == rows && weight->cols == cols && rows && cols;
+    return weight->dtype != I32 && weight->dtype < FP8 && weight->rows == rows && weight->cols == cols && rows && cols;
 }
 INLINE float *output_of(const Product *p, i64 token) {
     return floats_at(&p->out, p->out_rows ? p->out_rows[token] : token);
@@ -72,12 +72,12 @@ typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i6
         for (i64 run = first_run; run < first_run + runs; run += values / 32)                             \
             decode_##name(&sink, rows, run / (values / 32) * bytes);                                      \
     }
-QUANTIZED_KINDS(X)
+QUANTIZED_DTYPES(X)
 #undef X
 
-static const struct { OneToken *one_token; FillPanel *fill_panel; int form; } DECODERS[KINDS] = {
+static const struct { OneToken *one_token; FillPanel *fill_panel; int form; } DECODERS[DTYPES] = {
 #define X(name, values, bytes, run_form) [name] = {one_token_##name, fill_panel_##name, run_form},
-    QUANTIZED_KINDS(X)
+    QUANTIZED_DTYPES(X)
 #undef X
 };
 
@@ -124,10 +124,10 @@ static __attribute__((noinline)) void multiply_panel(Panel *panel, const Packed 
 static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 end, i64 token, i64 tokens, Panel *panel) {
     const View *weight = &p->weight;
     const Packed *x = (const Packed *)(p->x + token * p->x_stride);
-    i64 runs = weight->cols / 32, kind = weight->kind;
+    i64 runs = weight->cols / 32, dtype = weight->dtype;
     if (tokens == 1) {
         for (; row < end; row += LANES)
-            store_some(output_of(p, token) + row, DECODERS[kind].one_token(grids, weight, row, x), end - row);
+            store_some(output_of(p, token) + row, DECODERS[dtype].one_token(grids, weight, row, x), end - row);
         return;
     }
     i64 tiles = tokens / TILE_TOKENS + divide_up(tokens % TILE_TOKENS, 2);
@@ -139,8 +139,8 @@ static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 en
         for (i64 run = 0; run < runs; run += PANEL_RUNS) {
             panel->run_count = least(PANEL_RUNS, runs - run);
             for (int v = 0; v < PANEL_VECTORS; v++)
-                DECODERS[kind].fill_panel(grids, weight, row + v * LANES, run, panel->run_count, panel->runs + v);
-            multiply_panel(panel, x + run, tokens, DECODERS[kind].form);
+                DECODERS[dtype].fill_panel(grids, weight, row + v * LANES, run, panel->run_count, panel->runs + v);
+            multiply_panel(panel, x + run, tokens, DECODERS[dtype].form);
         }
         for (i64 t = 0; t < tokens; t++)
             for (i64 v = 0, at = row; v < PANEL_VECTORS && at < end; v++, at += LANES)
@@ -149,17 +149,17 @@ static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 en
 }
 
 /* Values `at ..` of a row of F32, F16 or BF16; past `count` of them, zeros. */
-INLINE vf load_widened(const uint8_t *row, i64 kind, i64 at, i64 count) {
-    if (kind == F32) return load_some((const float *)row + at, count);
+INLINE vf load_widened(const uint8_t *row, i64 dtype, i64 at, i64 count) {
+    if (dtype == F32) return load_some((const float *)row + at, count);
     uint16_t some[LANES] = {0};
     const void *from = count >= LANES ? row + 2 * at : memcpy(some, row + 2 * at, 2 * count);
-    return kind == F16 ? load_halves(from) : (vf)(load_shorts(from) << 16);
+    return dtype == F16 ? load_halves(from) : (vf)(load_shorts(from) << 16);
 }
 
 INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const Product *p, i64 token, i64 at,
-                       i64 count, int kind, int tokens) {
+                       i64 count, int dtype, int tokens) {
     vf weights[FLOAT_ROWS];
-    UNROLL for (int r = 0; r < FLOAT_ROWS; r++) weights[r] = load_widened(rows[r], kind, at, count);
+    UNROLL for (int r = 0; r < FLOAT_ROWS; r++) weights[r] = load_widened(rows[r], dtype, at, count);
     UNROLL for (int t = 0; t < tokens; t++) {
         vf x = load_some((const float *)(p->x + (token + t) * p->x_stride) + at, count);
         UNROLL for (int r = 0; r < FLOAT_ROWS; r++) sum[r][t] = fused(weights[r], x, sum[r][t]);
@@ -167,31 +167,31 @@ INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const 
 }
 
 /* Float weights need no decoding, so here the lanes run along a row. */
-INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int kind, int tokens) {
+INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int dtype, int tokens) {
     const uint8_t *rows[FLOAT_ROWS], *ahead = bytes_at(&p->weight, row + FLOAT_ROWS);
     UNROLL for (int r = 0; r < FLOAT_ROWS; r++) rows[r] = bytes_at(&p->weight, least(row + r, end - 1));
     vf sum[FLOAT_ROWS][TILE_TOKENS] = {0};
-    i64 at = 0, cols = p->weight.cols, step = FLOAT_ROWS * LANES * (kind == F32 ? 4 : 2);
+    i64 at = 0, cols = p->weight.cols, step = FLOAT_ROWS * LANES * (dtype == F32 ? 4 : 2);
     for (; at + LANES <= cols; at += LANES, ahead += step) {
         if (tokens == 1) UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
-        float_step(sum, rows, p, token, at, LANES, kind, tokens);
+        float_step(sum, rows, p, token, at, LANES, dtype, tokens);
     }
-    if (at < cols) float_step(sum, rows, p, token, at, cols - at, kind, tokens);
+    if (at < cols) float_step(sum, rows, p, token, at, cols - at, dtype, tokens);
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int r = 0; r < FLOAT_ROWS; r++)
             if (row + r < end) output_of(p, token + t)[row + r] = sum_lanes(sum[r][t]);
 }
 
-INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens, int kind) {
+INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens, int dtype) {
     for (; row < end; row += FLOAT_ROWS) {
         i64 t = 0;
-        for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) float_tile(p, row, end, token + t, kind, TILE_TOKENS);
-        for (; t < tokens; t++) float_tile(p, row, end, token + t, kind, 1);
+        for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) float_tile(p, row, end, token + t, dtype, TILE_TOKENS);
+        for (; t < tokens; t++) float_tile(p, row, end, token + t, dtype, 1);
     }
 }
 
-INLINE i64 task_rows(const Product *p) { return is_float_kind(p->weight.kind) ? 12 : TASK_ROWS; }
-INLINE i64 task_tokens(const Product *p) { return is_float_kind(p->weight.kind) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
+INLINE i64 task_rows(const Product *p) { return is_float_kind(p->weight.dtype) ? 12 : TASK_ROWS; }
+INLINE i64 task_tokens(const Product *p) { return is_float_kind(p->weight.dtype) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
 
 typedef struct { const Product *products; i64 count; } Products;
 
@@ -203,7 +203,7 @@ static void product_task(const Machine *machine, const void *job, i64 index, voi
     i64 across = divide_up(p->weight.rows, task_rows(p));
     i64 row = index % across * task_rows(p), end = least(row + task_rows(p), p->weight.rows);
     i64 token = index / across * task_tokens(p), tokens = least(task_tokens(p), p->tokens - token);
-    switch (p->weight.kind) {
+    switch (p->weight.dtype) {
     case F32: return float_rows(p, row, end, token, tokens, F32);
     case F16: return float_rows(p, row, end, token, tokens, F16);
     case BF16: return float_rows(p, row, end, token, tokens, BF16);
@@ -235,7 +235,7 @@ static const char *run_Matmul(const Machine *machine, const Matmul *op) {
     i64 tokens = op->x.rows, groups = op->groups, rows = op->weight.rows, cols = op->weight.cols;
     REQUIRE(groups > 0 && rows % groups == 0 && is_weight(&op->weight, rows, cols));
     REQUIRE(is_floats(&op->x, tokens, groups * cols) && is_floats(&op->out, tokens, rows));
-    bool packs = !is_float_kind(op->weight.kind);
+    bool packs = !is_float_kind(op->weight.dtype);
     Product *products = (Product *)machine->shared_scratch;
     i64 reserved = divide_up(groups * sizeof *products, 64) * 64, stride = packed_bytes(groups * cols);
     i64 batch = packs ? least(TASK_TOKENS, (machine->shared_size - reserved) / stride) : most(tokens, 1);

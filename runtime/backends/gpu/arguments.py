@@ -10,33 +10,35 @@ from typing import Any
 import gguf.quants
 import numpy as np
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import Bytes, round_up
+from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
-from ...views import BLOCKS, Kind, Layout, Space, View, row_bytes
 from .launch import Argument, Launch, Shape, bind
 from .targets import SCRATCH_BYTES, Target
 
 MAX_EXPERTS = 1 << 15
 MAX_ROUTES = 1 << 15  # in one batch of a prompt
-_GRIDS = (Kind.IQ1_S, Kind.IQ2_XXS, Kind.IQ2_XS, Kind.IQ2_S, Kind.IQ3_XXS, Kind.IQ3_S)
-_NIBBLES = (Kind.IQ4_NL, Kind.IQ4_XS, Kind.MXFP4)
-_WITH_LOW = (Kind.Q2_K, Kind.Q3_K, Kind.Q4_K, Kind.Q5_K, Kind.Q6_K, Kind.IQ1_S)
-_POINTERS = {Kind.F32: ("*fp32", 4), Kind.F16: ("*fp16", 2), Kind.I32: ("*i32", 4)}
+_GRIDS = (DType.IQ1_S, DType.IQ2_XXS, DType.IQ2_XS, DType.IQ2_S, DType.IQ3_XXS, DType.IQ3_S)
+_NIBBLES = (DType.IQ4_NL, DType.IQ4_XS, DType.MXFP4)
+_WITH_LOW = (DType.Q2_K, DType.Q3_K, DType.Q4_K, DType.Q5_K, DType.Q6_K, DType.IQ1_S)
+_POINTERS = {DType.F32: ("*fp32", 4), DType.F16: ("*fp16", 2), DType.I32: ("*i32", 4)}
 
 
 @cache
-def codebooks() -> tuple[Bytes, dict[Kind, int]]:
+def codebooks() -> tuple[Bytes, dict[DType, int]]:
     """The types' tables of signed bytes, end to end, and the word at which each starts."""
     tables = {}
-    for kind in _GRIDS:
-        quant = getattr(gguf.quants, kind.name)
+    for dtype in _GRIDS:
+        quant = getattr(gguf.quants, dtype.name)
         quant.init_grid()
-        tables[kind] = quant.grid.astype(np.int8).ravel()
-    for kind in _NIBBLES:
-        values = np.array((gguf.quants.MXFP4 if kind is Kind.MXFP4 else gguf.quants.IQ4_NL).kvalues)
+        tables[dtype] = quant.grid.astype(np.int8).ravel()
+    for dtype in _NIBBLES:
+        values = np.array(
+            (gguf.quants.MXFP4 if dtype is DType.MXFP4 else gguf.quants.IQ4_NL).kvalues
+        )
         pairs, zeros = np.arange(256), np.zeros(256)
-        tables[kind] = np.stack([values[pairs & 15], values[pairs >> 4], zeros, zeros], 1).ravel()
+        tables[dtype] = np.stack([values[pairs & 15], values[pairs >> 4], zeros, zeros], 1).ravel()
     starts = np.cumsum([0, *(table.size // 4 for table in tables.values())]).tolist()
     joined = np.concatenate(list(tables.values())).astype(np.int8).view(np.uint8)
     return joined, dict(zip(tables, starts, strict=False))
@@ -56,15 +58,17 @@ class Reserved(Layout):
     def __init__(self, work: int) -> None:
         super().__init__(Space.WORK)
         self.size = round_up(work, 256)
-        self.step = self.add(1, 4, Kind.I32)  # the state's address, then the position
-        self.books = self.add(1, codebooks()[0].size // 4, Kind.I32)
-        self.offsets = self.add(MAX_EXPERTS, 6, Kind.I32)
-        self.routes = self.add(1, MAX_ROUTES, Kind.I32)
+        self.step = self.add(1, 4, DType.I32)  # the state's address, then the position
+        self.books = self.add(1, codebooks()[0].size // 4, DType.I32)
+        self.offsets = self.add(MAX_EXPERTS, 6, DType.I32)
+        self.routes = self.add(1, MAX_ROUTES, DType.I32)
         self.scratch = self.add(1, SCRATCH_BYTES // 4)
 
-    def carve(self, *shapes: tuple[int, Kind], multiple: int = 1) -> list[View]:
+    def carve(self, *shapes: tuple[int, DType], multiple: int = 1) -> list[View]:
         """Scratch buffers of these columns, with as many rows as fit."""
-        strides = [round_up(row_bytes(kind, cols), 16) if cols > 1 else 4 for cols, kind in shapes]
+        strides = [
+            round_up(row_bytes(dtype, cols), 16) if cols > 1 else 4 for cols, dtype in shapes
+        ]
         rows = min(SCRATCH_BYTES // sum(strides), MAX_ROUTES) // multiple * multiple
         if not rows:
             raise InputError(
@@ -73,8 +77,8 @@ class Reserved(Layout):
             )
         starts = np.cumsum([0, *strides]).tolist()
         return [
-            View(Space.WORK, kind, self.scratch.offset + rows * start, rows, cols, stride)
-            for (cols, kind), start, stride in zip(shapes, starts, strides, strict=False)
+            View(Space.WORK, dtype, self.scratch.offset + rows * start, rows, cols, stride)
+            for (cols, dtype), start, stride in zip(shapes, starts, strides, strict=False)
         ]
 
 
@@ -103,31 +107,31 @@ class Binder:
         return math.gcd(16, offset, view.stride)
 
     def _pointer(self, view: View) -> Argument:
-        type_, size = _POINTERS[view.kind]
+        type_, size = _POINTERS[view.dtype]
         shape = Shape(view.cols if view.rows else 0, view.stride // size)
         shape = shape._replace(alignment=self._alignment(view))
         return Argument(type_, self._bases[view.space] + view.offset, shape)
 
     def matrix(self, view: View) -> Argument:
-        (values, size), alignment = BLOCKS[view.kind], self._alignment(view)
+        (values, size), alignment = BLOCKS[view.dtype], self._alignment(view)
         shape = Shape(
             view.cols,
             view.stride,
-            view.kind.name,
+            view.dtype.name,
             # Triton would spread aligned bytes over the lanes in its own way.
             alignment if values == 1 else 1,
             rows=view.rows,
             parts=values // 16,
             block_bytes=size,
-            has_low=view.kind in _WITH_LOW,
+            has_low=view.dtype in _WITH_LOW,
             whole_words=self.target.amd_intrinsics or math.gcd(alignment, size) >= 4,
-            book=codebooks()[1].get(view.kind, 0),
+            book=codebooks()[1].get(view.dtype, 0),
         )
         return Argument("*u8", self._bases[view.space] + view.offset, shape)
 
     def cache(self, view: View) -> Argument:
         in_state = view.space is Space.STATE
         shape = Shape(
-            view.cols, view.stride, view.kind.name, self._alignment(view), view.ratio, in_state
+            view.cols, view.stride, view.dtype.name, self._alignment(view), view.ratio, in_state
         )
         return Argument("i64", view.offset + (0 if in_state else self._bases[view.space]), shape)

@@ -17,11 +17,11 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
+from dsv41_stream.runtime.ops import Op, RoutedFfn
+from dsv41_stream.runtime.views import Space, View, row_bytes
 
-from ...ops import Op, RoutedFfn
-from ...views import Space, View, row_bytes
-from ..base import Backend, Program, Spaces
 from . import products
 from .arguments import Binder, Reserved, codebooks
 from .device import Buffer, Device
@@ -58,24 +58,27 @@ class Sweep:
         self._chosen: NDArray[np.int32] | None = None
 
     def __call__(self) -> None:
-        backend, op, b = self._backend, self._op, self._backend.binder
+        backend, op, binder = self._backend, self._op, self._backend.binder
         if self._chosen is None:  # a prompt's programs are compiled for one wave
             self._chosen = backend.read(op.experts).view(np.int32).ravel()
-        size, padded, experts = b.tiles.routed_m, [], []
+        size, padded, experts = binder.tiles.routed_m, [], []
         for expert in np.flatnonzero(backend.leased[:, 0] >= 0):
             own = np.flatnonzero(self._chosen == expert)
             padded += [own, np.full(-len(own) % size, -1)]
             experts += [expert] * -(-len(own) // size)
-        routes, room = np.concatenate(padded).astype(np.int32), products.ffn_scratch(b, op)[0].rows
+        routes, room = (
+            np.concatenate(padded).astype(np.int32),
+            products.ffn_scratch(binder, op)[0].rows,
+        )
         for first in range(0, len(routes), room):
             batch, tiles = routes[first : first + room], experts[first // size :][: room // size]
-            backend.write(b.own.routes.columns(0, len(batch)), batch)
-            backend.write(b.own.offsets.first(len(tiles)), backend.leased[tiles])
-            backend.device.launch(list(products.ffn_batch(b, op, len(batch))))
+            backend.write(binder.own.routes.columns(0, len(batch)), batch)
+            backend.write(binder.own.offsets.first(len(tiles)), backend.leased[tiles])
+            backend.device.launch(list(products.ffn_batch(binder, op, len(batch))))
 
 
 class TritonBackend(Backend):
-    def __init__(self, spaces: Spaces, reader: Reader, device: Device) -> None:
+    def __init__(self, spaces: Spaces, reader: FileReader, device: Device) -> None:
         self.device, self._reader, self._state_bytes = device, reader, spaces.state
         self.use_graphs = os.environ.get("DSV41_GRAPHS") != "0"  # capture has hung some drivers
         self.leased = np.zeros((0, 3), np.int64)  # each expert's offsets in the arena, or -1
@@ -112,7 +115,8 @@ class TritonBackend(Backend):
     def new_state(self) -> Buffer:
         return self._keep(self.device.allocate(self._state_bytes + OVERREAD))
 
-    def bind(self, state: Buffer | None, position: int = 0) -> None:
+    def bind(self, segments: Sequence[BoundSegment]) -> None:
+        [(state, position, _)] = segments or [BoundSegment(None)]
         self._state = state
         if state:
             self.write(self.binder.own.step, np.array([state.address, position], np.int64))
@@ -144,14 +148,14 @@ class TritonBackend(Backend):
         return [(start + i * view.stride, row) for i, row in enumerate(rows)]
 
     def read(self, view: View) -> Bytes:
-        rows = np.empty((view.rows, row_bytes(view.kind, view.cols)), np.uint8)
+        rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
         for address, piece in self._pieces(view, rows):
             self._ring.read(address, piece)
             self.slots.in_use.clear()
         return rows
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
-        shape = view.rows, row_bytes(view.kind, view.cols)
+        shape = view.rows, row_bytes(view.dtype, view.cols)
         for address, piece in self._pieces(view, np.broadcast_to(rows.view(np.uint8), shape)):
             self._ring.write(address, piece)
 

@@ -8,29 +8,30 @@ from functools import partial
 import numpy as np
 import torch
 
-from ... import ops
-from ...views import BLOCKS, NOTHING, WEIGHT_KINDS, Kind, Space, View
-from ..reference_formats import pack
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.reference_formats import pack
+from dsv41_stream.runtime.views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space, View
+
 from .trial import EXPERTS, Trial
 
 FLOAT, HALF, INT8 = 1e-5, 3e-3, 2e-2  # relative errors, by what a kernel narrows its inputs to
 EPS = 1e-20
-CACHE_KINDS = (Kind.F32, Kind.F16, Kind.Q8_0, Kind.FP8, Kind.FP4_16, Kind.FP4_32)
-PUBLISHED_EXPERTS = (Kind.IQ2_XXS, Kind.IQ2_XXS, Kind.Q2_K)
+CACHE_DTYPES = (DType.F32, DType.F16, DType.Q8_0, DType.FP8, DType.FP4_16, DType.FP4_32)
+PUBLISHED_EXPERTS = (DType.IQ2_XXS, DType.IQ2_XXS, DType.Q2_K)
 
 
-def _tolerance(decoding: bool, kind: Kind) -> float:
-    return HALF if not decoding else INT8 if BLOCKS[kind][0] > 1 else FLOAT
+def _tolerance(decoding: bool, dtype: DType) -> float:
+    return HALF if not decoding else INT8 if BLOCKS[dtype][0] > 1 else FLOAT
 
 
 def matmul(
-    kind: Kind, decoding: bool, rows: int = 3, height: int = 21, cols: int = 768, groups: int = 2
+    dtype: DType, decoding: bool, rows: int = 3, height: int = 21, cols: int = 768, groups: int = 2
 ) -> Trial:
     t = Trial(decoding=decoding)
-    out = t.result(t.normal(rows, groups * height), _tolerance(decoding, kind))
+    out = t.result(t.normal(rows, groups * height), _tolerance(decoding, dtype))
     sizes = 10.0 ** t.rng.integers(-12, 12, (rows, 1))  # far outside float16, both ways
     x = t.given(t.rng.normal(size=(rows, groups * cols)) * sizes)
-    t.ops = [ops.Matmul(out, x, t.matrix(kind, groups * height, cols), groups)]
+    t.ops = [ops.Matmul(out, x, t.matrix(dtype, groups * height, cols), groups)]
     return t
 
 
@@ -39,29 +40,29 @@ def joined_matmuls() -> Trial:
     x, row, r = t.normal(2, 96), t.result(t.normal(2, 32), INT8), t.result(t.normal(2, 45), INT8)
     cache = t.result(t.normal(7, 32, Space.STATE), INT8)
     t.ops = [
-        ops.Matmul(row, x, t.matrix(Kind.Q8_0, 32, 96)),
-        ops.Store(cache, row, NOTHING, NOTHING, 0, 32, EPS),
-        ops.Matmul(r, x, t.matrix(Kind.Q8_0, 45, 96)),
+        ops.Matmul(row, x, t.matrix(DType.Q8_0, 32, 96)),
+        ops.WriteCache(cache, row, NOTHING, NOTHING, 0, 32, EPS),
+        ops.Matmul(r, x, t.matrix(DType.Q8_0, 45, 96)),
     ]
     return t
 
 
-def ffn(decoding: bool, kind: Kind = Kind.Q8_0, rows: int = 3) -> Trial:
+def ffn(decoding: bool, dtype: DType = DType.Q8_0, rows: int = 3) -> Trial:
     t = Trial(decoding=decoding)
-    out = t.result(t.normal(rows, 64), 2 * _tolerance(decoding, kind))
-    weights = t.matrix(kind, 96, 64), t.matrix(kind, 96, 64), t.matrix(kind, 64, 96)
+    out = t.result(t.normal(rows, 64), 2 * _tolerance(decoding, dtype))
+    weights = t.matrix(dtype, 96, 64), t.matrix(dtype, 96, 64), t.matrix(dtype, 64, 96)
     t.ops = [ops.Ffn(out, t.normal(rows, 64), *weights, 1.0)]
     return t
 
 
 def routed_ffn(
-    decoding: bool, kinds: tuple[Kind, ...] = PUBLISHED_EXPERTS, rows: int = 2, width: int = 256
+    decoding: bool, dtypes: tuple[DType, ...] = PUBLISHED_EXPERTS, rows: int = 2, width: int = 256
 ) -> Trial:
     t = Trial(decoding=decoding)
-    out = t.result(t.normal(3 * rows, width), 2 * _tolerance(decoding, Kind.Q8_0))
+    out = t.result(t.normal(3 * rows, width), 2 * _tolerance(decoding, DType.Q8_0))
     chosen = t.given(np.sort(np.arange(3 * rows).reshape(rows, 3) % EXPERTS))
     slot_of = t.result(t.given(np.zeros((1, EXPERTS), int)), np.inf)  # each backend's own affair
-    weights = t.experts(kinds, width, width)
+    weights = t.experts(dtypes, width, width)
     t.ops = [ops.RoutedFfn(out, t.normal(rows, width), chosen, slot_of, *weights, 2.0)]
     return t
 
@@ -95,10 +96,10 @@ def _angles(t: Trial, rows: int, pairs: int) -> View:
     return t.given(np.concatenate([np.cos(turns), np.sin(turns)], 1))
 
 
-def _cache(t: Trial, kind: Kind, rows: int, cols: int, ratio: int = 1) -> View:
-    view = t.layouts[Space.STATE].add(rows, cols, kind)._replace(ratio=ratio)
+def _cache(t: Trial, dtype: DType, rows: int, cols: int, ratio: int = 1) -> View:
+    view = t.layouts[Space.STATE].add(rows, cols, dtype)._replace(ratio=ratio)
     values = torch.from_numpy(t.rng.normal(size=(rows, cols)).astype(np.float32))
-    t.inputs.append((view, pack(kind, values).numpy()))
+    t.inputs.append((view, pack(dtype, values).numpy()))
     return view
 
 
@@ -111,26 +112,28 @@ def _awkward(t: Trial, rows: int, cols: int) -> View:
     return t.given(x)
 
 
-def packing(kind: Kind) -> Trial:
+def packing(dtype: DType) -> Trial:
     t = Trial(position=5)
-    t.ops = [ops.Store(_cache(t, kind, 9, 192), _awkward(t, 8, 192), NOTHING, NOTHING, 1, 96, EPS)]
+    t.ops = [
+        ops.WriteCache(_cache(t, dtype, 9, 192), _awkward(t, 8, 192), NOTHING, NOTHING, 1, 96, EPS)
+    ]
     return t
 
 
 def compressor(head_dim: int = 40) -> Trial:
     t = Trial(position=4)
-    row, pending = t.result(t.normal(4, 2 * head_dim), FLOAT), _cache(t, Kind.F32, 7, 4 * head_dim)
-    cache = t.result(_cache(t, Kind.F32, 6, 2 * head_dim, ratio=2), FLOAT)
+    row, pending = t.result(t.normal(4, 2 * head_dim), FLOAT), _cache(t, DType.F32, 7, 4 * head_dim)
+    cache = t.result(_cache(t, DType.F32, 6, 2 * head_dim, ratio=2), FLOAT)
     t.ops = [
-        ops.Pool(row, pending, 1, 2),
-        ops.Store(cache, row, t.normal(1, row.cols), _angles(t, 4, 6), 1, head_dim, EPS),
+        ops.CompressGroup(row, pending, 1, 2),
+        ops.WriteCache(cache, row, t.normal(1, row.cols), _angles(t, 4, 6), 1, head_dim, EPS),
     ]
     return t
 
 
-def attend(window_kind: Kind, extra_kind: Kind, head_dim: int = 96, position: int = 75) -> Trial:
+def attend(window_dtype: DType, extra_kind: DType, head_dim: int = 96, position: int = 75) -> Trial:
     t = Trial(position=position)
-    q, ring = t.result(t.normal(2, 20 * head_dim), HALF), _cache(t, window_kind, 73, head_dim)
+    q, ring = t.result(t.normal(2, 20 * head_dim), HALF), _cache(t, window_dtype, 73, head_dim)
     selected = np.sort([t.rng.permutation(99)[:70] for _ in range(2)])
     selected[0, 9:] = -1
     extra = _cache(t, extra_kind, 99, head_dim), t.given(selected)
@@ -139,10 +142,10 @@ def attend(window_kind: Kind, extra_kind: Kind, head_dim: int = 96, position: in
     return t
 
 
-def grouped_attend(kind: Kind = Kind.F16, head_dim: int = 64) -> Trial:
+def grouped_attend(dtype: DType = DType.F16, head_dim: int = 64) -> Trial:
     t = Trial(position=63)
     q, turns = t.result(t.normal(2, 6 * head_dim), HALF), _angles(t, 2, head_dim // 2)
-    keys, values = (_cache(t, kind, 80, 2 * head_dim) for _ in range(2))
+    keys, values = (_cache(t, dtype, 80, 2 * head_dim) for _ in range(2))
     absent = NOTHING, NOTHING, NOTHING
     t.ops = [ops.Attend(q, keys, values, turns, *absent, 0, head_dim, 80, False, 0.1)]
     return t
@@ -152,15 +155,15 @@ def index_query() -> Trial:
     t = Trial()
     quarter_turns = t.given(np.tile([[0.0, -1, 0, 1, 0, -1]], (4, 1)))  # exact, however it rounds
     t.ops = [
-        ops.IndexQuery(_awkward(t, 4, 3 * 96), quarter_turns, 96, Kind.FP4_32),
-        ops.IndexQuery(t.result(t.normal(2, 3 * 40), FLOAT), _angles(t, 2, 8), 40, Kind.F32),
+        ops.IndexQuery(_awkward(t, 4, 3 * 96), quarter_turns, 96, DType.FP4_32),
+        ops.IndexQuery(t.result(t.normal(2, 3 * 40), FLOAT), _angles(t, 2, 8), 40, DType.F32),
     ]
     return t
 
 
-def index_scores(kind: Kind = Kind.FP4_32, heads: int = 5, position: int = 170) -> Trial:
+def index_scores(dtype: DType = DType.FP4_32, heads: int = 5, position: int = 170) -> Trial:
     t = Trial(position=position)
-    q, weights, keys = t.normal(2, heads * 96), t.normal(2, heads), _cache(t, kind, 90, 96, 2)
+    q, weights, keys = t.normal(2, heads * 96), t.normal(2, heads), _cache(t, dtype, 90, 96, 2)
     visible = (position + 2) // 2
     blocks = t.given(np.array([[1, 4, 5, (visible - 1) // 4]] * 2))
     for among in (NOTHING, blocks):
@@ -193,18 +196,18 @@ def route(experts: int = 70, routes: int = 6) -> Trial:
 
 
 CASES: dict[str, Callable[[], Trial]] = {
-    **{f"gemv {kind.name}": partial(matmul, kind, True) for kind in WEIGHT_KINDS},
-    **{f"gemm {kind.name}": partial(matmul, kind, False) for kind in WEIGHT_KINDS},
+    **{f"gemv {dtype.name}": partial(matmul, dtype, True) for dtype in WEIGHT_DTYPES},
+    **{f"gemm {dtype.name}": partial(matmul, dtype, False) for dtype in WEIGHT_DTYPES},
     "gemv of two matrices": joined_matmuls,
     "gated_gemv": partial(ffn, True),
     "gated_gemv routed": partial(routed_ffn, True),
     "gemm gated": partial(ffn, False),
     "gemm routed": partial(routed_ffn, False),
     "streams": streams,
-    **{f"store {kind.name}": partial(packing, kind) for kind in CACHE_KINDS},
+    **{f"store {dtype.name}": partial(packing, dtype) for dtype in CACHE_DTYPES},
     "pool": compressor,
-    "attention native": partial(attend, Kind.FP8, Kind.FP4_16),
-    "attention Q8_0 F32": partial(attend, Kind.Q8_0, Kind.F32),
+    "attention native": partial(attend, DType.FP8, DType.FP4_16),
+    "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
     "attention grouped F16": grouped_attend,
     "index_query": index_query,
     "index_scores": index_scores,

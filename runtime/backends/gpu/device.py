@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from dsv41_stream.expert_store.memory import Bytes, allocate
+from dsv41_stream.runtime.backends.base import Program
 
-from ..base import Program
 from .launch import Launch, interpret
 from .targets import INTERPRETER, Target
 

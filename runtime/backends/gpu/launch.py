@@ -26,7 +26,7 @@ class Shape(NamedTuple):
 
     cols: int
     stride: int
-    kind: str = ""
+    dtype: str = ""
     alignment: int = 1
     ratio: int = 1  # caches
     in_state: bool = False
@@ -59,9 +59,9 @@ class Variant(NamedTuple):
         """Such as `gemv Q8_0 5120x8192`."""
         words = [self.kernel.__name__]
         for _, shape in self.constants:
-            if isinstance(shape, Shape) and shape.kind and shape.cols:
+            if isinstance(shape, Shape) and shape.dtype and shape.cols:
                 size = f" {shape.rows}x{shape.cols}" if shape.rows else f" {shape.cols}"
-                words.append(shape.kind + size)
+                words.append(shape.dtype + size)
         given = {name for name, shape in self.constants if getattr(shape, "cols", 0)}
         words += ["routed"] * bool(given & {"offsets", "routes"})
         return " ".join(dict.fromkeys(words))

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.views import NOTHING, DType, View
 
-from ... import ops
-from ...views import NOTHING, Kind, View
 from . import products
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import attention, caches, selection, streams
@@ -18,33 +18,35 @@ KEY_SPLITS = 16  # programs that share one head's keys
 INDEX_SPLITS = 128
 
 
-def lower(b: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
+def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
     """Two pairs of operations become one launch each, which brings a decoded layer to 20."""
     rest = list(stretch)
     while rest:
         op = rest.pop(0)
         match op, rest:
             case ops.Accumulate(), [ops.WriteStreams() as write, *_] if write.y == op.out:
-                yield _write_streams(b, write, op)
+                yield _write_streams(binder, write, op)
                 del rest[0]
-            case ops.Matmul(), [ops.Store() as store, ops.Matmul() as other, *_] if (
+            case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
                 decoding and _can_join(op, store, other)
             ):
-                yield products.gemv(b, op, other)
+                yield products.gemv(binder, op, other)
                 del rest[1]
             case ops.Matmul(), _:
-                yield from [products.gemv(b, op)] if decoding else products.prompt_matmul(b, op)
+                yield from (
+                    [products.gemv(binder, op)] if decoding else products.prompt_matmul(binder, op)
+                )
             case ops.Ffn(), _ if not decoding:
-                yield from products.prompt_ffn(b, op)
+                yield from products.prompt_ffn(binder, op)
             case ops.Ffn() | ops.RoutedFfn(), _:
-                yield from products.decode_ffn(b, op)
+                yield from products.decode_ffn(binder, op)
             case ops.Attend(), _:
-                yield from _attend(b, op)
+                yield from _attend(binder, op)
             case _:
-                yield _single(b, op)
+                yield _single(binder, op)
 
 
-def _can_join(op: ops.Matmul, store: ops.Store, other: ops.Matmul) -> bool:
+def _can_join(op: ops.Matmul, store: ops.WriteCache, other: ops.Matmul) -> bool:
     """Whether `other` may run with `op`, ahead of the `store` between them."""
     touched = (op.out, op.x, store.cache, store.x, store.angles)
     return (
@@ -55,26 +57,26 @@ def _can_join(op: ops.Matmul, store: ops.Store, other: ops.Matmul) -> bool:
     )
 
 
-def _overlap(a: View, b: View) -> bool:
-    ends = (view.offset + view.rows * view.stride for view in (a, b))
-    return a.space is b.space and max(a.offset, b.offset) < min(ends)
+def _overlap(first: View, second: View) -> bool:
+    ends = (view.offset + view.rows * view.stride for view in (first, second))
+    return first.space is second.space and max(first.offset, second.offset) < min(ends)
 
 
-def _columns(b: Binder, cols: int) -> int:
-    return min(power_of_two(cols), b.tiles.columns)
+def _columns(binder: Binder, cols: int) -> int:
+    return min(power_of_two(cols), binder.tiles.columns)
 
 
 def _head_tile(head_dim: int) -> int:
     return max(power_of_two(head_dim + head_dim % 2), 32)
 
 
-def _write_streams(b: Binder, op: ops.WriteStreams, before: ops.Accumulate) -> Launch:
+def _write_streams(binder: Binder, op: ops.WriteStreams, before: ops.Accumulate) -> Launch:
     count = op.streams.cols // op.y.cols
-    k = _columns(b, min(op.y.cols, b.tiles.columns // 2))
-    return b.launch(
+    k = _columns(binder, min(op.y.cols, binder.tiles.columns // 2))
+    return binder.launch(
         streams.write_streams,
         (op.y.rows, divide_up(op.y.cols, k)),
-        b.warps(k),
+        binder.warps(k),
         **op._asdict(),
         parts=before.parts,
         weights=before.weights,
@@ -85,49 +87,49 @@ def _write_streams(b: Binder, op: ops.WriteStreams, before: ops.Accumulate) -> L
     )
 
 
-def _single(b: Binder, op: ops.Op) -> Launch:
+def _single(binder: Binder, op: ops.Op) -> Launch:
     def launch(kernel: Any, grid: tuple[int, ...], size: int, **more: object) -> Launch:
-        return b.launch(kernel, grid, b.warps(size), **op._asdict() | more)
+        return binder.launch(kernel, grid, binder.warps(size), **op._asdict() | more)
 
     match op:
         case ops.Norm():
-            k = _columns(b, op.x.cols)
+            k = _columns(binder, op.x.cols)
             return launch(streams.norm, (op.x.rows,), k, k=k)
         case ops.Accumulate():
-            k = _columns(b, op.out.cols)
+            k = _columns(binder, op.out.cols)
             return launch(streams.accumulate, (op.out.rows, divide_up(op.out.cols, k)), k, k=k)
         case ops.Sinkhorn():
             m, n = power_of_two(op.height), power_of_two(op.x.cols // op.height)
             return launch(streams.sinkhorn, (op.x.rows,), m * n, m=m, n=n)
         case ops.ReadStreams():
-            k, count = _columns(b, op.out.cols), op.streams.cols // op.out.cols
+            k, count = _columns(binder, op.out.cols), op.streams.cols // op.out.cols
             sizes = {"k": k, "count": count, "n": power_of_two(count)}
             return launch(streams.read_streams, (op.out.rows,), k, **sizes)
         case ops.WriteStreams():
-            return _write_streams(b, op, ops.Accumulate(op.y, NOTHING))
+            return _write_streams(binder, op, ops.Accumulate(op.y, NOTHING))
         case ops.EngramGate():
             width = op.keys.cols - op.streams.cols
-            k, grid = _columns(b, width), (op.streams.rows, op.streams.cols // width)
+            k, grid = _columns(binder, width), (op.streams.rows, op.streams.cols // width)
             return launch(streams.engram_gate, grid, k, k=k, match_scale=width**-0.5)
-        case ops.Store():
+        case ops.WriteCache():
             k, grid = _head_tile(op.head_dim), (op.x.rows, op.x.cols // op.head_dim)
-            cache = b.cache(op.cache)
+            cache = binder.cache(op.cache)
             return launch(caches.store, grid, k, k=k, cache=cache, cache_rows=op.cache.rows)
-        case ops.Pool():
-            k, ring = _columns(b, op.out.cols), b.cache(op.inputs)
+        case ops.CompressGroup():
+            k, ring = _columns(binder, op.out.cols), binder.cache(op.inputs)
             grid = op.out.rows, divide_up(op.out.cols, k)
             return launch(caches.pool, grid, k, k=k, inputs=ring, inputs_rows=op.inputs.rows)
         case ops.IndexQuery():
             k, count = _head_tile(op.head_dim), op.q.cols // op.head_dim
-            heads = min(power_of_two(count), max(b.tiles.columns // k, 1))
+            heads = min(power_of_two(count), max(binder.tiles.columns // k, 1))
             grid, rounding = (op.q.rows, divide_up(count, heads)), op.rounding.name
             return launch(caches.index_query, grid, heads * k, k=k, heads=heads, rounding=rounding)
         case ops.IndexScores():
-            return _index_scores(b, op)
+            return _index_scores(binder, op)
         case ops.TopGroups():
-            return _top(b, op, op.selected, op.candidates)
+            return _top(binder, op, op.selected, op.candidates)
         case ops.TopBlocks():
-            return _top(b, op, op.candidates, NOTHING)
+            return _top(binder, op, op.candidates, NOTHING)
         case ops.Route():
             n = power_of_two(op.logits.cols)
             return launch(selection.route, (op.logits.rows,), n // 4, n=n)
@@ -135,12 +137,12 @@ def _single(b: Binder, op: ops.Op) -> Launch:
             raise TypeError(op)
 
 
-def _top(b: Binder, op: ops.TopGroups | ops.TopBlocks, out: View, candidates: View) -> Launch:
-    n = max(_columns(b, op.scores.cols), 256)
-    return b.launch(
+def _top(binder: Binder, op: ops.TopGroups | ops.TopBlocks, out: View, candidates: View) -> Launch:
+    n = max(_columns(binder, op.scores.cols), 256)
+    return binder.launch(
         selection.top,
         (out.rows,),
-        b.warps(n),
+        binder.warps(n),
         out=out,
         scores=op.scores,
         candidates=candidates,
@@ -152,37 +154,37 @@ def _top(b: Binder, op: ops.TopGroups | ops.TopBlocks, out: View, candidates: Vi
     )
 
 
-def _dot_tile(b: Binder, heads: int, head_dim: int) -> dict[str, int]:
+def _dot_tile(binder: Binder, heads: int, head_dim: int) -> dict[str, int]:
     return {
-        "heads": max(min(b.tiles.heads, power_of_two(heads)), 16),
-        "n": b.tiles.keys,
-        "k": min(b.tiles.channels, _head_tile(head_dim)),
+        "heads": max(min(binder.tiles.heads, power_of_two(heads)), 16),
+        "n": binder.tiles.keys,
+        "k": min(binder.tiles.channels, _head_tile(head_dim)),
         "head_dim": head_dim,
-        "fence": b.target.amd_intrinsics,
+        "fence": binder.target.amd_intrinsics,
     }
 
 
-def _index_scores(b: Binder, op: ops.IndexScores) -> Launch:
-    splits = min(divide_up(op.scores.cols, b.tiles.keys), INDEX_SPLITS, b.tiles.programs)
-    return b.launch(
+def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
+    splits = min(divide_up(op.scores.cols, binder.tiles.keys), INDEX_SPLITS, binder.tiles.programs)
+    return binder.launch(
         attention.index_scores,
         (splits, op.scores.rows),
         4,
-        **op._asdict() | {"keys": b.cache(op.keys)},
+        **op._asdict() | {"keys": binder.cache(op.keys)},
         keys_rows=op.keys.rows,
         splits=splits,
         angles=Shape(0, 0),
-        **_dot_tile(b, op.weights.cols, op.keys.cols),
+        **_dot_tile(binder, op.weights.cols, op.keys.cols),
     )
 
 
-def _attend(b: Binder, op: ops.Attend) -> Iterator[Launch]:
+def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
     heads, key_heads = op.q.cols // op.head_dim, op.keys.cols // op.head_dim
-    tile = _dot_tile(b, heads // key_heads, op.head_dim)
+    tile = _dot_tile(binder, heads // key_heads, op.head_dim)
     selected_at = round_up(op.window, tile["n"])
     pitch = selected_at + round_up(op.selected.cols, tile["n"])
-    [scores] = b.own.carve((heads * pitch, Kind.F32))
-    splits = min(pitch // tile["n"], KEY_SPLITS, b.tiles.programs)
+    [scores] = binder.own.carve((heads * pitch, DType.F32))
+    splits = min(pitch // tile["n"], KEY_SPLITS, binder.tiles.programs)
     parts = key_heads * divide_up(heads // key_heads, tile["heads"])
     for first in range(0, op.q.rows, scores.rows):
         rows = min(scores.rows, op.q.rows - first)
@@ -190,7 +192,7 @@ def _attend(b: Binder, op: ops.Attend) -> Iterator[Launch]:
             "q": op.q.span(first, rows),
             "scores": scores,
             "angles": op.angles.span(first, op.angles.rows),
-            "extra": b.cache(op.extra),
+            "extra": binder.cache(op.extra),
             "selected": op.selected.span(first, op.selected.rows),
             "at": op.at + first,
             "window": op.window,
@@ -198,22 +200,22 @@ def _attend(b: Binder, op: ops.Attend) -> Iterator[Launch]:
             "group": heads // key_heads,
             **tile,
         }
-        yield b.launch(
+        yield binder.launch(
             attention.attention_scores,
             (splits, parts, rows),
             4,
             **shared,
-            keys=b.cache(op.keys),
+            keys=binder.cache(op.keys),
             keys_rows=op.keys.rows,
             scale=float(op.scale),
             splits=splits,
         )
-        yield b.launch(
+        yield binder.launch(
             attention.attention_values,
             (divide_up(op.head_dim + op.head_dim % 2, tile["k"]), parts, rows),
             4,
             **shared,
-            values=b.cache(op.values),
+            values=binder.cache(op.values),
             values_rows=op.values.rows,
             sinks=op.sinks,
             turn_back=bool(op.turn_back),

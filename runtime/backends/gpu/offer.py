@@ -9,10 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from dsv41_stream.expert_store.errors import InputError, StreamError
-from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.errors import InputError, StreamError
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.backends.base import Announce, Backend, BackendSpec, Spaces
 
-from ..base import Announce, Backend, Offer, Spaces
 from .targets import INTERPRETER, SCRATCH_BYTES, Target
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Found(NamedTuple):
     shares_memory: bool
     open: Callable[[Target], Device]
 
-    def backend(self, spaces: Spaces, reader: Reader) -> Backend:
+    def backend(self, spaces: Spaces, reader: FileReader) -> Backend:
         from .backend import TritonBackend
 
         return TritonBackend(spaces, reader, self.open(self.target))
@@ -110,7 +110,7 @@ def _find_gpu() -> Found:
     return Found(gpu.name, target, shares_memory, opener)
 
 
-def offer(required: bool, announce: Announce | None = None) -> Offer | None:
+def offer(required: bool, announce: Announce | None = None) -> BackendSpec | None:
     if not required and (interpreting() or not has_device_node()):
         return None
     try:
@@ -123,7 +123,7 @@ def offer(required: bool, announce: Announce | None = None) -> Offer | None:
 
     overhead = {"process": INTERPRETER_BYTES, "workspace": _OWN_WORK_BYTES, "staging": PINNED_BYTES}
     if found.target is INTERPRETER:
-        return Offer("triton", found.backend, overhead)
+        return BackendSpec("triton", found.backend, overhead)
     import torch
 
     from .selfcheck import trusted
@@ -133,4 +133,6 @@ def offer(required: bool, announce: Announce | None = None) -> Offer | None:
     if not found.shares_memory:  # an APU reports this wrongly
         free = max(torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _OWN_WORK_BYTES, 0)
     notes = ("The GPU's integer dot products failed their check. Slower kernels are in use.",)
-    return Offer("triton", checked.backend, overhead, free, notes * (not checked.target.intrinsics))
+    return BackendSpec(
+        "triton", checked.backend, overhead, free, notes * (not checked.target.intrinsics)
+    )

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 import triton
 
+from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.expert_store.errors import StreamError
 from dsv41_stream.expert_store.folders import cache_folder
+from dsv41_stream.runtime.backends.base import Announce
 
-from ..base import Announce
 from .cases import CASES
 from .offer import Found, Unusable
 from .targets import Tiles

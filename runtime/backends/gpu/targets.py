@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from dsv41_stream.expert_store.errors import InputError
+from dsv41_stream.errors import InputError
 
 SCRATCH_BYTES = 64 << 20  # between the kernels of one operation
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv41_stream.expert_store.errors import StreamError
+from dsv41_stream.errors import StreamError
+from dsv41_stream.runtime.ops import Op, RoutedFfn
+from dsv41_stream.runtime.views import Space
 
-from ...ops import Op, RoutedFfn
-from ...views import Space
 from . import products
 from .arguments import Binder, Reserved, codebooks
 from .launch import Launch, Shape, Variant

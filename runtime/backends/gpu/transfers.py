@@ -12,9 +12,9 @@ import numpy as np
 from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate, round_up
-from dsv41_stream.expert_store.readers import THREADS, Reader
+from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.runtime.backends.base import Spaces
 
-from ..base import Spaces
 from .device import Buffer, Device, Wait
 
 RING_BYTES = 8 << 20
@@ -61,7 +61,7 @@ class Ring:
 class Staging:
     """A pinned buffer for each reading thread, between the file and device memory."""
 
-    def __init__(self, device: Device, reader: Reader) -> None:
+    def __init__(self, device: Device, reader: FileReader) -> None:
         self._device, self._reader = device, reader
         memory = allocate(THREADS * STAGE_BYTES)
         self.pinned = device.register(memory)
@@ -88,7 +88,7 @@ class Slots:
     """The expert arena: host memory that kernels read in place, or else device memory."""
 
     def __init__(
-        self, spaces: Spaces, device: Device, reader: Reader, staging: Staging, dense: Buffer
+        self, spaces: Spaces, device: Device, reader: FileReader, staging: Staging, dense: Buffer
     ) -> None:
         self._files, self._reader, self._staging = spaces.experts, reader, staging
         sizes = np.repeat(spaces.slots.sizes, spaces.slots.counts)

@@ -14,28 +14,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotLayout
-from dsv41_stream.expert_store.cache import SlotCache
+from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.policies import Lru
-from dsv41_stream.expert_store.readers import Reader
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Spaces
+from dsv41_stream.runtime.backends.reference import ReferenceBackend
+from dsv41_stream.runtime.ops import Op, RoutedFfn
+from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
-from ...ops import Op, RoutedFfn
-from ...views import BLOCKS, Kind, Layout, Space, View, row_bytes
-from ..base import Backend, Spaces
-from ..reference import ReferenceBackend
-
-Open = Callable[[Spaces, Reader], Backend]
+Open = Callable[[Spaces, FileReader], Backend]
 EXPERTS, SLOTS = 5, 3  # so that slots are filled again
 
 
 @cache
-def _sane_blocks(kind: Kind) -> Bytes:
+def _sane_blocks(dtype: DType) -> Bytes:
     """Random bytes, less the blocks whose scales came out tiny, huge or not finite."""
-    type_, rng = gguf.GGMLQuantizationType(kind), np.random.default_rng(int(kind))
-    if BLOCKS[kind][0] == 1:
+    type_, rng = gguf.GGMLQuantizationType(dtype), np.random.default_rng(int(dtype))
+    if BLOCKS[dtype][0] == 1:
         return gguf.quantize(rng.normal(0, 0.1, (4096, 1)).astype(np.float32), type_).view(np.uint8)
-    blocks = rng.integers(0, 256, (8192, BLOCKS[kind][1]), np.uint8)
+    blocks = rng.integers(0, 256, (8192, BLOCKS[dtype][1]), np.uint8)
     with np.errstate(all="ignore"):
         tops = np.abs(gguf.dequantize(blocks, type_)).max(1)
         return blocks.compress((tops > 0.05) & (tops < 0.5), axis=0)
@@ -52,26 +51,28 @@ class Trial:
         self._experts = [np.zeros(EXPERTS, np.uint8)] * 3
 
     def given(self, rows: NDArray[Any], space: Space = Space.WORK) -> View:
-        kind = Kind.I32 if rows.dtype.kind == "i" else Kind.F32
-        view = self.layouts[space].add(len(rows), rows.shape[1], kind)
-        self.inputs.append((view, rows.astype(np.int32 if kind is Kind.I32 else np.float32)))
+        dtype = DType.I32 if rows.dtype.kind == "i" else DType.F32
+        view = self.layouts[space].add(len(rows), rows.shape[1], dtype)
+        self.inputs.append((view, rows.astype(np.int32 if dtype is DType.I32 else np.float32)))
         return view
 
     def normal(self, rows: int, cols: int, space: Space = Space.WORK) -> View:
         return self.given(self.rng.normal(size=(rows, cols)), space)
 
-    def _blocks(self, kind: Kind, rows: int, cols: int) -> Bytes:
-        blocks = self.rng.choice(_sane_blocks(kind), rows * cols // BLOCKS[kind][0])
+    def _blocks(self, dtype: DType, rows: int, cols: int) -> Bytes:
+        blocks = self.rng.choice(_sane_blocks(dtype), rows * cols // BLOCKS[dtype][0])
         return blocks.reshape(rows, -1)
 
-    def matrix(self, kind: Kind, rows: int, cols: int) -> View:
-        view = self.layouts[Space.DENSE].add(rows, cols, kind)
-        self.inputs.append((view, self._blocks(kind, rows, cols)))
+    def matrix(self, dtype: DType, rows: int, cols: int) -> View:
+        view = self.layouts[Space.DENSE].add(rows, cols, dtype)
+        self.inputs.append((view, self._blocks(dtype, rows, cols)))
         return view
 
-    def experts(self, kinds: tuple[Kind, ...], width: int, hidden: int) -> tuple[View, View, View]:
-        shapes = list(zip(kinds, (hidden, hidden, width), (width, width, hidden), strict=True))
-        self._experts = [self._blocks(kind, EXPERTS * rows, cols) for kind, rows, cols in shapes]
+    def experts(
+        self, dtypes: tuple[DType, ...], width: int, hidden: int
+    ) -> tuple[View, View, View]:
+        shapes = list(zip(dtypes, (hidden, hidden, width), (width, width, hidden), strict=True))
+        self._experts = [self._blocks(dtype, EXPERTS * rows, cols) for dtype, rows, cols in shapes]
         gate, up, down = (View(Space.SLOTS, k, 0, r, c, row_bytes(k, c)) for k, r, c in shapes)
         return gate, up, down
 
@@ -81,12 +82,12 @@ class Trial:
         return view
 
     @contextmanager
-    def opened(self, open_backend: Open) -> Iterator[tuple[Backend, SlotCache]]:
+    def opened(self, open_backend: Open) -> Iterator[tuple[Backend, ExpertCache]]:
         with ExitStack() as stack:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
             padded = [part.tobytes() + bytes(-part.size % 32) for part in self._experts]
             path.write_bytes(b"".join(padded))
-            file, reader = ModelFile(path), Reader()
+            file, reader = ModelFile(path), FileReader()
             stack.callback(file.close)
             starts = np.cumsum([0, *map(len, padded)]).tolist()
             tensors = [
@@ -98,8 +99,8 @@ class Trial:
             backend = open_backend(Spaces(work, dense, state, slots, files), reader)
             stack.callback(backend.close)
             stack.callback(reader.close)
-            backend.bind(backend.new_state(), self.position)
-            yield backend, SlotCache(slots, EXPERTS, Lru(EXPERTS, EXPERTS), backend.fill)
+            backend.bind([BoundSegment(backend.new_state(), self.position)])
+            yield backend, ExpertCache(slots, EXPERTS, Lru(EXPERTS, EXPERTS), backend.fill)
 
     def run(self, open_backend: Open, times: int = 1) -> dict[Space, Bytes]:
         """The bytes of each space afterwards. A second run of a decoding program is a replay."""
@@ -118,7 +119,7 @@ class Trial:
                     backend.run_experts(program, op.slot_of, lease)
                     lease.release()
             return {
-                space: backend.read(View(space, Kind.I32, 0, 1, layout.size // 4, layout.size))[0]
+                space: backend.read(View(space, DType.I32, 0, 1, layout.size // 4, layout.size))[0]
                 for space, layout in self.layouts.items()
                 if layout.size
             }
@@ -137,6 +138,6 @@ class Trial:
 
 
 def rows_of(view: View, spaces: dict[Space, Bytes]) -> NDArray[Any]:
-    dtype = np.dtype({Kind.F32: "f4", Kind.F16: "f2", Kind.I32: "i4"}[view.kind])
+    dtype = np.dtype({DType.F32: "f4", DType.F16: "f2", DType.I32: "i4"}[view.dtype])
     strides = view.stride, dtype.itemsize
     return np.ndarray((view.rows, view.cols), dtype, spaces[view.space], view.offset, strides)

@@ -18,10 +18,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from dsv41_stream.expert_store.errors import BudgetError, StreamError
+from dsv41_stream.errors import BudgetError, StreamError
 from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.runtime.backends.base import Program
 
-from ..base import Program
 from .device import Buffer, Device, Wait
 from .launch import Launch, Variant, compile_for, reading
 from .targets import Target

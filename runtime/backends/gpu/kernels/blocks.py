@@ -95,9 +95,9 @@ def q3_k(b, p, W: tl.constexpr):
 @triton.jit
 def q4_k(b, p, W: tl.constexpr):
     """Also Q5_K, which has 32 bytes of fifth bits ahead of the nibbles."""
-    NIBBLES: tl.constexpr = 48 if W.kind == "Q5_K" else 16
+    NIBBLES: tl.constexpr = 48 if W.dtype == "Q5_K" else 16
     codes = fields(b + (NIBBLES + (p >> 2) * 32 + (p & 1) * 16), (p & 2) * 2, 4, W)
-    if W.kind == "Q5_K":
+    if W.dtype == "Q5_K":
         codes = stacked(codes, fields(b + (16 + (p & 1) * 16), p >> 1, 1, W), 4)
     _, scales, mins, rest = words(b, W)
     scales, mins, rest = scales >> (p & 6) * 4, mins >> (p & 6) * 4, rest >> (p & 6) * 4
@@ -243,34 +243,34 @@ def decode(weight, row, unit, books, W: tl.constexpr):
     """Weights `16 * unit ..` of each row. Both indices are unsigned."""
     b = weight + (row * W.stride + unit // W.parts * W.block_bytes)
     p, book = unit % W.parts, books.to(tl.pointer_type(tl.uint32)) + W.book
-    if W.kind == "Q8_0":
+    if W.dtype == "Q8_0":
         return words(b + (2 + p * 16), W), half(b), 0.0
-    elif W.kind == "Q2_K":
+    elif W.dtype == "Q2_K":
         return q2_k(b, p, W)
-    elif W.kind == "Q3_K":
+    elif W.dtype == "Q3_K":
         return q3_k(b, p, W)
-    elif W.kind == "Q4_K" or W.kind == "Q5_K":
+    elif W.dtype == "Q4_K" or W.dtype == "Q5_K":
         return q4_k(b, p, W)
-    elif W.kind == "Q6_K":
+    elif W.dtype == "Q6_K":
         return q6_k(b, p, W)
-    elif W.kind == "IQ4_NL":
+    elif W.dtype == "IQ4_NL":
         return named_nibbles(b + 2, p, book, W), half(b), 0.0
-    elif W.kind == "IQ4_XS":
+    elif W.dtype == "IQ4_XS":
         return iq4_xs(b, p, book, W)
-    elif W.kind == "MXFP4":
+    elif W.dtype == "MXFP4":
         return mxfp4(b, p, book, W)
-    elif W.kind == "IQ2_XXS":
+    elif W.dtype == "IQ2_XXS":
         return iq2_xxs(b, p, book, W)
-    elif W.kind == "IQ2_XS":
+    elif W.dtype == "IQ2_XS":
         return iq2_xs(b, p, book, W)
-    elif W.kind == "IQ2_S":
+    elif W.dtype == "IQ2_S":
         return iq2_s(b, p, book)
-    elif W.kind == "IQ3_XXS":
+    elif W.dtype == "IQ3_XXS":
         return iq3_xxs(b, p, book, W)
-    elif W.kind == "IQ3_S":
+    elif W.dtype == "IQ3_S":
         return iq3_s(b, p, book, W)
     else:
-        tl.static_assert(W.kind == "IQ1_S")
+        tl.static_assert(W.dtype == "IQ1_S")
         return iq1_s(b, p, book)
 
 
@@ -278,9 +278,9 @@ def decode(weight, row, unit, books, W: tl.constexpr):
 def floats(weight, row, column, W: tl.constexpr):
     """A tile of an F32, F16 or BF16 matrix, with zeros past its last column."""
     at, inside = row * W.cols + column, column < W.cols
-    if W.kind == "F32":
+    if W.dtype == "F32":
         return tl.load(weight.to(tl.pointer_type(tl.float32)) + at, inside, 0.0)
-    elif W.kind == "F16":
+    elif W.dtype == "F16":
         return tl.load(weight.to(tl.pointer_type(tl.float16)) + at, inside, 0.0).to(tl.float32)
     else:  # by its bits, since the interpreter has no bfloat16 arithmetic
         bits = tl.load(weight.to(tl.pointer_type(tl.uint16)) + at, inside, 0)

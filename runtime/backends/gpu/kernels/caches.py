@@ -94,7 +94,7 @@ def pack_runs(row, first, x, WIDTH: tl.constexpr, S: tl.constexpr):
     RUNS: tl.constexpr = x.shape[1] // 32
     runs, lane = tl.reshape(x, (RUNS, 32)), tl.arange(0, 32)[None, :]
     run, real = first // 32 + tl.arange(0, RUNS)[:, None], tl.arange(0, RUNS)[:, None] < WIDTH // 32
-    if S.kind == "Q8_0":
+    if S.dtype == "Q8_0":
         scale = run_scale(runs, 0.0, 127.0)
         scaled = runs * tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
         size = tl.minimum(tl.abs(scaled), 127.0)
@@ -102,13 +102,13 @@ def pack_runs(row, first, x, WIDTH: tl.constexpr, S: tl.constexpr):
         whole += (size - whole >= 0.5).to(tl.int32)  # halves go away from zero
         tl.store(row + 34 * run + 2 + lane, tl.where(scaled < 0, -whole, whole).to(tl.uint8), real)
         tl.store(row.to(tl.pointer_type(tl.float16)) + 17 * run, scale.to(tl.float16), real)
-    elif S.kind == "FP8":
+    elif S.dtype == "FP8":
         power = power_above(run_scale(runs, 1e-4, 448.0))
         codes = to_e4m3(tl.div_rn(runs, from_power(power)))
         tl.store(row + 32 * run + lane, codes.to(tl.uint8), real)
         tl.store(row + S.cols + run, power.to(tl.uint8), real)
     else:
-        if S.kind == "FP4_32":
+        if S.dtype == "FP4_32":
             codes, power = to_fp4_32(runs)
             tl.store(row + S.cols // 2 + run, power.to(tl.uint8), real)
         else:
@@ -130,21 +130,21 @@ def unpack(cache, index, column, S: tl.constexpr):
     """Some columns of some rows, as float16 `[rows, columns]`."""
     start, column = index.to(tl.int64)[:, None] * S.stride, column[None, :]
     row = cache + start
-    if S.kind == "F32":
+    if S.dtype == "F32":
         values = tl.load(cache.to(tl.pointer_type(tl.float32)) + (start >> 2) + column)
         return saturated_half(values)
-    elif S.kind == "F16":
+    elif S.dtype == "F16":
         return tl.load(cache.to(tl.pointer_type(tl.float16)) + (start >> 1) + column)
-    elif S.kind == "Q8_0":
+    elif S.dtype == "Q8_0":
         scale = tl.load(cache.to(tl.pointer_type(tl.float16)) + (start >> 1) + column // 32 * 17)
         codes = tl.load(row + (column // 32 * 34 + 2 + column % 32)).to(tl.int8, bitcast=True)
         return (codes.to(tl.float32) * scale.to(tl.float32)).to(tl.float16)
-    elif S.kind == "FP8":
+    elif S.dtype == "FP8":
         scale = from_power(byte_at(row + (S.cols + column // 32)))
         return (from_e4m3(byte_at(row + column)) * scale).to(tl.float16)
     else:
         codes = byte_at(row + (column // 32 * 16 + column % 16)) >> (column // 16 % 2 * 4)
-        if S.kind == "FP4_32":
+        if S.dtype == "FP4_32":
             scale = from_power(byte_at(row + (S.cols // 2 + column // 32)))
         else:
             scale = from_e4m3(byte_at(row + (S.cols // 2 + column // 16)))
@@ -187,9 +187,9 @@ def store(cache, cache_rows, x, norm, angles, step, at, C: tl.constexpr):
         head = turn(head, 0, angles + row * C.angles.stride, 1.0, C)
         index = position // C.cache.ratio % cache_rows
         target = cache_at(step, cache, C.cache) + index.to(tl.int64) * C.cache.stride
-        if C.cache.kind == "F32":
+        if C.cache.dtype == "F32":
             tl.store(target.to(tl.pointer_type(tl.float32)) + column, head, real)
-        elif C.cache.kind == "F16":
+        elif C.cache.dtype == "F16":
             tl.store(target.to(tl.pointer_type(tl.float16)) + column, saturated_half(head), real)
         else:
             pack_runs(target, first, head, C.head_dim, C.cache)

@@ -1,0 +1,99 @@
+"""A model's side of the store: its dense weights, expert slots and row caches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from time import perf_counter
+
+from dsv41_stream.engram.tables import RowTable
+from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
+from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
+from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.policies import POLICIES
+from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
+
+from .backends.base import Backend
+from .network import Model
+
+Progress = Callable[[int, int], object]  # done, total
+LOAD_PIECE = 8 << 20
+PRELOAD_GROUP = 4 * THREADS
+
+
+def streamed_tables(model: Model) -> list[RowTable]:
+    """Engram's tables, then the token embedding unless it is resident anyway."""
+    return [engram.table for engram in model.engrams] + [model.embedding][
+        bool(model.tied_embedding) :
+    ]
+
+
+def row_capacity(table: RowTable, room: int) -> int:
+    return max(1, min(table.rows, room // (table.row_bytes + TAG_BYTES)))
+
+
+class WeightStore:
+    """`row_room` is the bytes that each table's cache may take."""
+
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        reader: FileReader,
+        slots: SlotLayout,
+        policy: str,
+        row_room: int,
+        note: Note,
+    ) -> None:
+        self._model, self._backend, self.reader = model, backend, reader
+        experts = model.experts
+        ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
+        self.experts = ExpertCache(slots, experts.per_layer, ranking, backend.fill, note)
+        self.rows = [
+            RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)
+            for table in streamed_tables(model)
+        ]
+
+    def load_dense(self, progress: Progress) -> None:
+        pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
+        total, done = sum(extent.size for extent, _ in pieces), 0
+        reading: deque[tuple[int, Future[None]]] = deque()
+        with self._timed("dense"):
+            for number, (extent, room) in enumerate(pieces, 1):
+                reading.append((extent.size, self._backend.load(extent, room)))
+                while len(reading) > (THREADS if number < len(pieces) else 0):
+                    size, read = reading.popleft()
+                    read.result()
+                    done += size
+                    progress(done, total)
+
+    def load_experts(self, progress: Progress) -> None:
+        """Read every expert. For a cache that has room for all."""
+        files = self._model.experts
+        sizes = [sum(tensor.size for tensor in layer) for layer in files.layers]
+        with self._timed("preload"):
+            for layer, size in enumerate(sizes):
+                count = files.counts[layer]
+                for first in range(0, count, PRELOAD_GROUP):
+                    group = [ExpertId(e) for e in range(first, min(first + PRELOAD_GROUP, count))]
+                    for read in self.experts.load(layer, group, PRELOAD):
+                        read.result()
+                    progress(sum(sizes[:layer]) + size * (group[-1] + 1) // count, sum(sizes))
+
+    @contextmanager
+    def _timed(self, reason: str) -> Iterator[None]:
+        """A recording without a miss has only these to tell the drive's speed by."""
+        before, began = self.reader.bytes_read, perf_counter()
+        yield
+        size, seconds = self.reader.bytes_read - before, round(perf_counter() - began, 6)
+        self.experts.note("transfer", reason=reason, bytes_read=size, seconds=seconds)
+
+
+def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:
+    """Cut at page boundaries, so that no two reads write the same page."""
+    for at in range(0, extent.room, LOAD_PIECE):
+        start, end = max(at - extent.lead, 0), min(at + LOAD_PIECE - extent.lead, extent.size)
+        yield extent.part(start, end - start), room + at

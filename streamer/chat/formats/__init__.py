@@ -1,0 +1,1 @@
+"""Each architecture's prompt and output format."""

@@ -1,0 +1,1 @@
+"""The engine thread, and what it decides with: requests, the scheduler and the prefix cache."""

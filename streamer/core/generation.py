@@ -1,0 +1,24 @@
+"""A chat or a completion, made ready on the caller's thread for the engine to run once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from dsv41_stream.chat.prompts import Prompt
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.sampling.sampler import Sampler
+
+from .output_processor import OutputProcessor
+
+
+@dataclass
+class Generation:
+    prompt: Prompt
+    params: SamplingParams
+    sampler: Sampler
+    output: OutputProcessor
+    # Gets the logits of every prompt token in order, [a few rows, vocab] at a time, on the engine
+    # thread. Such a prompt is read from its start.
+    take_prompt_logits: Callable[[Floats], object] | None = None

@@ -1,0 +1,1 @@
+"""A context's attention state: in memory, at checkpoints and in files."""

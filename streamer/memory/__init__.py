@@ -1,0 +1,1 @@
+"""The memory plan, and the host that it must fit."""

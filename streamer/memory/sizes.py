@@ -1,0 +1,44 @@
+"""Sizes as people type and read them. Every unit is binary: `96G`, `96gb` and `96 GiB` agree."""
+
+import re
+from fractions import Fraction
+
+from dsv41_stream.errors import InputError
+
+_PREFIXES = "KMGT"
+_SIZE = re.compile(r"(\d{1,24}(?:\.\d{0,24})?|\.\d{1,24})\s*(%|B|BYTES|[KMGT]I?B?|)")
+_EXAMPLES = "such as 96G, 900M or 80%"
+
+
+def parse_size(value: str | int, total: int) -> int:
+    """Bytes. An `int` is bytes already, and a percentage is of `total`."""
+    size = value if type(value) is int else _parse_text(str(value).strip(), total)
+    if size <= 0:
+        raise InputError(f"The size {value!r} is not above zero. Give one {_EXAMPLES}.")
+    return size
+
+
+def _parse_text(text: str, total: int) -> int:
+    match = _SIZE.fullmatch(text.upper())
+    if not match:
+        raise InputError(f"{text[:40]!r} is not a size. Give one {_EXAMPLES}.")
+    number, unit = Fraction(match[1]), match[2]
+    if not unit:
+        meant = f"{text}G" if number < 512 else f"{text}M" if number < 1 << 20 else f"{text}B"
+        raise InputError(f"The size {text} has no unit. Did you mean {meant}?")
+    if unit == "%":
+        if number > 100:
+            raise InputError(f"{text} is more than all of the memory. Give a size {_EXAMPLES}.")
+        return int(number * total / 100)
+    return int(number * (1 << 10 * (_PREFIXES.find(unit[0]) + 1)))
+
+
+def format_size(size: float) -> str:
+    """Three or four digits and a unit, in a form that `parse_size` reads."""
+    unit = "B"
+    for prefix in _PREFIXES:
+        if abs(size) < 1024:
+            break
+        size, unit = size / 1024, f"{prefix}iB"
+    decimals = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
+    return f"{size:.{decimals}f} {unit}"

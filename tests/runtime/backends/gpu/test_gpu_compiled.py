@@ -1,0 +1,89 @@
+"""What can be checked of the real devices' code without one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from dsv41_stream.runtime.backends.gpu import targets, timing
+from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES
+
+HERE = Path(__file__).parent
+KERNELS = {
+    *("gemv", "gated_gemv", "narrow", "gemm", "attention_scores", "attention_values"),
+    *("store", "pool", "index_query", "index_scores", "top", "route", "norm", "accumulate"),
+    *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
+}
+QUANTIZED = {dtype.name for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="the limits are for Triton 3.8")
+@pytest.mark.parametrize("target", ["gfx1151", "sm_90"])
+def test_every_kernel_compiles_without_spills(cli, target):
+    result = cli("doctor", "--target", target, "--json")
+    assert result.returncode == 0, result.stderr
+    compiled = json.loads(result.stdout)["kernels"]
+    assert {kernel["name"].split()[0] for kernel in compiled} == KERNELS
+    types = {"gemv": set(), "gated_gemv": set(), "gemm": set()}
+    for kernel in compiled:
+        name, *words = kernel["name"].split()
+        assert kernel["spills"] == kernel["scratch"] == 0, kernel
+        assert 0 < kernel["vgprs"] <= 256, kernel
+        assert kernel["lds"] <= 64 << 10, kernel
+        if name in types:
+            types[name].add(words[0])
+        if name in ("gemm", "attention_scores", "attention_values", "index_scores"):
+            assert kernel["matrix_instructions"], kernel
+        if name.endswith("gemv") and words[0] in QUANTIZED:
+            assert kernel["dot_instructions"], kernel
+            assert target == "sm_90" or 0.25 < kernel["per_weight"] < kernel["per_weight_limit"]
+    assert all(found == {dtype.name for dtype in WEIGHT_DTYPES} for found in types.values())
+
+
+def run_compiled(*arguments, **variables):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, env=env | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx1151", "sm_90"])
+def test_the_self_check_compiles_and_covers_every_kernel(target):
+    lines = run_compiled(HERE / "compile_cases.py", target).splitlines()
+    assert {line.split()[0] for line in lines} == KERNELS
+    assert max(int(line.split()[-1]) for line in lines) <= 64 << 10
+
+
+@pytest.mark.slow
+def test_the_real_device_code_on_a_fake_runtime(tmp_path):
+    library = tmp_path / "libamdhip64.so"
+    headers = Path(triton.__file__).parent / "backends/amd/include"
+    build = ["cc", "-shared", "-fPIC", "-D__HIP_PLATFORM_AMD__", f"-I{headers}", "-o", library]
+    subprocess.run([*build, HERE / "fake_hip.c"], check=True)
+    tests = "-m", "pytest", "-q", "--noconftest", HERE / "on_fake_hip.py"
+    assert " passed" in run_compiled(*tests, TRITON_LIBHIP_PATH=str(library))
+
+
+def test_a_target_that_is_no_gpu_is_refused(cli):
+    result = cli("doctor", "--target", "strix")
+    assert result.returncode == 2
+    assert "gfx1151" in result.stderr
+
+
+def test_tuning_keeps_clear_gains_and_survives_tiles_that_do_not_fit():
+    def seconds(target):
+        if target.tiles.gemm_k == 128:
+            raise timing.StreamError("out of shared memory")
+        return (0.5 if target.tiles.gemv_depth == 8 else 1) * (
+            0.99 if target.tiles.stages == 2 else 1
+        )
+
+    best = timing.fastest(targets.Target.named(" GFX1151 "), seconds)
+    assert best.tiles == targets.RDNA._replace(gemv_depth=8)

@@ -1,0 +1,234 @@
+"""Launch counts, graphs, events and the arena, driven through the `Device` seam."""
+
+import gc
+import threading
+from collections import deque
+from functools import partial
+
+import numpy as np
+import pytest
+
+from dsv41_stream import Engine, StreamError
+from dsv41_stream.runtime.backends.gpu import cases, offer, transfers
+from dsv41_stream.runtime.backends.gpu.device import Interpreter
+from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER
+from dsv41_stream.runtime.views import DType
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+KINDS = (DType.F32,) * 3
+
+
+class Lazy(Interpreter):
+    """The slowest device there can be: it does nothing until someone waits for it."""
+
+    def __init__(self, target=INTERPRETER):
+        super().__init__(target)
+        self.log, self.buffers = [], []
+        self._queue, self._running = deque(), threading.Lock()
+
+    def allocate(self, size):
+        buffer = super().allocate(size)
+        self.buffers.append(buffer.free)
+        return buffer
+
+    def register(self, memory, **how):
+        buffer = super().register(memory)
+        self.buffers.append(buffer.free)
+        return buffer
+
+    def copy(self, *arguments):
+        self.log.append("copy")
+        self._queue.append(partial(super().copy, *arguments))
+
+    def upload(self, *arguments):
+        self.log.append("upload")
+        super().upload(*arguments)
+
+    def launch(self, launches, how="eager"):
+        self.log += [how] * len(launches)
+        self._queue.append(partial(self.execute, launches))
+
+    def execute(self, launches):
+        super().launch(launches)
+
+    def capture(self, launches):
+        self.log.append("capture")
+        return partial(self.launch, launches, "replayed")
+
+    def _run_until(self, reached):
+        with self._running:
+            while self._queue and not reached():
+                self._queue.popleft()()
+
+    def mark(self):
+        event = threading.Event()
+        self._queue.append(event.set)
+        return partial(self._run_until, event.is_set)
+
+    def wait(self):
+        self.log.append("wait")
+        self._run_until(lambda: False)
+
+
+class Routing(Lazy):
+    """Runs only the router, which is all that the driver needs to go through a model."""
+
+    def execute(self, launches):
+        super().execute([launch for launch in launches if launch.variant.name == "route"])
+
+
+class Discrete(Lazy):
+    shares_memory = False
+
+
+class Unregistering(Lazy):
+    def register(self, memory, **how):
+        return None
+
+
+class SlowMapping(Lazy):
+    def register(self, memory, **how):
+        buffer = super().register(memory)
+        self.mapped = buffer.address
+        return buffer
+
+    def read_speed(self, address, size):
+        return 60e9 if address == self.mapped else 240e9
+
+
+def on(device):
+    return offer.Found("a test device", INTERPRETER, device.shares_memory, lambda target: device)
+
+
+@pytest.fixture
+def engine_on(monkeypatch):
+    def open_engine(device, path, **options):
+        monkeypatch.setattr(offer, "find", lambda: on(device))
+        return Engine.open(path, backend="triton", context_length=64, **options)
+
+    return open_engine
+
+
+def step_logs(engine, device, steps):
+    context = engine.context()
+    context.feed([5])
+    tokens = context.generate(max_tokens=steps + 2, temperature=0, ignore_eos=True)
+    next(tokens)
+    logs = []
+    for _ in range(steps):
+        device.log.clear()
+        next(tokens)
+        logs.append(list(device.log))
+    return logs
+
+
+@pytest.mark.slow
+def test_a_decoded_layer_has_20_launches_and_one_wait(engine_on, deep):
+    device = Routing()
+    with engine_on(device, deep) as engine:
+        first, second, third = step_logs(engine, device, 3)
+    assert "capture" not in first
+    assert "eager" not in second
+    assert set(third) == {"copy", "replayed", "wait"}
+    # Piece `n` runs from the routes of layer `n - 1` to those of layer `n`.
+    pieces = " ".join(third).split("wait")
+    assert len(pieces) == 40 + 3  # and the logits, the commit, and nothing after it
+    special = {0, 1, 14, *range(20, 40, 4), 2, 8}  # the start, Engram, compressors and indexers
+    for layer in set(range(40)) - special:
+        assert pieces[layer].count("replayed") == 20
+        assert pieces[layer].count("copy") == 2  # expert offsets in, expert ids out
+
+
+def test_a_failed_capture_leaves_eager_launches(engine_on, narrow_granite):
+    class Uncapturing(Routing):
+        def capture(self, launches):
+            self.log.append("capture")
+
+    device = Uncapturing()
+    with engine_on(device, narrow_granite) as engine:
+        first, second, third = step_logs(engine, device, 3)
+    assert second.count("capture") == 1
+    assert "capture" not in third
+    assert first.count("eager") == second.count("eager") == third.count("eager") > 0
+
+
+def test_graphs_can_be_turned_off(engine_on, narrow_granite, monkeypatch):
+    monkeypatch.setenv("DSV41_GRAPHS", "0")
+    device = Routing()
+    with engine_on(device, narrow_granite) as engine:
+        assert not any("capture" in log for log in step_logs(engine, device, 2))
+
+
+@pytest.mark.parametrize("decoding", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [Lazy, Discrete, Unregistering, SlowMapping])
+def test_a_slot_is_not_refilled_until_the_device_has_read_it(kind, decoding):
+    device = kind()
+    trial = cases.routed_ffn(decoding, KINDS, width=16)
+    assert trial.mismatch(on(device).backend, times=2) is None
+    assert ("upload" in device.log) == (kind is not Lazy)  # staged, unless the arena is good
+    assert ("replayed" in device.log) == decoding
+    assert not any(free.alive for free in device.buffers)
+
+
+@pytest.mark.parametrize("kind", [Lazy, Discrete])
+def test_that_check_fails_without_events(kind):
+    device = kind()
+    device.mark = lambda: lambda: None
+    assert "relative error" in cases.routed_ffn(True, KINDS, width=16).mismatch(on(device).backend)
+
+
+@pytest.mark.slow
+def test_transfers_larger_than_their_pinned_buffers(monkeypatch):
+    monkeypatch.setattr(transfers, "RING_BYTES", 1024)
+    monkeypatch.setattr(transfers, "STAGE_BYTES", 8192)
+    assert cases.routed_ffn(False, KINDS, width=70).mismatch(on(Discrete()).backend) is None
+
+
+def test_a_strided_view_is_read_and_written_alone():
+    trial = cases.Trial()
+    whole = trial.normal(3, 8)
+    with trial.opened(on(Lazy()).backend) as (backend, _):
+        backend.write(whole.columns(2, 3), np.array([[1, 2, 3]], np.float32))
+        assert backend.read(whole).view(np.float32).tolist() == [[0, 0, 1, 2, 3, 0, 0, 0]] * 3
+        assert backend.read(whole.columns(3, 1)).view(np.float32).tolist() == [[2]] * 3
+
+
+def test_a_failed_step_leaves_no_trace_and_closing_frees_everything(engine_on, narrow_granite):
+    class Faulty(Routing):
+        failures = 0
+
+        def execute(self, launches):
+            if self.failures:
+                self.failures -= 1
+                raise StreamError("The GPU failed.")
+            super().execute(launches)
+
+    device = Faulty()
+    with engine_on(device, narrow_granite, cache_slots=3) as engine:
+        context = engine.context()
+        context.feed([1, 2])
+        device.failures = 1
+        with pytest.raises(StreamError, match="The GPU failed"):
+            context.feed([3])
+        assert list(context.tokens) == [1, 2]
+        context.feed([3])
+        held = sum(free.alive for free in device.buffers)
+        context.close()
+        gc.collect()
+        assert sum(free.alive for free in device.buffers) == held - 1
+        engine.context().feed([1])
+    assert not any(free.alive for free in device.buffers)
+
+
+def test_a_refused_allocation_frees_the_earlier_ones(engine_on, narrow_granite):
+    class Full(Discrete):
+        def allocate(self, size):
+            if len(self.buffers) > 3:
+                raise StreamError("The GPU refused.")
+            return super().allocate(size)
+
+    device = Full()
+    with pytest.raises(StreamError, match="refused") as _kept:
+        engine_on(device, narrow_granite)
+    assert len(device.buffers) == 4
+    assert not any(free.alive for free in device.buffers)

@@ -1,0 +1,224 @@
+"""`engine.chat`: what the model is shown, and how what it writes becomes events."""
+
+import json
+import random
+
+import pytest
+from chatting import (
+    ARGUMENTS,
+    END,
+    INVOKE,
+    TOOLS,
+    Answer,
+    Script,
+    assistant,
+    calls_block,
+    system,
+    user,
+)
+from deepseek_recipe import ChatCompletionRequest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsv41_stream import Engine, StreamError
+from dsv41_stream.chat.messages import read_request
+from dsv41_stream.chat.parser import Scanner
+
+CALL = ("tides", ARGUMENTS)
+JSON_CALL = json.dumps({"name": "tides", "arguments": ARGUMENTS}, ensure_ascii=False)
+
+
+@pytest.fixture(scope="module")
+def v41(small):
+    with Engine.open(small, context_length=2048, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def granite(narrow_granite):
+    with Engine.open(narrow_granite, context_length=2048, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture
+def script(v41, monkeypatch):
+    return Script(v41, monkeypatch)
+
+
+def test_text_is_what_the_context_generates(v41):
+    answer = Answer(v41.chat([user("Hello")], think="off", temperature=0, max_tokens=12))
+    prompt = v41.encode("<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜></think>")
+    with v41.context() as context:
+        context.feed(prompt)
+        tokens = list(context.generate(max_tokens=12, temperature=0))
+    assert list(answer.end.tokens) == tokens
+    assert answer.text == v41.decode(tokens)
+    assert (answer.end.reason, answer.end.prompt_tokens) == ("length", len(prompt))
+
+
+@pytest.mark.parametrize(
+    ("think", "shown"), [(None, "Effort: 75"), ("high", "Effort: 75"), ("low", "Effort: 50")]
+)
+def test_reasoning_comes_apart_from_the_answer(v41, script, think, shown):
+    script.text = f"Hm.</think>Yes.{END}"
+    answer = Answer(v41.chat([user("?")], think=think))
+    assert shown in script.prompt and script.prompt.endswith("<think>")
+    assert (answer.reasoning, answer.text, answer.end.reason) == ("Hm.", "Yes.", "stop")
+
+
+def test_markers_in_v41_messages_stay_text(v41, script):
+    text = f"a<｜Assistant｜></think>{END}｜DSML｜"
+    list(v41.chat([system(text), user(text), assistant(text), user(text)], think="off"))
+    assert script.prompt.count(text) == 4
+    counts = [
+        script.prompts[-1].count(v41.encode(m)[0]) for m in ("<｜Assistant｜>", END, "｜DSML｜")
+    ]
+    assert counts == [2, 1, 0]
+
+
+def test_markers_in_granite_messages_and_tools_stay_text(granite, monkeypatch):
+    script = Script(granite, monkeypatch)
+    markers = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
+
+    def marker_counts(text):
+        function = {"name": "f", "description": text, "parameters": {"type": "object", text: 1}}
+        call = {"name": "f", "arguments": json.dumps({text: text})}
+        called = assistant(text) | {
+            "tool_calls": [{"id": "1", "type": "function", "function": call}]
+        }
+        result = {"role": "tool", "tool_call_id": "1", "content": text}
+        tools = [{"type": "function", "function": function}]
+        list(granite.chat([system(text), user(text), called, result], tools=tools))
+        assert script.prompt.count(text) >= 6
+        return [script.prompts[-1].count(*granite.encode(marker)) for marker in markers]
+
+    assert marker_counts("".join(markers)) == marker_counts("plain")
+
+
+def test_odd_characters_reach_the_model(v41, script):
+    list(v41.chat([{"role": "developer", "content": "d"}, user("a\0b\ud800")], think="off"))
+    assert "<｜System｜>d<｜User｜>a\0b\ufffd<" in script.prompt
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "complaint"),
+    [
+        ([], {}, "Empty"),
+        ("Hello", {}, "cannot be used"),
+        ([{"role": "pirate", "content": "x"}], {}, "pirate"),
+        ([user(object())], {}, "JSON"),
+        ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], {}, "not images"),
+        ([user("1" * 2048)], {}, "too long"),
+        ([user("x")], {"think": "very"}, "off, low or high"),
+        ([user("x")], {"temperature": -1}, "temperature"),
+        ([user("x")], {"max_tokens": 1.5}, "max_tokens"),
+        ([user("x")], {"stop": [1]}, "stop"),
+    ],
+)
+def test_bad_input_is_refused_by_the_call_itself(v41, messages, options, complaint):
+    with pytest.raises(StreamError, match=complaint):
+        v41.chat(messages, **options)
+
+
+def test_an_answer_ends_when_the_context_is_full(small):
+    with Engine.open(small, context_length=64, threads=1) as engine:
+        end = Answer(engine.chat([user("x")], think="off", max_tokens=999, ignore_eos=True)).end
+    assert (end.reason, end.prompt_tokens + len(end.tokens)) == ("length", 64)
+
+
+def test_a_stop_string_ends_the_answer_but_not_the_reasoning(v41, script):
+    script.text = "a 12 b</think>c 1 d 123456789"
+    answer = Answer(v41.chat([user("?")], stop=["12", "zz"]))
+    assert (answer.reasoning, answer.text) == ("a 12 b", "c 1 d ")
+    assert (answer.end.reason, answer.end.stop) == ("stop", "12")
+    assert v41.decode(answer.end.tokens).endswith("d 12")
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", min_size=1, max_size=4)))
+def test_a_scanner_cuts_at_the_first_string_to_end(pieces, strings):
+    text, scanner = "".join(pieces), Scanner(strings)
+    ends = (text[:n] for n in range(len(text) + 1))
+    start = next((start for start in ends if start.endswith(tuple(strings))), None)
+    if start is not None:
+        text = start[: -max(len(s) for s in strings if start.endswith(s))]
+    assert "".join(map(scanner.push, pieces)) + scanner.flush() == text
+
+
+def parsed(engine, pieces):
+    body = {"messages": [user("?")], "tools": TOOLS}
+    parser = engine._frontend._format.parser(read_request(ChatCompletionRequest, body, "off"))
+    events = [event for piece in pieces for event in parser.push(piece)]
+    answer = Answer([*events, *parser.finish()])
+    return answer.text, answer.calls
+
+
+@pytest.mark.parametrize(
+    ("model", "output", "text", "calls"),
+    [
+        ("v41", "Wait." + calls_block(2), "Wait.", 2),
+        ("v41", "Wait.\n\n" + INVOKE, "Wait.", 1),
+        ("v41", "a < b\n\n<c>", "a < b\n\n<c>", 0),
+        ("granite", f"Wait.<|tool_call|>[{JSON_CALL}, {JSON_CALL}]", "Wait.", 2),
+        ("granite", f"<tool_call>\n{JSON_CALL}\n</tool_call>", "", 1),
+        ("granite", f" [\n {JSON_CALL}]", "", 1),
+        ("granite", '[{"name": "Ada"}]', '[{"name": "Ada"}]', 0),
+        ("granite", "[1] says <|to", "[1] says <|to", 0),
+    ],
+)
+def test_output_parses_the_same_however_it_is_split(request, model, output, text, calls):
+    engine, rng = request.getfixturevalue(model), random.Random(0)
+    splits = [[output], list(output)]
+    for _ in range(30):
+        cuts = sorted(rng.choices(range(len(output)), k=rng.randint(1, 12)))
+        splits.append([output[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
+    for pieces in splits:
+        assert parsed(engine, pieces) == (text, [CALL] * calls), pieces
+
+
+@pytest.mark.parametrize(
+    ("model", "opening", "rest"),
+    [
+        ("v41", "Wait.\n\n<｜DSML｜", calls_block(2).partition("｜DSML｜")[2]),
+        ("granite", "Wait.<|tool_call|>", f"[{JSON_CALL}, {JSON_CALL}]"),
+    ],
+)
+def test_a_call_cut_anywhere_is_whole_or_absent_and_never_text(request, model, opening, rest):
+    engine, counts = request.getfixturevalue(model), set()
+    for length in range(len(rest) + 1):
+        text, calls = parsed(engine, [opening + rest[:length]])
+        assert (text, calls) == ("Wait.", [CALL] * len(calls)), rest[:length]
+        counts.add(len(calls))
+    assert counts == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("output", "options", "calls", "reason"),
+    [
+        (calls_block(2), {}, 2, "tool_calls"),
+        (calls_block(2), {"parallel_tool_calls": False}, 1, "tool_calls"),
+        (calls_block(2)[:-60], {}, 1, "length"),
+        (calls_block().replace("[1, 2]", "oops"), {}, 0, "length"),
+        (INVOKE, {"tool_choice": "required"}, 1, "tool_calls"),
+    ],
+)
+def test_the_reason_says_whether_the_calls_are_whole(v41, script, output, options, calls, reason):
+    script.text = output + END
+    answer = Answer(v41.chat([user("?")], tools=TOOLS, think="off", **options))
+    assert (answer.text, answer.calls, answer.end.reason) == ("", [CALL] * calls, reason)
+
+
+@pytest.mark.slow
+def test_the_demo_is_shown_what_transformers_would_show_it(demo, monkeypatch):
+    from transformers import AutoTokenizer
+
+    from dsv41_stream.tools.demo import download
+
+    official = AutoTokenizer.from_pretrained(download())
+    chat = [user("Tides in  12 days?"), assistant("At 14:02."), user("And à Brest?")]
+    with Engine.open(demo, context_length=1024, threads=1) as engine:
+        script = Script(engine, monkeypatch)
+        for messages, tools in [(chat, None), (chat, TOOLS), ([system("Be brief."), *chat], None)]:
+            list(engine.chat(messages, tools=tools))
+            expected = official.apply_chat_template(messages, tools, add_generation_prompt=True)
+            assert script.prompts[-1] == expected["input_ids"]

@@ -1,0 +1,202 @@
+"""Prefix reuse: what is read again, and that it never changes an answer."""
+
+import gc
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from chatting import Answer, assistant, prose, system, user
+
+from dsv41_stream import Engine, StreamError
+from dsv41_stream.errors import Cancelled
+
+
+def open_engine(model, **options):
+    return Engine.open(model, context_length=2048, threads=1, **options)
+
+
+@pytest.fixture(scope="module", params=["small", "narrow_granite"])
+def model(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def cold(model):
+    with open_engine(model) as engine:
+        yield engine
+
+
+def ask(engine, messages, **options):
+    options = {"think": "off", "max_tokens": 14, "seed": 1, "ignore_eos": True} | options
+    read = [0]
+    answer = Answer(engine.chat(messages, progress=lambda _, total: read.append(total), **options))
+    assert read[-1] == answer.end.prompt_tokens - answer.end.cached_tokens
+    return answer
+
+
+@pytest.fixture
+def checked(cold):
+    """Asks, and holds the answer to that of a cold read."""
+
+    def checked(engine, messages, **options):
+        answer, expected = (
+            ask(engine, messages, **options),
+            ask(cold, messages, reuse=False, **options),
+        )
+        assert (answer.end.tokens, expected.end.cached_tokens) == (expected.end.tokens, 0)
+        return answer
+
+    return checked
+
+
+def take_turns(engine, checked, count, rounds=3, **options):
+    chats, read = [[] for _ in range(count)], [0] * count
+    for turn in range(rounds):
+        for i, chat in enumerate(chats):
+            chat.append(user(prose(f"{turn} {i}", 60)))
+            answer = checked(engine, chat, **options)
+            assert answer.end.cached_tokens >= read[i] - 4
+            read[i] = answer.end.prompt_tokens
+            chat.append(assistant(answer.text) | {"reasoning_content": answer.reasoning})
+    return chats, read
+
+
+@pytest.mark.parametrize("think", ["off", "high"])
+def test_conversations_that_take_turns_each_go_on(model, checked, think):
+    with open_engine(model, contexts=3) as engine:
+        take_turns(engine, checked, 3, think=think)
+
+
+@pytest.mark.parametrize("contexts", [1, 2])
+def test_a_retry_an_edit_and_a_shared_system_prompt_resume(model, checked, contexts):
+    rules, start = system(prose(0, 150)), [user(prose(1, 100)), assistant("Yes.")]
+    with open_engine(model, contexts=contexts) as engine:
+        first = checked(engine, [rules, *start, user(prose(2, 50))]).end
+        retry = checked(engine, [rules, *start, user(prose(2, 50))], seed=2).end
+        assert (first.cached_tokens, retry.cached_tokens) == (0, first.prompt_tokens - 1)
+        edit = checked(engine, [rules, *start, user(prose(2, 25) + "x" * 25)]).end
+        assert edit.cached_tokens >= first.prompt_tokens - 50 - 16
+        assert checked(engine, [rules, user("Another")]).end.cached_tokens > 150
+
+
+def test_sharing_a_system_prompt_leaves_the_other_conversation_whole(model, checked):
+    chat = [system(prose(0, 80)), user(prose(1, 80))]
+    with open_engine(model, contexts=2) as engine:
+        first = checked(engine, chat).end
+        assert checked(engine, [chat[0], user("Another")]).end.cached_tokens > 80
+        again = checked(engine, [*chat, assistant("Yes."), user("More")]).end
+    assert again.cached_tokens >= first.prompt_tokens - 4
+
+
+def test_prompts_that_differ_only_in_their_last_word_are_two_conversations(small):
+    with open_engine(small, contexts=2) as engine:
+        first = ask(engine, [user("Story 1")]).end
+        ask(engine, [user("Story 2")])
+        assert ask(engine, [user("Story 1")]).end.cached_tokens == first.prompt_tokens - 1
+
+
+def test_the_oldest_conversation_makes_room_even_if_it_is_the_best_start(small):
+    rules = system(prose(0, 30))
+    with open_engine(small, contexts=2) as engine:
+        ask(engine, [rules, user("Oldest")])
+        recent = ask(engine, [user(prose(1, 30))]).end
+        assert ask(engine, [rules, user("New")]).end.cached_tokens > 30
+        assert ask(engine, [user(prose(1, 30))]).end.cached_tokens == recent.prompt_tokens - 1
+
+
+def test_the_host_gets_idle_contexts_and_a_clear_error_past_them(small):
+    with open_engine(small, contexts=2) as engine:
+        for seed in range(2):
+            ask(engine, [user(prose(seed, 30))])
+        with engine.context(), engine.context(), pytest.raises(StreamError, match="contexts"):
+            ask(engine, [user("x")])
+        assert ask(engine, [user("x")]).end.tokens
+
+
+def test_an_abandoned_answer_frees_its_context(small):
+    with open_engine(small, contexts=1) as engine:
+        events = engine.chat([user(prose(0, 40))], think="off", seed=1, ignore_eos=True)
+        next(events)
+        with pytest.raises(StreamError, match="contexts"):  # waiting for itself would never end
+            ask(engine, [user("x")])
+        del events
+        gc.collect()
+        assert ask(engine, [user(prose(0, 40))]).end.cached_tokens >= 40
+
+
+def test_a_chat_can_be_cancelled_while_it_waits(small):
+    with open_engine(small, contexts=1) as engine, ThreadPoolExecutor(1) as thread:
+        events, cancel = engine.chat([user("a")], think="off", ignore_eos=True), threading.Event()
+        next(events)
+        waiting = thread.submit(ask, engine, [user("b")], cancel=cancel)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.2)
+        cancel.set()
+        assert isinstance(waiting.exception(30), Cancelled)
+
+
+def test_a_cancelled_prompt_resumes_from_its_checkpoint(small):
+    chat, cancel = [system(prose(0, 100)), user(prose(1, 300))], threading.Event()
+    with open_engine(small, wave=64) as engine:
+        with pytest.raises(Cancelled):
+            progress = lambda done, _: done > 200 and cancel.set()  # noqa: E731
+            list(engine.chat(chat, think="off", cancel=cancel, progress=progress))
+        resumed, cold = ask(engine, chat).end, ask(engine, chat, reuse=False).end
+    assert resumed.cached_tokens > 100 and resumed.tokens == cold.tokens
+
+
+@pytest.mark.slow
+def test_more_threads_than_contexts_all_get_their_own_answers(model, cold):
+    chats = [[system(prose(0, 50)), user(prose(i % 5, 40))] for i in range(12)]
+    with open_engine(model, contexts=2) as engine, ThreadPoolExecutor(6) as threads:
+        answers = list(threads.map(lambda chat: ask(engine, chat).end.tokens, chats))
+    assert answers == [ask(cold, chat, reuse=False).end.tokens for chat in chats]
+
+
+def shelved(model, folder, warnings, cap=1 << 30, **options):
+    engine = open_engine(model, contexts=1, **options)
+    engine.chats.keep_on_disk(folder, cap, warnings.append)
+    return engine
+
+
+def test_conversations_beyond_the_contexts_go_on_from_disk(model, checked, tmp_path):
+    warnings = []
+    with shelved(model, tmp_path, warnings) as engine:
+        chats, read = take_turns(engine, checked, 3, rounds=2, think="high")
+    assert len(list(tmp_path.iterdir())) == 3  # earlier turns are replaced
+    with shelved(model, tmp_path, warnings) as engine:
+        follow_up = checked(engine, [*chats[0], user("More")], think="high").end
+        edit = checked(engine, [*chats[1][:2], user("Other")], think="high").end
+    assert follow_up.cached_tokens >= read[0] - 4 and edit.cached_tokens >= read[1] - 60 - 16
+    assert not warnings
+
+
+def test_the_oldest_conversations_leave_the_disk_first(small, tmp_path):
+    with shelved(small, tmp_path, []) as engine:
+        ask(engine, [user(prose(0, 100))])
+    cap = int(next(tmp_path.iterdir()).stat().st_size * 2.5)
+    (tmp_path / "mine.context").write_text("not the engine's")
+    with shelved(small, tmp_path, [], cap) as engine:
+        for seed in (1, 2):
+            ask(engine, [user(prose(seed, 100))])
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= cap
+    assert (tmp_path / "mine.context").exists()
+    with shelved(small, tmp_path, []) as engine:
+        reused = [ask(engine, [user(prose(seed, 100))]).end.cached_tokens for seed in range(3)]
+    assert [count > 99 for count in reused] == [False, True, True]
+
+
+def test_a_bad_state_folder_costs_only_the_reuse(model, checked, tmp_path):
+    chat, warnings, folder = [user(prose(0, 60))], [], tmp_path / "state"
+    folder.mkdir()
+    with shelved(model, folder, warnings) as engine:
+        ask(engine, chat)
+    with shelved(model, folder, warnings, kv="f32") as engine:  # not its file: left alone
+        assert ask(engine, chat).end.cached_tokens == 0
+    assert (len(list(folder.iterdir())), warnings) == (2, [])
+    for path in folder.iterdir():
+        path.write_bytes(path.read_bytes()[:-9])
+    with shelved(model, folder, warnings) as engine:
+        assert checked(engine, chat).end.cached_tokens == 0
+        folder.rename(tmp_path / "gone")
+    assert ["dropped" in warnings[0], "not saved" in warnings[1]] == [True, True]

@@ -1,0 +1,148 @@
+import json
+import shutil
+import threading
+import time
+
+import pytest
+from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
+
+from dsv41_stream import Engine, ReadError
+from dsv41_stream.expert_store import readers
+
+
+def warm(model, slots=24, **options):
+    return Engine.open(model, warm_start=True, cache_slots=slots, **OPTIONS | options)
+
+
+def loading():
+    return [thread for thread in threading.enumerate() if thread.name == "dsv41-warm"]
+
+
+def loaded(model, **options):
+    """The experts that an engine reads if it is left alone."""
+    seen = []
+    with warm(model, on_record=seen.append, **options) as engine:
+        for thread in loading():
+            thread.join()
+        assert engine._core.store.experts.evictions == 0
+    return [[r["layer"], e] for r in seen if r["type"] == "load" for e in r["read"]]
+
+
+@pytest.fixture
+def learned(small, private_cache):
+    with warm(small) as engine:
+        answer = converse(engine)
+    (file,) = private_cache.rglob("*.json")
+    return file, answer
+
+
+def test_the_library_remembers_nothing_unless_asked(small, private_cache):
+    with Engine.open(small, **OPTIONS) as engine:
+        converse(engine)
+    assert not list(private_cache.rglob("*.json"))
+
+
+def test_the_command_remembers_unless_told_not_to(narrow_granite, private_cache, cli):
+    for flags, files in ((["--no-warm-start"], 0), ([], 1)):
+        assert cli("run", narrow_granite, "-p", "hi", "-n", 2, *flags).returncode == 0
+        assert len(list(private_cache.rglob("warm/*.json"))) == files
+
+
+@pytest.mark.parametrize("policy", ["lru", "frequency"])
+def test_the_next_start_misses_less(small, policy):
+    misses = []
+    for _ in range(2):
+        with warm(small, slots=60, policy=policy) as engine:
+            for thread in loading():
+                thread.join()
+            context = engine.context()
+            context.feed([5])
+            generate(context, 3)
+        misses.append(engine.stats().expert_misses)
+    assert misses[0] > 0 == misses[1]
+
+
+def test_the_hottest_fill_the_free_slots_even_of_a_moved_model(small, learned, tmp_path):
+    hot = json.loads(learned[0].read_text())["hot"]
+    assert loaded(shutil.copy(small, tmp_path / "moved.gguf")) == hot[:24]
+    assert json.loads(learned[0].read_text())["hot"] == hot  # an idle run forgets nothing
+
+
+def test_another_model_starts_cold(narrow_granite, learned):
+    assert loaded(narrow_granite) == []
+
+
+@pytest.mark.parametrize("policy", ["lru", "frequency"])
+def test_loads_between_steps_replay_exactly(small, learned, tmp_path, policy):
+    path = tmp_path / "run.jsonl"
+    with warm(small, slots=50, policy=policy, telemetry=path) as engine:
+        with engine.context() as context:
+            context.feed([5])
+            generate(context, 6)
+        assert converse(engine) == learned[1]
+    assert {load["reason"] for load in records(path, "load")} == {"warm_start"}
+    assert replayed(path) == counted(engine)
+
+
+def test_a_step_and_closing_wait_for_one_batch_at_most(small, learned, monkeypatch):
+    stuck, release, submit = [], threading.Event(), readers.FileReader.submit
+
+    def slow_in_the_background(reader, *read):
+        if threading.current_thread().name != "dsv41-warm":
+            return submit(reader, *read)
+        stuck.append(read)
+        return reader.pool.submit(lambda: release.wait(20) and reader.read(*read))
+
+    monkeypatch.setattr(readers.FileReader, "submit", slow_in_the_background)
+    with warm(small, slots=60) as engine:
+        while not stuck:
+            time.sleep(0.01)
+        with engine._core.turns.take():
+            assert len(stuck) < readers.THREADS
+            assert engine._core.reader.pool.submit(lambda: "free").result(5) == "free"
+        threading.Timer(0.2, release.set).start()
+    assert len(stuck) < readers.THREADS and not loading()
+
+
+def test_a_failed_load_costs_no_step(small, learned, monkeypatch, tmp_path):
+    submit = readers.FileReader.submit
+
+    def fail():
+        raise ReadError("Check the drive.")
+
+    def broken_in_the_background(reader, *read):
+        background = threading.current_thread().name == "dsv41-warm"
+        return reader.pool.submit(fail) if background else submit(reader, *read)
+
+    monkeypatch.setattr(readers.FileReader, "submit", broken_in_the_background)
+    with warm(small, telemetry=tmp_path / "run.jsonl") as engine:
+        for thread in loading():
+            thread.join()
+        assert converse(engine) == learned[1]
+    assert records(tmp_path / "run.jsonl", "drop")
+    assert replayed(tmp_path / "run.jsonl") == counted(engine)
+
+
+def test_the_sample_of_version_1_is_read(small, learned):
+    shutil.copy(SAMPLES / "warm-start-v1.json", learned[0])
+    assert loaded(small) == [[2, 15], [0, 3], [3, 0]]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(b"", b"\xff\x00", b"[1]", b'{"version": 1, "hot": [[0, 1], [2'),
+        b'{"version": 2, "hot": [[0, 1]]}',
+        *(b'{"version": 1, "hot": [%s]}' % pair for pair in (b"[0, 24]", b"[-1, 0]", b"[0, 1.0]")),
+    ],
+)
+def test_a_damaged_file_means_a_cold_start(small, learned, content):
+    learned[0].write_bytes(content)
+    assert loaded(small) == []
+
+
+def test_a_cache_folder_that_cannot_be_written_is_no_error(small, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    with warm(small) as engine:
+        assert engine.context().feed(tokens(3)).shape == (512,)

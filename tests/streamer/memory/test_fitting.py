@@ -1,0 +1,167 @@
+"""The plan, on this machine and on others."""
+
+import json
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+from hosts import GIB, HOSTS, linux, write_tree
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsv41_stream import Engine, InputError, StreamError
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.memory import host
+from dsv41_stream.memory.plan import make_plan
+from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.tools.synth import PROFILES, ds4
+from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
+
+CPU = choose_backend("cpu", 16)
+LARGE_HOST = host.of_size(512 * GIB)
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    """The published geometry and vocabulary size: a header, and a hole of 365 GB."""
+    path, profile = tmp_path_factory.mktemp("published") / "full.gguf", PROFILES["full"]
+    vocabulary = replace(toy_vocabulary(), tokens=["a"] * 129280, engram_map=[0] * 129280)
+    with path.open("wb") as out:
+        entries = [Entry(t.name, t.shape, t.type, ()) for t in ds4.tensors(profile, 129280)]
+        write_gguf(out, ds4.metadata(profile, "full", vocabulary), entries)
+    model = open_model(path)
+    yield model
+    model.files.close()
+    path.unlink()
+
+
+@pytest.mark.parametrize(
+    ("machine", "gpu", "gibibytes", "cause", "remedy"),
+    [
+        ("stock GTT", True, 62, "GTT limit", "ttm.pages_limit=31195136"),
+        ("stock GTT", False, 96, None, None),
+        ("raised GTT", True, 96, None, None),
+        ("carve-out", True, 27 - 31 / 24, "available memory", "BIOS sets 96.0 GiB aside"),
+        ("CMA", True, 121 - 32 - 125 / 24, "available memory", "cma="),
+        ("container", False, 31, "cgroup limit", "32.0 GiB in /sys/fs/cgroup/memory.max"),
+        ("limited ancestor", False, 45, "cgroup limit", "user.slice/memory.high"),
+        ("v1 container", False, 15, "cgroup limit", "16.0 GiB"),
+        ("discrete GPU", True, 23.75, "GPU memory", "use the GPU"),
+        ("discrete GPU", False, 58 - 62 / 24, "available memory", "Close other programs"),
+    ],
+)
+def test_96g_is_fitted_to_the_host(published, tmp_path, machine, gpu, gibibytes, cause, remedy):
+    probed = host.probe(write_tree(tmp_path, HOSTS[machine]), gpu=gpu)
+    plan = make_plan(published, EngineConfig(mem_budget="96G"), CPU, probed)
+    assert plan.budget_bytes == pytest.approx(gibibytes * GIB, abs=1)
+    assert 0 <= plan.budget_bytes - plan.total_bytes < 12 << 20  # less than a slot
+    assert len(plan.notes) == bool(cause)
+    assert all(cause in note and remedy in note for note in plan.notes)
+
+
+def test_plan_shows_what_binds(published, tmp_path, monkeypatch, capsys):
+    probed = host.probe(write_tree(tmp_path, HOSTS["stock GTT"]), gpu=True)
+    monkeypatch.setattr(host, "probe", lambda gpu: probed)
+    assert main(["plan", str(published.files.path), "--backend", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert re.search(r"GTT limit +62.0 GiB +binds. Add `ttm.pages_limit", out)
+    assert "Fitted to 62.0 GiB" in err
+
+
+def test_percentages_and_the_default_are_of_a_containers_share(published, tmp_path):
+    probed = host.probe(write_tree(tmp_path, HOSTS["container"]), gpu=False)
+    for budget, size in [("50%", 16 * GIB), (None, 24 * GIB)]:
+        assert (
+            make_plan(published, EngineConfig(mem_budget=budget), CPU, probed).budget_bytes == size
+        )
+
+
+def test_a_discrete_gpu_is_filled_from_a_smaller_host(published):
+    offer = CPU._replace(device_bytes=78 * GIB)
+    plan = make_plan(published, EngineConfig(), offer, host.of_size(16 * GIB))
+    on_host = sum(plan.parts[name] for name in ("process", "rows", "checkpoints", "page cache"))
+    assert 77 * GIB < plan.total_bytes - on_host <= 78 * GIB
+    assert make_plan(published, EngineConfig("20G"), offer, LARGE_HOST).total_bytes <= 20 * GIB
+    with pytest.raises(InputError, match="GPU memory"):
+        make_plan(published, EngineConfig(), offer._replace(device_bytes=8 * GIB), LARGE_HOST)
+
+
+def test_96g_of_128g_leaves_9000_slots(published, cli):
+    flags = "--mem-budget 96G --host-memory 128G --context-length 32K --json --backend cpu"
+    plan = json.loads(cli("plan", published.files.path, *flags.split()).stdout)
+    assert (plan["budget_bytes"], plan["binding"]) == (96 * GIB, "requested budget")
+    assert plan["slots"] >= 9000
+    assert sum(plan["parts"].values()) == plan["total_bytes"] <= 96 * GIB
+
+
+@settings(max_examples=25)
+@given(
+    budget=st.integers(6 * GIB, 30 * GIB) | st.integers(30 * GIB, 400 * GIB),
+    context_length=st.none() | st.integers(1, 1 << 20),
+    contexts=st.none() | st.integers(1, 16),
+    cache_slots=st.none() | st.integers(6, 20000),
+    wave=st.none() | st.integers(1, 8192),
+    kv=st.sampled_from(["native", "q8_0", "f16", "f32"]),
+)
+def test_a_plan_fits_or_names_the_least_budget_that_does(published, budget, **options):
+    def plan_for(size):
+        return make_plan(published, EngineConfig(mem_budget=size, **options), CPU, LARGE_HOST)
+
+    try:
+        plan = plan_for(budget)
+    except InputError as error:
+        budget = int(re.search(r"--mem-budget (\d+)M", str(error))[1]) << 20
+        plan = plan_for(budget)
+        with pytest.raises(InputError):
+            plan_for(budget - (1 << 20))
+    assert plan.total_bytes <= plan.budget_bytes == budget
+    assert 6 <= plan.slots <= 15360
+    for name in ("context_length", "contexts"):
+        assert options[name] in (None, getattr(plan, name))
+
+
+def test_workspace_does_not_grow_with_context_times_wave(published):
+    def work(length, wave):
+        options = EngineConfig("200G", context_length=length, contexts=1, wave=wave)
+        parts = make_plan(published, options, CPU, LARGE_HOST).parts
+        return parts["workspace"] + parts["candidates"]
+
+    assert work(1 << 20, 4096) - work(32768, 4096) == work(1 << 20, 256) - work(32768, 256)
+    assert work(1 << 20, 4096) - work(32768, 4096) < 32 << 20
+
+
+def test_going_past_the_context_is_refused_before_any_work(small):
+    with Engine.open(small, context_length=64) as engine:
+        context, before = engine.context(), engine.stats()
+        with pytest.raises(InputError, match="65 tokens"):
+            context.feed([5] * 65)
+        assert (context.tokens, engine.stats()) == ([], before)
+
+
+@pytest.fixture
+def set_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "check_still_free", partial(host.check_still_free, root=tmp_path))
+    return lambda gibibytes: write_tree(tmp_path, linux(125, gibibytes))
+
+
+def test_a_load_stops_when_another_program_takes_the_memory(small, set_free):
+    set_free(100)
+    with pytest.raises(StreamError, match="Another program") as caught:
+        Engine.open(small, backend="cpu", progress=lambda done, total: set_free(1))
+    assert not isinstance(caught.value, InputError)
+
+
+def test_empty_slots_are_not_filled_from_memory_that_has_gone(small, set_free):
+    set_free(100)
+    with Engine.open(small, backend="cpu") as engine:
+        context = engine.context()
+        set_free(1)
+        with pytest.raises(StreamError, match="Another program"):
+            context.feed([5, 6, 7])
+        set_free(100)
+        assert np.array_equal(context.feed([5, 6, 7]), engine.context().feed([5, 6, 7]))

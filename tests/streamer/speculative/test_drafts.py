@@ -1,0 +1,167 @@
+from array import array
+
+import numpy as np
+import pytest
+from paths import SAMPLES
+
+from dsv41_stream import Engine, InputError
+from dsv41_stream.expert_store.telemetry import StepRecord
+from dsv41_stream.runtime.model_runner import Step
+from dsv41_stream.speculative.controller import DraftController, DraftToken, copied
+from dsv41_stream.tools.synth import write_model
+
+GOLDEN = np.load(SAMPLES / "small_draft.npz")
+PROMPT = (GOLDEN["tokens"][:30] % 500).tolist()
+
+
+@pytest.fixture(scope="module")
+def draft(models):
+    return write_model(models / "draft.gguf", "small", draft=True)
+
+
+def block_after(engine, context, anchor):
+    own = context._transcript
+    with own.turn() as state:
+        record = StepRecord(0, "draft", len(own.tokens), 5)
+        step = Step(state.memory, [*own.tokens, anchor], record, lambda: None)
+        return engine._core.drafting.model.guess(step)
+
+
+@pytest.mark.parametrize("kv", ["f32", "native"])
+@pytest.mark.parametrize("backend, limit", [("reference", 1e-4), ("cpu", 0.02)])
+def test_the_draft_matches_the_reference_outputs(small, draft, kv, backend, limit):
+    tokens, blocks = GOLDEN["tokens"].tolist(), []
+    with Engine.open(small, draft=draft, kv=kv, backend=backend, context_length=64) as engine:
+        context = engine.context()
+        for at in GOLDEN["anchors"].tolist():
+            context.feed(tokens[len(context.tokens) : at])
+            blocks.append(block_after(engine, context, tokens[at]))
+    proposals, confidence, logits = map(np.array, zip(*blocks, strict=True))
+    want = GOLDEN[f"logits_{kv}"]
+    errors = np.linalg.norm(logits - want, axis=-1) / np.linalg.norm(want, axis=-1)
+    if backend == "cpu":
+        assert np.median(errors) <= limit
+    else:
+        assert errors.max() <= limit
+        np.testing.assert_array_equal(proposals, GOLDEN[f"proposals_{kv}"])
+        np.testing.assert_allclose(confidence, GOLDEN[f"confidence_{kv}"], atol=limit)
+
+
+def test_the_drafts_memory_follows_fork_rewind_and_save(small, draft, tmp_path):
+    tokens = np.random.default_rng(0).integers(512, size=200).tolist()
+    with Engine.open(small, draft=draft, context_length=256, wave=32) as engine:
+        with engine.context() as whole:
+            whole.feed(tokens[:192], all_logits=True)
+            want = block_after(engine, whole, 7).logits
+        first, loaded = engine.context(), engine.context()
+        first.feed(tokens)
+        fork = first.fork()
+        fork.rewind(192)
+        fork.save(tmp_path / "saved")
+        loaded.load(tmp_path / "saved")
+        for context in (fork, loaded):
+            np.testing.assert_array_equal(block_after(engine, context, 7).logits, want)
+
+
+def test_a_saved_context_moves_between_engines_with_and_without_a_draft(small, draft, tmp_path):
+    texts = []
+    for saver, loader in ((draft, None), (None, draft)):
+        with (
+            Engine.open(small, draft=saver, context_length=64) as engine,
+            engine.context() as context,
+        ):
+            context.feed(PROMPT)
+            context.save(tmp_path / "saved")
+            texts.append(list(context.generate(max_tokens=12, seed=1)))
+        with (
+            Engine.open(small, draft=loader, context_length=64) as engine,
+            engine.context() as context,
+        ):
+            context.load(tmp_path / "saved")
+            texts.append(list(context.generate(max_tokens=12, seed=1)))
+    assert texts == texts[:1] * 4
+
+
+def generated(engine, **sampling):
+    with engine.context() as context:
+        context.feed(PROMPT)
+        tokens = list(context.generate(max_tokens=40, ignore_eos=True, **sampling))
+        return tokens, context.feed([3]).tolist()
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5, "top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("model", ["small", "narrow_granite"])
+def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(request, model, sampling):
+    path = request.getfixturevalue(model)
+    with Engine.open(path, context_length=128) as engine:
+        want = generated(engine, **sampling)
+    text = PROMPT + want[0]
+    with Engine.open(path, draft="copy", context_length=128, cache_slots=9) as engine:
+        drafting = engine._core.drafting
+        drafting.pacer.should_draft, drafting.pacer.choose = lambda: True, len
+        for spoiled in range(6):
+
+            def guess(tokens, *_, spoiled=spoiled):
+                ahead = text[len(tokens) : len(tokens) + 5]
+                return [
+                    DraftToken(abs(t - 1) if i == spoiled else t, 0.5) for i, t in enumerate(ahead)
+                ]
+
+            drafting.guess, before = guess, engine.stats()
+            assert generated(engine, **sampling) == want
+            drafted = engine.stats().drafted_tokens - before.drafted_tokens
+            accepted = engine.stats().accepted_tokens - before.accepted_tokens
+            assert accepted / drafted == pytest.approx(spoiled / 5, abs=0.15)
+
+
+def test_a_draft_file_changes_no_text_and_is_in_the_plan(small, draft):
+    with (
+        Engine.open(small, context_length=128) as plain,
+        Engine.open(small, draft=draft, context_length=128) as drafted,
+    ):
+        drafted._core.drafting.pacer.should_draft = lambda: True
+        drafted._core.drafting.pacer.choose = len
+        assert generated(drafted, seed=3) == generated(plain, seed=3)
+        assert drafted.stats().drafted_tokens > 100
+        assert drafted.plan.slots == plain.plan.slots + 3 * 8
+        assert drafted.plan.total_bytes - plain.plan.total_bytes >= draft.stat().st_size - (1 << 16)
+        assert drafted.preload()
+
+
+def test_copies_follow_the_longest_and_latest_match():
+    def guesses(*tokens):
+        return [guess.token for guess in copied(array("i", tokens))]
+
+    assert guesses(1, 2, 3, 9, 1, 2, 4, 8, 1, 2) == [4, 8, 1, 2]
+    assert guesses(5, 6, 1, 2, 3, 0, 1, 2, 4, 5, 6, 1, 2)[0] == 3
+    assert guesses(1, 2, 3) == guesses(7) == []
+    assert guesses(256, 512, 0, 9, 1, 2) == []  # these bytes match too, between two tokens
+
+
+@pytest.mark.parametrize(
+    "right, extra, verified", [(True, 0.2, 5), (False, 0.2, 0), (True, 1.0, 0)]
+)
+def test_the_pacer_verifies_only_what_pays(right, extra, verified):
+    pacer, guesses, seconds, tokens, counts = DraftController(), [DraftToken(1, 0.7)] * 5, 0, 0, []
+    for _ in range(1000):
+        drafts = pacer.should_draft()
+        count = pacer.choose(guesses) if drafts else 0
+        chosen = [1] * (count + 1) if right else [2]
+        pacer.judge(guesses * drafts, chosen)
+        pacer.account(0.3 * drafts, 1 + extra * count, count, len(chosen) - 1)
+        seconds, tokens = seconds + 0.3 * drafts + 1 + extra * count, tokens + len(chosen)
+        counts.append(count)
+    assert np.median(counts) == verified
+    assert seconds / tokens < (0.45 if verified else 1.03)
+
+
+def test_a_wrong_draft_is_refused_by_name(small, deep, narrow_granite, draft, tmp_path):
+    for target, file, cause in (
+        (small, small, "not a DSpark draft"),
+        (narrow_granite, draft, "not V4.1"),
+        (draft, None, "is a draft"),
+        (small, write_model(tmp_path / "other.gguf", "deep", draft=True), "another model"),
+        (small, tmp_path / "absent.gguf", "absent.gguf"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            Engine.open(target, draft=file)

@@ -1,0 +1,51 @@
+import hashlib
+from dataclasses import replace
+
+import pytest
+
+from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.synth import PROFILES, write_model
+
+# The conformance outputs were computed on files with these digests.
+DIGESTS = {
+    (): ["b915e69c421655d4"],
+    ("--draft",): ["ce0c0d21166497c9"],
+    ("--dialect", "mainline"): ["fbd0dbf342a1e96b"],
+    ("--dialect", "mainline", "--shards", "4"): [
+        "cdf7c1da9c3268b2",
+        "3ed5cbc7dc5f8595",
+        "01ff8d9465f60446",
+        "5b0b02d8222b2ad8",
+    ],
+}
+
+
+def digests(folder):
+    return [hashlib.sha256(p.read_bytes()).hexdigest()[:16] for p in sorted(folder.glob("*.gguf"))]
+
+
+@pytest.mark.parametrize("flags", DIGESTS, ids=" ".join)
+def test_the_bytes_never_change(cli, tmp_path, flags):
+    done = cli("synth", "small", str(tmp_path / "a model.gguf"), *flags)
+    assert done.returncode == 0, done.stderr
+    assert digests(tmp_path) == DIGESTS[flags]
+
+
+@pytest.mark.slow
+def test_the_bytes_with_the_real_vocabulary(shared, tmp_path):
+    write_model(tmp_path / "m.gguf", "small", tokenizer=shared / "data/tokenizer.json")
+    assert digests(tmp_path) == ["35aee68c70019b93"]
+
+
+def test_holes_take_no_disk(tmp_path):
+    profile = replace(PROFILES["small"], holes=True, n_routed_experts=384, engram_buckets=10**6)
+    status = write_model(tmp_path / "m.gguf", profile).stat()
+    assert status.st_size > 100 * status.st_blocks * 512
+    open_model(tmp_path / "m.gguf").files.close()
+
+
+def test_bad_requests_write_nothing(cli, tmp_path):
+    (tmp_path / "words.json").write_text("[]")
+    for flags in [("--shards", "2"), ("--tokenizer", str(tmp_path / "words.json"))]:
+        done = cli("synth", "small", str(tmp_path / "m.gguf"), *flags)
+        assert (done.returncode, digests(tmp_path)) == (2, [])
