@@ -88,7 +88,7 @@ def _at_start(op: Any) -> Any:
 
 
 def _retyped(view: View, kind: DType) -> View:
-    return view._replace(kind=kind, stride=row_bytes(kind, view.cols))
+    return view._replace(dtype=kind, stride=row_bytes(kind, view.cols))
 
 
 def workload(*, decoding: Sequence[bool] = (True, False), everything: bool = False) -> Workload:

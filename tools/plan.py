@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     machine = host.probe(gpu=spec.name == "triton")
     if args.host_memory is not None:
         machine = host.of_size(parse_size(args.host_memory, machine.total))
-    model = open_model(model_path(args), options.draft_file)
+    model = open_model(model_path(args), options.draft_file, options.revision)
     with closing(model):
         plan = make_plan(model, options, spec, machine)
     for note in plan.notes:

@@ -20,7 +20,7 @@ ARCHITECTURES: dict[str, Callable[[ModelFiles], Model]] = {
 }
 
 
-def open_model(path: FilePath, draft: FilePath | None = None) -> Model:
+def open_model(path: FilePath, draft: FilePath | None = None, revision: str = "auto") -> Model:
     """The caller closes the model."""
     with ExitStack() as on_failure:
         files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(path)))))

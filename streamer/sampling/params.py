@@ -50,9 +50,9 @@ class SamplingParams:
         for name in ("top_p", "top_k", "min_p", "logits_processors", *_PENALTIES):
             if getattr(self, name) is None:
                 object.__setattr__(self, name, getattr(SamplingParams, name))
-        for name, high in _COUNTS.items():
+        for name, most in _COUNTS.items():
             if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), 0, high))
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), 0, most))
         for name, (low, high) in _NUMBERS.items():
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, _number(name, getattr(self, name), low, high))
