@@ -95,6 +95,8 @@ class Model(ABC):
     """A validated file: its geometry, and where each tensor lies."""
 
     architecture: str
+    revision: str | None = None  # which of DeepSeek's revisions a V4.1 file holds
+    notices: Sequence[str] = ()  # what the user should hear about the files
     files: ModelFiles
     weights: Weights
     experts: ExpertFiles
