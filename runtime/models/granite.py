@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 
 from dsv41_stream.engram.tables import Floats, RowTable
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
@@ -28,60 +29,74 @@ CACHE_DTYPES = {"native": DType.F16, "f16": DType.F16, "q8_0": DType.Q8_0, "f32"
 
 class Layer:
     def __init__(self, model: Granite, number: int, experts: int, expert_width: int) -> None:
-        w, block, width = model.weights, f"blk.{number}.", model.width
-        self.attn_norm = w.vector(f"{block}attn_norm", width)
-        self.q = w.matrix(f"{block}attn_q", model.q_width, width)
-        self.k = w.matrix(f"{block}attn_k", model.kv_width, width)
-        self.v = w.matrix(f"{block}attn_v", model.kv_width, width)
-        self.output = w.matrix(f"{block}attn_output", width, model.q_width)
-        self.ffn_norm = w.vector(f"{block}ffn_norm", width)
-        self.router = w.matrix(f"{block}ffn_gate_inp", experts, width)
-        self.experts = w.experts(block, experts, width, expert_width)
+        weights = model.weights
+        width = model.width
+        block = f"blk.{number}."
+        self.attn_norm = weights.vector(f"{block}attn_norm", width)
+        self.q = weights.matrix(f"{block}attn_q", model.q_width, width)
+        self.k = weights.matrix(f"{block}attn_k", model.kv_width, width)
+        self.v = weights.matrix(f"{block}attn_v", model.kv_width, width)
+        self.output = weights.matrix(f"{block}attn_output", width, model.q_width)
+        self.ffn_norm = weights.vector(f"{block}ffn_norm", width)
+        self.router = weights.matrix(f"{block}ffn_gate_inp", experts, width)
+        self.experts = weights.experts(block, experts, width, expert_width)
 
 
 class Granite(Model):
     architecture = "granitemoe"
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.files, self.weights = files, Weights(files)
-        keys, w = Keys(files, "granitemoe."), self.weights
+    def __init__(self, files: ModelFiles, revision: str = "auto") -> None:
+        if revision != "auto":
+            raise InputError(f"{files.path} is not V4.1, and has no revisions. Leave it at auto.")
+        self.files = files
+        self.weights = Weights(files)
+        keys = Keys(files, "granitemoe.")
         self.vocab_size = len(Keys(files, "tokenizer.ggml.").strings("tokens"))
+        keys.expect("vocab_size", self.vocab_size)
         self.width = keys.integer("embedding_length")
         self.max_context = keys.integer("context_length")
-        heads = keys.integer("attention.head_count", high=self.width)
-        kv_heads = keys.integer("attention.head_count_kv", default=heads)
-        self.head_dim = keys.integer("attention.key_length", default=self.width // heads)
-        files.require(heads % kv_heads == 0, "its key heads do not divide its query heads")
-        files.require(
-            self.head_dim % 2 == 0 and self.head_dim <= MAX_HEAD_DIM,
-            f"its heads must have an even width up to {MAX_HEAD_DIM}",
-        )
-        keys.expect("rope.dimension_count", self.head_dim)
-        keys.expect("rope.scaling.type", "none")
-        keys.expect("vocab_size", self.vocab_size)
-        self.q_width, self.kv_width = heads * self.head_dim, kv_heads * self.head_dim
-        theta = keys.real("rope.freq_base", above=1, default=10000.0)
-        self.rope = Rope(tuple(rope_frequencies(self.head_dim, theta).tolist()))
         self.eps = keys.real("attention.layer_norm_rms_epsilon")
-        self.attention_scale = keys.real("attention.scale", default=self.head_dim**-0.5)
         self.embedding_scale = keys.real("embedding_scale", default=1.0)
         self.residual_scale = keys.real("residual_scale", default=1.0)
         self.logit_scale = 1 / keys.real("logit_scale", default=1.0)
+        self._read_attention(keys)
+        self._claim_tensors(keys)
 
+    def _read_attention(self, keys: Keys) -> None:
+        heads = keys.integer("attention.head_count", high=self.width)
+        kv_heads = keys.integer("attention.head_count_kv", default=heads)
+        self.head_dim = keys.integer("attention.key_length", default=self.width // heads)
+        self.files.require(heads % kv_heads == 0, "its key heads do not divide its query heads")
+        self.files.require(
+            self.head_dim % 2 == 0 and self.head_dim <= MAX_HEAD_DIM,
+            f"its heads must have an even width up to {MAX_HEAD_DIM}",
+        )
+        self.q_width = heads * self.head_dim
+        self.kv_width = kv_heads * self.head_dim
+        self.attention_scale = keys.real("attention.scale", default=self.head_dim**-0.5)
+        keys.expect("rope.dimension_count", self.head_dim)
+        keys.expect("rope.scaling.type", "none")
+        theta = keys.real("rope.freq_base", above=1, default=10000.0)
+        self.rope = Rope(tuple(rope_frequencies(self.head_dim, theta).tolist()))
+
+    def _claim_tensors(self, keys: Keys) -> None:
+        weights = self.weights
         experts = keys.integer("expert_count", high=1 << 15)
         routes = keys.integer("expert_used_count", high=min(experts, 256))
-        count, hidden = keys.integer("block_count", high=1024), keys.integer("feed_forward_length")
-        self.layers = [Layer(self, number, experts, hidden) for number in range(count)]
-        self.experts = ExpertFiles(w.expert_tensors, experts, routes)
-        self.output_norm = w.vector("output_norm", self.width)
-        if "output.weight" in files.tensors:
-            self.embedding = w.table("token_embd", self.vocab_size, self.width)
-            self.output = w.matrix("output", self.vocab_size, self.width)
+        layer_count = keys.integer("block_count", high=1024)
+        expert_width = keys.integer("feed_forward_length")
+        self.layers = [Layer(self, number, experts, expert_width) for number in range(layer_count)]
+        self.experts = ExpertFiles(weights.expert_tensors, experts, routes)
+        self.output_norm = weights.vector("output_norm", self.width)
+        if "output.weight" in self.files.tensors:
+            self.embedding = weights.table("token_embd", self.vocab_size, self.width)
+            self.output = weights.matrix("output", self.vocab_size, self.width)
         else:
-            self.output = self.tied_embedding = w.matrix("token_embd", self.vocab_size, self.width)
-            tensor = files.tensors["token_embd.weight"]
+            self.output = weights.matrix("token_embd", self.vocab_size, self.width)
+            self.tied_embedding = self.output
+            tensor = self.files.tensors["token_embd.weight"]
             self.embedding = RowTable(tensor.extent, self.vocab_size, self.width, tensor.type)
-        w.finish()
+        weights.finish()
 
     def network(self, sizes: Sizes) -> Network:
         return GraniteNetwork(self, sizes)

@@ -14,7 +14,7 @@ from .deepseek_v41.forward import V41
 from .granite import Granite
 
 FilePath = str | os.PathLike[str]
-ARCHITECTURES: dict[str, Callable[[ModelFiles], Model]] = {
+ARCHITECTURES: dict[str, Callable[[ModelFiles, str], Model]] = {
     V41.architecture: V41,
     Granite.architecture: Granite,
 }
@@ -32,7 +32,7 @@ def open_model(path: FilePath, draft: FilePath | None = None, revision: str = "a
                 f"{files.path} holds the architecture {name[:40]!r}. "
                 f"Use a {' or '.join(ARCHITECTURES)} model."
             )
-        model = ARCHITECTURES[name](files)
+        model = ARCHITECTURES[name](files, revision)
         if draft is not None:
             files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(draft)))))
             model = Drafted(model, files)

@@ -3,6 +3,8 @@
 A file is MAGIC, a 32-bit version, one zstandard frame, and the SHA-256 of all that. The frame holds
 the length of a JSON header, the header, the tokens, each cache's append-only rows, and the rings
 of each checkpoint, of which the last is the live state. Numbers are little-endian.
+
+Version 2 added the model's revision to the header. A file without one loads under any.
 """
 
 from __future__ import annotations
@@ -27,7 +29,8 @@ from dsv41_stream.runtime.network import SPARE_ROWS, Model
 
 from .cache import COPY_BYTES, MAX_CHECKPOINTS, Checkpoint, KVCache, history_spans, rings
 
-MAGIC, VERSION = b"DSV41CTX", 1
+MAGIC = b"DSV41CTX"
+VERSION = 2
 _WORD = struct.Struct("<I")
 _DIGEST_BYTES = 32
 _MAX_HEADER_BYTES = 1 << 20
@@ -61,6 +64,7 @@ def _contents(model: str, tokens: array[int], prompt_end: int, state: KVCache) -
     checkpoints = [*state.checkpoints, state.snapshot()] if state.length else []
     header = {
         "model": model,
+        "revision": network.model.revision,
         "kv": network.sizes.kv,
         "tokens": len(tokens),
         "prompt_end": prompt_end,
@@ -142,7 +146,7 @@ def _verify(path: Path, file: BinaryIO) -> None:
         hashlib.sha256(start),
     )
     _require(left > 0)
-    if (version := _WORD.unpack_from(start, len(MAGIC))[0]) != VERSION:
+    if (version := _WORD.unpack_from(start, len(MAGIC))[0]) not in (1, VERSION):
         raise InputError(
             f"{path} is damaged, or from a later release (format {version}). Upgrade dsv41-stream."
         )
@@ -177,11 +181,21 @@ def _header(path: Path, take: Callable[[int], Bytes], model: str, kv: str) -> di
     return header
 
 
+def _check_revision(path: Path, header: dict[str, Any], revision: str | None) -> None:
+    saved = header.get("revision", revision)
+    if saved != revision:
+        raise InputError(
+            f"{path} was saved under the revision {str(saved)[:20]!r}, and this engine computes "
+            f"as {revision!r}. Open the engine with that revision."
+        )
+
+
 def _restore(
     path: Path, take: Callable[[int], Bytes], model: str, state: KVCache
 ) -> tuple[array[int], int]:
     network = state.network
     header = _header(path, take, model, network.sizes.kv)
+    _check_revision(path, header, network.model.revision)
     count, prompt_end = _numbers([header.get("tokens"), header.get("prompt_end")], 2, 1 << 31)
     if count > network.sizes.context_length:
         raise InputError(

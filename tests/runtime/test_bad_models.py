@@ -7,13 +7,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from mock_files import edited
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
-from dsv41_stream.tools.synth import PROFILES, ds4, write_model
-from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
+from dsv41_stream.tools.synth import write_model
 
 GGUF = b"GGUF" + struct.pack("<I", 3)
 
@@ -25,17 +24,6 @@ def refusal(path):
     assert len(os.listdir("/proc/self/fd")) <= len(before)
     assert path.name in str(caught.value)
     return str(caught.value)
-
-
-def edited(path, keys=None, tensors=None):
-    """`small` with zeros for weights. A value of None removes a key or tensor."""
-    profile, vocabulary = PROFILES["small"], toy_vocabulary()
-    all_keys = ds4.metadata(profile, "small", vocabulary) | (keys or {})
-    shapes = {t.name: (t.shape, t.type) for t in ds4.tensors(profile, 512)} | (tensors or {})
-    with path.open("wb") as out:
-        entries = [Entry(name, *shape, ()) for name, shape in shapes.items() if shape]
-        write_gguf(out, {k: v for k, v in all_keys.items() if v is not None}, entries)
-    return path
 
 
 def one_key(value):

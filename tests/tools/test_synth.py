@@ -4,12 +4,16 @@ from dataclasses import replace
 import pytest
 
 from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.synth import PROFILES, write_model
 
 # The conformance outputs were computed on files with these digests.
 DIGESTS = {
     (): ["b915e69c421655d4"],
     ("--draft",): ["ce0c0d21166497c9"],
+    ("--revision", "1017"): ["9d2a0b93f0030e89"],
+    ("--revision", "1017", "--draft"): ["4fdde07d7dfbdf8e"],
+    ("--revision", "1017", "--dialect", "mainline"): ["c67e54b3f158c197"],
     ("--dialect", "mainline"): ["fbd0dbf342a1e96b"],
     ("--dialect", "mainline", "--shards", "4"): [
         "cdf7c1da9c3268b2",
@@ -25,9 +29,8 @@ def digests(folder):
 
 
 @pytest.mark.parametrize("flags", DIGESTS, ids=" ".join)
-def test_the_bytes_never_change(cli, tmp_path, flags):
-    done = cli("synth", "small", str(tmp_path / "a model.gguf"), *flags)
-    assert done.returncode == 0, done.stderr
+def test_the_bytes_never_change(tmp_path, flags):
+    assert main(["synth", "small", str(tmp_path / "a model.gguf"), *flags]) == 0
     assert digests(tmp_path) == DIGESTS[flags]
 
 
@@ -44,8 +47,8 @@ def test_holes_take_no_disk(tmp_path):
     open_model(tmp_path / "m.gguf").files.close()
 
 
-def test_bad_requests_write_nothing(cli, tmp_path):
+def test_bad_requests_write_nothing(tmp_path):
     (tmp_path / "words.json").write_text("[]")
-    for flags in [("--shards", "2"), ("--tokenizer", str(tmp_path / "words.json"))]:
-        done = cli("synth", "small", str(tmp_path / "m.gguf"), *flags)
-        assert (done.returncode, digests(tmp_path)) == (2, [])
+    for flags in [("--shards", "2", "--draft"), ("--tokenizer", str(tmp_path / "words.json"))]:
+        status = main(["synth", "small", str(tmp_path / "m.gguf"), *flags])
+        assert (status, digests(tmp_path)) == (2, [])

@@ -4,13 +4,15 @@ import argparse
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing, settle
+from dsv41_stream.runtime.models.deepseek_v41.revisions import SOURCE_COMMITS
 
 from ..gguf_writer import Entry, write_gguf
 from .draft import draft_metadata, draft_tensors
@@ -28,7 +30,12 @@ _LAYOUTS = {
     "mainline": (mainline_tensors, mainline_metadata),
     "draft": (draft_tensors, draft_metadata),
 }
-_Part = tuple[Path, dict[str, Any], list[Entry]]
+
+
+class _File(NamedTuple):
+    path: Path
+    keys: dict[str, Any]
+    entries: list[Entry]
 
 
 def write_model(
@@ -39,51 +46,64 @@ def write_model(
     dialect: str = "ds4",
     shards: int = 1,
     draft: bool = False,
+    revision: str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Path:
     """Returns the file to open: `path`, or the first of its shards."""
-    layout = "draft" if draft else dialect
-    if not 1 <= shards <= MAX_SHARDS or (shards > 1 and layout != "mainline"):
-        raise InputError(f"--shards takes 1 to {MAX_SHARDS}, and splits only a mainline model.")
-    name, p = (profile, PROFILES[profile]) if isinstance(profile, str) else ("custom", profile)
+    if not 1 <= shards <= MAX_SHARDS or (shards > 1 and draft):
+        raise InputError(f"--shards takes 1 to {MAX_SHARDS}, and does not split a draft.")
+    name = profile if isinstance(profile, str) else "custom"
+    geometry = PROFILES[profile] if isinstance(profile, str) else profile
+    if revision:
+        geometry = replace(geometry, revision=revision)
     vocab = real_vocabulary(Path(tokenizer)) if tokenizer else toy_vocabulary()
-    list_tensors, list_keys = _LAYOUTS[layout]
-    plan, keys = list(list_tensors(p, len(vocab.tokens))), list_keys(p, name, vocab)
-    solid = [t for t in plan if not (p.holes and t.streamed)]
-    done, total = 0, sum(Entry(t.name, t.shape, t.type, ()).size for t in solid)
+    list_tensors, list_keys = _LAYOUTS["draft" if draft else dialect]
+    done = 0
+    total = 0
 
-    def pieces(t: Tensor) -> Iterator[bytes]:
+    def pieces(tensor: Tensor) -> Iterator[bytes]:
         nonlocal done
-        for piece in t.derive() if t.derive else payload(t, p.seed):
+        for piece in tensor.derive() if tensor.derive else payload(tensor, geometry.seed):
             yield piece
             done += len(piece)
             progress(done, total)
 
-    entries = [Entry(t.name, t.shape, t.type, pieces(t) if t in solid else ()) for t in plan]
-    whole = Path(path), keys, entries
-    parts = _split(whole, shards) if shards > 1 else [whole]
-    with contextlib.ExitStack() as files:  # no shard is replaced until all are written
-        for part, part_keys, part_entries in parts:
-            out = files.enter_context(replacing(part))
-            write_gguf(out, part_keys, part_entries)
+    entries = []
+    for tensor in list_tensors(geometry, len(vocab.tokens)):
+        entry = Entry(tensor.name, tensor.shape, tensor.type, pieces=())
+        if not (geometry.holes and tensor.streamed):
+            entry = entry._replace(pieces=pieces(tensor))
+            total += entry.size
+        entries.append(entry)
+
+    whole = _File(Path(path), list_keys(geometry, name, vocab), entries)
+    files = _split(whole, shards) if shards > 1 else [whole]
+    with contextlib.ExitStack() as stack:  # no shard is replaced until all are written
+        for file in files:
+            out = stack.enter_context(replacing(file.path))
+            write_gguf(out, file.keys, file.entries)
             settle(out)
-    return parts[0][0]
+    return files[0].path
 
 
-def _split(whole: _Part, count: int) -> list[_Part]:
+def _split(whole: _File, count: int) -> list[_File]:
     """NAME-00001-of-0000N.gguf holds the metadata; the others share the tensors."""
-    path, keys, entries = whole
-    cuts = [0] + [len(entries) * i // (count - 1) for i in range(count)]
-    parts = []
-    for i in range(count):
-        split = {
-            "split.no": np.array(i, "<u2"),
+    tensor_count = len(whole.entries)
+    shards = []
+    start = 0
+    for number in range(count):
+        keys: dict[str, Any] = {
+            "split.no": np.array(number, "<u2"),
             "split.count": np.array(count, "<u2"),
-            "split.tensors.count": np.array(len(entries), "<i4"),
+            "split.tensors.count": np.array(tensor_count, "<i4"),
         }
-        shard = path.parent / f"{path.stem}-{i + 1:05}-of-{count:05}{path.suffix}"
-        parts.append((shard, split if i else keys | split, entries[cuts[i] : cuts[i + 1]]))
-    return parts
+        if number == 0:
+            keys = whole.keys | keys
+        end = tensor_count * number // (count - 1)
+        name = f"{whole.path.stem}-{number + 1:05}-of-{count:05}{whole.path.suffix}"
+        shards.append(_File(whole.path.parent / name, keys, whole.entries[start:end]))
+        start = end
+    return shards
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,8 +111,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--tokenizer", type=Path, help="tokenizer.json; default: 512 toy tokens")
     parser.add_argument("--dialect", type=str.lower, choices=("ds4", "mainline"), default="ds4")
-    parser.add_argument("--shards", type=int, default=1, help="split a mainline model")
+    parser.add_argument("--shards", type=int, default=1, help="split the model into this many")
     parser.add_argument("--draft", action="store_true", help="write the profile's DSpark draft")
+    parser.add_argument(
+        "--revision",
+        type=str.lower,
+        choices=SOURCE_COMMITS,
+        help="mark the file as this revision; the weights stay the same",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -106,6 +132,7 @@ def run(args: argparse.Namespace) -> None:
             dialect=args.dialect,
             shards=args.shards,
             draft=args.draft,
+            revision=args.revision,
             progress=progress,
         )
     print(written)

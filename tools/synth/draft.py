@@ -14,7 +14,8 @@ from .profiles import Profile
 from .vocabulary import Vocabulary
 from .weights import Tensor, payload
 
-DRAFT_TAPS, NOISE_TOKEN = 3, 128799
+DRAFT_TAPS = 3
+NOISE_TOKEN = 128799
 
 
 def _draft_profile(target: Profile) -> Profile:
@@ -32,27 +33,32 @@ def _draft_profile(target: Profile) -> Profile:
 
 def draft_tensors(target: Profile, vocab_size: int) -> Iterator[Tensor]:
     """A DSpark draft has no embedding and no output head: it borrows the target's."""
-    d, rank, absent = target.hidden_size, target.markov_rank, ("token_embd", "output.", "_vl.")
-    for t in tensors(_draft_profile(target), vocab_size):
-        if not any(part in t.name for part in absent):  # reseeded: the target has the same names
-            yield replace(t, derive=partial(payload, t, target.seed + 1))
-    yield Tensor("fc.weight", (d, DRAFT_TAPS * d), "Q8_0", 1 / math.sqrt(DRAFT_TAPS * d))
-    yield Tensor("enc.output_norm.weight", (d,), "F32", std=0.25, mean=1.0)
+    width = target.hidden_size
+    rank = target.markov_rank
+    absent = ("token_embd", "output.", "_vl.")
+    for tensor in tensors(_draft_profile(target), vocab_size):
+        if not any(part in tensor.name for part in absent):
+            # Reseeded, as the target has the same names.
+            yield replace(tensor, derive=partial(payload, tensor, target.seed + 1))
+    yield Tensor(
+        "fc.weight", (width, DRAFT_TAPS * width), "Q8_0", 1 / math.sqrt(DRAFT_TAPS * width)
+    )
+    yield Tensor("enc.output_norm.weight", (width,), "F32", std=0.25, mean=1.0)
     yield Tensor("markov_w1.weight", (vocab_size, rank), "F16")
     yield Tensor("markov_w2.weight", (vocab_size, rank), "Q8_0", 1 / math.sqrt(rank))
-    yield Tensor("conf_proj.weight", (1, d + rank), "F32", 0.5 / math.sqrt(d + rank))
+    yield Tensor("conf_proj.weight", (1, width + rank), "F32", 0.5 / math.sqrt(width + rank))
 
 
 def draft_metadata(target: Profile, name: str, vocab: Vocabulary) -> dict[str, Any]:
-    p = _draft_profile(target)
-    own = block_keys(p) | {
-        "feed_forward_length": p.moe_intermediate_size,
-        "attention.compress_ratios": p.compress_ratios,
+    profile = _draft_profile(target)
+    model_keys = block_keys(profile) | {
+        "feed_forward_length": profile.moe_intermediate_size,
+        "attention.compress_ratios": profile.compress_ratios,
         "hyper_connection.single_pass": True,
         "block_size": 5,
         "target_layers": np.arange(len(target.compress_ratios), dtype="<i4")[-DRAFT_TAPS:],
         "sample_from_anchor": True,
         "has_confidence_head": True,
     }
-    keys = mainline_header("dflash", own, metadata(target, name, vocab), vocab)
+    keys = mainline_header("dflash", model_keys, metadata(target, name, vocab), vocab)
     return keys | {"tokenizer.ggml.mask_token_id": NOISE_TOKEN % len(vocab.tokens)}

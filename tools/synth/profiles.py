@@ -49,6 +49,16 @@ class Profile:
     markov_rank: int = 256
     holes: bool = False  # leave routed experts and Engram tables unwritten: they read as zeros
     seed: int = 0
+    revision: str | None = None  # only marks the file
+
+    def published_keys(self) -> dict[str, Any]:
+        """The upper half."""
+        keys = {}
+        for name, value in vars(self).items():
+            if name == "yarn_factor":
+                break
+            keys[name] = value
+        return keys
 
 
 _NARROW = Profile(

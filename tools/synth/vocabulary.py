@@ -25,22 +25,29 @@ class Vocabulary:
 def toy_vocabulary() -> Vocabulary:
     """512 tokens: three controls, every byte, letter pairs, and the chat markers."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    symbols = [chr(b) for b in printable] + [chr(256 + i) for i in range(256 - len(printable))]
+    symbols = [chr(byte) for byte in printable] + [
+        chr(256 + i) for i in range(256 - len(printable))
+    ]
     controls = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
     markers = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
     room = 512 - len(controls) - len(symbols) - len(markers)
     pairs = list(itertools.product("Ġetaoinshrdlcumw", "etaoinshrdlcumwf"))[:room]
-    tokens = controls + symbols + [a + b for a, b in pairs] + markers
+    tokens = controls + symbols + ["".join(pair) for pair in pairs] + markers
     types = [3] * len(controls) + [1] * (len(tokens) - len(controls))
-    merges, added = [f"{a} {b}" for a, b in pairs], set(map(tokens.index, controls + markers))
+    merges = [" ".join(pair) for pair in pairs]
+    added = {tokens.index(token) for token in controls + markers}
     return Vocabulary(tokens, types, merges, _number(map(str.lower, tokens)), added)
 
 
 def real_vocabulary(path: Path) -> Vocabulary:
     text = read_text(path)
     try:
-        tokenizer, spec = Tokenizer.from_str(text), json.loads(text)
-        merges = [m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]]
+        tokenizer = Tokenizer.from_str(text)
+        spec = json.loads(text)
+        merges = [
+            merge if isinstance(merge, str) else " ".join(merge)
+            for merge in spec["model"]["merges"]
+        ]
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is not a BPE tokenizer. Give a tokenizer.json.") from error
     tokens = [tokenizer.id_to_token(i) or "" for i in range(tokenizer.get_vocab_size())]

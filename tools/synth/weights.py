@@ -39,29 +39,29 @@ def _set_scale(blocks: NDArray[Any], at: int, jitter: NDArray[Any], value: float
     blocks[:, at : at + 2] = scale.view(np.uint8).reshape(-1, 2)
 
 
-def _random_blocks(t: Tensor, rng: np.random.PCG64, count: int) -> NDArray[Any]:
-    """Random codes under block scales that give the weights about `t.std` and a zero mean."""
-    if t.type in ("F32", "F16"):
+def _random_blocks(tensor: Tensor, rng: np.random.PCG64, count: int) -> NDArray[Any]:
+    """Random codes under block scales that give the weights about `tensor.std` and a zero mean."""
+    if tensor.type in ("F32", "F16"):
         unit = (_bytes(rng, count, 2).view("<i2") + 0.5) / 32768
-        values = t.mean + unit * (t.std * math.sqrt(3))
-        return np.asarray(values, "<f4" if t.type == "F32" else "<f2")
-    blocks = _bytes(rng, count, block_of(t.type)[1])
+        values = tensor.mean + unit * (tensor.std * math.sqrt(3))
+        return np.asarray(values, "<f4" if tensor.type == "F32" else "<f2")
+    blocks = _bytes(rng, count, block_of(tensor.type)[1])
     jitter = _bytes(rng, count, 1).astype(np.float64)
-    if t.type == "Q8_0":
+    if tensor.type == "Q8_0":
         blocks[blocks == 0x80] = 0  # quantizers never emit -128
-        _set_scale(blocks, 0, jitter, t.std / 74)
-    elif t.type == "IQ2_XXS":
-        _set_scale(blocks, 0, jitter, t.std / 56)
-    elif t.type == "IQ4_NL":
-        _set_scale(blocks, 0, jitter, t.std / 67)
-    elif t.type == "MXFP4":
-        blocks[:, :1] = 127 + math.frexp(t.std / 6)[1] + jitter % 2
-    elif t.type == "Q2_K":
-        _set_scale(blocks, 80, jitter, t.std / 14)
-        _set_scale(blocks, 82, jitter, t.std / 14 * 1.5)
+        _set_scale(blocks, 0, jitter, tensor.std / 74)
+    elif tensor.type == "IQ2_XXS":
+        _set_scale(blocks, 0, jitter, tensor.std / 56)
+    elif tensor.type == "IQ4_NL":
+        _set_scale(blocks, 0, jitter, tensor.std / 67)
+    elif tensor.type == "MXFP4":
+        blocks[:, :1] = 127 + math.frexp(tensor.std / 6)[1] + jitter % 2
+    elif tensor.type == "Q2_K":
+        _set_scale(blocks, 80, jitter, tensor.std / 14)
+        _set_scale(blocks, 82, jitter, tensor.std / 14 * 1.5)
     else:
-        _set_scale(blocks, 0, jitter, t.std / 260)
-        _set_scale(blocks, 2, jitter, t.std / 260 * 7.5)
+        _set_scale(blocks, 0, jitter, tensor.std / 260)
+        _set_scale(blocks, 2, jitter, tensor.std / 260 * 7.5)
     return blocks
 
 
@@ -73,10 +73,12 @@ def _random_engram_rows(rng: np.random.PCG64, count: int) -> NDArray[Any]:
     return rows
 
 
-def payload(t: Tensor, seed: int) -> Iterator[bytes]:
-    rng = np.random.PCG64([seed, zlib.crc32(t.name.encode())])
-    total = t.shape[0] if t.type == "I8" else t.blocks
+def payload(tensor: Tensor, seed: int) -> Iterator[bytes]:
+    rng = np.random.PCG64([seed, zlib.crc32(tensor.name.encode())])
+    total = tensor.shape[0] if tensor.type == "I8" else tensor.blocks
     for start in range(0, total, CHUNK_BLOCKS):
         count = min(CHUNK_BLOCKS, total - start)
-        chunk = _random_engram_rows(rng, count) if t.type == "I8" else _random_blocks(t, rng, count)
-        yield chunk.tobytes()
+        if tensor.type == "I8":
+            yield _random_engram_rows(rng, count).tobytes()
+        else:
+            yield _random_blocks(tensor, rng, count).tobytes()

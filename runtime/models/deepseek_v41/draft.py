@@ -32,6 +32,7 @@ class Draft(V41):
         if not (markov and files.metadata.get(keys.name("hyper_connection.single_pass")) is True):
             raise InputError(f"{files.path} is not a DSpark draft for V4.1. Name the target's own.")
         self.files, self.config = files, BlockConfig(files, keys)
+        self.revision = target.revision
         self.weights = Weights(files, after=target.weights)
         config, weights, rank = self.config, self.weights, markov.shape[-1]
         self.taps: list[int] = keys.integers("target_layers").tolist()

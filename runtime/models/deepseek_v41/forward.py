@@ -12,10 +12,11 @@ from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.model_files import ModelFiles
 from dsv41_stream.runtime.network import Model, Network, Sizes, Steps, Tile, Wave
-from dsv41_stream.runtime.views import NOTHING, DType, View
+from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
 from dsv41_stream.runtime.weights import Weights
 
 from .config import BlockConfig, Config, nearest
+from .revisions import REVISION_1017, SEPTEMBER, marked_revision
 from .tensors import Layer, Site, engrams
 
 SCORE_ROWS = 8  # tokens whose index scores exist at once, whatever the wave
@@ -31,14 +32,19 @@ class V41(Model):
     architecture = "deepseek41"
     config: BlockConfig
 
-    def __init__(self, files: ModelFiles) -> None:
-        self.files, self.config, self.weights = files, Config(files), Weights(files)
-        config, weights = self.config, self.weights
-        self.vocab_size, self.width, self.max_context = (
-            config.vocab_size,
-            config.width,
-            config.max_context,
-        )
+    def __init__(self, files: ModelFiles, revision: str = "auto") -> None:
+        config = Config(files)
+        weights = Weights(files)
+        self.files = files
+        self.config = config
+        self.weights = weights
+        self.known_revision = marked_revision(files) if revision == "auto" else revision
+        self.revision = self.known_revision or SEPTEMBER
+        self.check_attention_rounding()
+        self.vocab_size = config.vocab_size
+        self.width = config.width
+        self.max_context = config.max_context
+
         self.embedding = weights.table("token_embd", config.vocab_size, config.width)
         self.layers = [Layer(weights, config, number) for number in range(config.layers)]
         self.output_norm = weights.vector("output_norm", config.width)
@@ -46,6 +52,18 @@ class V41(Model):
         self.engrams = engrams(weights, config)
         self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
         weights.finish()
+
+    @property
+    def attention_rounding(self) -> DType:
+        """1017 was trained with the attention's output rounded to FP8, whatever the cache holds."""
+        return DType.FP8 if self.revision == REVISION_1017 else DType.F32
+
+    def check_attention_rounding(self) -> None:
+        run, _ = BLOCKS[self.attention_rounding]
+        self.files.require(
+            self.config.head_dim % run == 0,
+            f"revision {self.revision} needs heads whose width is a multiple of {run}",
+        )
 
     def network(self, sizes: Sizes) -> Network:
         return V41Network(self, sizes)

@@ -1,0 +1,32 @@
+"""Which of DeepSeek's revisions a file holds. Their weights differ, and their shapes do not."""
+
+import re
+
+from dsv41_stream.runtime.model_files import ModelFiles
+
+SEPTEMBER = "september"
+REVISION_1017 = "1017"
+SOURCE_COMMITS = {  # in DeepSeek's repository
+    SEPTEMBER: "df42c109f1defefcbfcedbe7d905718a12266e40",
+    REVISION_1017: "1bae0e1088993b9b82de08f59de5be5a34e42170",
+}
+_NAMING_KEYS = ("version", "name", "basename", "base_model.0.name")
+_SAYS_1017 = re.compile(r"(?<!\d)1017(?!\d)")
+
+
+def marked_revision(files: ModelFiles) -> str | None:
+    """What the file says of itself, if anything. Only the ds4 layout has a key for the purpose."""
+    source = files.metadata.get("general.source.revision")
+    for revision, commit in SOURCE_COMMITS.items():
+        if isinstance(source, str) and source.lower() == commit:
+            return revision
+
+    names = [files.metadata.get(f"general.{key}") for key in _NAMING_KEYS]
+    names.append(files.path.name)
+    linked = files.path.resolve()
+    if linked.suffix.lower() == ".gguf":  # not a cache's blob, whose name is a hash
+        names.append(linked.name)
+    for name in names:
+        if isinstance(name, str | int) and _SAYS_1017.search(str(name)):
+            return REVISION_1017
+    return None
