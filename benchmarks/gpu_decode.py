@@ -6,14 +6,14 @@ python benchmarks/gpu_decode.py [gemv_lanes=64 gemv_depth=8 ...]
 import sys
 
 from dsv41_stream import StreamError
-from dsv41_stream.runtime.backends.gpu import offer
+from dsv41_stream.runtime.backends.gpu import discovery
 from dsv41_stream.tools.doctor_gpu import workload
 
 
 def main() -> None:
-    if offer.interpreting():
+    if discovery.interpreting():
         sys.exit("This times a real GPU. Unset TRITON_INTERPRET.")
-    found = offer.find()
+    found = discovery.find()
     from dsv41_stream.runtime.backends.gpu import timing
 
     changes = {name: int(size) for name, size in (word.split("=") for word in sys.argv[1:])}

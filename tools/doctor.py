@@ -14,7 +14,7 @@ from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.backends.gpu.offer import has_device_node
+from dsv41_stream.runtime.backends.gpu.discovery import has_device_node
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Model
 from dsv41_stream.runtime.weight_store import streamed_tables

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.gpu import offer
+from dsv41_stream.runtime.backends.gpu import discovery
 from dsv41_stream.runtime.backends.gpu.targets import Target
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import KV_FORMATS, MAX_TILE, Network, Sizes, Wave
@@ -125,7 +125,7 @@ def _inspected(target: Target, load: Workload) -> list[dict[str, Any]]:
 
 def _compiled_report(name: str) -> dict[str, Any]:
     target = Target.named(name)
-    offer.require_triton()
+    discovery.require_triton()
     os.environ.pop("TRITON_INTERPRET", None)  # the interpreter cannot compile
     import triton
 
@@ -139,7 +139,7 @@ def _compiled_report(name: str) -> dict[str, Any]:
     return {"target": target.arch, "triton": triton.__version__, "kernels": kernels}
 
 
-def _tuned(found: offer.Found) -> offer.Found:
+def _tuned(found: discovery.Found) -> discovery.Found:
     from dsv41_stream.runtime.backends.gpu import timing
 
     notice("Timing other tiles. Each is compiled first, so this takes several minutes.")
@@ -155,7 +155,7 @@ def _tuned(found: offer.Found) -> offer.Found:
         return found._replace(target=timing.fastest(found.target, cost))
 
 
-def _device_report(found: offer.Found, tune: bool) -> dict[str, Any]:
+def _device_report(found: discovery.Found, tune: bool) -> dict[str, Any]:
     import torch
     import triton
 
@@ -167,9 +167,9 @@ def _device_report(found: offer.Found, tune: bool) -> dict[str, Any]:
     tiles = (selfcheck.remembered(found) or found).target.tiles
     try:
         found = selfcheck.check(found._replace(target=found.target._replace(tiles=tiles)))
-    except offer.Unusable as error:
+    except discovery.Unusable as error:
         return {"gpu": gpu | {"problem": str(error)}, "kernels": []}
-    if offer.interpreting():
+    if discovery.interpreting():
         return {"gpu": gpu, "kernels": []}
     found = selfcheck.check(_tuned(found)) if tune else found
     target, load = found.target, workload()
@@ -187,15 +187,15 @@ def _device_report(found: offer.Found, tune: bool) -> dict[str, Any]:
 def report(args: argparse.Namespace) -> dict[str, Any]:
     if args.target is not None:
         return _compiled_report(args.target)
-    if args.tune and offer.interpreting():
+    if args.tune and discovery.interpreting():
         raise InputError("--tune times a real GPU. Unset TRITON_INTERPRET.")
     try:
-        found = offer.find()
+        found = discovery.find()
     except InputError as error:
         if args.tune:
             raise
         problem = {"name": None, "problem": str(error)}
-        return {"gpu": problem if offer.has_device_node() else None, "kernels": []}
+        return {"gpu": problem if discovery.has_device_node() else None, "kernels": []}
     return _device_report(found, args.tune)
 
 

@@ -9,7 +9,8 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.readers import FileReader
 
 from .base import Announce, Backend, BackendSpec, Spaces
-from .gpu import offer as gpu_offer
+from .gpu.discovery import Unusable
+from .gpu.spec import backend_spec
 
 BACKENDS = ("auto", "triton", "cpu", "reference")
 _TORCH_BYTES = 280 << 20
@@ -30,15 +31,13 @@ def choose_backend(name: str, threads: int, announce: Announce | None = None) ->
         return _on_host(name, threads)
     before = _resident_bytes()
     try:
-        return gpu_offer.offer(name == "triton", announce) or _on_host(name, threads)
-    except gpu_offer.Unusable as error:
+        return backend_spec(name == "triton", announce) or _on_host(name, threads)
+    except Unusable as error:
         if name == "triton":
             raise
-        offer = _on_host(name, threads)
-        overhead = Counter(offer.overhead) + Counter(process=_resident_bytes() - before)  # torch
-        return offer._replace(
-            overhead=overhead, notes=(f"Running on the CPU. {error}", *offer.notes)
-        )
+        spec = _on_host(name, threads)
+        overhead = Counter(spec.overhead) + Counter(process=_resident_bytes() - before)  # torch
+        return spec._replace(overhead=overhead, notes=(f"Running on the CPU. {error}", *spec.notes))
 
 
 def _on_host(name: str, threads: int) -> BackendSpec:

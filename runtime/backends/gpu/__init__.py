@@ -1,1 +1,1 @@
-"""The `triton` backend. Importing `offer` costs nothing; the other modules import Triton."""
+"""The `triton` backend. `discovery` and `spec` are cheap to import; the others import Triton."""

@@ -17,7 +17,7 @@ from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.runtime.backends.base import Announce
 
 from .cases import CASES
-from .offer import Found, Unusable
+from .discovery import Found, Unusable
 from .targets import Tiles
 
 RECORD_VERSION = 1

@@ -16,9 +16,9 @@ from dsv41_stream.runtime.views import Space
 
 from . import products
 from .arguments import Binder, Reserved, codebooks
+from .discovery import Found
 from .launch import Launch, Shape, Variant
 from .lowering import lower
-from .offer import Found
 from .targets import Target
 from .transfers import RING_BYTES, Ring
 
@@ -85,7 +85,8 @@ class Rig:
         for at in range(0, pool_bytes, RING_BYTES):
             self._ring.write(self._pool.address + at, noise[: pool_bytes - at])
         self._write(self._own.books.offset, codebooks()[0])
-        self._write(self._own.step.offset, np.array([state.address, POSITION], np.int64))
+        step = self._own.step
+        self._write(step.offset, np.tile(np.array([state.address, POSITION], np.int64), step.rows))
 
     def _write(self, offset: int, values: np.typing.NDArray[np.generic]) -> None:
         self._ring.write(self._work.address + offset, values.reshape(-1).view(np.uint8))

@@ -82,13 +82,13 @@ def test_percentages_and_the_default_are_of_a_containers_share(published, tmp_pa
 
 
 def test_a_discrete_gpu_is_filled_from_a_smaller_host(published):
-    offer = CPU._replace(device_bytes=78 * GIB)
-    plan = make_plan(published, EngineConfig(), offer, host.of_size(16 * GIB))
+    spec = CPU._replace(device_bytes=78 * GIB)
+    plan = make_plan(published, EngineConfig(), spec, host.of_size(16 * GIB))
     on_host = sum(plan.parts[name] for name in ("process", "rows", "checkpoints", "page cache"))
     assert 77 * GIB < plan.total_bytes - on_host <= 78 * GIB
-    assert make_plan(published, EngineConfig("20G"), offer, LARGE_HOST).total_bytes <= 20 * GIB
+    assert make_plan(published, EngineConfig("20G"), spec, LARGE_HOST).total_bytes <= 20 * GIB
     with pytest.raises(InputError, match="GPU memory"):
-        make_plan(published, EngineConfig(), offer._replace(device_bytes=8 * GIB), LARGE_HOST)
+        make_plan(published, EngineConfig(), spec._replace(device_bytes=8 * GIB), LARGE_HOST)
 
 
 def test_96g_of_128g_leaves_9000_slots(published, cli):

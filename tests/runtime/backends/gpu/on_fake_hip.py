@@ -15,8 +15,9 @@ from triton.backends.amd.driver import HIPDriver
 
 from dsv41_stream.errors import BudgetError, StreamError
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.gpu import cases, offer, selfcheck, timing
+from dsv41_stream.runtime.backends.gpu import cases, discovery, selfcheck, timing
 from dsv41_stream.runtime.backends.gpu.lowering import lower
+from dsv41_stream.runtime.backends.gpu.spec import backend_spec
 from dsv41_stream.runtime.views import DType
 from dsv41_stream.tools import doctor_gpu
 
@@ -35,14 +36,14 @@ def fail(name):
 @pytest.fixture
 def found(monkeypatch):
     gpu = SimpleNamespace(name="Radeon", gcnArchName="gfx1151:xnack-", is_integrated=1)
-    monkeypatch.setattr(offer, "DEVICE_NODES", (os.devnull,))
-    monkeypatch.setattr(offer, "_torch_is_for_cpus", lambda: False)
+    monkeypatch.setattr(discovery, "DEVICE_NODES", (os.devnull,))
+    monkeypatch.setattr(discovery, "_torch_is_for_cpus", lambda: False)
     monkeypatch.setattr(torch.version, "hip", "7.1")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
     triton.runtime.driver.set_active(HIPDriver())
-    yield offer.find()
+    yield discovery.find()
     fail("")
     assert counter("live") == counter("last_error") == 0
 
@@ -109,8 +110,8 @@ def test_failures_are_stream_errors_and_free_everything(found, call, error, word
 
 
 def test_a_gpu_that_computes_nothing_is_unusable(found):
-    with pytest.raises(offer.Unusable, match="On Radeon, the kernel `gemv F32` failed"):
-        offer.offer(required=False)
+    with pytest.raises(discovery.Unusable, match="On Radeon, the kernel `gemv F32` failed"):
+        backend_spec(required=False)
     report = doctor_gpu.report(argparse.Namespace(target=None, tune=False))
     assert "`gemv F32` failed" in "".join(doctor_gpu.describe(report))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dsv41_stream import Engine, StreamError
-from dsv41_stream.runtime.backends.gpu import cases, offer, transfers
+from dsv41_stream.runtime.backends.gpu import cases, discovery, transfers
 from dsv41_stream.runtime.backends.gpu.device import Interpreter
 from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER
 from dsv41_stream.runtime.views import DType
@@ -97,13 +97,15 @@ class SlowMapping(Lazy):
 
 
 def on(device):
-    return offer.Found("a test device", INTERPRETER, device.shares_memory, lambda target: device)
+    return discovery.Found(
+        "a test device", INTERPRETER, device.shares_memory, lambda target: device
+    )
 
 
 @pytest.fixture
 def engine_on(monkeypatch):
     def open_engine(device, path, **options):
-        monkeypatch.setattr(offer, "find", lambda: on(device))
+        monkeypatch.setattr(discovery, "find", lambda: on(device))
         return Engine.open(path, backend="triton", context_length=64, **options)
 
     return open_engine

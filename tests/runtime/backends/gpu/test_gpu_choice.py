@@ -9,8 +9,9 @@ import pytest
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.backends.gpu import cases, offer, selfcheck, targets
+from dsv41_stream.runtime.backends.gpu import cases, discovery, selfcheck, targets
 from dsv41_stream.runtime.backends.gpu.device import Interpreter
+from dsv41_stream.runtime.backends.gpu.spec import backend_spec
 
 
 class Broken(Interpreter):
@@ -26,37 +27,39 @@ class Broken(Interpreter):
 
 @pytest.fixture
 def device(interpreted, monkeypatch):
-    found = offer.Found("Test GPU", targets.Target.named("gfx1151"), True, Broken)
+    found = discovery.Found("Test GPU", targets.Target.named("gfx1151"), True, Broken)
     monkeypatch.setattr(selfcheck, "CASES", {"route": cases.route})
-    monkeypatch.setattr(offer, "find", lambda: found)
-    monkeypatch.setattr(offer, "interpreting", lambda: False)
-    monkeypatch.setattr(offer, "DEVICE_NODES", (os.devnull,))
+    monkeypatch.setattr(discovery, "find", lambda: found)
+    monkeypatch.setattr(discovery, "interpreting", lambda: False)
+    monkeypatch.setattr(discovery, "DEVICE_NODES", (os.devnull,))
     return found
 
 
 def test_without_a_device_node_torch_is_not_imported():
     code = (
-        "import sys; from dsv41_stream.runtime.backends.gpu import offer; offer.DEVICE_NODES = ();"
-        "assert offer.offer(False) is None; assert not {'torch', 'triton'} & set(sys.modules)"
+        "import sys; from dsv41_stream.runtime.backends.gpu import discovery;"
+        "discovery.DEVICE_NODES = ();"
+        "from dsv41_stream.runtime.backends.gpu.spec import backend_spec;"
+        "assert backend_spec(False) is None; assert not {'torch', 'triton'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_the_interpreter_is_used_only_when_asked_for(interpreted):
-    assert offer.offer(required=False) is None
-    assert offer.offer(required=True).name == "triton"
+    assert backend_spec(required=False) is None
+    assert backend_spec(required=True).name == "triton"
 
 
 def test_no_gpu_is_refused_with_a_remedy(interpreted, monkeypatch, narrow_granite):
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(offer, "DEVICE_NODES", ("/no/such/node",))
+    monkeypatch.setattr(discovery, "DEVICE_NODES", ("/no/such/node",))
     with pytest.raises(InputError, match=r"needs a GPU.*cpu backend"):
         Engine.open(narrow_granite, backend="triton")
 
 
 def test_a_gpu_that_torch_cannot_see_gives_a_note(interpreted, monkeypatch, narrow_granite):
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(offer, "DEVICE_NODES", (os.devnull,))
+    monkeypatch.setattr(discovery, "DEVICE_NODES", (os.devnull,))
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with Engine.open(narrow_granite) as engine:
         assert engine.plan.backend == "cpu"
@@ -65,7 +68,7 @@ def test_a_gpu_that_torch_cannot_see_gives_a_note(interpreted, monkeypatch, narr
 
 def test_plain_variants_take_over_and_are_remembered(device, private_cache):
     said = []
-    assert "Slower kernels" in offer.offer(False, said.append).notes[0]
+    assert "Slower kernels" in backend_spec(False, said.append).notes[0]
     before = Broken.opened
     assert not selfcheck.trusted(device, said.append).target.intrinsics
     assert Broken.opened == before
@@ -79,14 +82,14 @@ def test_a_failed_check_falls_to_the_cpu_and_names_the_kernel(device, monkeypatc
     with Engine.open(narrow_granite) as engine:
         assert engine.plan.backend == "cpu"
         assert "On Test GPU, the kernel `route` failed" in engine.plan.notes[0]
-    with pytest.raises(offer.Unusable, match="`route`"):
+    with pytest.raises(discovery.Unusable, match="`route`"):
         Engine.open(narrow_granite, backend="triton")
 
 
 def test_the_record_is_read_back_unless_it_is_damaged(device, private_cache, request):
     selfcheck.check(device)
     [path] = private_cache.rglob("gfx1151-*.json")
-    sample = json.loads((request.path.parents[1] / "samples" / "gpu-check-v1.json").read_text())
+    sample = json.loads((request.path.parents[3] / "samples" / "gpu-check-v1.json").read_text())
     path.write_text(json.dumps(sample))
     assert selfcheck.remembered(device).target.tiles.gemv_depth == 8
     for damaged in (
