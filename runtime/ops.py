@@ -1,12 +1,13 @@
-"""What a forward pass is made of: fused operations for a backend, and hand-offs for the driver.
+"""What a forward pass is made of: fused operations for a backend, and hand-offs for the runner.
 
-Rows are tokens. `at` is the first row's distance from the step's position, which is data, so a
-compiled stretch of operations can be replayed at any position. `angles` rows hold cosines, then
-sines; they turn the last channels of each head as adjacent pairs. NOTHING leaves an input out.
-Views come first, and `csrc/kernels.h` lists the same fields in the same order.
+Rows are tokens. `at` is the place of an operation's first row in the batch. Which context a row
+belongs to, and at which position, is bound later, so a compiled stretch of operations serves any
+batch of its size. `angles` rows hold cosines, then sines; they turn the last channels of each head
+as adjacent pairs. NOTHING leaves an input out. Views come first, and `csrc/kernels.h` lists the
+same fields in the same order.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .views import NOTHING, DType, View
 
@@ -103,7 +104,10 @@ class CompressGroup(NamedTuple):
 
 
 class Attend(NamedTuple):
-    """Replace each head of `q` by one softmax over the window, selected extra rows and a sink."""
+    """Replace each head of `q` by one softmax over the window, selected extra rows and a sink.
+
+    Last, after any turn back, the result is rounded as a cache of type `rounding` (F32 or FP8).
+    """
 
     q: View
     keys: View
@@ -117,10 +121,11 @@ class Attend(NamedTuple):
     window: int
     turn_back: int
     scale: float
+    rounding: DType = DType.F32
 
 
 class IndexQuery(NamedTuple):
-    """Turn each head of `q` in place, and round it as a cache of kind `rounding` would."""
+    """Turn each head of `q` in place, and round it as a cache of type `rounding` would."""
 
     q: View
     angles: View
@@ -192,7 +197,7 @@ class Ffn(NamedTuple):
 class RoutedFfn(NamedTuple):
     """`Ffn` into one row of `out` for each route whose expert has a slot; -1 skips it.
 
-    `gate`, `up` and `down` give shapes and kinds. Their offsets come from the slot table.
+    `gate`, `up` and `down` give shapes and types. Their offsets come from the slot table.
     """
 
     out: View
@@ -224,6 +229,35 @@ Op = (
     | Ffn
     | RoutedFfn
 )
+
+# The operations that need a row's context or position, and their views with a row for each token.
+PositionalOp = WriteCache | CompressGroup | Attend | IndexScores | TopGroups | TopBlocks
+_TOKEN_VIEWS: dict[type, tuple[str, ...]] = {
+    WriteCache: ("x", "angles"),
+    CompressGroup: ("out",),
+    Attend: ("q", "angles", "selected"),
+    IndexScores: ("scores", "q", "weights", "candidates"),
+    TopGroups: ("selected", "scores", "candidates"),
+    TopBlocks: ("candidates", "scores"),
+}
+
+
+def slice_rows(op: PositionalOp, start: int, count: int) -> PositionalOp | None:
+    """The part of `op` within `count` rows of the batch from `start`, as if those were the batch.
+
+    None if it has none of those rows.
+    """
+    views: dict[str, View] = {name: getattr(op, name) for name in _TOKEN_VIEWS[type(op)]}
+    op_rows = max(view.rows for view in views.values())
+    first = max(op.at, start)
+    end = min(op.at + op_rows, start + count)
+    if first >= end:
+        return None
+    changes: dict[str, Any] = {"at": first - start}
+    for name, view in views.items():
+        if view.rows:
+            changes[name] = view.span(first - op.at, end - first)
+    return op._replace(**changes)
 
 
 class NeedRows(NamedTuple):

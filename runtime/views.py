@@ -38,6 +38,7 @@ class DType(IntEnum):
     IQ2_S = 22
     IQ4_XS = 23
     I32 = 26
+    IQ1_M = 29
     BF16 = 30
     MXFP4 = 39
     # Cache rows: the codes of the whole row, then one scale byte for each run. FP4 packs each 32

@@ -2,7 +2,7 @@
 
 import tempfile
 from concurrent.futures import wait
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import gguf
@@ -40,12 +40,21 @@ def random_weights(rng, dtype, rows, cols):
         sizes = np.random.default_rng(1).uniform(0.5, 1.5, (len(blocks), 2)) * unit
         if dtype is DType.MXFP4:
             blocks[:, 0] = 127 + np.round(np.log2(sizes[:, 0]))
+        elif dtype is DType.IQ1_M:  # in the top nibbles of the last four 16-bit words
+            half = sizes[:, :1].astype(np.float16).view(np.uint16)
+            nibbles = (half >> np.array([0, 4, 8, 12]) & 15).astype(np.uint8)
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
         else:
             for i, at in enumerate(_SCALES.get(dtype, (0,))):
                 blocks[:, at : at + 2] = sizes[:, i, None].astype(np.float16).view(np.uint8)
         return blocks.reshape(rows, -1)
 
     return scaled(cols**-0.5 / dequantize(scaled(1), dtype.name).std())
+
+
+def contents_of(backend, view):
+    types = {DType.F32: np.float32, DType.I32: np.int32}
+    return backend.read(view).view(types.get(view.dtype, np.uint8))
 
 
 class Scene:
@@ -98,7 +107,17 @@ class Scene:
         ]
 
     def run(self, offer, ops, outputs, position=0):
-        """The contents of `outputs` afterwards: numbers, or the bytes of a packed kind."""
+        """The contents of `outputs` afterwards: numbers, or the bytes of a packed type."""
+        with self.opened(offer) as backend:
+            backend.bind([BoundSegment(backend.new_state(), position)])
+            for view, raw in self.contents:
+                backend.write(view, raw)
+            backend.compile(ops, decoding=False)()
+            return [contents_of(backend, view) for view in outputs]
+
+    @contextmanager
+    def opened(self, offer):
+        """A backend with room for the scene, and with its experts in their slots."""
         with ExitStack() as stack:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
             path.write_bytes(b"".join(part.tobytes() for part in self.expert_bytes))
@@ -120,9 +139,4 @@ class Scene:
                     for read in backend.fill(0, expert, slot)
                 ]
             )
-            backend.bind([BoundSegment(backend.new_state(), position)])
-            for view, raw in self.contents:
-                backend.write(view, raw)
-            backend.compile(ops, decoding=False)()
-            types = {DType.F32: np.float32, DType.I32: np.int32}
-            return [backend.read(view).view(types.get(view.dtype, np.uint8)) for view in outputs]
+            yield backend

@@ -1,4 +1,4 @@
-"""What the driver asks of a backend, and the part that backends in host memory share."""
+"""What the model runner asks of a backend, and the part that backends in host memory share."""
 
 from __future__ import annotations
 
@@ -110,15 +110,16 @@ class HostBackend(Backend):
     """Programs run at once, on memory that reads land in."""
 
     def __init__(self, spaces: Spaces, reader: FileReader) -> None:
-        self._reader, self._state_bytes = reader, spaces.state
+        self._reader = reader
+        self._state_bytes = spaces.state
         self.memory = {
             Space.WORK: allocate(spaces.work),
             Space.DENSE: allocate(spaces.dense),
-            Space.STATE: _UNBOUND,
+            Space.STATE: _UNBOUND.state,
             Space.SLOTS: allocate(spaces.slots.bytes),
         }
-        self.position = 0
-        self.slot_table = np.zeros((spaces.slots.slots, 3), np.int64)
+        self.segments: tuple[BoundSegment, ...] = (_UNBOUND,)
+        self.slot_table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
         slots = self.memory[Space.SLOTS]
         self._arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
 
@@ -132,9 +133,8 @@ class HostBackend(Backend):
         return allocate(self._state_bytes, huge=False)  # a short context touches few pages
 
     def bind(self, segments: Sequence[BoundSegment]) -> None:
-        [segment] = segments or [BoundSegment(_UNBOUND)]
-        self.memory[Space.STATE] = segment.state
-        self.position = segment.position
+        self.segments = tuple(segments) or (_UNBOUND,)
+        self.memory[Space.STATE] = self.segments[0].state
 
     def bytes_of(self, view: View) -> Bytes:
         """The view's own memory, `[rows, bytes in a row]`."""
@@ -151,8 +151,9 @@ class HostBackend(Backend):
         pass
 
     def close(self) -> None:
+        self.segments = ()
         self.memory.clear()
         del self._arena
 
 
-_UNBOUND = np.zeros(0, np.uint8)
+_UNBOUND = BoundSegment(np.zeros(0, np.uint8))

@@ -82,7 +82,7 @@ class CpuBackend(HostBackend):
         return partial(self._run, b"".join(map(_pack, ops)))
 
     def _run(self, program: bytes) -> None:
-        _kernels.run(self._runner, program, self.memory[Space.STATE], self.position)
+        _kernels.run(self._runner, program, self.segments)
 
     def close(self) -> None:
         self._runner = None  # ends its threads

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.network import MAX_TILE
-from dsv41_stream.runtime.views import DType, View
+from dsv41_stream.runtime.views import DType, Space, View
 
 from .base import HostBackend, Program
 from .reference_formats import pack, unpack
@@ -34,6 +34,11 @@ def _turn(heads: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
     return torch.cat(
         [kept, torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)], -1
     )
+
+
+def _round_as_cached(heads: Tensor, dtype: DType) -> Tensor:
+    rows = heads.flatten(0, 1)  # [tokens * heads, head_dim]
+    return unpack(dtype, pack(dtype, rows), rows.shape[1]).view(heads.shape)
 
 
 def _sinkhorn(matrices: Tensor, iterations: int, eps: float) -> Tensor:
@@ -58,12 +63,31 @@ def _positions(start: int, end: int) -> Tensor:
 
 
 class ReferenceBackend(HostBackend):
+    position = 0  # of the segment that is being run
+
     def compile(self, ops: Sequence[ops.Op], *, decoding: bool) -> Program:
         return partial(self._run_all, tuple(ops))
 
     def _run_all(self, program: Sequence[ops.Op]) -> None:
         for op in program:
-            self._run(op)
+            if isinstance(op, ops.PositionalOp):
+                self._run_segments(op)
+            else:
+                self._run(op)
+
+    def _run_segments(self, op: ops.PositionalOp) -> None:
+        alone = len(self.segments) == 1
+        start = 0
+        try:
+            for segment in self.segments:
+                part = op if alone else ops.slice_rows(op, start, segment.rows)
+                start += segment.rows
+                if part is not None:
+                    self.memory[Space.STATE] = segment.state
+                    self.position = segment.position
+                    self._run(part)
+        finally:
+            self.memory[Space.STATE] = self.segments[0].state
 
     def _raw(self, view: View) -> Tensor:
         return torch.from_numpy(self.bytes_of(view))
@@ -186,6 +210,8 @@ class ReferenceBackend(HostBackend):
             heads[row] = self._attend(op, row, q)
         if op.turn_back:
             heads[:] = _turn(heads, angles, -1)
+        if op.rounding is not DType.F32:
+            heads[:] = _round_as_cached(heads, op.rounding)
 
     def _attend(self, op: ops.Attend, row: int, q: Tensor) -> Tensor:
         end = self.position + op.at + row + 1
@@ -214,8 +240,7 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.IndexQuery) -> None:
         heads = self._at(op.q).unflatten(1, (-1, op.head_dim))
-        turned = _turn(heads, self._at(op.angles)).flatten(0, 1)
-        heads[:] = unpack(op.rounding, pack(op.rounding, turned), op.head_dim).view(heads.shape)
+        heads[:] = _round_as_cached(_turn(heads, self._at(op.angles)), op.rounding)
 
     @_run.register
     def _(self, op: ops.IndexScores) -> None:

@@ -172,6 +172,7 @@ static void attend_task(const Machine *machine, const void *argument, i64 index,
         float *out = floats_at(&op->q, row) + (head + query % heads) * width;
         scale_into(out, s->sums + query * pitch, 1 / sum_lanes(s->totals[query]), width);
         if (op->turn_back) turn(out, width, &op->angles, row, -1);
+        if (op->rounding == FP8) round_as_cached(out, width, FP8);
     }
 }
 
@@ -181,6 +182,7 @@ static const char *run_Attend(const Machine *machine, const Attend *op) {
     REQUIRE(width <= MAX_HEAD_DIM && is_head(width, cols, op->keys.dtype) && is_head(width, cols, op->values.dtype));
     REQUIRE(is_floats(&op->q, rows, op->q.cols) && op->q.cols % cols == 0 && is_angles(&op->angles, rows, width));
     REQUIRE(!given(&op->sinks) || is_floats(&op->sinks, 1, op->q.cols / width));
+    REQUIRE(op->rounding == F32 || (op->rounding == FP8 && is_head(width, cols, FP8)));
     REQUIRE(is_position(op->at) && is_position(op->window - 1));
     if (given(&op->selected)) {
         REQUIRE(is_ints(&op->selected, rows) && is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.dtype));

@@ -107,6 +107,13 @@ INLINE void unpack_row(float *x, const uint8_t *row, i64 dtype, i64 cols, i64 fi
     }
 }
 
+/* Give a head the values that it would have after a stay in a cache of type `dtype`. */
+INLINE void round_as_cached(float *head, i64 head_dim, i64 dtype) {
+    uint8_t packed[4 * MAX_HEAD_DIM];
+    pack_row(packed, dtype, head_dim, 0, head, head_dim);
+    unpack_row(head, packed, dtype, head_dim, 0, head_dim);
+}
+
 INLINE bool is_head(i64 head_dim, i64 cols, i64 dtype) {
     return 0 < head_dim && head_dim <= 2 * MAX_HEAD_DIM && cols % head_dim == 0 && row_bytes(dtype, head_dim) > 0;
 }
@@ -161,9 +168,7 @@ static void index_query_row(const Machine *machine, const void *job, i64 row, vo
     i64 width = op->head_dim;
     for (float *head = floats_at(&op->q, row); head < floats_at(&op->q, row) + op->q.cols; head += width) {
         turn(head, width, &op->angles, row, 1);
-        if (op->rounding == F32) continue;
-        pack_row(scratch, FP4_32, width, 0, head, width);
-        unpack_row(head, scratch, FP4_32, width, 0, width);
+        if (op->rounding == FP4_32) round_as_cached(head, width, FP4_32);
     }
 }
 

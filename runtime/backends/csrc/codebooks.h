@@ -129,3 +129,27 @@ INLINE void decode_IQ1_S(Sink *sink, Rows rows, i64 at) {
         emit(sink, &run);
     }
 }
+
+/* IQ1_S's entries, with a sign of the shift for each entry and a scale for each 16 weights. */
+INLINE void decode_IQ1_M(Sink *sink, Rows rows, i64 at) {
+    vu indices[8], tail[8]; /* the tail starts eight bytes ahead of the high bits */
+    columns(indices, 8, rows, at);
+    columns(tail, 8, rows, at + 24);
+    const vu *high = tail + 2, *scales = tail + 6;
+    /* The block's scale is spread over the top nibbles of the four 16-bit words of scales. */
+    vu half = field(scales[0], 12, 4) | field(scales[0], 28, 4) << 4 | field(scales[1], 12, 4) << 8 | field(scales[1], 28, 4) << 12;
+    vf unit = from_halves(half) * 0.125f;
+    for (int r = 0; r < 8; r++) {
+        Run run;
+        vu index[4], signs = {0};
+        UNROLL for (int e = 0; e < 4; e++) {
+            vu nibble = nibble_of(high, 4 * r + e);
+            index[e] = field(indices[r], 8 * e, 8) | (nibble & 7) << 8;
+            signs |= -(nibble >> 3) & 0xFFu << 8 * e;
+        }
+        fill_from_entries(&run, sink->grids->iq1_s, index, IQ1_LEVELS, signs);
+        vu word = scales[r / 4] >> r / 2 % 2 * 16;
+        UNROLL for (int part = 0; part < 2; part++) run.scale[part] = odd_scale(unit, field(word, r % 2 * 6 + 3 * part, 3));
+        emit(sink, &run);
+    }
+}

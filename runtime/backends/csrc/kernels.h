@@ -10,7 +10,7 @@ enum Space { WORK, DENSE, STATE, SLOTS, SPACES };
 enum DType {
     F32 = 0, F16 = 1, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
-    IQ4_XS = 23, I32 = 26, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, DTYPES
+    IQ4_XS = 23, I32 = 26, IQ1_M = 29, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, DTYPES
 };
 
 /* name, values and bytes in a block, and the form of its runs (see blocks.h) */
@@ -19,7 +19,7 @@ enum DType {
     X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES)       \
     X(IQ2_XXS, 256, 66, MINS | CROSSED) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
     X(IQ3_XXS, 256, 98, PLAIN) X(IQ3_S, 256, 110, PLAIN) X(IQ1_S, 256, 50, PLAIN)   \
-    X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)
+    X(IQ1_M, 256, 56, HALVES) X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)
 
 typedef struct {
     i64 space, dtype;
@@ -44,6 +44,7 @@ typedef struct {
     View q, keys, values, angles, sinks, extra, selected;
     i64 at, head_dim, window, turn_back;
     double scale;
+    i64 rounding;
 } Attend;
 typedef struct { View q, angles; i64 head_dim, rounding; } IndexQuery;
 typedef struct { View scores, q, weights, keys, candidates; i64 at, block; double scale; } IndexScores;
@@ -84,7 +85,7 @@ typedef struct {
     const Grids *grids;
     uint8_t *thread_scratch, *shared_scratch;
     i64 shared_size;
-    i64 position;
+    i64 position; /* of the segment whose state is in space[STATE] */
 } Machine;
 
 /* Returns NULL, or the condition on its arguments that did not hold. */

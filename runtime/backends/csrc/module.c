@@ -8,13 +8,20 @@
 #include "kernels.h"
 
 #define LIMIT ((i64)1 << 31) /* keeps every product of two sizes inside 64 bits */
+#define MAX_SEGMENTS 16      /* MAX_DECODE_ROWS of network.py */
 
 static const struct { const char *name; size_t size; int views; } OP_TABLE[] = {
 #define X(name, views) {#name, sizeof(name), views},
     OPS(X)
 #undef X
 };
-#define OP_COUNT (i64)(sizeof OP_TABLE / sizeof *OP_TABLE)
+
+enum {
+#define X(name, views) OP_##name,
+    OPS(X)
+#undef X
+    OP_COUNT
+};
 
 typedef union {
 #define X(name, views) name as_##name;
@@ -31,6 +38,10 @@ typedef struct {
     Py_buffer buffers[BUFFERS];
     pid_t owner;
 } Runner;
+
+/* `BoundSegment` of base.py, and those of one batch. */
+typedef struct { Py_buffer state; long long position, rows; } Segment;
+typedef struct { Segment each[MAX_SEGMENTS]; i64 count, rows; } Segments;
 
 static Kernel *const *kernels_for(const char *path) {
 #ifdef __x86_64__
@@ -57,7 +68,66 @@ static const char *resolve(const Machine *machine, View *view) {
     return NULL;
 }
 
-static const char *execute(Runner *runner, const char *program, size_t size, const char **name) {
+static const char *resolve_views(Machine *machine, const Segment *segment, i64 code, AnyOp *op) {
+    machine->space[STATE] = segment->state.buf;
+    machine->space_size[STATE] = segment->state.len;
+    machine->position = segment->position;
+    const char *failed = NULL;
+    for (int i = 0; i < OP_TABLE[code].views && !failed; i++) failed = resolve(machine, &op->views[i]);
+    return failed;
+}
+
+/* An operation's `at`, and its views with a row for each token, of which the first is never left out. */
+typedef struct { i64 *at; View *views[4]; } TokenRows;
+
+/* Mirrors `slice_rows` of ops.py. `at` is NULL where a row's context and position do not matter. */
+static TokenRows token_rows(i64 code, AnyOp *any) {
+#define CASE(name, ...) \
+    case OP_##name: { name *op = &any->as_##name; return (TokenRows){&op->at, {__VA_ARGS__}}; }
+    switch (code) {
+    CASE(WriteCache, &op->x, &op->angles)
+    CASE(CompressGroup, &op->out)
+    CASE(Attend, &op->q, &op->angles, &op->selected)
+    CASE(IndexScores, &op->scores, &op->q, &op->weights, &op->candidates)
+    CASE(TopGroups, &op->selected, &op->scores, &op->candidates)
+    CASE(TopBlocks, &op->candidates, &op->scores)
+    default: return (TokenRows){0};
+    }
+#undef CASE
+}
+
+/* Once for each segment, on its rows: the kernels share keys between adjacent positions. */
+static const char *run_segments(Runner *runner, const Segments *batch, i64 code, AnyOp *whole) {
+    TokenRows all = token_rows(code, whole);
+    i64 at = *all.at, rows = all.views[0]->rows, start = 0;
+    REQUIRE(0 <= at && 0 <= rows && at <= batch->rows && rows <= batch->rows - at);
+    for (const Segment *segment = batch->each; segment < batch->each + batch->count; start += segment++->rows) {
+        i64 first = most(at, start), end = least(at + rows, start + segment->rows);
+        if (first >= end) continue;
+        AnyOp op = *whole;
+        const char *failed = resolve_views(&runner->machine, segment, code, &op);
+        if (failed) return failed;
+        TokenRows part = token_rows(code, &op);
+        *part.at = first - start;
+        for (int i = 0; i < 4 && part.views[i]; i++) {
+            View *view = part.views[i];
+            if (!given(view)) continue;
+            REQUIRE(view->rows == rows);
+            view->data = bytes_at(view, first - at);
+            view->rows = end - first;
+        }
+        if ((failed = runner->kernels[code](&runner->machine, &op))) return failed;
+    }
+    return NULL;
+}
+
+static const char *run_op(Runner *runner, const Segments *batch, i64 code, AnyOp *op) {
+    if (batch->count > 1 && token_rows(code, op).at) return run_segments(runner, batch, code, op);
+    const char *failed = resolve_views(&runner->machine, &batch->each[0], code, op);
+    return failed ? failed : runner->kernels[code](&runner->machine, op);
+}
+
+static const char *execute(Runner *runner, const Segments *batch, const char *program, size_t size, const char **name) {
     while (size) {
         i64 code;
         AnyOp op;
@@ -66,11 +136,10 @@ static const char *execute(Runner *runner, const char *program, size_t size, con
         REQUIRE(0 <= code && code < OP_COUNT && size - sizeof code >= OP_TABLE[code].size);
         *name = OP_TABLE[code].name;
         memcpy(&op, program + sizeof code, OP_TABLE[code].size);
-        const char *failed = NULL;
-        for (int i = 0; i < OP_TABLE[code].views && !failed; i++)
-            failed = resolve(&runner->machine, &op.views[i]);
-        if (failed || (failed = runner->kernels[code](&runner->machine, &op))) return failed;
-        program += sizeof code + OP_TABLE[code].size, size -= sizeof code + OP_TABLE[code].size;
+        const char *failed = run_op(runner, batch, code, &op);
+        if (failed) return failed;
+        program += sizeof code + OP_TABLE[code].size;
+        size -= sizeof code + OP_TABLE[code].size;
     }
     return NULL;
 }
@@ -119,23 +188,44 @@ static PyObject *create(PyObject *module, PyObject *arguments) {
     return capsule;
 }
 
+/* On failure an exception is set. Either way the caller releases the first `count` states. */
+static bool parse_segments(PyObject *tuple, Segments *batch) {
+    Py_ssize_t count = PyTuple_Size(tuple);
+    if (count < 1 || count > MAX_SEGMENTS) {
+        PyErr_Format(PyExc_ValueError, "A batch needs 1 to %d segments", MAX_SEGMENTS);
+        return false;
+    }
+    while (batch->count < count) {
+        Segment *segment = &batch->each[batch->count];
+        if (!PyArg_Parse(PyTuple_GetItem(tuple, batch->count), "(w*LL)", &segment->state, &segment->position, &segment->rows))
+            return false;
+        batch->count++;
+        if (segment->position < 0 || segment->position >= LIMIT || segment->rows < 0 || segment->rows >= LIMIT) {
+            PyErr_SetString(PyExc_ValueError, "A segment needs a position and rows in range");
+            return false;
+        }
+        batch->rows += segment->rows;
+    }
+    return true;
+}
+
 static PyObject *run(PyObject *module, PyObject *arguments) {
-    PyObject *capsule;
-    Py_buffer program, state;
-    long long position;
-    if (!PyArg_ParseTuple(arguments, "Oy*w*L", &capsule, &program, &state, &position)) return NULL;
+    PyObject *capsule, *segments;
+    Py_buffer program;
+    if (!PyArg_ParseTuple(arguments, "Oy*O!", &capsule, &program, &PyTuple_Type, &segments)) return NULL;
     Runner *runner = PyCapsule_GetPointer(capsule, "runner");
-    const char *name = "A program", *failed = position < 0 || position >= LIMIT ? "a position in range" : NULL;
-    if (runner && !failed) {
-        runner->machine.space[STATE] = state.buf, runner->machine.space_size[STATE] = state.len;
-        runner->machine.position = position;
+    Segments batch;
+    batch.count = batch.rows = 0;
+    bool ready = runner && parse_segments(segments, &batch);
+    const char *name = "A program", *failed = NULL;
+    if (ready) {
         Py_BEGIN_ALLOW_THREADS
-        failed = execute(runner, program.buf, program.len, &name);
+        failed = execute(runner, &batch, program.buf, program.len, &name);
         Py_END_ALLOW_THREADS
     }
     PyBuffer_Release(&program);
-    PyBuffer_Release(&state);
-    if (!runner) return NULL;
+    for (i64 i = 0; i < batch.count; i++) PyBuffer_Release(&batch.each[i].state);
+    if (!ready) return NULL;
     if (failed) return PyErr_Format(PyExc_ValueError, "%s needs %s", name, failed);
     return Py_NewRef(Py_None);
 }
@@ -147,7 +237,7 @@ static PyObject *supports(PyObject *module, PyObject *arguments) {
 
 static PyMethodDef METHODS[] = {
     {"create", create, METH_VARARGS, "A runner over these buffers. Its threads end with it."},
-    {"run", run, METH_VARARGS, "Run a packed program on a context's state, at a position."},
+    {"run", run, METH_VARARGS, "Run a packed program on a batch's segments."},
     {"supports", supports, METH_VARARGS, "Whether this processor can run a vector path."},
     {NULL, NULL, 0, NULL},
 };

@@ -200,6 +200,35 @@ def test_grouped_attention(dtype, width):
     check(s, op, q, position=90)
 
 
+def fp8_step(x):
+    """DeepSeek's rounding from its definition: each run of 32 becomes `s * E4M3(v / s)`."""
+    runs = x.reshape(-1, 32)
+    least_scales = np.maximum(np.abs(runs).max(1, keepdims=True), np.float32(1e-4)) / 448
+    scales = 2 ** np.ceil(np.log2(least_scales.astype(np.float64)))
+    binades = np.floor(np.log2(np.maximum(np.abs(runs) / scales, 2.0**-6)))
+    steps = scales * 2 ** (binades - 3)
+    return (np.round(runs / steps) * steps).astype(np.float32).reshape(x.shape)
+
+
+@each("path", ["reference", *PATHS])
+def test_attention_rounds_to_fp8_after_turning_back(path):
+    offer = choose_backend("reference", 1) if path == "reference" else on_cpu(path)
+    s = Scene()
+    # With a window of one and no sink, attention gives the cache's rows as they are.
+    rows = awkward_rows(s)
+    cache, q = s.put(rows, space=Space.STATE), s.floats(len(rows), 2 * 96)
+    copying = ops.Attend(q, cache, cache, NOTHING, NOTHING, NOTHING, NOTHING, 0, 96, 1, False, 0)
+    window = s.cache(DType.FP8, 70, 96)
+    mixing = copying._replace(
+        keys=window, values=window, angles=s.angles(q.rows, 40), window=9, turn_back=True, scale=0.1
+    )
+    for op in (copying, mixing):
+        [plain] = s.run(offer, [op], [q])
+        [rounded] = s.run(offer, [op._replace(rounding=DType.FP8)], [q])
+        assert (rounded != plain).mean() > 0.5
+        np.testing.assert_array_equal(rounded.view(np.uint32), fp8_step(plain).view(np.uint32))
+
+
 @each("rounding", [DType.F32, DType.FP4_32])
 def test_index_query(rounding):
     s = Scene()
@@ -264,7 +293,7 @@ MIXES = [
 
 
 @each("tokens", [1, 200])
-@each("kinds, width, hidden, limit", MIXES)
+@each("dtypes, width, hidden, limit", MIXES)
 def test_shared_and_routed_ffn(dtypes, width, hidden, limit, tokens):
     s = Scene()
     x, out = s.floats(tokens, width), s.floats(tokens, width)
@@ -310,6 +339,8 @@ def test_kernels_refuse_what_would_leave_their_buffers():
         ops.RoutedFfn(out, x, chosen, s.ints([[-2, 0]]), *experts, 1),
         ops.RoutedFfn(out, x, ids, s.ints([[0, 1]]), *experts, 1),
         ops.Attend(x, ring, ring, NOTHING, NOTHING, ring, ids, 0, 64, 4, False, 1),
+        ops.Attend(x, ring, ring, *[NOTHING] * 4, 0, 16, 4, False, 1, DType.FP8),
+        ops.Attend(x, ring, ring, *[NOTHING] * 4, 0, 64, 4, False, 1, DType.F16),
         ops.WriteCache(ring, x, NOTHING, NOTHING, -1, 64, 1),
         ops.TopGroups(chosen, x, NOTHING, 63, 1, 1),
         ops.Route(s.ints(np.zeros((2, 65))), s.floats(2, 65), x, NOTHING, 1),
