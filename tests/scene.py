@@ -106,9 +106,9 @@ class Scene:
             View(Space.SLOTS, k, 0, rows, cols, row_bytes(k, cols)) for k, (rows, cols) in parts
         ]
 
-    def run(self, offer, ops, outputs, position=0):
+    def run(self, spec, ops, outputs, position=0):
         """The contents of `outputs` afterwards: numbers, or the bytes of a packed type."""
-        with self.opened(offer) as backend:
+        with self.opened(spec) as backend:
             backend.bind([BoundSegment(backend.new_state(), position)])
             for view, raw in self.contents:
                 backend.write(view, raw)
@@ -116,7 +116,7 @@ class Scene:
             return [contents_of(backend, view) for view in outputs]
 
     @contextmanager
-    def opened(self, offer):
+    def opened(self, spec):
         """A backend with room for the scene, and with its experts in their slots."""
         with ExitStack() as stack:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
@@ -131,7 +131,7 @@ class Scene:
             slots = SlotLayout((0,), (files.slot_bytes(0),), (self.slot_count,))
             sizes = (max(layout.size, 64) for layout in self.layouts.values())
             reader = stack.enter_context(closing(FileReader()))
-            backend = stack.enter_context(closing(offer.open(Spaces(*sizes, slots, files), reader)))
+            backend = stack.enter_context(closing(spec.open(Spaces(*sizes, slots, files), reader)))
             wait(
                 [
                     read

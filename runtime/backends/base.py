@@ -15,6 +15,7 @@ from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes, allocate
 from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.network import Network
 from dsv41_stream.runtime.ops import Op
 from dsv41_stream.runtime.views import Space, View, row_bytes
 
@@ -39,6 +40,7 @@ class Spaces(NamedTuple):
     state: int
     slots: SlotLayout
     experts: ExpertFiles
+    slot_memory: str = "auto"  # where a GPU keeps the slots: host, device, or whichever works
 
 
 class BackendSpec(NamedTuple):
@@ -49,10 +51,17 @@ class BackendSpec(NamedTuple):
     overhead: Mapping[str, int]  # beyond its `Spaces`, under the plan's headings
     device_bytes: int | None = None  # free on a discrete GPU, where the `Spaces` then live
     notes: tuple[str, ...] = ()  # for the user: why this is not the fastest backend
+    device: str = "CPU"  # its name, for the user
+    shares_memory: bool = False  # a GPU that can read the slots in the host's memory
+    # Proves the binaries that these networks will run, and gives the spec to open.
+    check: Callable[[Sequence[Network]], BackendSpec] | None = None
 
 
 class Backend(ABC):
     """Calls come from one thread at a time, and take effect in their order."""
+
+    slot_memory = "host"  # where the slots lie
+    notes: tuple[str, ...] = ()  # for the user: what had to be done another way
 
     @abstractmethod
     def load(self, extent: Extent, room: int) -> Future[None]:

@@ -89,7 +89,10 @@ class CpuBackend(HostBackend):
         super().close()
 
 
-def offer(threads: int) -> BackendSpec:
+def backend_spec(threads: int) -> BackendSpec:
     scratch = threads * THREAD_SCRATCH + SHARED_SCRATCH
     backend = partial(CpuBackend, threads=threads, path=vector_path())
     return BackendSpec("cpu", backend, {"workspace": scratch})
+
+
+offer = backend_spec

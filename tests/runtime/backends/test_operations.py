@@ -39,7 +39,9 @@ def buffers_from_malloc(monkeypatch):
 
 
 def on_cpu(path=PATHS[0], threads=3):
-    return cpu.offer(threads)._replace(open=partial(cpu.CpuBackend, threads=threads, path=path))
+    return cpu.backend_spec(threads)._replace(
+        open=partial(cpu.CpuBackend, threads=threads, path=path)
+    )
 
 
 def assert_close(got, want, limit):
@@ -212,7 +214,7 @@ def fp8_step(x):
 
 @each("path", ["reference", *PATHS])
 def test_attention_rounds_to_fp8_after_turning_back(path):
-    offer = choose_backend("reference", 1) if path == "reference" else on_cpu(path)
+    spec = choose_backend("reference", 1) if path == "reference" else on_cpu(path)
     s = Scene()
     # With a window of one and no sink, attention gives the cache's rows as they are.
     rows = awkward_rows(s)
@@ -223,8 +225,8 @@ def test_attention_rounds_to_fp8_after_turning_back(path):
         keys=window, values=window, angles=s.angles(q.rows, 40), window=9, turn_back=True, scale=0.1
     )
     for op in (copying, mixing):
-        [plain] = s.run(offer, [op], [q])
-        [rounded] = s.run(offer, [op._replace(rounding=DType.FP8)], [q])
+        [plain] = s.run(spec, [op], [q])
+        [rounded] = s.run(spec, [op._replace(rounding=DType.FP8)], [q])
         assert (rounded != plain).mean() > 0.5
         np.testing.assert_array_equal(rounded.view(np.uint32), fp8_step(plain).view(np.uint32))
 

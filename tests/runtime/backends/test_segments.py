@@ -82,14 +82,14 @@ class Layer:
         yield ops.RoutedFfn(routed, q, rows.of(self.chosen), self.slot_of, *self.experts, 10)
 
 
-def run(offer, batch, together):
+def run(spec, batch, together):
     """All that the layer writes: its results, and each context's caches."""
     layer = Layer()
     pasts = [Scene(seed) for seed in range(len(batch))]
     for past in pasts:
         layer.add_caches(past)
     layer.scene.layouts[Space.STATE] = pasts[0].layouts[Space.STATE]
-    with layer.scene.opened(offer) as backend:
+    with layer.scene.opened(spec) as backend:
         segments = [BoundSegment(backend.new_state(), *place) for place in batch]
         for segment, past in zip(segments, pasts, strict=True):
             backend.bind([segment])
@@ -111,7 +111,7 @@ def run(offer, batch, together):
 
 
 def on_cpu(path):
-    return cpu.offer(2)._replace(open=partial(cpu.CpuBackend, threads=2, path=path))
+    return cpu.backend_spec(2)._replace(open=partial(cpu.CpuBackend, threads=2, path=path))
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -124,8 +124,8 @@ def test_sixteen_batched_rows_have_the_bits_of_the_rows_alone(batch, path):
 
 
 def test_the_reference_gives_batched_rows_their_own_contexts():
-    offer, batch = choose_backend("reference", 1), BATCHES["with drafts"]
-    for got, want in zip(run(offer, batch, True), run(offer, batch, False), strict=True):
+    spec, batch = choose_backend("reference", 1), BATCHES["with drafts"]
+    for got, want in zip(run(spec, batch, True), run(spec, batch, False), strict=True):
         np.testing.assert_allclose(got, want, atol=2e-5)  # torch's sums depend on the row count
 
 
