@@ -5,7 +5,7 @@ if __name__ != "dsv41_stream":  # a second copy would have its own classes and e
 
 from .api.context import Context
 from .api.engine import Engine
-from .chat.events import Finished, Reasoning, Text, ToolCall
+from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "Reasoning",
     "StreamError",
     "Text",
+    "TokenLogprobs",
     "ToolCall",
 ]

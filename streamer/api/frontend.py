@@ -14,7 +14,7 @@ from dsv41_stream.chat.messages import EFFORTS, Request, read_request
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import Format, Prompt, encode_conversation, fitting
 from dsv41_stream.core.generation import Generation
-from dsv41_stream.core.output_processor import OutputProcessor
+from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.network import Model
 from dsv41_stream.sampling.params import SamplingParams
@@ -68,7 +68,11 @@ class Frontend:
         prompt = encode_conversation(
             request.conversation, self._format, self.tokenizer, self._context_length
         )
-        return self._generation(prompt, self._format.parser(request), params)
+        message = MessageBuilder()
+        last = request.conversation.messages[-1]
+        if last.prefix:
+            message = MessageBuilder(last.reasoning_content or "", last.content)
+        return self._generation(prompt, self._format.parser(request), params, message)
 
     def completion(self, prompt: str | list[int], params: SamplingParams) -> Generation:
         """For a prompt that its writer has formatted: markers in it are markers."""
@@ -83,11 +87,14 @@ class Frontend:
             runs = [prompt]
         else:
             raise InputError(f"A prompt's tokens must be from 0 to {self._model.vocab_size - 1}.")
-        return self._generation(Prompt(fitting(runs, self._context_length)), Parser(), params)
+        tokens = fitting(runs, self._context_length)
+        return self._generation(Prompt(tokens), Parser(), params, MessageBuilder())
 
-    def _generation(self, prompt: Prompt, parser: Parser, params: SamplingParams) -> Generation:
+    def _generation(
+        self, prompt: Prompt, parser: Parser, params: SamplingParams, message: MessageBuilder
+    ) -> Generation:
         if params.temperature is None:
             params = replace(params, temperature=self._format.temperature)
         processors = make_processors(params, prompt.tokens.data, self._model.vocab_size)
-        output = OutputProcessor(self.tokenizer, self._ends, parser, params)
+        output = OutputProcessor(self.tokenizer, self._ends, parser, params, message)
         return Generation(prompt, params, Sampler(params, processors), output)

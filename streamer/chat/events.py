@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Reason = Literal["stop", "length", "tool_calls"]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,25 @@ class ToolCall:
 
     name: str
     arguments: str
-    id: str = field(default_factory=lambda: f"call_{secrets.token_hex(12)}", compare=False)
+    id: str = field(default_factory=new_call_id, compare=False)
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """More of a call's arguments, for those who ask with `call_deltas`. The first has none."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """One generated token, by the model's own logits: before temperature, penalties and masks."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), the likeliest first
 
 
 @dataclass(frozen=True)
@@ -38,7 +60,9 @@ class Finished:
     tokens: tuple[int, ...]
     reasoning_tokens: int = 0
     stop: str | None = None  # the stop string that ended the answer
+    # The whole answer as an assistant message, ready to append to `messages`.
+    message: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
-Piece = Text | Reasoning | ToolCall
-Event = Piece | Finished
+Piece = Text | Reasoning | ToolCall | ToolCallDelta
+Event = Piece | TokenLogprobs | Finished

@@ -22,3 +22,4 @@ class Generation:
     # Gets the logits of every prompt token in order, [a few rows, vocab] at a time, on the engine
     # thread. Such a prompt is read from its start.
     take_prompt_logits: Callable[[Floats], object] | None = None
+    notices: tuple[str, ...] = ()  # what the request asked for that is not enforced

@@ -2,50 +2,116 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from dsv41_stream.chat.events import Finished, Piece, Reason, Reasoning, Text, ToolCall
+import numpy as np
+
+from dsv41_stream.chat.events import (
+    Event,
+    Finished,
+    Piece,
+    Reason,
+    Reasoning,
+    Text,
+    TokenLogprobs,
+    ToolCall,
+    ToolCallDelta,
+)
 from dsv41_stream.chat.parser import Parser, Scanner
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.sampling.sampler import top_tokens
 from dsv41_stream.tokenizer import Tokenizer
+
+
+def token_logprobs(logits: Floats, token: int, top_count: int) -> TokenLogprobs:
+    """`logits` is [vocab]."""
+    highest = float(logits.max())
+    log_total = highest + float(np.log(np.exp(logits - highest).sum(dtype=np.float64)))
+    top = [(int(i), float(logits[i]) - log_total) for i in top_tokens(logits, top_count)]
+    return TokenLogprobs(token, float(logits[token]) - log_total, tuple(top))
+
+
+class MessageBuilder:
+    """Joins the pieces into an assistant message. It starts with what the answer continues."""
+
+    def __init__(self, reasoning: str = "", content: str = "") -> None:
+        self._reasoning = io.StringIO()
+        self._reasoning.write(reasoning)
+        self._content = io.StringIO()
+        self._content.write(content)
+        self._calls: list[dict[str, Any]] = []
+
+    def add(self, piece: Piece) -> None:
+        if isinstance(piece, Text):
+            self._content.write(piece.text)
+        elif isinstance(piece, Reasoning):
+            self._reasoning.write(piece.text)
+        elif isinstance(piece, ToolCall):
+            function = {"name": piece.name, "arguments": piece.arguments}
+            self._calls.append({"id": piece.id, "type": "function", "function": function})
+
+    def build(self) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": self._content.getvalue()}
+        if reasoning := self._reasoning.getvalue():
+            message["reasoning_content"] = reasoning
+        if self._calls:
+            message["tool_calls"] = self._calls
+        return message
 
 
 class OutputProcessor:
     """The engine calls `push` for each token until `done` or a limit, and then `finish`."""
 
     def __init__(
-        self, tokenizer: Tokenizer, ends: frozenset[int], parser: Parser, params: SamplingParams
+        self,
+        tokenizer: Tokenizer,
+        ends: frozenset[int],
+        parser: Parser,
+        params: SamplingParams,
+        message: MessageBuilder,
     ) -> None:
         self.done = False  # the answer has ended, and needs no more tokens
         self._text = tokenizer.stream()
         self._ends = ends
         self._parser = parser
         self._params = params
+        self._message = message
         self._stops = Scanner(params.stop_strings)
         self._tokens: list[int] = []
         self._reasoning_tokens = 0
         self._calls = 0
         self._cut = False
 
-    def push(self, token: int, logits: Floats) -> list[Piece]:
+    def push(self, token: int, logits: Floats) -> list[Event]:
         """`logits` is [vocab]: the model's own, from which `token` was drawn."""
         self._tokens.append(token)
+        events: list[Event] = []
+        if self._params.logprobs is not None:
+            events.append(token_logprobs(logits, token, self._params.logprobs))
         if token in self._ends:
             self.done = not self._params.ignore_eos
-            return []
-        return list(self._filter(self._parser.push(self._text.push(token))))
+        else:
+            events += self._recorded(self._filter(self._parser.push(self._text.push(token))))
+        return events
 
-    def finish(self, prompt_tokens: int, cached_tokens: int) -> list[Piece | Finished]:
+    def finish(self, prompt_tokens: int, cached_tokens: int) -> list[Event]:
         """What was held back, and then `Finished`."""
-        events: list[Piece | Finished] = []
+        events: list[Event] = []
         if not self._cut:
-            events += self._filter(self._parser.push(self._text.flush()))
+            events += self._recorded(self._filter(self._parser.push(self._text.flush())))
         if not self._cut:
-            events += self._filter(self._parser.finish())
+            events += self._recorded(self._filter(self._parser.finish()))
         if not self._cut and (held := self._stops.flush()):
-            events.append(Text(held))
+            events += self._recorded([Text(held)])
         return [*events, self._finished(prompt_tokens, cached_tokens)]
+
+    def _recorded(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+        for piece in pieces:
+            self._message.add(piece)
+            yield piece
 
     def _filter(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for piece in pieces:
@@ -53,13 +119,16 @@ class OutputProcessor:
                 if held := self._stops.flush():
                     yield Text(held)
                 self._calls += 1
+                if self._params.call_deltas:
+                    yield ToolCallDelta(piece.id, piece.name, "")
+                    yield ToolCallDelta(piece.id, piece.name, piece.arguments)
                 yield piece
                 self._cut = not self._params.parallel_tool_calls
             elif isinstance(piece, Reasoning):
                 self._reasoning_tokens = len(self._tokens)
                 if piece.text:
                     yield piece
-            else:
+            elif isinstance(piece, Text):
                 if text := self._stops.push(piece.text):
                     yield Text(text)
                 self._cut = self._stops.found is not None
@@ -78,5 +147,12 @@ class OutputProcessor:
             reason = "tool_calls"
         elif ended and not self._parser.withheld:
             reason = "tool_calls" if self._calls else "stop"
-        tokens = tuple(self._tokens)
-        return Finished(reason, prompt_tokens, cached_tokens, tokens, self._reasoning_tokens, stop)
+        return Finished(
+            reason=reason,
+            prompt_tokens=prompt_tokens,
+            cached_tokens=cached_tokens,
+            tokens=tuple(self._tokens),
+            reasoning_tokens=self._reasoning_tokens,
+            stop=stop,
+            message=self._message.build(),
+        )

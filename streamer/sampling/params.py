@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,14 @@ MAX_BIAS = 1e30  # finite in float32, also beside a logit
 
 # (generated_ids [tokens so far], logits [vocab]) -> logits [vocab]
 LogitsFunction = Callable[[NDArray[np.int32], Floats], Floats]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What an answer must match: GBNF or Lark text, a regex, one of some strings, or a schema."""
+
+    kind: Literal["gbnf", "regex", "choice", "json"]
+    source: Any
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,8 @@ class SamplingParams:
     parallel_tool_calls: bool = True
     thinking_budget: int | None = None
     logprobs: int | None = None  # how many of the likeliest tokens to report beside each token
+    grammar: Grammar | None = None
+    call_deltas: bool = False  # also give out each call's arguments as they are written
     reuse: bool = True
 
     def __post_init__(self) -> None:
@@ -59,6 +69,8 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "logits_processors", _checked_functions(self.logits_processors))
         _check_stops(self.stop)
+        if not isinstance(self.grammar, Grammar | None):
+            raise InputError("grammar must be a Grammar. For JSON, use response_format.")
 
     @property
     def stop_strings(self) -> list[str]:

@@ -76,3 +76,12 @@ def _heaviest(ids: Ids, weights: NDArray[np.float64], count: int) -> Ids:
     if count < len(ids):
         ids = ids[weights[ids] >= np.partition(weights[ids], -count)[-count]]
     return ids[np.lexsort((ids, -weights[ids]))[:count]]
+
+
+def top_tokens(logits: Floats, count: int) -> Ids:
+    """The likeliest first, ties to the lower id."""
+    if count == 0:
+        return np.zeros(0, np.intp)
+    count = min(count, len(logits))
+    ids = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]

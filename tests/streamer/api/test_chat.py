@@ -3,6 +3,7 @@
 import json
 import random
 
+import numpy as np
 import pytest
 from chatting import (
     ARGUMENTS,
@@ -20,10 +21,11 @@ from deepseek_recipe import ChatCompletionRequest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsv41_stream import Engine, StreamError
+from dsv41_stream import Engine, Finished, StreamError, Text, TokenLogprobs
 from dsv41_stream.chat.messages import read_request
 from dsv41_stream.chat.parser import Scanner
 
+HELLO_PROMPT = "<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜></think>"
 CALL = ("tides", ARGUMENTS)
 JSON_CALL = json.dumps({"name": "tides", "arguments": ARGUMENTS}, ensure_ascii=False)
 
@@ -47,7 +49,7 @@ def script(v41, monkeypatch):
 
 def test_text_is_what_the_context_generates(v41):
     answer = Answer(v41.chat([user("Hello")], think="off", temperature=0, max_tokens=12))
-    prompt = v41.encode("<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜></think>")
+    prompt = v41.encode(HELLO_PROMPT)
     with v41.context() as context:
         context.feed(prompt)
         tokens = list(context.generate(max_tokens=12, temperature=0))
@@ -64,6 +66,44 @@ def test_reasoning_comes_apart_from_the_answer(v41, script, think, shown):
     answer = Answer(v41.chat([user("?")], think=think))
     assert shown in script.prompt and script.prompt.endswith("<think>")
     assert (answer.reasoning, answer.text, answer.end.reason) == ("Hm.", "Yes.", "stop")
+
+
+def test_the_finished_message_is_ready_for_the_next_turn(v41, script):
+    script.text = f"Hm.</think>Wait.{calls_block()}{END}"
+    messages = [user("?")]
+    *_, call, end = v41.chat(messages, tools=TOOLS)
+    function = {"name": "tides", "arguments": call.arguments}
+    assert end.message == assistant("Wait.") | {
+        "reasoning_content": "Hm.",
+        "tool_calls": [{"id": call.id, "type": "function", "function": function}],
+    }
+    first_turn = script.prompt + script.text
+    messages += [end.message, {"role": "tool", "tool_call_id": call.id, "content": "14:02"}]
+    list(v41.chat(messages, tools=TOOLS))
+    assert script.prompt.startswith(first_turn)
+
+
+def test_the_finished_message_includes_what_it_continues(v41, script):
+    script.text = f" moon.{END}"
+    answer = Answer(v41.chat([user("?"), assistant("The") | {"prefix": True}], think="off"))
+    assert (answer.text, answer.end.message) == (" moon.", assistant("The moon."))
+
+
+def test_logprobs_are_the_models_own(v41):
+    options = {"think": "off", "seed": 1, "temperature": 2, "logit_bias": {70: 5}, "max_tokens": 6}
+    events = list(v41.chat([user("Hello")], logprobs=3, **options))
+    reported = [event for event in events if isinstance(event, TokenLogprobs)]
+    assert tuple(event.token for event in reported) == events[-1].tokens
+    with v41.context() as context:
+        logits = context.feed(v41.encode(HELLO_PROMPT))
+        for event in reported:
+            expected = np.log(np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum())
+            top = np.argsort(-expected, kind="stable")[:3]
+            assert event.logprob == pytest.approx(expected[event.token], abs=1e-5)
+            assert np.allclose(event.top, list(zip(top, expected[top], strict=True)), atol=1e-5)
+            logits = context.feed([event.token])
+    unasked = v41.chat([user("Hello")], **options)
+    assert {type(event) for event in unasked} == {Text, Finished}
 
 
 def test_markers_in_v41_messages_stay_text(v41, script):
