@@ -5,11 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from deepseek_recipe import ChatCompletionRequest
-
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.chat.messages import Json, read_chat
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.errors import InputError
 
@@ -57,9 +55,7 @@ class ChatCompletion(_Choices):
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[Json] = []
-        return frontend.chat(
-            read_request(ChatCompletionRequest, body, think or "high"), self.settings
-        )
+        return frontend.chat(read_chat(body, think or "high"), self.settings)
 
     def start(self) -> Iterator[Json]:
         yield self._chunk({"role": "assistant", "content": ""})

@@ -5,11 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 
-from deepseek_recipe import MessagesRequest
-
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.core.generation import Generation
 
 from .replies import Refusal, Reply
@@ -46,9 +45,7 @@ class Message(Reply):
         self._text: list[str] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         # Its clients expect no thinking block unless they ask for one.
-        generation = frontend.chat(
-            read_request(MessagesRequest, body, think or "off"), self.settings
-        )
+        generation = frontend.chat(read_messages(body, think or "off"), self.settings)
         self._usage = _usage(len(generation.prompt.tokens))
         return generation
 

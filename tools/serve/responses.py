@@ -6,11 +6,10 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from deepseek_recipe import ResponsesRequest
-
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.messages import Json, read_request
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages.responses import read_responses
 from dsv41_stream.core.generation import Generation
 
 from .replies import Refusal, Reply, refuse_keys
@@ -40,7 +39,7 @@ class Response(Reply):
     def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
         stored = ("previous_response_id", "conversation", "background", "prompt")
         refuse_keys(body, stored, "Send the whole conversation as input: its start is reused.")
-        request = read_request(ResponsesRequest, body, think or "high")
+        request = read_responses(body, think or "high")
         self._echo = {
             key: default if body.get(key) is None else body[key] for key, default in _ECHOED.items()
         }

@@ -264,9 +264,8 @@ def test_refusals_come_in_each_apis_shape(clients, stream):
     with pytest.raises(openai.BadRequestError, match="whole conversation"):
         respond(clients, stream, input="?", previous_response_id="resp_1")
     image = {"type": "image", "source": {"type": "url", "url": f"{clients.url}/health"}}
-    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
     with pytest.raises(anthropic.BadRequestError, match="not images") as caught:
-        message(clients, stream, [user([result])])
+        message(clients, stream, [user([image])])
     assert caught.value.body["error"]["type"] == "invalid_request_error"
 
 

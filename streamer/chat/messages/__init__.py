@@ -1,0 +1,15 @@
+"""The requests of three APIs, checked and read into the one conversation that a format renders."""
+
+from .chat_completions import read_chat
+from .checks import Json
+from .conversation import Request, with_messages
+from .thinking import EFFORTS
+
+MODEL = "DeepSeek-V4.1-Flash"
+
+__all__ = ["EFFORTS", "MODEL", "Json", "Request", "read_chat", "with_messages"]
+
+
+def read_request(api: object, body: Json, think: str) -> Request:
+    """The former name of `read_chat`."""
+    return read_chat(body, think)

@@ -1,0 +1,90 @@
+"""What every request passes before native code sees any of it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from dsv41_stream.errors import InputError
+from dsv41_stream.tokenizer import well_formed
+
+Json = dict[str, Any]
+T = TypeVar("T")
+
+MAX_DEPTH = 128
+MAX_EMBEDDED_VALUES = 32_768  # in JSON that a request carries inside a string
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
+
+
+def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
+    """A copy that Rust's JSON can hold: of bounded depth, in UTF-8, with 64-bit numbers."""
+    if depth > MAX_DEPTH:
+        raise InputError(f"The request is nested over {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, str):
+        return well_formed(value)
+    if value is None or (isinstance(value, int) and -(1 << 63) <= value < 1 << 64):
+        return value
+    if isinstance(value, int | float):
+        if abs(value) > sys.float_info.max or math.isnan(value):
+            raise InputError(f"{name[:40]} is too large, or not a number. Give a finite one.")
+        return float(value)
+    if isinstance(value, list | tuple):
+        return [plain(item, name, depth + 1) for item in value]
+    if not isinstance(value, Mapping):
+        kind = type(value).__name__
+        raise InputError(f"{name[:40]} holds a value of type {kind}. Give plain JSON data.")
+    copy = {}
+    for key, item in value.items():
+        text = well_formed(key if isinstance(key, str) else str(key))
+        copy[text] = plain(item, text, depth + 1)
+    return copy
+
+
+def parse(value: object, shape: type[T], where: str = "") -> T:
+    """`value` as a `shape`. `where` is its place in the request, for the error."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).rpartition(" - at `$")
+        place = (where + path.rstrip("`")).lstrip(".") if problem else where
+        problem = (problem or str(error))[:300]
+        at = f", at {place[:200]}" if place else ""
+        raise InputError(f"The request cannot be used: {problem}{at}.") from error
+
+
+def unknown_keys(value: Json, shape: type[msgspec.Struct], prefix: str = "") -> list[str]:
+    """The fields that were given a value, and that `shape` does not read."""
+    known = shape.__struct_fields__
+    return [prefix + key for key in value if key not in known and value[key] is not None]
+
+
+def whole(number: float | None) -> Any:
+    """Clients that have one type of number write 4.0 for 4."""
+    if isinstance(number, float) and number.is_integer():
+        return int(number)
+    return number
+
+
+def count_values(text: bytes | bytearray) -> int:
+    """Without parsing, since two bytes of JSON can become hundreds of bytes of objects."""
+    structure = _STRING.sub(b"", text)
+    return structure.count(b",") + structure.count(b"[") + structure.count(b"{")
+
+
+def check_embedded(text: str, name: str) -> None:
+    if len(text) > MAX_EMBEDDED_VALUES and count_values(text.encode()) > MAX_EMBEDDED_VALUES:
+        raise InputError(f"{name} holds over {MAX_EMBEDDED_VALUES:,} JSON values. Send fewer.")
+
+
+def load_embedded(text: str, name: str) -> Any:
+    check_embedded(text, name)
+    try:
+        return plain(json.loads(text), name)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}") from error

@@ -1,0 +1,112 @@
+"""The request that the three APIs' readers arrive at."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import deepseek_recipe as recipe
+from msgspec import Struct
+
+from .checks import Json, parse, unknown_keys
+from .history import History
+from .thinking import TemplateOptions, ThinkingFields, read_thinking
+from .tools import Declared, ToolSet
+
+
+@dataclass(frozen=True)
+class Request:
+    conversation: recipe.Conversation
+    thinking_budget: int | None = None
+    tools: Mapping[str, Declared] = field(default_factory=dict)  # by the name that the model writes
+    notices: tuple[str, ...] = ()  # what is accepted and not enforced
+    unread: tuple[str, ...] = ()  # fields of the body that have no part in the prompt
+
+    @property
+    def parsing(self) -> recipe.ParsingOptions:
+        conversation = self.conversation
+        stage = None
+        if conversation.thinking_mode:
+            last = conversation.messages[-1]
+            stage = recipe.ThinkingInitialStage.ReasoningStart
+            if last.prefix and last.content:
+                stage = recipe.ThinkingInitialStage.ContentContinuation
+        return recipe.ParsingOptions(
+            parse_tool_calls=bool(conversation.tools),
+            starts_in_tool_calls=conversation.tool_choice == "required",
+            thinking_initial_stage=stage,
+        )
+
+
+class RequestFields(ThinkingFields, kw_only=True):
+    """What any of the APIs may carry."""
+
+    tool_choice: Any = None
+    continue_final_message: bool | None = None
+
+
+class _NamedSchema(Struct):
+    schema: Json | bool | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema", "regex"] = "text"
+    json_schema: _NamedSchema | None = None  # Chat Completions nests it
+    schema: Json | bool | None = None
+    regex: str | None = None
+
+    @property
+    def given_schema(self) -> Json | None:
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        return schema if isinstance(schema, dict) and self.type != "text" else None
+
+
+def make_request(
+    body: Json,
+    fields: RequestFields,
+    history: History,
+    tool_set: ToolSet,
+    *,
+    response_format: object,
+    think: str,
+    continued: bool = False,
+    dropped: Sequence[str] = (),
+) -> Request:
+    """`think` applies where the request does not say, unless it forces a call."""
+    tools, tool_choice = tool_set.choose(fields.tool_choice)
+    thinking = read_thinking(fields, "off" if tool_choice == "required" else think)
+    thinks = thinking.effort is not None
+    continued = continued or bool(fields.continue_final_message)
+    form = parse(response_format or {}, ResponseFormat, "the response format")
+    any_object = form.type in ("json_object", "json_schema") and form.given_schema is None
+    conversation = recipe.Conversation(
+        history.messages(tools, thinks, continued),
+        thinking_mode=thinks,
+        tools=list(tools.values()),
+        tool_choice=tool_choice,
+        reasoning_effort=thinking.effort,
+        response_format="json_object" if any_object else "text",
+        response_schema=None if form.type == "regex" else form.given_schema,
+        response_regex=form.regex if form.type == "regex" else None,
+    )
+    unread = unknown_keys(body, type(fields))
+    template = body.get("chat_template_kwargs") or {}
+    unread += unknown_keys(template, TemplateOptions, "chat_template_kwargs.")
+    notices = tuple(tool_set.notices)
+    return Request(conversation, thinking.budget, tool_set.declared, notices, (*unread, *dropped))
+
+
+def with_messages(
+    conversation: recipe.Conversation, messages: Sequence[recipe.Message]
+) -> recipe.Conversation:
+    return recipe.Conversation(
+        messages,
+        thinking_mode=conversation.thinking_mode,
+        tools=conversation.tools,
+        tool_choice=conversation.tool_choice,
+        reasoning_effort=conversation.reasoning_effort,
+        response_format="json_object" if conversation.response_format == "json_object" else "text",
+        response_schema=conversation.response_schema,
+        response_regex=conversation.response_regex,
+    )

@@ -1,0 +1,134 @@
+"""Messages in the order that the model was trained on: each call's result follows the call."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import deepseek_recipe as recipe
+
+from dsv41_stream.errors import InputError
+
+from .checks import check_embedded
+from .content import Content, refusal_of
+
+
+@dataclass
+class _Turn:
+    role: str
+    texts: list[str] = field(default_factory=list)
+    left_out: str | None = None  # the type of a part that a note stands for
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[recipe.ToolCall] = field(default_factory=list)
+    results: list[recipe.ToolMessage] = field(default_factory=list)
+    new_tools: Sequence[str] = ()  # deferred tools that a system message brings in
+
+
+class History:
+    def __init__(self) -> None:
+        self._turns: list[_Turn] = []
+        self._callers: dict[str, _Turn] = {}  # by the id of a call
+        self._introduced: set[str] = set()
+
+    def add(self, role: str, content: Content, new_tools: Sequence[str] = ()) -> None:
+        """A message of the system or the user, or a `latest_reminder`."""
+        names = [name for name in dict.fromkeys(new_tools) if name not in self._introduced]
+        self._introduced.update(names)
+        if content.text or names or not new_tools:
+            self._turns.append(_Turn(role, [content.text], content.left_out, new_tools=names))
+
+    def start_answer(self) -> None:
+        """What the assistant adds next is a new message, unless calls still await their results."""
+        answer = self._open_answer()
+        if not (answer and answer.calls):
+            self._turns.append(_Turn("assistant"))
+
+    def add_text(self, text: str) -> None:
+        answer = self._answer()
+        if text:
+            answer.texts.append(text)
+
+    def add_reasoning(self, text: str) -> None:
+        if text:
+            answer = self._open_answer()
+            if answer and answer.texts:
+                self.start_answer()
+            self._answer().reasoning.append(text)
+
+    def add_call(self, call_id: str, name: str, arguments: object) -> None:
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments or {}, ensure_ascii=False)
+        check_embedded(arguments, "A call's arguments")
+        answer = self._answer()
+        answer.calls.append(recipe.ToolCall(call_id, name, arguments or "{}"))
+        self._callers[call_id] = answer
+
+    def add_result(self, call_id: str | None, content: Content) -> None:
+        caller = self._callers.get(call_id or "")
+        if caller is None:  # a client that trims its history can lose the call
+            caller = _Turn("tool")
+            self._turns.append(caller)
+        caller.results.append(recipe.ToolMessage(content.text, call_id))
+
+    @property
+    def ends_in_text(self) -> bool:
+        """Whether the last message is the assistant's, with text and no call."""
+        answer = self._open_answer()
+        return bool(answer and answer.texts and not answer.calls)
+
+    def messages(
+        self, tools: Mapping[str, recipe.ToolDefinition], thinking: bool, continued: bool
+    ) -> list[recipe.Message]:
+        """With `continued`, the last message is the start of the answer."""
+        last = self._open_answer()
+        if continued and (last is None or last.calls):
+            raise InputError("Only a last message of the assistant, with no calls, can go on.")
+        self._refuse_new_media()
+        messages: list[recipe.Message] = []
+        for turn in self._turns:
+            messages += _messages_of(turn, tools, thinking, continued and turn is last)
+        if not messages:
+            raise InputError("Empty conversation. Give at least one message.")
+        return messages
+
+    def _open_answer(self) -> _Turn | None:
+        if self._turns and self._turns[-1].role == "assistant" and not self._turns[-1].results:
+            return self._turns[-1]
+        return None
+
+    def _answer(self) -> _Turn:
+        if self._open_answer() is None:
+            self._turns.append(_Turn("assistant"))
+        return self._turns[-1]
+
+    def _refuse_new_media(self) -> None:
+        """A person who has just sent an image is told. An agent's work goes on, with a note."""
+        newest = None
+        for turn in reversed(self._turns):
+            if turn.results:  # some agents send a tool's image as a user's message after it
+                return
+            if turn.role == "assistant":
+                break
+            if turn.role == "user":
+                newest = newest or turn
+        if newest and newest.left_out:
+            raise refusal_of(newest.left_out)
+
+
+def _messages_of(
+    turn: _Turn, tools: Mapping[str, recipe.ToolDefinition], thinking: bool, continued: bool
+) -> Iterator[recipe.Message]:
+    text = "\n\n".join(turn.texts)
+    if turn.role == "assistant":
+        reasoning = "\n\n".join(turn.reasoning) if thinking else None
+        yield recipe.AssistantMessage(text, reasoning, turn.calls or None, continued)
+    elif turn.role == "user":
+        yield recipe.UserMessage(text)
+    elif turn.role == "latest_reminder":
+        yield recipe.LatestReminderMessage(text)
+    elif turn.role != "tool":
+        new_tools = [tools[name] for name in turn.new_tools if name in tools]
+        if text or new_tools or not turn.new_tools:
+            yield recipe.SystemMessage(text, tools=new_tools or None)
+    yield from turn.results

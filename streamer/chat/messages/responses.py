@@ -1,0 +1,144 @@
+"""Reads OpenAI's Responses."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .checks import Json, parse, plain
+from .content import Content, Part, read_content
+from .conversation import Request, RequestFields, make_request
+from .history import History
+from .tools import Custom, Function, Namespace, ToolSet, full_name
+
+
+class _Text(Struct):
+    format: Json | None = None
+
+
+class _Body(RequestFields, kw_only=True):
+    input: str | list[Json] | None = None
+    instructions: str | None = None
+    tools: list[Json] | None = None
+    text: _Text | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[str | Part] | None = None
+
+
+class _Reasoning(Struct):
+    content: list[Part] | None = None
+
+
+class _Call(Struct):
+    call_id: str
+    name: str = "tool_search"  # whose calls have no name
+    namespace: str | None = None
+    arguments: str | Json | None = None
+    input: str = ""  # of a custom tool
+
+
+class _Output(Struct):
+    call_id: str | None = None
+    output: str | list[str | Part] | None = None
+    tools: list[Json] | None = None  # that a search has found
+
+
+class _Group(Namespace, kw_only=True):
+    tools: list[Json]
+
+
+def read_responses(body: Json, think: str = "high") -> Request:
+    checked = plain(body)
+    fields = parse(checked, _Body)
+    reader = _Reader()
+    reader.add_tools(fields.tools or [], "tools")
+    if fields.instructions:
+        reader.history.add("system", Content(fields.instructions))
+    if isinstance(fields.input, str):
+        reader.history.add("user", Content(fields.input))
+    else:
+        for index, item in enumerate(fields.input or ()):
+            reader.add_item(item, f"input[{index}]")
+    return make_request(
+        checked,
+        fields,
+        reader.history,
+        reader.tool_set,
+        response_format=fields.text and fields.text.format,
+        think=think,
+        dropped=reader.dropped,
+    )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.history = History()
+        self.tool_set = ToolSet()
+        self.dropped: list[str] = []  # hosted tools, and the items that they left
+
+    def add_tools(
+        self,
+        tools: list[Json],
+        where: str,
+        namespace: Namespace | None = None,
+        deferred: bool = False,
+    ) -> list[str]:
+        """Returns the names that the model knows them by."""
+        names = []
+        for index, tool in enumerate(tools):
+            place = f"{where}[{index}]"
+            kind = tool.get("type", "function")
+            if kind == "function":
+                function = parse(tool, Function, place)
+                function.namespace = namespace or function.namespace
+                names.append(self.tool_set.add(function, deferred=deferred))
+            elif kind == "custom":
+                custom = parse(tool, Custom, place)
+                names.append(self.tool_set.add_custom(custom, namespace, deferred))
+            elif kind == "namespace":
+                group = parse(tool, _Group, place)
+                names += self.add_tools(group.tools, f"{place}.tools", group, deferred)
+            elif kind == "tool_search" and tool.get("execution") == "client":
+                search = parse(tool | {"name": kind}, Function, place)
+                names.append(self.tool_set.add(search, "tool_search", deferred))
+            else:
+                self.dropped.append(f"the tool {str(kind)[:40]}")
+        return names
+
+    def add_item(self, item: Json, where: str) -> None:
+        history = self.history
+        kind = item.get("type") or "message"
+        if kind == "message":
+            message = parse(item, _Message, where)
+            content = read_content(message.content)
+            if message.role == "assistant":
+                history.add_text(content.text)
+            else:
+                history.add("user" if message.role == "user" else "system", content)
+        elif kind == "reasoning":
+            parts = parse(item, _Reasoning, where).content or []
+            history.add_reasoning("\n".join(part.text or "" for part in parts))
+        elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
+            call = parse(item, _Call, where)
+            arguments = {"input": call.input} if kind == "custom_tool_call" else call.arguments
+            history.add_call(call.call_id, full_name(call.name, call.namespace), arguments)
+        elif kind in ("function_call_output", "custom_tool_call_output"):
+            output = parse(item, _Output, where)
+            history.add_result(output.call_id, read_content(output.output))
+        elif kind == "tool_search_output":
+            output = parse(item, _Output, where)
+            names = self.add_tools(output.tools or [], f"{where}.tools", deferred=True)
+            history.add_result(output.call_id, Content(_found(output.tools or [])))
+            if names:
+                history.add("system", Content(""), names)
+        else:
+            self.dropped.append(f"the item {str(kind)[:40]}")
+
+
+def _found(tools: list[Any]) -> str:
+    return json.dumps(tools, ensure_ascii=False, separators=(",", ":"))

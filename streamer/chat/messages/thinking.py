@@ -1,0 +1,110 @@
+"""Whether the model thinks, how hard and how long: every client has a field of its own for it."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, TypeVar
+
+from msgspec import Struct
+
+from dsv41_stream.errors import InputError
+
+from .checks import whole
+
+T = TypeVar("T")
+Effort = Literal["low", "high", "xhigh", "max"]
+
+EFFORTS = {"off": "none", "low": "low", "high": "high"}  # our `think`, as OpenAI's effort
+_LEVELS: dict[str, Effort | None] = {
+    "none": None,
+    "off": None,
+    "minimal": "low",
+    "low": "low",
+    "medium": "high",
+    "high": "high",
+    "xhigh": "xhigh",
+    "ultra": "max",
+    "max": "max",
+}
+
+
+class Thinking(NamedTuple):
+    effort: Effort | None  # None: the model does not think
+    budget: int | None  # in tokens
+
+
+class _Switch(Struct):
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    budget_tokens: int | float | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+    enabled: bool | None = None
+    max_tokens: int | float | None = None
+
+
+class TemplateOptions(Struct):
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
+    reasoning_effort: str | None = None
+    thinking_budget: int | float | None = None
+
+
+class OutputConfig(Struct):
+    effort: str | None = None
+    format: dict[str, object] | None = None
+
+
+class ThinkingFields(Struct, kw_only=True):
+    thinking: _Switch | bool | None = None  # Anthropic and DeepSeek
+    output_config: OutputConfig | None = None  # Anthropic
+    reasoning_effort: str | None = None  # OpenAI's Chat Completions
+    reasoning: _Reasoning | bool | None = None  # OpenAI's Responses, and OpenRouter
+    chat_template_kwargs: TemplateOptions | None = None  # vLLM and llama.cpp
+    think: bool | str | None = None  # Ollama
+    enable_thinking: bool | None = None  # Qwen
+    thinking_budget: int | float | None = None
+    thinking_token_budget: int | float | None = None  # vLLM
+    thinking_budget_tokens: int | float | None = None  # llama.cpp
+
+
+def first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
+    """A switch outranks an effort, and both outrank `default`."""
+    switch = fields.thinking if isinstance(fields.thinking, _Switch) else _Switch()
+    reasoning = fields.reasoning if isinstance(fields.reasoning, _Reasoning) else _Reasoning()
+    template = fields.chat_template_kwargs or TemplateOptions()
+    switches = [fields.thinking, fields.think, fields.reasoning]
+    enabled = first(
+        None if switch.type is None else switch.type != "disabled",
+        template.enable_thinking,
+        template.thinking,
+        fields.enable_thinking,
+        reasoning.enabled,
+        *(value for value in switches if isinstance(value, bool)),
+    )
+    asked = first(
+        fields.reasoning_effort or None,
+        reasoning.effort or None,
+        (fields.output_config or OutputConfig()).effort or None,
+        template.reasoning_effort or None,
+        fields.think if isinstance(fields.think, str) else None,
+    )
+    level = (asked or ("high" if enabled else default)).lower()
+    if level not in _LEVELS:
+        raise InputError(f"The effort is {level[:40]!r}. Use one of {', '.join(_LEVELS)}.")
+    effort = _LEVELS[level]
+    if enabled is not None:
+        effort = (effort or "high") if enabled else None
+    budget = first(
+        fields.thinking_budget,
+        fields.thinking_token_budget,
+        fields.thinking_budget_tokens,
+        switch.budget_tokens,
+        reasoning.max_tokens,
+        template.thinking_budget,
+    )
+    return Thinking(effort, None if budget == -1 else whole(budget))
