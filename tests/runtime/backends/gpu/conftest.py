@@ -1,67 +1,35 @@
-"""These tests run on the GPU where there is one, and otherwise under Triton's interpreter."""
+"""These tests run on the GPU where there is one, and otherwise on the emulator."""
 
-import importlib
 import importlib.util
-from dataclasses import replace
 
 import pytest
 import torch
+from emulator import disguise
+from emulator import hip as emulated_hip
 
-from dsv41_stream.runtime.backends.gpu import offer
+from dsv41_stream.runtime.backends.gpu import discovery
 
-ON_GPU = torch.cuda.is_available() and not offer.interpreting()
+ON_GPU = torch.cuda.is_available()
 
 if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["*.py"]
-elif not ON_GPU:
-    with pytest.MonkeyPatch.context() as patch:  # Triton reads it as each kernel is defined
-        patch.setenv("TRITON_INTERPRET", "1")
-        importlib.import_module("dsv41_stream.runtime.backends.gpu.backend")
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
-    """Drops what takes most of its time and changes no result.
-
-    It patches all of `triton.language` again at every call of a helper, and repeats each integer
-    operation in 64 bits for an overflow check that only debug mode reads.
-    """
-    from triton.runtime import interpreter
-
-    call, launch, patched = (
-        interpreter.InterpretedFunction.__call__,
-        interpreter.InterpretedFunction.run,
-        set(),
-    )
-
-    def call_patched(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(interpreter.InterpretedFunction, "__call__", call_patched)
-        patch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
-        builder = interpreter.interpreter_builder
-        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-        yield
 
 
 @pytest.fixture(autouse=True)
-def interpreter_without_a_gpu(monkeypatch):
+def emulator_without_a_gpu(monkeypatch, tmp_path_factory):
+    """A fault fails the test even if the code under test, or a child of it, got over it."""
     monkeypatch.delenv("DSV41_BACKEND")
+    findings = tmp_path_factory.mktemp("emulator") / "findings"
+    findings.touch()
     if not ON_GPU:
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        disguise.for_test(monkeypatch, findings)
+    yield
+    assert not findings.read_text()
 
 
 @pytest.fixture
 def found():
-    return offer.find()
+    return discovery.find()
 
 
 @pytest.fixture
@@ -72,9 +40,11 @@ def gpu(found):
 
 
 @pytest.fixture
-def interpreted():
+def hip():
+    """The stand-in HIP library's counters and recorder."""
     if ON_GPU:
-        pytest.skip("needs TRITON_INTERPRET=1")
+        pytest.skip("needs the emulator")
+    return emulated_hip
 
 
 @pytest.fixture(scope="session")
@@ -84,5 +54,5 @@ def checked_once(tmp_path_factory):
 
 @pytest.fixture
 def remembered_check(private_cache, checked_once, monkeypatch):
-    """A GPU's self-check then runs once, not in every test."""
+    """A binary's self-check then runs once, not in every test."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(checked_once))
