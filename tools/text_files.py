@@ -1,48 +1,75 @@
-"""Text as editors and shells save it: UTF-8, UTF-16 or UTF-32, with or without a BOM or CRLF."""
+"""Text files and stdin, read a piece at a time, so that a huge one is refused in little memory."""
+
+from __future__ import annotations
 
 import codecs
+import io
+import json
 import os
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
 
 from dsv41_stream.errors import InputError
 
-MAX_TEXT_BYTES = 64 << 20  # many times the longest context; stops a model named by mistake
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, with which it starts
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+PIECE_BYTES = 16 << 10
+MAX_CHARACTERS = 64 << 20  # stops a data set that was named by mistake
+
+_CONTROL = re.compile(r"[\x01-\x06\x0e-\x19]")  # not tabs, line ends or a terminal's escapes
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    even, odd = data[0::2].count(0), data[1::2].count(0)  # UTF-16 pads ASCII with zeros
-    if abs(even - odd) <= len(data) // 8 or len(data) % 2:
-        return "utf-8-sig"
-    return "utf-16-le" if odd > even else "utf-16-be"
+def read_text(path: str | os.PathLike[str], most: int = MAX_CHARACTERS) -> str:
+    return "".join(at_most(file_pieces(path), most, path))
 
 
-def decode_text(data: bytes, name: object) -> str:
-    """The text, with every line ending as `\\n`. `name` says in an error where it came from."""
-    if len(data) > MAX_TEXT_BYTES:
-        raise InputError(f"{name} is larger than {MAX_TEXT_BYTES >> 20} MiB. Give a shorter text.")
-    try:
-        text = data.decode(_encoding(data))
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{name} is not UTF-8 or UTF-16 text (at byte {error.start:,}). Save it as UTF-8."
-        ) from error
-    if "\0" in text:
-        raise InputError(f"{name} is not text: it holds zero bytes. Give a plain text file.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def at_most(pieces: Iterable[str], most: int, name: object) -> Iterator[str]:
+    """The same pieces, until they exceed `most` characters. `name` is for the error."""
+    length = 0
+    for piece in pieces:
+        length += len(piece)
+        if length > most:
+            raise InputError(f"{name} is longer than {most:,} characters. Give a shorter text.")
+        yield piece
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
+def file_pieces(path: str | os.PathLike[str]) -> Iterator[str]:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            yield from _decode(file, path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a text file.") from error
-    return decode_text(data, path)
+
+
+def stdin_pieces() -> Iterator[str]:
+    if sys.stdin:
+        yield from _decode(sys.stdin.buffer, "stdin")
+
+
+def _decode(file: BinaryIO, name: object) -> Iterator[str]:
+    """UTF-8, UTF-16 or UTF-32, with every line ending as `\\n`."""
+    refusal = InputError(
+        f"{name} is not UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8."
+    )
+    data = file.read(PIECE_BYTES)
+    encoding = json.detect_encoding(data)  # guessing by statistics takes "1+1=?" for Chinese
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+    is_first = True
+    while data:
+        following = file.read(PIECE_BYTES) if len(data) == PIECE_BYTES else b""
+        try:
+            text = decoder.decode(data, final=not following)
+        except UnicodeError as error:
+            raise refusal from error
+        if "\0" in text or (is_first and _is_garbled(text, encoding)):
+            raise refusal
+        yield text
+        data = following
+        is_first = False
+
+
+def _is_garbled(text: str, encoding: str) -> bool:
+    """Whether a text's start looks as UTF-16 without a mark does when it is misread."""
+    if encoding.endswith(("-le", "-be")):  # the wrong byte order leaves no space or line end
+        return not re.search("[ \n]", text) and max(text) > "\xff"
+    return len(_CONTROL.findall(text)) > len(text) / 4  # as UTF-8, each letter's high byte

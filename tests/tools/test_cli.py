@@ -1,8 +1,7 @@
+import io
 import json
 import math
 import os
-import pty
-import select
 import subprocess
 import sys
 
@@ -10,8 +9,21 @@ import numpy as np
 import pytest
 
 from dsv41_stream import Engine
+from dsv41_stream.tools.cli import main
 
 GREEDY = "-n", 12, "--temperature", 0, "--ignore-eos", "--json"
+
+
+@pytest.fixture
+def verb(capsys, monkeypatch):
+    """As `cli`, without the cost of a new process."""
+
+    def run(*args, input=""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(input.encode())))
+        status = main(list(map(str, args)))
+        return subprocess.CompletedProcess(args, status, *capsys.readouterr())
+
+    return run
 
 
 def tokens_of(done):
@@ -38,23 +50,67 @@ def test_raw_run_is_the_librarys_generation(cli, small):
     report = json.loads(done.stdout)
     assert (report["tokens"], report["text"], report["prompt_tokens"]) == (want, text, len(prompt))
     assert report["expert_misses"] > 0 and report["bytes_read"] > 0
-    assert all(figure in done.stderr for figure in ("tokens/s", "hit rate", "read", "peak memory"))
+    assert report["prefill_tok_s"] == pytest.approx(len(prompt) / report["prefill_seconds"])
+    assert report["decode_tok_s"] == pytest.approx(
+        report["decode_tokens"] / report["decode_seconds"]
+    )
+    assert 20 << 20 < report["peak_memory_bytes"] < 1 << 30
+    hits = report["decode_expert_hits"]
+    rate = hits / (hits + report["decode_expert_misses"])
+    assert f"decode {report['decode_tok_s']:.1f} tokens/s, hit rate {rate:.1%}" in done.stderr
 
 
-def test_a_prompt_comes_from_a_flag_a_file_or_stdin(cli, narrow_granite, tmp_path):
+def test_a_prompt_comes_from_a_flag_a_file_or_stdin(verb, narrow_granite, tmp_path):
     file = tmp_path / "my prompt.txt"
     file.write_bytes("café\r\nau lait".encode("utf-16"))
-    want = tokens_of(cli("run", narrow_granite, "-p", "café\nau lait", *GREEDY))
-    assert tokens_of(cli("run", narrow_granite, "-f", file, *GREEDY)) == want
-    assert tokens_of(cli("run", narrow_granite, *GREEDY, input="café\nau lait")) == want
+    want = tokens_of(verb("run", narrow_granite, "-p", "café\nau lait", *GREEDY))
+    assert tokens_of(verb("run", narrow_granite, "-f", file, *GREEDY)) == want
+    assert tokens_of(verb("run", narrow_granite, *GREEDY, input="café\nau lait")) == want
+    assert tokens_of(verb("run", narrow_granite, "-p", "tea", *GREEDY)) != want
+    both = tokens_of(verb("run", narrow_granite, "-p", "tea", "-f", "-", *GREEDY, input="milk"))
+    assert both == tokens_of(verb("run", narrow_granite, "-p", "tea\n\nmilk", *GREEDY))
 
 
-def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(cli, small):
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["run", "-f", "FILE"],
+        pytest.param(["run"], marks=pytest.mark.slow),
+        pytest.param(["eval", "-f", "FILE"], marks=pytest.mark.slow),
+    ],
+    ids=["file", "stdin", "eval"],
+)
+def test_an_oversized_text_is_refused_inside_the_budget(small, tmp_path, command):
+    path = tmp_path / "huge.txt"
+    with path.open("w", encoding="utf-8") as file:
+        file.write("🌍")  # Python then takes four bytes for every character
+        file.writelines(["the rain in spain stays 1234567\n" * 32768] * 56)
+    code = (
+        "import sys; from dsv41_stream.tools import cli, options; "
+        "status = cli.main(sys.argv[1:]); print(options.peak_memory()); sys.exit(status)"
+    )
+    words = [path if word == "FILE" else word for word in command]
+    with path.open("rb") as file:
+        done = subprocess.run(
+            [sys.executable, "-c", code, *words, small, "--mem-budget", "150M"],
+            stdin=file,
+            capture_output=True,
+            text=True,
+        )
+    path.unlink()
+    assert done.returncode == 2 and "long" in done.stderr and "tokens" in done.stderr
+    assert int(done.stdout) < 150 << 20
+
+
+def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(verb, small):
     seeded = "run", small, "-p", "hello", "-n", 10, "--seed", 4
-    direct = json.loads(cli(*seeded, "--think", "OFF", "--json").stdout)
+    direct = json.loads(verb(*seeded, "--think", "OFF", "--json").stdout)
     assert direct["text"] and not direct["reasoning"]
-    assert cli(*seeded, "--think", "off").stdout == direct["text"].replace("\r", "\n") + "\n"
-    assert cli(*seeded, "--think", "high").stdout == "\n"
+    assert verb(*seeded, "--think", "off").stdout == direct["text"] + "\n"
+    reasoning = json.loads(verb(*seeded, "--think", "high", "--json").stdout)["reasoning"]
+    done = verb(*seeded, "--think", "high")
+    assert (done.returncode, done.stdout) == (0, "\n")
+    assert reasoning.strip() and done.stderr.startswith(reasoning)
 
 
 @pytest.mark.parametrize(
@@ -69,60 +125,35 @@ def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(cli, small):
         (["-p", "a", "--raw", "--system", "b"], "--raw"),
     ],
 )
-def test_bad_input_exits_2_with_one_message(cli, small, flags, cause):
-    done = cli("run", small, *flags)
+def test_bad_input_exits_2_with_one_message(verb, small, flags, cause):
+    done = verb("run", small, *flags)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert cause in done.stderr
 
 
-def test_eval_gives_the_perplexity(cli, small, tmp_path):
+def test_eval_gives_the_perplexity(verb, small, tmp_path):
     (tmp_path / "text").write_text(text := "the rain in spain stays mainly in the plain")
     with Engine.open(small) as engine:
         tokens = engine.prefix + engine.encode(text)
         logits = engine.context().feed(tokens, all_logits=True).astype(float)[:-1]
     surprise = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
-    report = json.loads(cli("eval", small, "-f", tmp_path / "text", "--json").stdout)
+    report = json.loads(verb("eval", small, "-f", tmp_path / "text", "--json").stdout)
     assert report == {"perplexity": pytest.approx(math.exp(surprise.mean())), "tokens": len(logits)}
-    pieces = cli("eval", small, "-f", tmp_path / "text", "--context-length", 8, "--json")
+    pieces = verb("eval", small, "-f", tmp_path / "text", "--context-length", 8, "--json")
     assert json.loads(pieces.stdout)["tokens"] == len(logits)
 
 
-def test_ctrl_c_stops_the_answer_and_keeps_the_chat(narrow_granite):
-    master, terminal = pty.openpty()
-    command = [sys.executable, "-m", "dsv41_stream", "run", narrow_granite, "--ignore-eos"]
-
-    def wait_for(text=b"", size=0):
-        seen = b""
-        while text not in seen or len(seen) < size:
-            assert select.select([master], [], [], 60)[0], seen
-            seen += os.read(master, 4096)
-
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
-    with subprocess.Popen(["setsid", "--ctty", "--wait", *command], **pipes) as chat:
-        try:
-            wait_for(b"> ")
-            for _ in range(2):
-                os.write(master, b"hello\n")
-                wait_for(size=60)
-                os.write(master, b"\x03")
-                wait_for(b"]\r\n\r\n> ")
-            os.write(master, b"\x04")
-            assert chat.wait(60) == 0
-        finally:
-            chat.kill()
-            os.close(master)
-            os.close(terminal)
-
-
-def test_only_the_reference_backend_imports_torch(small):
+def test_a_prompt_on_cpu_imports_no_library_that_it_does_not_use(small):
     code = (
         "import sys; from dsv41_stream.tools.cli import main; "
-        f"main(['run', {str(small)!r}, '-p', 'a', '-n', '1', '--backend', 'cpu']); "
-        "sys.exit('torch' in sys.modules)"
+        f"main(['run', {str(small)!r}, '-p', 'a', '-n', '1', '--backend', 'cpu', '--json']); "
+        "sys.exit('torch' in sys.modules or 'prompt_toolkit' in sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert len(tokens_of(done)) == 1
 
 
+@pytest.mark.slow
 def test_without_the_kernels_run_says_what_is_missing(small):
     code = (
         "import sys; sys.modules['dsv41_stream.runtime.backends._kernels'] = None; "

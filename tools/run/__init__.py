@@ -1,0 +1,89 @@
+"""`dsv41-stream run`."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import sys
+from collections.abc import Iterator
+
+from dsv41_stream import InputError
+
+from ..options import add_engine_options, count, open_engine, preload
+from ..text_files import file_pieces, stdin_pieces
+from ..tokenizing import read_prompt
+from .answering import THINK_LEVELS, AnswerOptions, answer
+from .conversation import Conversation
+
+PIECES_AHEAD = 16  # of a prompt, read and checked before the model is loaded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-p",
+        "--prompt",
+        metavar="TEXT",
+        help="the prompt (default: stdin, or a chat on a terminal)",
+    )
+    add("-f", "--file", help="a file to use as the prompt, after any TEXT; - is stdin")
+    add("-n", "--max-tokens", type=count, metavar="N", help="most tokens in an answer")
+    add("--system", metavar="TEXT", help="the system prompt")
+    add(
+        "--think",
+        choices=THINK_LEVELS,
+        type=str.lower,
+        help="V4.1's reasoning (default: high)",
+    )
+    add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
+    add(
+        "--temperature",
+        type=float,
+        help="0 always takes the likeliest token (default: the model's)",
+    )
+    add("--top-p", type=float, default=1.0, help="sample among the tokens that make up this share")
+    add("--top-k", type=count, default=0, help="sample among this many tokens")
+    add("--min-p", type=float, default=0.0, help="skip tokens below this share of the likeliest")
+    add("--seed", type=int, help="makes sampling repeatable")
+    add("--ignore-eos", action="store_true", help="go on past the end-of-sentence token")
+    add("--json", action="store_true", help="print one JSON object in place of the streamed text")
+    add_engine_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = AnswerOptions.from_flags(args)  # bad flags are refused before the model is loaded
+    prompt = _prompt_pieces(args)
+    conversation = Conversation(args.system)
+    with open_engine(args) as engine:
+        if prompt is None:
+            from .terminal import TerminalChat  # prompt_toolkit's memory counts in the budget
+
+            preload(engine)
+            TerminalChat(engine, options, conversation).run()
+            return
+        messages = conversation.messages_for(read_prompt(engine, prompt))
+        preload(engine)
+        if answer(engine, options, messages).finish_reason == "cancelled":
+            raise KeyboardInterrupt
+
+
+def _prompt_pieces(args: argparse.Namespace) -> Iterator[str] | None:
+    """None stands for a chat. Only the plan says how much may be read, so this reads the start."""
+    on_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if args.file not in (None, "-"):
+        rest = file_pieces(args.file)
+    elif args.file == "-" or (args.prompt is None and not on_terminal):
+        rest = stdin_pieces()
+    elif args.prompt is not None:
+        rest = None
+    else:
+        return None
+
+    start = [] if args.prompt is None else [args.prompt]
+    if rest is not None:
+        if start:
+            start.append("\n\n")
+        start.extend(itertools.islice(rest, PIECES_AHEAD))
+    if not "".join(start).strip():
+        raise InputError("The prompt is empty. Give one with -p TEXT, -f FILE or on stdin.")
+    return itertools.chain(start, rest or ())

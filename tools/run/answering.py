@@ -1,0 +1,150 @@
+"""One answer: streamed to the screen or a pipe, stopped by Ctrl-C, and closed with its figures."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from dsv41_stream import Cancelled, Engine, Finished, InputError, Reasoning, Text
+from dsv41_stream.chat.events import Event
+from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.sampling.params import SamplingParams
+
+from ..options import Progress, peak_memory
+from .conversation import Message
+from .display import Display, say
+
+THINK_LEVELS = ("off", "low", "high")
+SAMPLING_FLAGS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos")
+
+
+@dataclass
+class AnswerOptions:
+    sampling: dict[str, Any]
+    think: str | None
+    raw: bool
+    as_json: bool
+
+    @classmethod
+    def from_flags(cls, args: argparse.Namespace) -> Self:
+        sampling = {name: getattr(args, name) for name in SAMPLING_FLAGS}
+        SamplingParams(**sampling)  # refuses bad values
+        if args.raw and (args.system or args.think):
+            raise InputError("--raw uses no chat template. Leave out --system and --think.")
+        return cls(sampling, args.think, args.raw, args.json)
+
+
+@dataclass
+class Answer:
+    """Its fields are keys of `--json`."""
+
+    text: str = ""
+    reasoning: str = ""
+    tokens: list[int] = field(default_factory=list)
+    prompt_tokens: int = 0
+    finish_reason: str = "cancelled"
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Reasoning):
+            self.reasoning += event.text
+        elif isinstance(event, Text):
+            self.text += event.text
+        elif isinstance(event, Finished):
+            self.tokens = list(event.tokens)
+            self.prompt_tokens = event.prompt_tokens
+            self.finish_reason = event.reason
+
+    def filled_the_context(self, options: AnswerOptions) -> bool:
+        return self.finish_reason == "length" and len(self.tokens) != options.sampling["max_tokens"]
+
+
+def answer(engine: Engine, options: AnswerOptions, messages: list[Message]) -> Answer:
+    result = Answer()
+    before = engine.stats()
+    with (
+        _ctrl_c() as cancel,
+        Progress("Reading", "tok") as progress,
+        contextlib.closing(Display(sys.stdout, sys.stderr)) as display,
+        contextlib.suppress(Cancelled),
+    ):
+        for event in _events(engine, options, messages, cancel, progress):
+            result.add(event)
+            if not options.as_json:
+                display.show(event)
+    figures = figures_since(before, engine)
+    if options.as_json:
+        print(json.dumps(vars(result) | figures), flush=True)
+    elif not sys.stdout.isatty():
+        print(flush=True)
+    if result.filled_the_context(options):
+        say("The context is full. Raise --context-length for longer answers.")
+    say(closing_line(figures))
+    return result
+
+
+def _events(
+    engine: Engine,
+    options: AnswerOptions,
+    messages: list[Message],
+    cancel: threading.Event,
+    progress: Progress,
+) -> Iterator[Event]:
+    if options.raw:
+        params = SamplingParams(**options.sampling)
+        generation = engine._frontend.completion(messages[-1]["content"], params)
+        return engine._answer(generation, cancel, progress)
+    return engine.chat(
+        messages, think=options.think, cancel=cancel, progress=progress, **options.sampling
+    )
+
+
+@contextlib.contextmanager
+def _ctrl_c() -> Iterator[threading.Event]:
+    """The first press cancels between two layers. A second interrupts at once."""
+    pressed = threading.Event()
+
+    def press(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pressed.set()
+
+    before = signal.signal(signal.SIGINT, press)
+    try:
+        yield pressed
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def figures_since(before: Stats, engine: Engine) -> dict[str, Any]:
+    now = engine.stats()
+    spent = {name: value - getattr(before, name) for name, value in vars(now).items()}
+    return {
+        "prefill_tok_s": spent["prefill_tokens"] / (spent["prefill_seconds"] or 1),
+        "decode_tok_s": spent["decode_tokens"] / (spent["decode_seconds"] or 1),
+        **spent,
+        "bytes_read": now.bytes_read,  # loading included
+        "peak_memory_bytes": peak_memory(),
+    }
+
+
+def closing_line(figures: dict[str, Any]) -> str:
+    parts = [f"prefill {figures['prefill_tok_s']:.1f} tokens/s"]
+    hits = figures["expert_hits"]
+    misses = figures["expert_misses"]
+    if figures["decode_tokens"]:  # a prompt shares its reads, so its hit rate says little
+        parts.append(f"decode {figures['decode_tok_s']:.1f} tokens/s")
+        hits = figures["decode_expert_hits"]
+        misses = figures["decode_expert_misses"]
+    parts.append(f"hit rate {hits / (hits + misses or 1):.1%}")
+    parts.append(f"{format_size(figures['bytes_read'])} read")
+    parts.append(f"peak memory {format_size(figures['peak_memory_bytes'])}")
+    if drafted := figures["drafted_tokens"]:
+        parts.append(f"{figures['accepted_tokens']} of {drafted} drafted tokens accepted")
+    return f"[{', '.join(parts)}]"

@@ -1,0 +1,122 @@
+"""A chat's turns, the part of them that the model sees, and the file that `/save` writes."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from dsv41_stream import InputError
+from dsv41_stream.expert_store.atomic import replacing
+
+from ..text_files import file_pieces, read_text
+
+FORMAT = "dsv41-stream chat"
+VERSION = 1
+MAX_FILE_CHARACTERS = 4 << 20  # about a million tokens
+
+_SIGNATURE = re.compile(rf'\s*\{{\s*"format":\s*"{FORMAT}"')
+
+Message = dict[str, str]
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+    reasoning: str = ""  # only saved: the model does not see that of earlier turns
+
+
+@dataclass
+class Conversation:
+    system: str | None = None
+    turns: list[Turn] = field(default_factory=list)
+    hidden: int = 0  # the oldest turns, which no longer fit in the context
+
+    @property
+    def visible(self) -> list[Turn]:
+        return self.turns[self.hidden :]
+
+    def messages_for(self, question: str) -> list[Message]:
+        messages = self._messages(self.visible, with_reasoning=False)
+        return [*messages, {"role": "user", "content": question}]
+
+    def turns_within(self, room: int, count: Callable[[Turn], int]) -> int:
+        """How many of the latest visible turns take at most `room` tokens together."""
+        for kept, turn in enumerate(reversed(self.visible)):
+            room -= count(turn)
+            if room < 0:
+                return kept
+        return len(self.visible)
+
+    def show_only(self, latest: int) -> None:
+        self.hidden = len(self.turns) - latest
+
+    def save(self, path: str) -> None:
+        """It replaces an earlier chat, and no other file."""
+        if os.path.isfile(os.path.expanduser(path)) and not _is_replaceable(path):
+            raise InputError(f"{path} exists and is not a saved chat. Name another file.")
+        saved = {
+            "format": FORMAT,
+            "version": VERSION,
+            "hidden_turns": self.hidden,
+            "messages": self._messages(self.turns, with_reasoning=True),
+        }
+        with replacing(path, mode=0o600) as file:
+            for text in json.JSONEncoder(ensure_ascii=False, indent=1).iterencode(saved):
+                file.write(text.encode(errors="replace"))
+            file.write(b"\n")
+
+    @classmethod
+    def load(cls, path: str) -> Self:
+        text = read_text(path, MAX_FILE_CHARACTERS)
+        try:
+            saved = json.loads(text)
+            if saved["format"] != FORMAT:
+                raise ValueError
+            if saved["version"] == VERSION:
+                return cls._from_messages(saved["messages"], saved["hidden_turns"])
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is not a saved chat. Name one that /save wrote.") from error
+        raise InputError(f"{path} was saved by a later release. Upgrade dsv41-stream.")
+
+    @classmethod
+    def _from_messages(cls, messages: list[Any], hidden: object) -> Self:
+        conversation = cls()
+        if messages and messages[0]["role"] == "system":
+            conversation.system = _content(messages[0], "system")
+            messages = messages[1:]
+        for question, answer in zip(messages[0::2], messages[1::2], strict=True):
+            turn = Turn(_content(question, "user"), _content(answer, "assistant"))
+            reasoning = str(answer.get("reasoning_content") or "")
+            conversation.turns.append(turn._replace(reasoning=reasoning))
+        if not isinstance(hidden, int) or not 0 <= hidden <= len(conversation.turns):
+            raise ValueError
+        conversation.hidden = hidden
+        return conversation
+
+    def _messages(self, turns: list[Turn], *, with_reasoning: bool) -> list[Message]:
+        messages = [{"role": "system", "content": self.system}] if self.system else []
+        for turn in turns:
+            messages.append({"role": "user", "content": turn.question})
+            messages.append({"role": "assistant", "content": turn.answer})
+            if with_reasoning and turn.reasoning:
+                messages[-1]["reasoning_content"] = turn.reasoning
+        return messages
+
+
+def _content(message: Message, role: str) -> str:
+    if message["role"] != role or not isinstance(message["content"], str):
+        raise ValueError
+    return message["content"]
+
+
+def _is_replaceable(path: str) -> bool:
+    """Whether the file is empty, or starts as a saved chat does."""
+    try:
+        start = next(file_pieces(path), "")
+    except InputError:
+        return False
+    return not start or _SIGNATURE.match(start) is not None

@@ -1,0 +1,221 @@
+"""The chat on a terminal, and its commands."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+from collections.abc import Callable
+from typing import NamedTuple
+
+from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
+
+from dsv41_stream import Engine, InputError, StreamError
+from dsv41_stream.chat.prompts import PromptTooLong
+from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.memory.sizes import format_size
+
+from ..text_files import file_pieces
+from ..tokenizing import read_prompt, tokenized
+from .answering import THINK_LEVELS, AnswerOptions, answer, closing_line, figures_since
+from .conversation import Conversation, Turn
+from .display import say
+from .line_editor import COMMAND, open_session
+
+MARKUP_TOKENS = 12  # at most about what a chat template adds to a turn
+ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit", "/clear": "/reset"}
+KEYS = (
+    "Enter sends, and Alt-Enter starts a new line. Up and Ctrl-R find what you typed before, and "
+    "Tab completes commands and paths. Ctrl-C stops an answer. To send text that looks like a "
+    "command, start it with a space."
+)
+
+
+class Command(NamedTuple):
+    run: Callable[..., None]
+    help: str
+    argument: str = ""  # its name in `/help`, in brackets if it may be left out
+    completer: Completer | None = None
+
+
+class TerminalChat:
+    def __init__(self, engine: Engine, options: AnswerOptions, conversation: Conversation) -> None:
+        self._engine = engine
+        self._options = options
+        self._conversation = conversation
+        self._attached = ""  # files that go ahead of the next message
+        self._unsent = ""  # the message that a full context turned away
+        paths = PathCompleter(expanduser=True)
+        levels = WordCompleter(list(THINK_LEVELS), ignore_case=True)
+        self._commands = {
+            "/read": Command(self._read, "Add a text file to your next message", "FILE", paths),
+            "/think": Command(self._think, "Set reasoning to off, low or high", "[LEVEL]", levels),
+            "/save": Command(self._save, "Write the conversation as JSON", "FILE", paths),
+            "/load": Command(self._load, "Go on with a saved conversation", "FILE", paths),
+            "/trim": Command(self._trim, "Hide the oldest turns from the model, to make room"),
+            "/reset": Command(self._reset, "Start afresh"),
+            "/stats": Command(self._stats, "Show the context's use, speed and memory"),
+            "/help": Command(self._help, "Show this"),
+            "/exit": Command(self._exit, "Leave, as Ctrl-D does"),
+        }
+
+    def run(self) -> None:
+        session = open_session({name: entry.completer for name, entry in self._commands.items()})
+        say("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.\n")
+        while True:
+            try:
+                self._handle(session.prompt())
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                say("Ctrl-D or /exit leaves.")
+            except StreamError as error:
+                say(str(error))
+            say("")
+
+    def _handle(self, text: str) -> None:
+        if typed := COMMAND.fullmatch(text):
+            self._run_command(typed["name"].lower(), typed["argument"] or "")
+        elif text.strip():
+            self._send(text)
+
+    def _run_command(self, name: str, argument: str) -> None:
+        command = self._commands.get(ALIASES.get(name, name))
+        if command is None:
+            raise InputError(
+                f"There is no command {name}: /help lists them. To send it as text, start it with "
+                "a space."
+            )
+        if command.argument == "FILE":
+            if not argument:
+                raise InputError(f"Name a file: {name} FILE")
+            command.run(_typed_path(argument))
+        elif command.argument:
+            command.run(argument)
+        elif argument:
+            raise InputError(f"{name} takes nothing after it.")
+        else:
+            command.run()
+
+    def _send(self, text: str) -> None:
+        conversation = self._conversation
+        question = read_prompt(self._engine, [self._attached, text], "The message")
+        try:
+            result = answer(self._engine, self._options, conversation.messages_for(question))
+        except PromptTooLong:
+            if self._options.raw or not conversation.visible:
+                raise
+            self._unsent = text
+            say(
+                "The context is full, so your message was not sent. /trim hides the oldest turns "
+                "from the model and sends it. /save FILE writes every turn, hidden or not."
+            )
+            return
+        self._unsent = ""
+        if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
+            return  # as if it had not been sent
+        self._attached = ""
+        conversation.turns.append(Turn(question, result.text, result.reasoning))
+        if result.filled_the_context(self._options) and not self._options.raw:
+            say("To go on here, /trim hides the oldest turns from the model.")
+
+    def _read(self, path: str) -> None:
+        pieces = itertools.chain([self._attached, f"{path}:\n\n"], file_pieces(path))
+        name = f"{path}, with the files before it," if self._attached else path
+        self._attached = read_prompt(self._engine, pieces, name).rstrip("\n") + "\n\n"
+        say(f"Your next message starts with {path}: {self._count(self._attached):,} tokens so far.")
+
+    def _think(self, level: str) -> None:
+        level = level.lower()
+        if level == "on":
+            level = "high"
+        if level and level not in THINK_LEVELS:
+            raise InputError("Use /think off, /think low or /think high.")
+        self._options.think = level or self._options.think
+        say(f"Reasoning is {self._options.think or 'high'}, for a model that has it.")
+
+    def _save(self, path: str) -> None:
+        self._conversation.save(path)
+        say(f"Saved {_turns(len(self._conversation.turns))} in {path}.")
+
+    def _load(self, path: str) -> None:
+        loaded = Conversation.load(path)
+        if loaded.system:
+            read_prompt(self._engine, [loaded.system], f"The system prompt in {path}")
+        loaded.show_only(loaded.turns_within(self._room(loaded), self._count_turn))
+        self._conversation = loaded
+        self._unsent = ""
+        say(f"Loaded {_turns(len(loaded.turns))}. {self._visibility()}".strip())
+
+    def _trim(self) -> None:
+        """Frees half of the context, since what remains has to be read again each time."""
+        conversation = self._conversation
+        if not conversation.visible:
+            raise InputError("The model sees no turn, so there is nothing to trim.")
+        room = self._room(conversation) - self._count(self._attached + self._unsent)
+        fitting = conversation.turns_within(room // 2, self._count_turn)
+        conversation.show_only(min(fitting, len(conversation.visible) - 1))
+        say(self._visibility())
+        if self._unsent:
+            self._send(self._unsent)
+
+    def _reset(self) -> None:
+        self._conversation = Conversation(self._conversation.system)
+        self._attached = ""
+        self._unsent = ""
+        say("This is a new conversation.")
+
+    def _stats(self) -> None:
+        plan = self._engine.plan
+        conversation = self._conversation
+        figures = figures_since(Stats(), self._engine)
+        free = self._room(conversation) - sum(map(self._count_turn, conversation.visible))
+        used = min(plan.context_length - free, plan.context_length)
+        say(
+            f"{_turns(len(conversation.turns))}, in about {used:,} of the context's "
+            f"{plan.context_length:,} tokens. {self._visibility()}\n"
+            f"Backend {plan.backend}, with {plan.slots:,} expert slots in a budget of "
+            f"{format_size(plan.budget_bytes)}.\n"
+            f"Since the start, {figures['prefill_tokens']:,} tokens were read and "
+            f"{figures['decode_tokens']:,} generated.\n{closing_line(figures)}"
+        )
+
+    def _help(self) -> None:
+        for name, command in self._commands.items():
+            usage = f"{name} {command.argument}"
+            say(f"{usage:<16}{command.help}")
+        say(f"\n{KEYS}")
+
+    def _exit(self) -> None:
+        raise EOFError
+
+    def _visibility(self) -> str:
+        conversation = self._conversation
+        if not conversation.hidden:
+            return ""
+        return f"Hidden from the model: {_turns(conversation.hidden)}, which /save still writes."
+
+    def _room(self, conversation: Conversation) -> int:
+        """The tokens that the context has for turns."""
+        return self._engine.plan.context_length - self._count(conversation.system or "")
+
+    def _count_turn(self, turn: Turn) -> int:
+        return self._count(turn.question) + self._count(turn.answer) + MARKUP_TOKENS
+
+    def _count(self, text: str) -> int:
+        return sum(len(ids) for _, ids in tokenized(self._engine, [text]))
+
+
+def _turns(count: int) -> str:
+    return "1 turn" if count == 1 else f"{count:,} turns"
+
+
+def _typed_path(argument: str) -> str:
+    """Spaces need no quotes, but a file that is dragged onto a terminal comes with them."""
+    if os.path.exists(os.path.expanduser(argument)):
+        return argument
+    try:
+        words = shlex.split(argument)
+    except ValueError:
+        return argument
+    return words[0] if len(words) == 1 else argument
