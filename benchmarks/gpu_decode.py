@@ -7,7 +7,7 @@ import sys
 
 from dsv41_stream import StreamError
 from dsv41_stream.runtime.backends.gpu import discovery
-from dsv41_stream.tools.doctor_gpu import workload
+from dsv41_stream.tools.published_geometry import workload
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
 
     changes = {name: int(size) for name, size in (word.split("=") for word in sys.argv[1:])}
     target = found.target._replace(tiles=found.target.tiles._replace(**changes))
-    with timing.rigged(found, workload(decoding=[True])) as rig:
+    with timing.rigged(found, workload(decoding=[True], rows=1)) as rig:
         limit, timings = rig.read_speed(), rig.timings(target)
     print(f"{found.name} reads {limit / 1e9:.0f} GB/s. {target.tiles}")
     for variant, taken in timings.items():

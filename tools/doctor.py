@@ -7,21 +7,22 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from dsv41_stream import InputError, StreamError
 from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.memory import host
-from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.gpu.discovery import has_device_node
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Model
 from dsv41_stream.runtime.weight_store import streamed_tables
 
-from . import doctor_gpu, drive
+from . import doctor_gpu, doctor_report, doctor_system, drive
 from .demo import demo_path
-from .options import Progress
+from .options import Progress, notice
 from .plan import describe_limits
 
 SLOW_EXPERT_READS = 2 << 30  # bytes a second; any NVMe drive on four PCIe 3 lanes is faster
@@ -53,24 +54,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--sha256", metavar="HEX", help="verify that the file has this digest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    doctor_gpu.add_arguments(parser)
+    parser.add_argument("--mem-budget", metavar="SIZE", help="try the GPU arena of this budget")
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--target",
+        help="only compile the GPU kernels, for gfx1151, sm_90 or the like; needs no GPU",
+    )
+    group.add_argument(
+        "--tune", action="store_true", help="time other GPU tiles, and remember the best"
+    )
+    group.add_argument(
+        "--report",
+        metavar="FILE",
+        help="also run a short benchmark, and write it all to a file that names no user or path",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    report = {} if args.target else _examine(args)
-    gpu = doctor_gpu.report(args)
-    if args.json:
-        print(json.dumps(report | gpu))
-    else:
-        print(*(_describe(report) if report else ()), *doctor_gpu.describe(gpu), sep="\n")
-        for finding in report.get("findings", ()):
-            print(f"\n{finding['problem']}\n  Fix: {finding['fix']}")
-
-
-def _examine(args: argparse.Namespace) -> Report:
     named = args.model if args.model is not None else os.environ.get("DSV41_MODEL") or None
-    path = None if named is None else Path(os.path.expanduser(named))
-    path = path or (demo_path() if demo_path().is_file() else None)
+    model = None if named is None else Path(os.path.expanduser(named))
+    if args.mem_budget is not None:
+        parse_size(args.mem_budget, host.probe(gpu=False).total)  # refuse it before the long part
+    if args.target is not None:
+        report = doctor_gpu.compiled_report(args.target)
+    elif args.report is not None:
+        report = _write_report(args, model)
+    else:
+        report = _examine(args, model)
+        report |= list(doctor_gpu.stages(model, args.mem_budget, args.tune))[-1]
+    if args.json:
+        print(json.dumps(report))
+        return
+    if args.target is None:
+        print(*_describe(report), sep="\n")
+    print(*doctor_gpu.describe(report), sep="\n")
+    for finding in report.get("findings", ()):
+        print(f"\n{finding['problem']}\n  Fix: {finding['fix']}")
+
+
+def _write_report(args: argparse.Namespace, model: Path | None) -> Report:
+    deadline = monotonic() + doctor_report.SECONDS
+    path = Path(os.path.expanduser(args.report))
+    if args.sha256 is not None:
+        raise InputError("--sha256 can take longer than a report may. Run the two separately.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"The report cannot be written to {path}. Name a file in your own folder.")
+    if path.suffix.lower() == ".gguf":
+        raise InputError(f"--report would overwrite {path}. Give it a name such as report.json.")
+    report = _examine(args, model)
+    notice("Checking and timing the GPU, if there is one. The report takes up to ten minutes.")
+    report |= doctor_report.gpu_part(model, args.mem_budget, deadline)
+    report["bench"] = doctor_report.bench_part(model, args.mem_budget, deadline)
+    doctor_report.write(path, report, model)
+    return report
+
+
+def _examine(args: argparse.Namespace, named: Path | None) -> Report:
+    path = named or (demo_path() if demo_path().is_file() else None)
     report: Report = {"findings": []}
     if args.sha256 is not None:
         report["sha256"] = _verified(path, args.sha256)
@@ -115,6 +155,9 @@ def _examine_host(report: Report) -> None:
                 f"from disk the further that is below {format_size(ADVISED_MEMORY)}.",
                 limit.remedy,
             )
+    report["system"] = doctor_system.facts()
+    for problem, fix in doctor_system.findings(report["system"], machine.total):
+        _find(report, problem, fix)
     huge_pages = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if huge_pages.exists() and "[never]" in huge_pages.read_text():
         _find(
@@ -137,7 +180,8 @@ def _examine_drive(report: Report, model: Model) -> None:
     tensor = model.experts.layers[0][0]
     direct = drive.direct_reads(tensor.part(0, min(tensor.size, 4 << 20)))
     table = (*streamed_tables(model), model.embedding)[0]
-    experts, rows = drive.expert_speed(model.experts), drive.row_speed(table)
+    experts = drive.expert_speed(model.experts)
+    rows = drive.row_speed(table)
     report["drive"] = {
         "model": str(model.files.path),
         "direct_reads": direct,
@@ -161,6 +205,7 @@ def _examine_drive(report: Report, model: Model) -> None:
 
 
 def _describe(report: Report) -> Iterator[str]:
+    yield from doctor_system.describe(report["system"])
     yield f"{'memory':<18}{format_size(report['memory_bytes']):>10}"
     yield from describe_limits([host.Limit(**limit) for limit in report["limits"]])
     yield f"{'cpu kernels':<18}{report['cpu_kernels'] or 'missing':>10}"

@@ -32,7 +32,8 @@ _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 def cached_bytes(extent: Extent) -> int:
     """How much of `extent` is in the page cache. Linux tells only a user who owns the file or may
     write to it; to anyone else all of it is."""
-    end, pages = extent.offset + extent.size, 0
+    end = extent.offset + extent.size
+    pages = 0
     for start in range(extent.offset - extent.lead, end, _COUNT_PIECE):
         size = min(_COUNT_PIECE, end - start)
         resident = np.ones(-(-size // mmap.PAGESIZE), np.uint8)
@@ -88,9 +89,11 @@ def expert_speed(experts: ExpertFiles) -> float:
 
 def row_speed(table: RowTable) -> float:
     """Rows a second, in batches like those of decoding."""
-    rng, rows = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    rows = 0
     with closing(FileReader()) as reader:
-        cache, began = RowCache(table.extent, table.row_bytes, 1, reader), perf_counter()
+        cache = RowCache(table.extent, table.row_bytes, 1, reader)
+        began = perf_counter()
         while rows < table.rows and perf_counter() - began < SECONDS / 2:
             rows += len(cache.gather(rng.integers(table.rows, size=ROWS_PER_BATCH)))
         return rows / (perf_counter() - began)
@@ -98,7 +101,8 @@ def row_speed(table: RowTable) -> float:
 
 def sha256(file: ModelFile, progress: Progress) -> str:
     """Leaves nothing in the page cache."""
-    digest, done = hashlib.sha256(), 0
+    digest = hashlib.sha256()
+    done = 0
     starts = range(0, file.size, _HASH_PIECE)
     pieces = [Extent(file, at, min(_HASH_PIECE, file.size - at)) for at in starts]
     with closing(FileReader()) as reader:

@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,12 @@ from tqdm import tqdm
 from dsv41_stream import Engine, InputError
 from dsv41_stream.config import CHOICES, EngineConfig
 from dsv41_stream.core.engine_core import EngineCore
+from dsv41_stream.memory import host
+from dsv41_stream.memory.plan import Plan
+from dsv41_stream.memory.sizes import format_size
+
+WATCH_SECONDS = 2.0
+NOTICEABLE_STALL_MS = 100
 
 _HELP = {
     "mem_budget": "most memory to use, such as 96G or 80%% (default: what the host can spare)",
@@ -55,7 +62,8 @@ class Progress:
     """A bar on a terminal's stderr, for work that lasts long enough to need one."""
 
     def __init__(self, label: str, unit: str = "B") -> None:
-        self._label, self._unit = label, unit
+        self._label = label
+        self._unit = unit
         self._bar: tqdm[NoReturn] | None = None
 
     def __call__(self, done: int, total: int) -> None:
@@ -130,6 +138,46 @@ def model_path(args: argparse.Namespace) -> Path:
     return demo_model()
 
 
+def _starting_line(plan: Plan) -> str:
+    revision = f" Revision: {plan.revision}." if plan.revision else ""
+    return (
+        f"Device: {plan.device}. Backend: {plan.backend}. Slots: {plan.slots:,} in "
+        f"{plan.slot_memory} memory. Budget: {format_size(plan.budget_bytes)}. Context: "
+        f"{plan.context_length:,} tokens.{revision}"
+    )
+
+
+@contextmanager
+def _warning_of_stalls(plan: Plan) -> Iterator[None]:
+    """A thread of its own, since the engine's is the one that stalls."""
+    stop = threading.Event()
+
+    def watch(reported: int) -> None:
+        stopping = False
+        while not stopping:
+            stopping = stop.wait(WATCH_SECONDS)
+            evicted = host.evicted_ms() or 0
+            if evicted - reported >= NOTICEABLE_STALL_MS:
+                notice(
+                    f"The GPU's driver stopped its work for {(evicted - reported) / 1000:.1f} s, "
+                    "as it does when Linux moves memory that the GPU maps. `dsv41-stream doctor` "
+                    "shows whether the slots can be pinned; `--slot-memory device` needs no pin."
+                )
+                reported = evicted
+
+    at_start = host.evicted_ms() if plan.backend == "triton" else None
+    if at_start is None:
+        yield
+        return
+    thread = threading.Thread(target=watch, args=[at_start], name="stalls", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
 @contextmanager
 def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     options = engine_options(args)  # checked before any download
@@ -137,7 +185,8 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     with Progress("Loading") as progress:
         engine = Engine(EngineCore(path, options, progress, announce=notice))
     try:
-        with engine:
+        with engine, _warning_of_stalls(engine.plan):
+            notice(_starting_line(engine.plan))
             for note in engine.plan.notes:
                 notice(note)
             yield engine

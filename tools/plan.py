@@ -5,10 +5,14 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.errors import InputError
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.runtime.backends.base import BackendSpec
+from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
 from dsv41_stream.runtime.models.registry import open_model
 
 from .options import add_engine_options, engine_options, model_path, notice
@@ -20,12 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
+def _machine(options: EngineConfig, host_memory: str | None) -> tuple[BackendSpec, host.Host]:
+    if host_memory is None:
+        spec = choose_backend(options.backend, options.thread_count)
+        return spec, host.probe(gpu=spec.name == "triton")
+    size = parse_size(host_memory, host.probe(gpu=False).total)
+    try:
+        spec = choose_backend(options.backend, options.thread_count)
+    except InputError:
+        if options.backend != "triton":
+            raise
+        spec = strix_halo_spec()
+        notice("No GPU can be used here, so this plan is for a Strix Halo with stock settings.")
+    return spec, host.of_size(size, gpu=spec.shares_memory)
+
+
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
-    spec = choose_backend(options.backend, options.thread_count, notice)
-    machine = host.probe(gpu=spec.name == "triton")
-    if args.host_memory is not None:
-        machine = host.of_size(parse_size(args.host_memory, machine.total))
+    spec, machine = _machine(options, args.host_memory)
     model = open_model(model_path(args), options.draft_file, options.revision)
     with closing(model):
         plan = make_plan(model, options, spec, machine)
@@ -42,10 +58,11 @@ def run(args: argparse.Namespace) -> None:
         ("budget", plan.budget_bytes),
     ]:
         print(f"{name:<16}{format_size(size):>12}")
+    revision = f"Revision {plan.revision}. " if plan.revision else ""
     print(
-        f"\n{plan.slots:,} of {model.experts.count:,} experts in memory. {plan.contexts} x "
-        f"{plan.context_length:,} tokens of {plan.kv} context, in waves of {plan.wave:,}, "
-        f"on {plan.backend}."
+        f"\n{revision}{plan.slots:,} of {model.experts.count:,} experts in memory."
+        f" {plan.contexts} x {plan.context_length:,} tokens of {plan.kv} context, in waves of"
+        f" {plan.wave:,}, on {plan.backend}, with the slots in {plan.slot_memory} memory."
     )
     print("", *describe_limits(plan._limits), sep="\n")
 

@@ -3,10 +3,12 @@
 import importlib.util
 import mmap
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.network import Network
 
 from .base import Announce, Backend, BackendSpec, Spaces
 from .gpu.discovery import Unusable
@@ -30,14 +32,29 @@ def choose_backend(name: str, threads: int, announce: Announce | None = None) ->
     if name not in ("auto", "triton"):
         return _on_host(name, threads)
     before = _resident_bytes()
-    try:
-        return backend_spec(name == "triton", announce) or _on_host(name, threads)
-    except Unusable as error:
+
+    def fall_back(error: Unusable) -> BackendSpec:
         if name == "triton":
-            raise
+            raise error
         spec = _on_host(name, threads)
         overhead = Counter(spec.overhead) + Counter(process=_resident_bytes() - before)  # torch
         return spec._replace(overhead=overhead, notes=(f"Running on the CPU. {error}", *spec.notes))
+
+    try:
+        spec = backend_spec(name == "triton", announce) or _on_host(name, threads)
+    except Unusable as error:
+        return fall_back(error)
+    check = spec.check
+    if not check:
+        return spec
+
+    def check_or_fall_back(networks: Sequence[Network]) -> BackendSpec:
+        try:
+            return check(networks)
+        except Unusable as error:
+            return fall_back(error)
+
+    return spec._replace(check=check_or_fall_back)
 
 
 def _on_host(name: str, threads: int) -> BackendSpec:
@@ -46,7 +63,7 @@ def _on_host(name: str, threads: int) -> BackendSpec:
         if importlib.util.find_spec(f"{__name__}._kernels"):
             from . import cpu
 
-            return cpu.offer(threads)
+            return cpu.backend_spec(threads)
         if name == "cpu":
             raise InputError(_NO_KERNELS)
         notes = (f"Running on the slow reference backend. {_NO_KERNELS}",)

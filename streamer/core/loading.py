@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
 from dsv41_stream.memory import host
-from dsv41_stream.memory.plan import ROW_ROOM, make_plan
+from dsv41_stream.memory.plan import ROW_ROOM, Plan, make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, Spaces
 from dsv41_stream.runtime.models.registry import open_model
@@ -34,9 +35,17 @@ class LoadedModel:
             self.model = model = open_model(path, config.draft_file, config.revision)
             stack.callback(model.close)
             spec = choose_backend(config.backend, config.thread_count, announce)
+            machine = host.probe(gpu=spec.name == "triton")
+            plan = make_plan(model, config, spec, machine)
+            self._lay_out(plan)
+            if spec.check:  # before anything is allocated, so that the check has the budget
+                spec = spec.check([self.network])
+                if spec.name == plan.backend:
+                    plan = replace(plan, notes=plan.notes + spec.notes)
+                else:
+                    plan = make_plan(model, config, spec, host.probe(gpu=False))
+                    self._lay_out(plan)
             self._in_host_memory = spec.name != "triton"
-            self.plan = plan = make_plan(model, config, spec, host.probe(gpu=spec.name == "triton"))
-            self.network = model.network(Sizes(plan.kv, plan.context_length, plan.wave))
 
             self.recorder = Recorder(config.telemetry, on_record)
             stack.callback(self.recorder.close)
@@ -50,12 +59,15 @@ class LoadedModel:
                 state=self.network.state.size,
                 slots=plan._layout,
                 experts=model.experts,
+                slot_memory=_allowed_slot_memory(config, plan, machine),
             )
             if not self._in_host_memory and spec.device_bytes is None:
                 host.check_still_free(spaces.dense + spaces.slots.bytes)  # an APU pins it at once
             self.backend = spec.open(spaces, self.reader)
             stack.callback(self.backend.close)
             stack.callback(self.reader.close)  # first: reads write to the backend's memory
+            notes = plan.notes + self.backend.notes
+            self.plan = replace(plan, slot_memory=self.backend.slot_memory, notes=notes)
 
             self.store = WeightStore(
                 model,
@@ -69,7 +81,17 @@ class LoadedModel:
             self.store.load_dense(self.guarded(progress))
             if self._in_host_memory:
                 self.reader.watch(plan._layout.bytes, host.check_still_free)
+            self._evicted_at_start = host.evicted_ms() or 0
             self._stack = stack.pop_all()
+
+    def _lay_out(self, plan: Plan) -> None:
+        self.network = self.model.network(Sizes(plan.kv, plan.context_length, plan.wave))
+
+    def evicted_ms(self) -> int:
+        """How long the GPU's driver has stalled this process since the load. For any thread."""
+        if self._in_host_memory:
+            return 0
+        return max((host.evicted_ms() or 0) - self._evicted_at_start, 0)
 
     def check_room(self, size: int) -> None:
         """Raises if the host can no longer spare `size` bytes that have yet to be touched."""
@@ -87,3 +109,11 @@ class LoadedModel:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _allowed_slot_memory(config: EngineConfig, plan: Plan, machine: host.Host) -> str:
+    """`auto` lets the backend move the slots to the device, so it stays only if they fit there."""
+    gpu_limits = [limit.bytes for limit in machine.limits if limit.name in host.GPU_LIMITS]
+    if config.slot_memory == "auto" and all(plan.total_bytes <= size for size in gpu_limits):
+        return "auto"
+    return plan.slot_memory

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,10 +12,14 @@ from dsv41_stream.errors import StreamError
 
 from .sizes import format_size
 
+GIB = 1 << 30
 STRIX_HALO = "0x1586"  # the PCI id of its GPU
 LEAST_CARVE_OUT = 512 << 20  # that a Strix Halo's BIOS offers
 _TTM_PAGE = 4096
-GPU_MEMORY, FREE_THE_GPU = "GPU memory", "Close other programs that use the GPU."
+GPU_MEMORY = "GPU memory"
+GTT = "GTT limit"
+GPU_LIMITS = (GPU_MEMORY, GTT)
+FREE_THE_GPU = "Close other programs that use the GPU."
 _CLOSE_PROGRAMS = "Close other programs."
 
 
@@ -43,7 +48,8 @@ def desktop_reserve(total: int) -> int:
 def probe(root: Path = Path("/"), *, gpu: bool) -> Host:
     """Reads `/proc` and `/sys` under `root`. With `gpu`, what the GPU can address counts too."""
     memory = _meminfo(root)
-    total, card = memory["MemTotal"], _amd_card(root)
+    total = memory["MemTotal"]
+    card = amd_card(root)
     remedy = _CLOSE_PROGRAMS
     if card and _is_integrated(card):
         carve_out = _number(card / "mem_info_vram_total") or 0
@@ -69,10 +75,22 @@ def probe(root: Path = Path("/"), *, gpu: bool) -> Host:
     return Host(total, tuple(limits))
 
 
-def of_size(size: int) -> Host:
-    """Another machine, on which the system and a desktop already use as much as the reserve."""
+def of_size(size: int, *, gpu: bool = False) -> Host:
+    """Another machine, on which the system and a desktop already use as much as the reserve.
+
+    With `gpu`, it has an integrated one with the stock GTT limit.
+    """
     free = max(0, size - 2 * desktop_reserve(size))
-    return Host(size, (Limit("available memory", free, "Use a machine with more memory."),))
+    limits = [Limit("available memory", free, "Use a machine with more memory.")]
+    if gpu:
+        limits.append(Limit(GTT, size // 2, _raise_gtt("ttm", size)))
+    return Host(size, tuple(limits))
+
+
+def evicted_ms(root: Path = Path("/")) -> int | None:
+    """How long AMD's driver has kept this process's GPU work stopped; None if it does not say."""
+    paths = root.glob(f"sys/class/kfd/kfd/proc/{os.getpid()}/stats_*/evicted_ms")
+    return max((ms for path in paths if (ms := _number(path)) is not None), default=None)
 
 
 def check_still_free(needed: int, root: Path = Path("/")) -> None:
@@ -88,7 +106,7 @@ def check_still_free(needed: int, root: Path = Path("/")) -> None:
         )
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -97,12 +115,12 @@ def _text(path: Path) -> str:
 
 def _number(path: Path) -> int | None:
     """None for a file that is absent or says `max`."""
-    text = _text(path)
+    text = read_text(path)
     return int(text) if text.isdecimal() else None
 
 
 def _fields(path: Path) -> dict[str, int]:
-    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", _text(path), re.MULTILINE)
+    lines = re.findall(r"^(\w+):?\s+(\d+)( kB)?$", read_text(path), re.MULTILINE)
     return {name: int(value) << (10 if unit else 0) for name, value, unit in lines}
 
 
@@ -119,17 +137,19 @@ def _available(memory: dict[str, int]) -> int:
 
 def cgroup_folders(root: Path = Path("/")) -> Iterator[Path]:
     """This process's memory cgroups and their visible ancestors, the nearest first."""
-    own = {}
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    joined = {}  # the cgroup of this process in each hierarchy
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in _text(root / "proc/self/mountinfo").splitlines():
+            joined["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+    for line in read_text(root / "proc/self/mountinfo").splitlines():
         fields = line.split(" ")
-        kind, options = fields[-3], fields[-1].split(",")
-        if kind in own and (kind == "cgroup2" or "memory" in options):
-            top, mount = fields[3], root / fields[4].lstrip("/")
-            inside = own[kind].relative_to(top) if own[kind].is_relative_to(top) else Path()
+        kind = fields[-3]
+        options = fields[-1].split(",")
+        if kind in joined and (kind == "cgroup2" or "memory" in options):
+            top = fields[3]
+            mount = root / fields[4].lstrip("/")
+            inside = joined[kind].relative_to(top) if joined[kind].is_relative_to(top) else Path()
             yield from (mount / step for step in (inside, *inside.parents))
 
 
@@ -158,12 +178,12 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, Limit]]:
             yield found[name], Limit("cgroup limit", left, remedy)
 
 
-def _amd_card(root: Path) -> Path | None:
+def amd_card(root: Path) -> Path | None:
     """The GPU that the engine will use, if it is AMD's. NVIDIA's limits are not in `/sys`."""
     cards = [
         path.parent for path in sorted(root.glob("sys/class/drm/card*/device/mem_info_vram_total"))
     ]
-    if halos := [card for card in cards if _text(card / "device") == STRIX_HALO]:
+    if halos := [card for card in cards if read_text(card / "device") == STRIX_HALO]:
         return halos[0]
     if (root / "proc/driver/nvidia").exists():
         return None
@@ -171,8 +191,8 @@ def _amd_card(root: Path) -> Path | None:
 
 
 def _is_integrated(card: Path) -> bool:
-    own_chips = _text(card / "mem_info_vram_vendor") not in ("", "unknown")
-    return _text(card / "device") == STRIX_HALO or not own_chips
+    own_chips = read_text(card / "mem_info_vram_vendor") not in ("", "unknown")
+    return read_text(card / "device") == STRIX_HALO or not own_chips
 
 
 def _gpu_limit(root: Path, card: Path, installed: int) -> Limit:
@@ -186,11 +206,17 @@ def _gpu_limit(root: Path, card: Path, installed: int) -> Limit:
     module = "amdttm" if (root / "sys/module/amdttm").exists() else "ttm"
     if pages := _number(root / f"sys/module/{module}/parameters/pages_limit"):
         gtt = min(gtt, pages * _TTM_PAGE)
-    wanted = (installed - desktop_reserve(installed)) >> 30 << 30
-    remedy = FREE_THE_GPU
-    if gtt < wanted:
-        remedy = (
-            f"Add `{module}.pages_limit={wanted // _TTM_PAGE}` ({format_size(wanted)}) to the "
-            "kernel's command line, remove any `amdgpu.gttsize`, and reboot."
-        )
-    return Limit("GTT limit", max(0, gtt - gtt_used), remedy)
+    remedy = _raise_gtt(module, installed) if gtt < _useful_gtt(installed) else FREE_THE_GPU
+    return Limit(GTT, max(0, gtt - gtt_used), remedy)
+
+
+def _useful_gtt(installed: int) -> int:
+    return (installed - desktop_reserve(installed)) // GIB * GIB
+
+
+def _raise_gtt(module: str, installed: int) -> str:
+    size = _useful_gtt(installed)
+    return (
+        f"Add `{module}.pages_limit={size // _TTM_PAGE}` ({format_size(size)}) to the kernel's "
+        "command line, remove any `amdgpu.gttsize`, and reboot."
+    )

@@ -16,7 +16,7 @@ from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.network import SPARE_ROWS, Model, Network, Sizes
 from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
 
-from .host import FREE_THE_GPU, GPU_MEMORY, Host, Limit
+from .host import FREE_THE_GPU, GPU_LIMITS, GPU_MEMORY, Host, Limit
 from .sizes import format_size, parse_size
 
 MIB = 1 << 20
@@ -45,6 +45,9 @@ class Plan:
     kv: str
     wave: int
     backend: str
+    revision: str | None  # "1017" or "september"; None for a model that is not V4.1
+    device: str  # "CPU", or the name of the GPU
+    slot_memory: str  # "host" or "device"
     notes: tuple[str, ...]  # what the user should hear, such as a budget cut to fit the host
     _limits: tuple[Limit, ...] = field(repr=False)  # the first one binds
     _layout: SlotLayout = field(repr=False)
@@ -140,6 +143,17 @@ class _Planner:
         )
 
 
+def _slot_memory(options: EngineConfig, spec: BackendSpec) -> str:
+    if spec.device_bytes is None:
+        return "device" if spec.shares_memory and options.slot_memory == "device" else "host"
+    if options.slot_memory == "host":
+        raise InputError(
+            f"{spec.device} does not share the host's memory, so it cannot keep the slots there. "
+            "Leave slot_memory at auto."
+        )
+    return "device"
+
+
 def _limits(planner: _Planner, host: Host) -> list[Limit]:
     """Every ceiling on the plan's total, the lowest first. The request wins a tie."""
     budget, free = planner.options.mem_budget, planner.spec.device_bytes
@@ -152,6 +166,10 @@ def _limits(planner: _Planner, host: Host) -> list[Limit]:
             Limit(GPU_MEMORY, room, FREE_THE_GPU),
             *(replace(x, bytes=x.bytes + free) if x.bytes >= spill else x for x in limits),
         ]
+    elif planner.spec.shares_memory and _slot_memory(planner.options, planner.spec) == "host":
+        # Registered memory is not the GPU's, whose limit need only hold the other parts.
+        others = planner.parts(planner.lengths[0], planner.counts[0], planner.waves[0]).total()
+        limits = [x for x in limits if x.name not in GPU_LIMITS or x.bytes < others]
     if budget is not None:
         limits.insert(0, Limit(REQUEST, parse_size(budget, host.total), "Raise --mem-budget."))
     elif free is None:
@@ -196,7 +214,9 @@ def make_plan(model: Model, options: EngineConfig, spec: BackendSpec, host: Host
         layout = SlotLayout.within(*planner.geometry, layout.bytes + spare)
     parts["slots"] = layout.bytes
     parts["page tables"] = parts.total() // PAGE_TABLE_RATIO
-    notes = spec.notes
+    notes = (*model.notices, *spec.notes)
+    if options.slot_memory == "device" and spec.name != "triton":
+        notes += (f"The slots are in host memory: the {spec.name} backend has no other.",)
     if binding.name not in (REQUEST, DEFAULT) and (
         options.mem_budget is not None or layout.slots < model.experts.count
     ):
@@ -214,6 +234,9 @@ def make_plan(model: Model, options: EngineConfig, spec: BackendSpec, host: Host
         kv=options.kv,
         wave=planner.sizes(length, wave).wave,
         backend=spec.name,
+        revision=model.revision,
+        device=spec.device,
+        slot_memory=_slot_memory(options, spec),
         notes=notes,
         _limits=tuple(limits),
         _layout=layout,

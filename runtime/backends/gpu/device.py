@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from dsv41_stream.expert_store.memory import Bytes, allocate
-from dsv41_stream.runtime.backends.base import Program
+from dsv41_stream.runtime.backends.base import Announce, Program
 
 from .launch import Launch, interpret
+from .pinning import Pin
 from .targets import INTERPRETER, Target
 
 Wait = Callable[[], None]
@@ -21,7 +22,8 @@ class Buffer:
     """Memory that kernels can address, until it is dropped or `free` is called."""
 
     def __init__(self, address: int, size: int, release: Callable[[], object]) -> None:
-        self.address, self.size = address, size
+        self.address = address
+        self.size = size
         self.free = weakref.finalize(self, release)
         self.free.atexit = False  # the driver may have gone by then
 
@@ -31,6 +33,11 @@ class Device(ABC):
 
     target: Target
     shares_memory: bool  # with the host, as an APU does
+    announce: Announce | None = None  # hears of a fallback that comes after the start
+
+    def pin(self, memory: Bytes) -> Pin:
+        """Keep host memory from moving, where `register` does not. It comes first."""
+        return Pin()
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
@@ -38,7 +45,7 @@ class Device(ABC):
 
     @abstractmethod
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
-        """Pin anonymous host memory, for copies or for kernels; None if the driver refuses."""
+        """Map anonymous host memory, for copies or for kernels; None if the driver refuses."""
 
     @abstractmethod
     def read_speed(self, address: int, size: int) -> float:
@@ -61,7 +68,7 @@ class Device(ABC):
 
     @abstractmethod
     def mark(self) -> Wait:
-        """Record an event. The result waits for all that was queued before it."""
+        """Record an event. The result sleeps until all that was queued before it has run."""
 
     @abstractmethod
     def wait(self) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.runtime.backends.base import Backend, Spaces
+from dsv41_stream.runtime.backends.base import Announce, Backend, Spaces
 
 from .targets import INTERPRETER, Target
 
@@ -32,10 +32,17 @@ class Found(NamedTuple):
     shares_memory: bool
     open: Callable[[Target], Device]
 
-    def backend(self, spaces: Spaces, reader: FileReader) -> Backend:
+    def backend(
+        self, spaces: Spaces, reader: FileReader, announce: Announce | None = None
+    ) -> Backend:
         from .backend import TritonBackend
 
-        return TritonBackend(spaces, reader, self.open(self.target))
+        device = self.open(self.target)
+        device.announce = announce
+        backend = TritonBackend(spaces, reader, device)
+        backend.slot_memory = "device" if backend.slots.host is None else "host"
+        backend.notes = backend.slots.notes
+        return backend
 
 
 def interpreting() -> bool:
@@ -100,7 +107,8 @@ def _find_gpu() -> Found:
             "The triton backend runs on the first visible GPU. Choose it with "
             "CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, in place of torch.cuda.set_device."
         )
-    gpu, amd = torch.cuda.get_device_properties(0), torch.version.hip is not None
+    gpu = torch.cuda.get_device_properties(0)
+    amd = torch.version.hip is not None
     target = Target.named(gpu.gcnArchName.split(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}")
     shares_memory = bool(gpu.is_integrated) or target.arch.startswith("gfx115")
     opener = partial(Gpu, shares_memory=shares_memory, library=loaded_runtime(amd))

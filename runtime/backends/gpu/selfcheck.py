@@ -1,12 +1,14 @@
-"""Holds a GPU's kernels against `reference`, once for each device and version."""
+"""Holds the binaries that a model will run against `reference`, once for each, and remembers it."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import json
+import os
+import platform
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 import triton
@@ -16,14 +18,40 @@ from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.runtime.backends.base import Announce
 
-from .cases import CASES
+from . import check_process
+from .check_process import Failure
 from .discovery import Found, Unusable
-from .targets import Tiles
+from .launch import Variant
+from .targets import Target, Tiles
+from .workload import Workload
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2  # version 1 has only the tiles and `intrinsics`
 
 
-def _record_path(found: Found) -> Path:
+@dataclass
+class Record:
+    """What is known of one device, under one set of libraries and kernels."""
+
+    tiles: Tiles
+    intrinsics: bool = True
+    passed: set[str] = field(default_factory=set)  # binaries, by `_variant_key`
+    failed: dict[str, str] = field(default_factory=dict)  # reasons, by `_attempt_key`
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _variant_key(variant: Variant) -> str:
+    return _digest(variant._replace(kernel=variant.kernel.__name__))
+
+
+def _attempt_key(variant_keys: set[str]) -> str:
+    """Another Linux kernel, or a run without graphs, gets another try."""
+    return _digest((sorted(variant_keys), platform.release(), os.environ.get("DSV41_GRAPHS")))
+
+
+def record_path(found: Found) -> Path:
     """A change of device, library or kernel source names a new file."""
     versions = torch.__version__, torch.version.hip, torch.version.cuda, triton.__version__
     digest = hashlib.sha256(repr((found.name, found.target.arch, versions)).encode())
@@ -32,62 +60,86 @@ def _record_path(found: Found) -> Path:
     return cache_folder() / "gpu" / f"{found.target.arch}-{digest.hexdigest()[:16]}.json"
 
 
-def remembered(found: Found) -> Found | None:
-    """The device with the tiles and variants that last passed on it."""
-    try:
-        record: dict[str, Any] = json.loads(_record_path(found).read_bytes())
-        tiles, intrinsics = Tiles(**record["tiles"]), record["intrinsics"] is True
-        sound = all(type(size) is int and size > 0 and size.bit_count() == 1 for size in tiles)
-        if record["version"] == RECORD_VERSION and sound:
-            return found._replace(target=found.target._replace(tiles=tiles, intrinsics=intrinsics))
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
+def read_record(found: Found) -> Record:
+    """A record that is absent, damaged or of a later version knows nothing."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(record_path(found).read_bytes())
+        record = Record(Tiles(**stored["tiles"]), stored["intrinsics"] is True)
+        if stored["version"] == RECORD_VERSION:
+            record.passed = set(map(str, stored["passed"]))
+            record.failed = dict(stored["failed"])
+        sound = all(type(n) is int and n > 0 and n.bit_count() == 1 for n in record.tiles)
+        if sound and stored["version"] in (1, RECORD_VERSION):
+            return record
+    return Record(found.target.tiles)
 
 
-def _remember(found: Found) -> None:
-    target, path = found.target, _record_path(found)
-    record = {
+def _write_record(found: Found, record: Record) -> None:
+    stored = {
         "version": RECORD_VERSION,
-        "tiles": target.tiles._asdict(),
-        "intrinsics": target.intrinsics,
+        "tiles": record.tiles._asdict(),
+        "intrinsics": record.intrinsics,
+        "passed": sorted(record.passed),
+        "failed": record.failed,
     }
+    path = record_path(found)
     with contextlib.suppress(OSError, StreamError):  # then the check only runs again
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
-            file.write(json.dumps(record).encode())
+            file.write(json.dumps(stored).encode())
 
 
-def first_failure(found: Found) -> str | None:
-    for name, case in CASES.items():
-        try:
-            fault = case().mismatch(found.backend, times=2)
-        except (StreamError, OSError) as error:
-            fault = str(error)
-        if fault:
-            return f"the kernel `{name}` failed its check: {fault.rstrip('.')}"
-    return None
+def remembered(found: Found) -> Found:
+    """The device with the tiles and variants that last passed on it."""
+    record = read_record(found)
+    target = found.target._replace(tiles=record.tiles, intrinsics=record.intrinsics)
+    return found._replace(target=target)
 
 
-def check(found: Found) -> Found:
-    """Tries the kernels with intrinsics, then without, and remembers which passed."""
-    if failure := first_failure(found):
-        plain = found._replace(target=found.target._replace(intrinsics=False))
-        if plain == found or (failure := first_failure(plain)):
-            with contextlib.suppress(OSError):
-                _record_path(found).unlink()
-            raise Unusable(
-                f"On {found.name}, {failure}. Use the cpu backend, and please report the output "
-                "of `dsv41-stream doctor`."
-            )
-        found = plain
-    _remember(found)
-    return found
+def forget_verdicts(found: Found) -> None:
+    """Tuned tiles stay."""
+    _write_record(found, Record(read_record(found).tiles))
 
 
-def trusted(found: Found, announce: Announce | None = None) -> Found:
-    if known := remembered(found):
-        return known
+def check(found: Found, load: Workload, announce: Announce | None = None) -> Found:
+    """The device as it passed: as given, or else without intrinsics. Raises Unusable."""
+    record = read_record(found)
+    target = found.target
+    failure = _attempt(found.name, target, load, record, announce)
+    if failure and failure.lasting and target.intrinsics:
+        target = target._replace(intrinsics=False)
+        failure = _attempt(found.name, target, load, record, announce)
+    if not failure:
+        record.tiles = target.tiles
+        record.intrinsics = target.intrinsics
+    if record != read_record(found):
+        _write_record(found, record)
+    if failure:
+        raise Unusable(
+            f"On {found.name}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks for the "
+            "cause and checks again; until then, use the cpu backend."
+        )
+    return found._replace(target=target)
+
+
+def _attempt(
+    device: str, target: Target, load: Workload, record: Record, announce: Announce | None
+) -> Failure | None:
+    """Tries what `record` does not know yet, and adds the verdict to it."""
+    units = [set(map(_variant_key, unit.variants)) for unit in load.units(target)]
+    binaries = set().union(*units)
+    unproven = binaries - record.passed
+    if not unproven:
+        return None
+    if reason := record.failed.get(_attempt_key(binaries)):
+        return Failure(f"at an earlier start, {reason}")
     if announce:
-        announce(f"Checking the kernels on {found.name}. This takes a few minutes, once.")
-    return check(found)
+        kind = "kernels" if target.intrinsics else "slower kernels"
+        announce(f"Checking {len(unproven)} {kind} on {device}. This can take minutes, once.")
+    wanted = [index for index, keys in enumerate(units) if keys & unproven]
+    failure = check_process.first_failure(load, target, wanted)
+    if not failure:
+        record.passed |= binaries
+    elif failure.lasting:
+        record.failed[_attempt_key(binaries)] = failure.reason
+    return failure

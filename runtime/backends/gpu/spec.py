@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from dsv41_stream.errors import StreamError
-from dsv41_stream.runtime.backends.base import Announce, BackendSpec
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.runtime.backends.base import Announce, Backend, BackendSpec, Spaces
+from dsv41_stream.runtime.network import Network
 
 from . import discovery
+from .discovery import Found
+from .pinning import PINNED_BYTES
 from .targets import INTERPRETER, SCRATCH_BYTES
 
-# Allowances, not measurements: torch, the vendor's runtime and the compiler; code and graphs.
-PROCESS_BYTES, INTERPRETER_BYTES, DRIVER_BYTES = 2 << 30, 600 << 20, 512 << 20
-_OWN_WORK_BYTES = SCRATCH_BYTES + (2 << 20)
+# Allowances, not measurements.
+PROCESS_BYTES = 2 << 30  # torch, the vendor's runtime and the compiler
+INTERPRETER_BYTES = 600 << 20
+DRIVER_BYTES = 512 << 20  # code and graphs
+_RESERVED_BYTES = SCRATCH_BYTES + (2 << 20)
+_PLAIN_KERNELS = (
+    "The GPU's fastest kernels failed their check, so slower ones are in use. "
+    "`dsv41-stream doctor` checks them again."
+)
+
+
+def _overhead(process: int) -> dict[str, int]:
+    return {"process": process, "workspace": _RESERVED_BYTES, "staging": PINNED_BYTES}
 
 
 def backend_spec(required: bool, announce: Announce | None = None) -> BackendSpec | None:
@@ -22,20 +39,40 @@ def backend_spec(required: bool, announce: Announce | None = None) -> BackendSpe
         if required:
             raise
         raise discovery.Unusable(str(error)) from error
-    from .transfers import PINNED_BYTES
-
-    overhead = {"process": INTERPRETER_BYTES, "workspace": _OWN_WORK_BYTES, "staging": PINNED_BYTES}
-    if found.target is INTERPRETER:
-        return BackendSpec("triton", found.backend, overhead)
+    spec = BackendSpec(
+        "triton",
+        found.backend,
+        _overhead(INTERPRETER_BYTES),
+        device=found.name,
+        shares_memory=found.shares_memory,
+    )
+    if found.target is INTERPRETER:  # which has no binaries to check
+        return spec
     import torch
 
-    from .selfcheck import trusted
-
-    checked, free = trusted(found, announce), None
-    overhead["process"] = PROCESS_BYTES + DRIVER_BYTES
+    spec = spec._replace(overhead=_overhead(PROCESS_BYTES + DRIVER_BYTES))
     if not found.shares_memory:  # an APU reports this wrongly
-        free = max(torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _OWN_WORK_BYTES, 0)
-    notes = ("The GPU's integer dot products failed their check. Slower kernels are in use.",)
-    return BackendSpec(
-        "triton", checked.backend, overhead, free, notes * (not checked.target.intrinsics)
-    )
+        free = torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _RESERVED_BYTES
+        spec = spec._replace(device_bytes=max(free, 0))
+    return spec._replace(check=partial(_checked, spec, found, announce))
+
+
+def _checked(
+    spec: BackendSpec, found: Found, announce: Announce | None, networks: Sequence[Network]
+) -> BackendSpec:
+    from . import selfcheck
+    from .workload import Workload
+
+    found = selfcheck.check(selfcheck.remembered(found), Workload.of(networks), announce)
+    notes = () if found.target.intrinsics else (_PLAIN_KERNELS,)
+    return spec._replace(open=partial(found.backend, announce=announce), notes=notes)
+
+
+def strix_halo_spec() -> BackendSpec:
+    """To plan for that machine from another one."""
+
+    def cannot_open(spaces: Spaces, reader: FileReader) -> Backend:
+        raise StreamError("This plan is for another machine.")
+
+    overhead = _overhead(PROCESS_BYTES + DRIVER_BYTES)
+    return BackendSpec("triton", cannot_open, overhead, device="Strix Halo", shares_memory=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import NamedTuple
@@ -11,21 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from dsv41_stream.errors import StreamError
-from dsv41_stream.runtime.ops import Op, RoutedFfn
+from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.runtime.views import Space
 
-from . import products
 from .arguments import Binder, Reserved, codebooks
 from .discovery import Found
-from .launch import Launch, Shape, Variant
-from .lowering import lower
+from .launch import Launch, Shape, Variant, reading
+from .pinning import RING_BYTES
 from .targets import Target
-from .transfers import RING_BYTES, Ring
+from .transfers import Ring
+from .workload import Workload
 
 POOL_BYTES = 1 << 30  # weights rotate through it, so that no cache holds them
 REPEATS = 16
+LAUNCHES = 20  # as in a decoded layer
 POSITION = 8000
-ROUTES = 256  # about what one lease of a long prompt has
 CHOICES = {
     "gemv_lanes": (32, 64, 128, 256),
     "gemv_depth": (2, 4, 8),
@@ -41,28 +41,6 @@ CHOICES = {
 WORTHWHILE = 0.97  # a smaller gain is noise
 
 
-class Workload(NamedTuple):
-    """Stretches of operations, each with whether it decodes, and the bytes that they address.
-
-    Dense views start at 0, since a rig has room for only a few matrices at a time.
-    """
-
-    stretches: Sequence[tuple[Sequence[Op], bool]]
-    work: int
-    state: int
-
-    def launches(self, b: Binder) -> Iterator[Launch]:
-        for stretch, decoding in self.stretches:
-            if isinstance(op := stretch[0], RoutedFfn) and not decoding:
-                yield from products.ffn_batch(b, op, ROUTES)
-            else:
-                yield from lower(b, stretch, decoding=decoding)
-
-    def variants(self, target: Target) -> list[Variant]:
-        b = Binder(target, Reserved(self.work), dict.fromkeys(Space, 0), 16)
-        return list(dict.fromkeys(launch.variant for launch in self.launches(b)))
-
-
 class Timing(NamedTuple):
     seconds: float
     weight_bytes: int
@@ -70,26 +48,43 @@ class Timing(NamedTuple):
 
 
 class Rig:
-    """A device with room for a workload. All weights lie in one pool of random bytes."""
+    """A device with room for a workload. All weights lie in one pool of random bytes, so the
+    workload's dense views must start at 0."""
 
     def __init__(self, found: Found, load: Workload, stack: ExitStack, pool_bytes: int) -> None:
-        self._device, self._load = found.open(found.target), load
+        self._load = load
+        self._device = found.open(found.target)
         stack.callback(self._device.close)
-        self._own, self._ring = Reserved(load.work), Ring(self._device)
-        buffers = [self._device.allocate(n) for n in (self._own.size, load.state + 4, pool_bytes)]
-        self._work, state, self._pool = buffers
-        for buffer in filter(None, (*buffers, self._ring.pinned)):
+        self._reserved = Reserved(load.work)
+        self._ring = Ring(self._device)
+        self._work = self._device.allocate(self._reserved.size)
+        self._pool = self._device.allocate(pool_bytes)
+        state = self._device.allocate(load.state + 4)
+        for buffer in filter(None, (self._work, self._pool, state, self._ring.pinned)):
             stack.callback(buffer.free)
         stack.callback(self._device.wait)
         noise = np.random.default_rng(0).integers(0, 256, RING_BYTES, np.uint8) & 0xBB  # no NaN
         for at in range(0, pool_bytes, RING_BYTES):
             self._ring.write(self._pool.address + at, noise[: pool_bytes - at])
-        self._write(self._own.books.offset, codebooks()[0])
-        step = self._own.step
+        self._write(self._reserved.books.offset, codebooks()[0])
+        step = self._reserved.step
         self._write(step.offset, np.tile(np.array([state.address, POSITION], np.int64), step.rows))
 
     def _write(self, offset: int, values: np.typing.NDArray[np.generic]) -> None:
         self._ring.write(self._work.address + offset, values.reshape(-1).view(np.uint8))
+
+    def latencies(self) -> dict[str, float | None]:
+        """Seconds, with a kernel that does next to nothing. `wait` is a launch and its wait."""
+        launch, _ = reading(self._work.address, self._pool.address, 4096)
+        launches = [launch] * LAUNCHES
+        self._device.launch(launches[:1])
+        graph = self._device.capture(launches)
+        return {
+            "wait": self._best(lambda: self._device.launch(launches[:1])),
+            "event_wait": self._best(lambda: self._device.mark()()),
+            "launch": self._best(lambda: self._device.launch(launches)) / LAUNCHES,
+            "launch_in_graph": self._best(graph) / LAUNCHES if graph else None,
+        }
 
     def read_speed(self) -> float:
         return self._device.read_speed(self._pool.address, self._pool.size)
@@ -97,7 +92,7 @@ class Rig:
     def timings(self, target: Target) -> dict[Variant, Timing]:
         bases = dict.fromkeys(Space, self._pool.address) | {Space.WORK: self._work.address}
         timings: dict[Variant, Timing] = {}
-        for launch in self._load.launches(Binder(target, self._own, bases, 16)):
+        for launch in self._load.launches(Binder(target, self._reserved, bases, 16)):
             known = timings.get(launch.variant) or self._time(launch, target)
             timings[launch.variant] = known._replace(uses=known.uses + 1)
         return timings
@@ -108,20 +103,23 @@ class Rig:
         named = dict(zip(variant.kernel.arg_names, launch.arguments, strict=False))
         shapes = {name: s for name, s in constants.items() if isinstance(s, Shape) and s.cols}
         sizes = {name: s.rows * s.stride for name, s in shapes.items() if s.rows}
-        step, experts = -(-sum(sizes.values()) // 256) * 256, 1
+        step = round_up(sum(sizes.values()), 256)
+        experts = 1
         if "offsets" in shapes:  # each route, or each tile of them, gets an expert of its own
             experts = named["rows"] // (1 if "experts" in shapes else target.tiles.routed_m)
-            self._write(self._own.offsets.offset, np.repeat(np.arange(experts) * step, 3))
+            self._write(self._reserved.offsets.offset, np.repeat(np.arange(experts) * step, 3))
         for name in {"experts", "routes"}.intersection(shapes):
             count = named.get("rows", launch.grid[0])
             self._write(named[name] - self._work.address, np.arange(count, dtype=np.int32))
-        launches, places = [], max((self._pool.size - 4) // max(step * experts, 1), 1)
+        launches = []
+        places = max((self._pool.size - 4) // max(step * experts, 1), 1)
         for repeat in range(REPEATS):
             at = self._pool.address + repeat % places * step * experts
-            own = {}
+            addresses = {}
             for name, size in sizes.items():
-                own[name], at = at, at + size
-            launches.append(launch._replace(arguments=tuple((named | own).values())))
+                addresses[name] = at
+                at += size
+            launches.append(launch._replace(arguments=tuple((named | addresses).values())))
         self._device.launch(launches[:1])
         run = self._device.capture(launches) or (lambda: self._device.launch(launches))
         return Timing(self._best(run) / REPEATS, sum(sizes.values()) * experts, 0)
@@ -158,5 +156,6 @@ def fastest(target: Target, seconds: Callable[[Target], float]) -> Target:
             except StreamError:  # too large for this device
                 continue
             if taken < WORTHWHILE * best:
-                target, best = other, taken
+                target = other
+                best = taken
     return target

@@ -9,33 +9,63 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from dsv41_stream.expert_store.arena import ExpertId, SlotId
+from dsv41_stream.errors import StreamError
+from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotId
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate, round_up
 from dsv41_stream.expert_store.readers import THREADS, FileReader
 from dsv41_stream.runtime.backends.base import Spaces
 
 from .device import Buffer, Device, Wait
+from .pinning import RING_BYTES, STAGE_BYTES, Pin
 
-RING_BYTES = 8 << 20
-STAGE_BYTES = 4 << 20
-PINNED_BYTES = RING_BYTES + THREADS * STAGE_BYTES
 PROBE_BYTES = 512 << 20
 POOR_SPEED = 0.7  # of device memory's; a bad mapping has been reported at a quarter
 OVERREAD = PAGE  # kernels may load a word past the last block
+_USE_DEVICE = "`--slot-memory device` plans for the GPU's own memory, which holds fewer experts."
+
+
+def slot_alignment(files: ExpertFiles) -> int:
+    """What divides the offset of every expert's matrices, up to 16."""
+    alignment = 16
+    for layer in range(len(files.layers)):
+        for part in files.parts(layer, ExpertId(0)):
+            alignment = math.gcd(alignment, part.offset, part.size)
+    return alignment
+
+
+def _register(device: Device, memory: Bytes, pin: Pin, *, for_kernels: bool) -> Buffer | None:
+    """The buffer takes over the pin."""
+    with ExitStack() as release:
+        release.callback(pin.release)
+        if pin.remedies:
+            pin.do_without()
+        mapped = device.register(memory, for_kernels=for_kernels)
+        if not mapped:
+            return None
+        release.callback(lambda: mapped.free())  # which keeps it from being dropped, and so freed
+        return Buffer(mapped.address, mapped.size, release.pop_all().close)
+
+
+def _register_for_copies(device: Device, memory: Bytes) -> Buffer | None:
+    """If it is refused, copies are only slower."""
+    return _register(device, memory, device.pin(memory), for_kernels=False)
 
 
 class Ring:
     """Pinned room for queued copies. It is used again only after a wait for the queue."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self._memory, self._used = device, allocate(RING_BYTES), 0
-        self.pinned = device.register(self._memory)  # unpinned, copies are only slower
+        self._device = device
+        self._memory = allocate(RING_BYTES)
+        self._used = 0
+        self.pinned = _register_for_copies(device, self._memory)
 
     def _take(self, size: int) -> Bytes:
         if self._used + size > RING_BYTES:
             self.wait()
-        start, self._used = self._used, self._used + round_up(size, 256)
+        start = self._used
+        self._used += round_up(size, 256)
         return self._memory[start : start + size]
 
     def wait(self) -> None:
@@ -62,9 +92,10 @@ class Staging:
     """A pinned buffer for each reading thread, between the file and device memory."""
 
     def __init__(self, device: Device, reader: FileReader) -> None:
-        self._device, self._reader = device, reader
+        self._device = device
+        self._reader = reader
         memory = allocate(THREADS * STAGE_BYTES)
-        self.pinned = device.register(memory)
+        self.pinned = _register_for_copies(device, memory)
         self._free: queue.SimpleQueue[Bytes] = queue.SimpleQueue()
         for buffer in np.split(memory, THREADS):
             self._free.put(buffer)
@@ -90,22 +121,23 @@ class Slots:
     def __init__(
         self, spaces: Spaces, device: Device, reader: FileReader, staging: Staging, dense: Buffer
     ) -> None:
-        self._files, self._reader, self._staging = spaces.experts, reader, staging
+        self._files = spaces.experts
+        self._reader = reader
+        self._staging = staging
         sizes = np.repeat(spaces.slots.sizes, spaces.slots.counts)
         self._starts: list[int] = (np.cumsum(sizes) - sizes).tolist()
-        self.table = np.zeros((spaces.slots.slots, 3), np.int64)
+        self.table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
         self.in_use: dict[SlotId, Wait] = {}  # until the last kernel that reads the slot has run
-        parts = [
-            p for n in range(len(self._files.layers)) for p in self._files.parts(n, ExpertId(0))
-        ]
-        self.alignment = math.gcd(16, *(math.gcd(part.offset, part.size) for part in parts))
-        size = spaces.slots.bytes + OVERREAD
-        shared = _shared_arena(device, size, dense) if device.shares_memory else None
-        self.host = shared[0] if shared else None
-        self.buffer = shared[1] if shared else device.allocate(size)
+        self.alignment = slot_alignment(self._files)
+        arena = Arena(device, spaces.slots.bytes + OVERREAD, spaces.slot_memory, dense)
+        self.host = arena.host
+        self.buffer = arena.buffer
+        self.notes = tuple(arena.notes)
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Future[None]]:
-        reads, at, ready = [], self._starts[slot], self.in_use.get(slot)
+        reads = []
+        at = self._starts[slot]
+        ready = self.in_use.get(slot)
         for column, part in enumerate(self._files.parts(layer, expert)):
             self.table[slot, column] = at + part.lead
             reads.append(self._reader.pool.submit(self._read, part, at, ready))
@@ -121,16 +153,59 @@ class Slots:
         self._reader.read(part, self.host[at : at + part.room])
 
 
-def _shared_arena(device: Device, size: int, yardstick: Buffer) -> tuple[Bytes, Buffer] | None:
-    """None, with the memory given back, if it cannot be registered or reads poorly."""
-    memory = allocate(size)
-    if not (mapped := device.register(memory, for_kernels=True)):
-        return None
-    probe = min(size, yardstick.size, PROBE_BYTES)
-    with ExitStack() as undo:
-        undo.callback(mapped.free)
-        speed = device.read_speed(mapped.address, probe)
-        if speed < POOR_SPEED * device.read_speed(yardstick.address, probe):
+class Arena:
+    """The memory of the slots. With `auto`, the device's takes over if the host's serves badly.
+
+    `yardstick` is device memory, to compare speeds with.
+    """
+
+    def __init__(self, device: Device, size: int, slot_memory: str, yardstick: Buffer) -> None:
+        self._device = device
+        self._can_move = slot_memory == "auto"
+        self.notes: list[str] = []
+        self.host: Bytes | None = None
+        mapped = None
+        if device.shares_memory and slot_memory != "device":
+            self.host = allocate(size)
+            mapped = self._map(self.host, yardstick)
+        if not mapped:
+            self.host = None  # given back first: the budget has room for only one of the two
+        self.buffer = mapped or device.allocate(size)
+
+    def _map(self, memory: Bytes, yardstick: Buffer) -> Buffer | None:
+        """None where the slots move to the device."""
+        pin = self._device.pin(memory)
+        if pin.remedies and self._can_move:
+            pin.release()
+            self._moved("this host does not let them be pinned in its own", *pin.remedies)
             return None
-        undo.pop_all()
-    return memory, mapped
+        mapped = _register(self._device, memory, pin, for_kernels=True)
+        if not mapped:
+            if not self._can_move:
+                raise StreamError(f"The GPU's driver refused to map the slots. {_USE_DEVICE}")
+            self._moved("its driver refused to map the host's")
+            return None
+        if pin.remedies:
+            problem = "The slots are not pinned, so the GPU may stall for many seconds at a time."
+            self.notes.append(" ".join([problem, *pin.remedies, _USE_DEVICE]))
+        with ExitStack() as undo:
+            undo.callback(mapped.free)
+            share = self._speed_beside(mapped, yardstick)
+            if share < POOR_SPEED:
+                slowly = f"reads host memory at {share:.0%} of the speed of its own"
+                if self._can_move:
+                    self._moved(f"it {slowly}")
+                    return None
+                self.notes.append(f"The GPU {slowly}. {_USE_DEVICE}")
+            undo.pop_all()
+        return mapped
+
+    def _moved(self, reason: str, *remedies: str) -> None:
+        self.notes.append(" ".join([f"The slots are in the GPU's memory: {reason}.", *remedies]))
+
+    def _speed_beside(self, mapped: Buffer, yardstick: Buffer) -> float:
+        probe = min(mapped.size, yardstick.size, PROBE_BYTES)
+        speed = self._device.read_speed(mapped.address, probe)
+        if math.isinf(speed):  # the interpreter's
+            return 1.0
+        return speed / self._device.read_speed(yardstick.address, probe)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotLayout
@@ -21,34 +23,57 @@ from dsv41_stream.expert_store.policies import Lru
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference import ReferenceBackend
+from dsv41_stream.runtime.backends.reference_formats import unpack
 from dsv41_stream.runtime.ops import Op, RoutedFfn
 from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 Open = Callable[[Spaces, FileReader], Backend]
-EXPERTS, SLOTS = 5, 3  # so that slots are filled again
+EXPERTS = 5
+SLOTS = 3  # so that slots are filled again
+# Relative errors, by what a kernel narrows its inputs to.
+FLOAT = 1e-5
+HALF = 3e-3
+INT8 = 2e-2
+
+
+def product_tolerance(decoding: bool, dtype: DType) -> float:
+    if not decoding:
+        return HALF
+    return INT8 if BLOCKS[dtype][0] > 1 else FLOAT
 
 
 @cache
 def _sane_blocks(dtype: DType) -> Bytes:
     """Random bytes, less the blocks whose scales came out tiny, huge or not finite."""
-    type_, rng = gguf.GGMLQuantizationType(dtype), np.random.default_rng(int(dtype))
+    ggml_type = gguf.GGMLQuantizationType(dtype)
+    rng = np.random.default_rng(int(dtype))
     if BLOCKS[dtype][0] == 1:
-        return gguf.quantize(rng.normal(0, 0.1, (4096, 1)).astype(np.float32), type_).view(np.uint8)
+        values = rng.normal(0, 0.1, (4096, 1)).astype(np.float32)
+        return gguf.quantize(values, ggml_type).view(np.uint8)
     blocks = rng.integers(0, 256, (8192, BLOCKS[dtype][1]), np.uint8)
     with np.errstate(all="ignore"):
-        tops = np.abs(gguf.dequantize(blocks, type_)).max(1)
+        tops = np.abs(gguf.dequantize(blocks, ggml_type)).max(1)
         return blocks.compress((tops > 0.05) & (tops < 0.5), axis=0)
+
+
+def typical_weight(dtype: DType) -> float:
+    """The standard deviation of the values in `Trial.blocks`."""
+    return float(gguf.dequantize(_sane_blocks(dtype), gguf.GGMLQuantizationType(dtype)).std())
 
 
 class Trial:
     def __init__(self, *, decoding: bool = False, position: int = 0) -> None:
-        self.decoding, self.position = decoding, position
+        self.decoding = decoding
+        self.position = position
         self.ops: list[Op] = []
         self.rng = np.random.default_rng(0)
         self.layouts = {space: Layout(space) for space in (Space.WORK, Space.DENSE, Space.STATE)}
+        self.compared = tuple(self.layouts)
         self.inputs: list[tuple[View, NDArray[Any]]] = []
+        self.slot_alignment = 16  # of the experts in their file
         self._tolerances: dict[View, float] = {}
-        self._experts = [np.zeros(EXPERTS, np.uint8)] * 3
+        self._least_norms: dict[View, float] = {}
+        self._experts = [np.zeros(16 * EXPERTS, np.uint8)] * 3
 
     def given(self, rows: NDArray[Any], space: Space = Space.WORK) -> View:
         dtype = DType.I32 if rows.dtype.kind == "i" else DType.F32
@@ -59,43 +84,63 @@ class Trial:
     def normal(self, rows: int, cols: int, space: Space = Space.WORK) -> View:
         return self.given(self.rng.normal(size=(rows, cols)), space)
 
-    def _blocks(self, dtype: DType, rows: int, cols: int) -> Bytes:
+    def blocks(self, dtype: DType, rows: int, cols: int) -> Bytes:
+        """The bytes of a random matrix, `[rows, bytes in a row]`."""
         blocks = self.rng.choice(_sane_blocks(dtype), rows * cols // BLOCKS[dtype][0])
         return blocks.reshape(rows, -1)
 
     def matrix(self, dtype: DType, rows: int, cols: int) -> View:
         view = self.layouts[Space.DENSE].add(rows, cols, dtype)
-        self.inputs.append((view, self._blocks(dtype, rows, cols)))
+        self.inputs.append((view, self.blocks(dtype, rows, cols)))
         return view
 
     def experts(
         self, dtypes: tuple[DType, ...], width: int, hidden: int
     ) -> tuple[View, View, View]:
-        shapes = list(zip(dtypes, (hidden, hidden, width), (width, width, hidden), strict=True))
-        self._experts = [self._blocks(dtype, EXPERTS * rows, cols) for dtype, rows, cols in shapes]
-        gate, up, down = (View(Space.SLOTS, k, 0, r, c, row_bytes(k, c)) for k, r, c in shapes)
-        return gate, up, down
+        """Gate, up and down."""
+        shapes = (hidden, width), (hidden, width), (width, hidden)
+        self._experts = []
+        views = []
+        for dtype, (rows, cols) in zip(dtypes, shapes, strict=True):
+            self._experts.append(self.blocks(dtype, EXPERTS * rows, cols))
+            views.append(View(Space.SLOTS, dtype, 0, rows, cols, row_bytes(dtype, cols)))
+        return views[0], views[1], views[2]
 
-    def result(self, view: View, tolerance: float) -> View:
-        """Allow each row this relative error. Every other byte must equal the reference's."""
+    def result(self, view: View, tolerance: float, least_norm: float = 1e-30) -> View:
+        """Allow each row this relative error. Every other byte must equal the reference's.
+
+        A row of very few values can come out near zero by chance, hence `least_norm`.
+        """
         self._tolerances[view] = tolerance
+        self._least_norms[view] = least_norm
         return view
+
+    def tolerance(self, view: View) -> float:
+        return self._tolerances.get(view, 0.0)
+
+    def _write_experts(self, stack: ExitStack) -> ExpertFiles:
+        path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
+        starts = []
+        with path.open("wb") as out:
+            for tensor in self._experts:
+                out.write(bytes((self.slot_alignment - out.tell()) % 32))
+                starts.append(out.tell())
+                out.write(tensor.data)
+        file = ModelFile(path)
+        stack.callback(file.close)
+        extents = [
+            Extent(file, start, tensor.size)
+            for start, tensor in zip(starts, self._experts, strict=True)
+        ]
+        return ExpertFiles([extents], EXPERTS, SLOTS)
 
     @contextmanager
     def opened(self, open_backend: Open) -> Iterator[tuple[Backend, ExpertCache]]:
         with ExitStack() as stack:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "experts")
-            padded = [part.tobytes() + bytes(-part.size % 32) for part in self._experts]
-            path.write_bytes(b"".join(padded))
-            file, reader = ModelFile(path), FileReader()
-            stack.callback(file.close)
-            starts = np.cumsum([0, *map(len, padded)]).tolist()
-            tensors = [
-                Extent(file, at, p.size) for at, p in zip(starts, self._experts, strict=False)
-            ]
-            files = ExpertFiles([tensors], EXPERTS, SLOTS)
+            files = self._write_experts(stack)
             slots = SlotLayout.of([files.slot_bytes(0)], EXPERTS, SLOTS, SLOTS)
             work, dense, state = (layout.size for layout in self.layouts.values())
+            reader = FileReader()
             backend = open_backend(Spaces(work, dense, state, slots, files), reader)
             stack.callback(backend.close)
             stack.callback(reader.close)
@@ -104,37 +149,53 @@ class Trial:
 
     def run(self, open_backend: Open, times: int = 1) -> dict[Space, Bytes]:
         """The bytes of each space afterwards. A second run of a decoding program is a replay."""
+        first = self.ops[0]
         with self.opened(open_backend) as (backend, cache):
-            program, op = backend.compile(self.ops, decoding=self.decoding), self.ops[0]
+            program = backend.compile(self.ops, decoding=self.decoding)
             for _ in range(times if self.decoding else 1):
                 for view, rows in self.inputs:
                     backend.write(view, rows)
-                if not isinstance(op, RoutedFfn):
+                if not isinstance(first, RoutedFfn):
                     program()
                     continue
                 for experts in ([0, 1, 3], [4]):  # the routes of expert 2 must be left alone
                     lease = cache.lease(0, list(map(ExpertId, experts)))
                     assert lease
                     lease.wait()
-                    backend.run_experts(program, op.slot_of, lease)
+                    backend.run_experts(program, first.slot_of, lease)
                     lease.release()
+            sizes = {space: self.layouts[space].size for space in self.compared}
             return {
-                space: backend.read(View(space, DType.I32, 0, 1, layout.size // 4, layout.size))[0]
-                for space, layout in self.layouts.items()
-                if layout.size
+                space: backend.read(View(space, DType.I32, 0, 1, size // 4, size))[0]
+                for space, size in sizes.items()
+                if size
             }
 
     def mismatch(self, open_backend: Open, times: int = 1) -> str | None:
-        got, want = self.run(open_backend, times), self.run(ReferenceBackend)
+        got = self.run(open_backend, times)
+        want = self.run(ReferenceBackend)
         for view, tolerance in self._tolerances.items():
-            own, right = rows_of(view, got), rows_of(view, want)
-            error = np.linalg.norm(own - right.astype(np.float64), axis=1)
-            error /= np.maximum(np.linalg.norm(right.astype(np.float64), axis=1), 1e-30)
-            if not error.max() <= tolerance:
-                return f"a relative error of {error.max():.2g}, where {tolerance:g} is allowed"
-            own[...] = right
+            if math.isfinite(tolerance):
+                right = _values(view, want)
+                norms = np.maximum(np.linalg.norm(right, axis=1), self._least_norms[view])
+                error = (np.linalg.norm(_values(view, got) - right, axis=1) / norms).max()
+                if not error <= tolerance:
+                    return f"a relative error of {error:.2g}, where {tolerance:g} is allowed"
+            _bytes_of(view, got)[...] = _bytes_of(view, want)
         differing = sum(int(np.count_nonzero(got[space] != want[space])) for space in want)
         return f"{differing} bytes that should be exact differ" if differing else None
+
+
+def _bytes_of(view: View, spaces: dict[Space, Bytes]) -> Bytes:
+    shape = view.rows, row_bytes(view.dtype, view.cols)
+    return np.ndarray(shape, np.uint8, spaces[view.space], view.offset, (view.stride, 1))
+
+
+def _values(view: View, spaces: dict[Space, Bytes]) -> NDArray[np.float64]:
+    if view.dtype is DType.I32:
+        return rows_of(view, spaces).astype(np.float64)
+    raw = torch.from_numpy(_bytes_of(view, spaces).copy())
+    return unpack(view.dtype, raw, view.cols).numpy().astype(np.float64)
 
 
 def rows_of(view: View, spaces: dict[Space, Bytes]) -> NDArray[Any]:

@@ -24,11 +24,20 @@ from dsv41_stream.runtime.backends.base import Program
 
 from .device import Buffer, Device, Wait
 from .launch import Launch, Variant, compile_for, reading
+from .pinning import LongTermPin, Pin
 from .targets import Target
 
-OUT_OF_MEMORY, NOT_READY = 2, 600
-NON_BLOCKING, NO_TIMING, COPY_ANY_WAY, CAPTURE_THIS_THREAD = 1, 2, 4, 1
-MAPPED, COARSE_GRAINED = 2, 8
+# The same numbers in HIP and CUDA.
+OUT_OF_MEMORY = 2
+NOT_READY = 600
+NON_BLOCKING_STREAM = 1
+SLEEPING_EVENT = 1  # BlockingSync: without it, a thread that waits for the event spins
+NO_TIMING = 2
+COPY_ANY_WAY = 4
+CAPTURE_THIS_THREAD = 1
+MAPPED = 2
+COARSE_GRAINED = 8  # HIP's alone
+
 POLL_SECONDS = 0.005  # sleeping through a layer's wait has cost other engines a tenth
 COMPILERS = 4
 
@@ -43,14 +52,21 @@ def loaded_runtime(amd: bool) -> ctypes.CDLL:
 
 class Gpu(Device):
     def __init__(self, target: Target, shares_memory: bool, library: ctypes.CDLL) -> None:
-        self.target, self.shares_memory = target, shares_memory
-        self._library, self._prefix = library, "hip" if target.amd else "cuda"
+        self.target = target
+        self.shares_memory = shares_memory
+        self._library = library
+        self._prefix = "hip" if target.amd else "cuda"
         self._function("GetErrorString").restype = ctypes.c_char_p
         self._kernels: dict[Variant, Any] = {}
         self._graphs: list[c_void_p] = []
-        # Captures have a stream of their own, so that a failed one cannot spoil the queue.
-        self._streams = [self._create("StreamCreateWithFlags", NON_BLOCKING) for _ in range(3)]
-        self._queue, self._uploads, self._captures = self._streams
+        self._streams: list[c_void_p] = []
+        self._queue = self._new_stream()
+        self._uploads = self._new_stream()
+        self._captures = self._new_stream()  # so that a failed capture cannot spoil the queue
+
+    def _new_stream(self) -> c_void_p:
+        self._streams.append(self._create("StreamCreateWithFlags", NON_BLOCKING_STREAM))
+        return self._streams[-1]
 
     def _function(self, name: str) -> Any:
         return getattr(self._library, self._prefix + name)
@@ -89,8 +105,12 @@ class Gpu(Device):
         self._call("MemsetAsync", address, 0, c_size_t(size), self._queue)
         return buffer
 
+    def pin(self, memory: Bytes) -> Pin:
+        return LongTermPin(memory) if self.target.amd else Pin()  # CUDA pins what it registers
+
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
-        host, mapped = c_void_p(memory.ctypes.data), c_void_p()
+        host = c_void_p(memory.ctypes.data)
+        mapped = c_void_p()
         flags = MAPPED | COARSE_GRAINED if for_kernels and self.target.amd else MAPPED
         if self._try("HostRegister", host, c_size_t(memory.size), flags):
             return None
@@ -126,7 +146,8 @@ class Gpu(Device):
 
     def upload(self, target: int, source: int, size: int) -> None:
         self._copy(target, source, size, self._uploads)
-        self._call("StreamSynchronize", self._uploads)
+        wait = self._mark(self._uploads)  # StreamSynchronize would spin
+        wait()
 
     def launch(self, launches: Sequence[Launch]) -> None:
         self._launch(launches, self._queue)
@@ -141,13 +162,24 @@ class Gpu(Device):
                 self._kernels[variant][grid](*arguments, None, stream=stream.value)  # None for `C`
         except Exception as error:  # Triton's have no common base
             self._function("GetLastError")()
+            cause: BaseException = error
+            if isinstance(error, SystemError):  # its launcher can return with an error set
+                cause = error.__cause__ or error
             raise StreamError(
-                f"Triton could not run a kernel ({type(error).__name__}: {error}). Run "
+                f"Triton could not run a kernel ({type(cause).__name__}: {cause}). Run "
                 "`dsv41-stream doctor`, or use the cpu backend."
             ) from error
 
     def capture(self, launches: Sequence[Launch]) -> Program | None:
-        graph, ready, complete = c_void_p(), c_void_p(), False
+        graph = self._capture(launches)
+        if not graph and self.announce:
+            self.announce("The GPU could not capture a graph. Decoding goes on, more slowly.")
+        return graph
+
+    def _capture(self, launches: Sequence[Launch]) -> Program | None:
+        graph = c_void_p()
+        ready = c_void_p()
+        complete = False
         if self._try("StreamBeginCapture", self._captures, CAPTURE_THIS_THREAD):
             return None
         try:
@@ -169,10 +201,13 @@ class Gpu(Device):
         return partial(self._call, "GraphLaunch", ready, self._queue)
 
     def mark(self) -> Wait:
-        event = self._create("EventCreateWithFlags", NO_TIMING)
+        return self._mark(self._queue)
+
+    def _mark(self, stream: c_void_p) -> Wait:
+        event = self._create("EventCreateWithFlags", SLEEPING_EVENT | NO_TIMING)
         wait: Callable[[], None] = partial(self._call, "EventSynchronize", event)
         weakref.finalize(wait, self._try, "EventDestroy", event).atexit = False
-        self._call("EventRecord", event, self._queue)
+        self._call("EventRecord", event, stream)
         return wait
 
     def wait(self) -> None:

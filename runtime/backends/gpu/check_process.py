@@ -1,0 +1,120 @@
+"""Runs trials in a child process. A GPU fault aborts a process and a hang cannot be interrupted,
+so only its parent can report either."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import resource
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from multiprocessing.connection import Connection, Pipe
+from typing import IO, NamedTuple
+
+from dsv41_stream.errors import BudgetError, InputError, StreamError
+
+from . import discovery
+from .launch import compile_for
+from .targets import Target
+from .vendor import COMPILERS
+from .workload import Workload
+
+SECONDS = 120.0  # for the child's start, and then for each kernel
+SECONDS_TO_DIE = 10  # a process that is stuck in the driver may never
+_STARTING = "the check's start"
+_SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+class Failure(NamedTuple):
+    reason: str
+    lasting: bool = True  # False if it says nothing of the kernels: a full disk, say
+
+
+def _time_limit() -> float:
+    typed = os.environ.get("DSV41_CHECK_SECONDS") or str(SECONDS)
+    with contextlib.suppress(ValueError):
+        if 0 < float(typed) < math.inf:
+            return min(float(typed), 86400)
+    raise InputError(f"DSV41_CHECK_SECONDS is {typed[:40]!r}. Give a number of seconds.")
+
+
+def first_failure(load: Workload, target: Target, wanted: Collection[int]) -> Failure | None:
+    """Tries those of `load.units(target)` that have the `wanted` indices."""
+    seconds = _time_limit()
+    paths = [os.environ.get("PYTHONPATH"), *sys.path]  # a host application may have added some
+    connection, childs_end = Pipe()
+    with connection, childs_end, tempfile.TemporaryFile() as output:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, str(childs_end.fileno())],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[childs_end.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
+        )
+        childs_end.close()
+        doing = _STARTING
+        try:
+            with contextlib.suppress(EOFError, ConnectionError):  # then the child has ended
+                while connection.poll(seconds):
+                    message = connection.recv()
+                    if message is None:
+                        connection.send((load, target, wanted))
+                    elif isinstance(message, str):
+                        doing = message
+                    else:
+                        return Failure(*message)
+                raise subprocess.TimeoutExpired(child.args, seconds)
+            status = child.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return Failure(f"{doing} did not finish in {seconds:g} seconds", doing != _STARTING)
+        finally:
+            child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(SECONDS_TO_DIE)
+        return _crash(doing, status, output) if status else None
+
+
+def _crash(doing: str, status: int, output: IO[bytes]) -> Failure:
+    how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+    output.seek(max(output.seek(0, os.SEEK_END) - 300, 0))
+    last_lines = output.read().decode(errors="replace").strip().splitlines()[-1:]
+    reason = f"{doing} ended its process ({': '.join([str(how), *last_lines])})"
+    return Failure(reason, lasting=doing != _STARTING and -status not in _SENT_BY_OTHERS)
+
+
+def _child(parent: Connection) -> None:
+    """Asks for its work with None, names each thing that it starts, and may end with a Failure."""
+    from .unit_trials import unit_trial  # which brings `reference`, of no use to the parent
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ROCm would dump the GPU's memory too
+    parent.send(None)
+    load, target, wanted = parent.recv()
+    found = discovery.find()._replace(target=target)
+    units = [unit for index, unit in enumerate(load.units(target)) if index in wanted]
+    variants = dict.fromkeys(variant for unit in units for variant in unit.variants)
+    with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+        # Into Triton's cache on disk. An error comes again at the launch, with its kernel's name.
+        for _ in as_completed(pool.submit(compile_for, target, variant) for variant in variants):
+            parent.send("compiling the kernels")
+    for unit in units:
+        parent.send(f"the kernel `{unit.name}`")
+        try:
+            fault = unit_trial(unit).mismatch(found.backend, times=2)
+        except (BudgetError, OSError) as error:
+            parent.send((f"the kernels could not be checked: {error}", False))
+            return
+        except StreamError as error:
+            fault = str(error)
+        if fault:
+            parent.send((f"the kernel `{unit.name}` failed its check: {fault}", True))
+            return
+
+
+if __name__ == "__main__":
+    _child(Connection(int(sys.argv[1])))

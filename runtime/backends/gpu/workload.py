@@ -1,0 +1,155 @@
+"""The operations that a model gives the backend, and the binaries that they become."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
+from dsv41_stream.runtime.network import Network, Steps, Wave
+from dsv41_stream.runtime.views import Space, View
+
+from . import products
+from .arguments import Binder, Reserved
+from .launch import Launch, Variant
+from .lowering import lower
+from .targets import Target
+from .transfers import slot_alignment
+
+ROWS = 5  # no binary depends on their number. These fill one tile of a decode product, and a bit
+ROUTES = 256  # about what one lease of a long prompt has
+LONGEST_JOIN = 4  # operations that `lower` may look at together
+
+
+class Stretch(NamedTuple):
+    """The operations between two hand-offs."""
+
+    ops: Sequence[ops.Op]
+    decoding: bool
+
+
+class Unit(NamedTuple):
+    """One operation, or a few that share a launch."""
+
+    ops: Sequence[ops.Op]
+    decoding: bool
+    variants: tuple[Variant, ...]
+    context_length: int
+    slot_alignment: int
+
+    @property
+    def name(self) -> str:
+        return " + ".join(variant.name for variant in dict.fromkeys(self.variants))
+
+
+class Workload(NamedTuple):
+    stretches: Sequence[Stretch]
+    work: int  # the bytes that the stretches address
+    state: int
+    context_length: int
+    slot_alignment: int
+
+    @classmethod
+    def of(cls, networks: Sequence[Network], rows: int | None = None) -> Workload:
+        """Both phases of one model's networks, and its draft."""
+        stretches: list[Stretch] = []
+        for network in networks:
+            stretches += _cut(_forward(network, rows or ROWS), decoding=True)
+            stretches += _cut(_forward(network, rows or ROWS), decoding=False)
+            if isinstance(network, DraftedNetwork):
+                stretches += _cut(_draft(network), decoding=True)
+        return cls(
+            stretches,
+            work=max(network.work.size for network in networks),
+            state=max(network.state.size for network in networks),
+            context_length=networks[0].sizes.context_length,
+            slot_alignment=slot_alignment(networks[0].model.experts),
+        )
+
+    def launches(self, binder: Binder) -> Iterator[Launch]:
+        for stretch, decoding in self.stretches:
+            yield from _launches(binder, stretch, decoding)
+
+    def variants(self, target: Target) -> list[Variant]:
+        launches = self.launches(self._binder(target))
+        return list(dict.fromkeys(launch.variant for launch in launches))
+
+    def units(self, target: Target) -> list[Unit]:
+        """Few and short, and between them they launch every one of `variants`."""
+        binder = self._binder(target)
+        distinct = {_signature(stretch): stretch for stretch in self.stretches}
+        units = []
+        seen: set[Variant] = set()
+        for stretch, decoding in distinct.values():
+            for joined in _split(binder, stretch, decoding):
+                variants = _variants(binder, joined, decoding)
+                if not seen.issuperset(variants):
+                    seen.update(variants)
+                    units.append(
+                        Unit(joined, decoding, variants, self.context_length, self.slot_alignment)
+                    )
+        return units
+
+    def _binder(self, target: Target) -> Binder:
+        return Binder(target, Reserved(self.work), dict.fromkeys(Space, 0), self.slot_alignment)
+
+
+def _forward(network: Network, rows: int) -> Steps:
+    """A wave in which every layer takes every row."""
+    rows = min(rows, network.sizes.wave, network.sizes.context_length)
+    return network.forward(Wave(rows, (0,) * (len(network.tails()) + 1), 0))
+
+
+def _draft(network: DraftedNetwork) -> Steps:
+    block = network.block
+    yield from block.forward(Wave(block.model.block, (0,) * (len(block.model.layers) + 1), 0))
+    yield ops.Matmul(block.markov_logits, block.markov_row, block.model.markov_out)
+
+
+def _cut(steps: Steps, *, decoding: bool) -> list[Stretch]:
+    pieces: list[list[ops.Op]] = [[]]
+    for step in steps:
+        if not isinstance(step, ops.Handoff):
+            pieces[-1].append(step)
+            continue
+        if isinstance(step, ops.NeedExperts):
+            pieces.append([step.ffn])
+        pieces.append([])
+    return [Stretch(piece, decoding) for piece in pieces if piece]
+
+
+def _signature(stretch: Stretch) -> tuple[object, ...]:
+    """The same for layers that differ only in where their weights and caches lie."""
+    parts: list[object] = [stretch.decoding]
+    for op in stretch.ops:
+        parts.append(type(op))
+        for field in op:
+            if isinstance(field, View) and field.space is not Space.WORK:
+                field = field._replace(offset=field.offset % 16)
+            parts.append(field)
+    return tuple(parts)
+
+
+def _launches(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> Iterator[Launch]:
+    if stretch and isinstance(stretch[0], ops.RoutedFfn) and not decoding:
+        return products.ffn_batch(binder, stretch[0], ROUTES)
+    return lower(binder, stretch, decoding=decoding)
+
+
+def _variants(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> tuple[Variant, ...]:
+    return tuple(launch.variant for launch in _launches(binder, stretch, decoding))
+
+
+def _split(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> Iterator[Sequence[ops.Op]]:
+    """Cuts wherever a cut changes no binary."""
+    while stretch:
+        ahead = stretch[:LONGEST_JOIN]
+        uncut = _variants(binder, ahead, decoding)
+        for count in range(1, len(ahead) + 1):
+            before = _variants(binder, ahead[:count], decoding)
+            after = _variants(binder, ahead[count:], decoding)
+            if before + after == uncut:
+                break
+        yield stretch[:count]
+        stretch = stretch[count:]
