@@ -4,44 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
-import gguf.quants
-import numpy as np
-
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.memory import Bytes, round_up
+from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.runtime.network import MAX_DECODE_ROWS
 from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
+from .kernels.codebooks import codebooks as codebooks
 from .launch import Argument, Launch, Shape, bind
 from .targets import SCRATCH_BYTES, Target
 
 MAX_EXPERTS = 1 << 15
 MAX_ROUTES = 1 << 15  # in one batch of a prompt
-_GRIDS = (DType.IQ1_S, DType.IQ2_XXS, DType.IQ2_XS, DType.IQ2_S, DType.IQ3_XXS, DType.IQ3_S)
-_NIBBLES = (DType.IQ4_NL, DType.IQ4_XS, DType.MXFP4)
 _WITH_LOW = (DType.Q2_K, DType.Q3_K, DType.Q4_K, DType.Q5_K, DType.Q6_K, DType.IQ1_S)
-_POINTERS = {DType.F32: ("*fp32", 4), DType.F16: ("*fp16", 2), DType.I32: ("*i32", 4)}
-
-
-@cache
-def codebooks() -> tuple[Bytes, dict[DType, int]]:
-    """The types' tables of signed bytes, end to end, and the word at which each starts."""
-    tables = {}
-    for dtype in _GRIDS:
-        quant = getattr(gguf.quants, dtype.name)
-        quant.init_grid()
-        tables[dtype] = quant.grid.astype(np.int8).ravel()
-    for dtype in _NIBBLES:
-        values = np.array(
-            (gguf.quants.MXFP4 if dtype is DType.MXFP4 else gguf.quants.IQ4_NL).kvalues
-        )
-        pairs, zeros = np.arange(256), np.zeros(256)
-        tables[dtype] = np.stack([values[pairs & 15], values[pairs >> 4], zeros, zeros], 1).ravel()
-    starts = np.cumsum([0, *(table.size // 4 for table in tables.values())]).tolist()
-    joined = np.concatenate(list(tables.values())).astype(np.int8).view(np.uint8)
-    return joined, dict(zip(tables, starts, strict=False))
+_POINTERS = {DType.F32: "*fp32", DType.F16: "*fp16", DType.I32: "*i32"}
 
 
 def power_of_two(least: int) -> int:
@@ -58,9 +35,9 @@ class Reserved(Layout):
     def __init__(self, work: int) -> None:
         super().__init__(Space.WORK)
         self.size = round_up(work, 256)
-        self.step = self.add(1, 4, DType.I32)  # the state's address, then the position
+        self.step = self.add(MAX_DECODE_ROWS, 4, DType.I32)  # [rows, (state address, position)]
         self.books = self.add(1, codebooks()[0].size // 4, DType.I32)
-        self.offsets = self.add(MAX_EXPERTS, 6, DType.I32)
+        self.offsets = self.add(MAX_EXPERTS, 6, DType.I32)  # [experts, (gate, up, down)]
         self.routes = self.add(1, MAX_ROUTES, DType.I32)
         self.scratch = self.add(1, SCRATCH_BYTES // 4)
 
@@ -75,31 +52,45 @@ class Reserved(Layout):
                 "This model's rows or its attention window are too long for the triton backend. "
                 "Lower the context length, or use the cpu backend."
             )
-        starts = np.cumsum([0, *strides]).tolist()
-        return [
-            View(Space.WORK, dtype, self.scratch.offset + rows * start, rows, cols, stride)
-            for (cols, dtype), start, stride in zip(shapes, starts, strides, strict=False)
-        ]
+        views = []
+        offset = self.scratch.offset
+        for (cols, dtype), stride in zip(shapes, strides, strict=True):
+            views.append(View(Space.WORK, dtype, offset, rows, cols, stride))
+            offset += rows * stride
+        return views
 
 
 class Binder:
     """`bases` holds each space's address. `slot_alignment` divides every offset of an expert."""
 
     def __init__(
-        self, target: Target, own: Reserved, bases: Mapping[Space, int], slot_alignment: int
+        self, target: Target, reserved: Reserved, bases: Mapping[Space, int], slot_alignment: int
     ) -> None:
-        self.target, self.tiles, self.own = target, target.tiles, own
-        self._bases, self._slot_alignment = bases, slot_alignment
+        self.target = target
+        self.tiles = target.tiles
+        self.reserved = reserved
+        self._bases = bases
+        self._slot_alignment = slot_alignment
 
     def launch(self, kernel: Any, grid: tuple[int, ...], warps: int, **values: object) -> Launch:
-        values |= {"step": self.own.step} if "step" in kernel.arg_names else {}
-        values |= {"books": self.own.books} if "books" in kernel.arg_names else {}
-        bound = {k: self._pointer(v) if isinstance(v, View) else v for k, v in values.items()}
-        return bind(kernel, grid, bound, warps, self.tiles.stages)
+        """Kernels that have a parameter `step` or `books` get it from here."""
+        if "step" in kernel.arg_names:
+            values["step"] = self.reserved.step
+            values["last_entry"] = self.reserved.step.rows - 1
+        if "books" in kernel.arg_names:
+            values["books"] = self.reserved.books
+        for name, value in values.items():
+            if isinstance(value, View):
+                values[name] = self._pointer(value)
+        return bind(kernel, grid, values, warps, self.tiles.stages)
 
     def warps(self, elements: int) -> int:
         """Four elements to a thread."""
         return min(max(elements // (4 * self.target.warp_size), 1), 8)
+
+    def fence(self) -> dict[str, int]:
+        """What `operand` needs to know, in the kernels that feed the matrix units."""
+        return {"fence": self.target.amd_intrinsics, "stages": self.tiles.stages}
 
     def _alignment(self, view: View) -> int:
         """The same for every span of rows, or a wave's size could choose the binary."""
@@ -107,31 +98,36 @@ class Binder:
         return math.gcd(16, offset, view.stride)
 
     def _pointer(self, view: View) -> Argument:
-        type_, size = _POINTERS[view.dtype]
-        shape = Shape(view.cols if view.rows else 0, view.stride // size)
-        shape = shape._replace(alignment=self._alignment(view))
-        return Argument(type_, self._bases[view.space] + view.offset, shape)
+        shape = Shape(
+            cols=view.cols if view.rows else 0,
+            stride=view.stride // row_bytes(view.dtype, 1),
+            alignment=self._alignment(view),
+        )
+        return Argument(_POINTERS[view.dtype], self._bases[view.space] + view.offset, shape)
 
     def matrix(self, view: View) -> Argument:
-        (values, size), alignment = BLOCKS[view.dtype], self._alignment(view)
+        block_values, block_bytes = BLOCKS[view.dtype]
+        alignment = self._alignment(view)
         shape = Shape(
             view.cols,
             view.stride,
             view.dtype.name,
             # Triton would spread aligned bytes over the lanes in its own way.
-            alignment if values == 1 else 1,
+            alignment=alignment if block_values == 1 else 1,
             rows=view.rows,
-            parts=values // 16,
-            block_bytes=size,
+            parts=block_values // 16,
+            block_bytes=block_bytes,
             has_low=view.dtype in _WITH_LOW,
-            whole_words=self.target.amd_intrinsics or math.gcd(alignment, size) >= 4,
+            whole_words=self.target.amd_intrinsics or math.gcd(alignment, block_bytes) >= 4,
             book=codebooks()[1].get(view.dtype, 0),
         )
         return Argument("*u8", self._bases[view.space] + view.offset, shape)
 
     def cache(self, view: View) -> Argument:
+        """In a context's state, only the offset: the kernel adds each row's address from `step`."""
         in_state = view.space is Space.STATE
+        base = 0 if in_state else self._bases[view.space]
         shape = Shape(
             view.cols, view.stride, view.dtype.name, self._alignment(view), view.ratio, in_state
         )
-        return Argument("i64", view.offset + (0 if in_state else self._bases[view.space]), shape)
+        return Argument("i64", base + view.offset, shape)

@@ -19,12 +19,14 @@ from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
+from dsv41_stream.runtime.network import MAX_DECODE_ROWS
 from dsv41_stream.runtime.ops import Op, RoutedFfn
 from dsv41_stream.runtime.views import Space, View, row_bytes
 
 from . import products
-from .arguments import Binder, Reserved, codebooks
+from .arguments import Binder, Reserved, divide_up
 from .device import Buffer, Device
+from .kernels.codebooks import codebooks
 from .launch import Launch
 from .lowering import lower
 from .transfers import OVERREAD, PROBE_BYTES, Ring, Slots, Staging
@@ -34,7 +36,8 @@ class Replayed:
     """Launches eagerly once, which loads the kernels, and from then on replays a graph."""
 
     def __init__(self, backend: TritonBackend, launches: Sequence[Launch]) -> None:
-        self._backend, self._launches = backend, launches
+        self._backend = backend
+        self._launches = launches
         self._graph: Program | None = None
         self._has_run = False
 
@@ -54,42 +57,53 @@ class Sweep:
     """A prompt's `RoutedFfn`. The host cuts each lease's routes into tiles of one expert."""
 
     def __init__(self, backend: TritonBackend, op: RoutedFfn) -> None:
-        self._backend, self._op = backend, op
+        self._backend = backend
+        self._op = op
         self._chosen: NDArray[np.int32] | None = None
 
     def __call__(self) -> None:
-        backend, op, binder = self._backend, self._op, self._backend.binder
+        backend = self._backend
+        binder = backend.binder
+        routes, experts = self._tiles()
+        room = products.ffn_scratch(binder, self._op)[0].rows // binder.tiles.routed_m
+        for first in range(0, len(experts), room):
+            batch = routes[first : first + room].ravel()
+            offsets = backend.leased[experts[first : first + room]]  # [tiles, 3]
+            backend.write(binder.reserved.routes.columns(0, len(batch)), batch)
+            backend.write(binder.reserved.offsets.first(len(offsets)), offsets)
+            backend.device.launch(list(products.ffn_batch(binder, self._op, len(batch))))
+
+    def _tiles(self) -> tuple[NDArray[np.int32], list[int]]:
+        """The routes of the leased experts as `[tiles, routed_m]`, padded with -1, and whose."""
+        backend = self._backend
         if self._chosen is None:  # a prompt's programs are compiled for one wave
-            self._chosen = backend.read(op.experts).view(np.int32).ravel()
-        size, padded, experts = binder.tiles.routed_m, [], []
-        for expert in np.flatnonzero(backend.leased[:, 0] >= 0):
-            own = np.flatnonzero(self._chosen == expert)
-            padded += [own, np.full(-len(own) % size, -1)]
-            experts += [expert] * -(-len(own) // size)
-        routes, room = (
-            np.concatenate(padded).astype(np.int32),
-            products.ffn_scratch(binder, op)[0].rows,
-        )
-        for first in range(0, len(routes), room):
-            batch, tiles = routes[first : first + room], experts[first // size :][: room // size]
-            backend.write(binder.own.routes.columns(0, len(batch)), batch)
-            backend.write(binder.own.offsets.first(len(tiles)), backend.leased[tiles])
-            backend.device.launch(list(products.ffn_batch(binder, op, len(batch))))
+            self._chosen = backend.read(self._op.experts).view(np.int32).ravel()
+        size = backend.binder.tiles.routed_m
+        padded = []
+        experts = []
+        for expert in np.flatnonzero(backend.leased[:, 0] >= 0).tolist():
+            routes = np.flatnonzero(self._chosen == expert)
+            padded += [routes, np.full(-len(routes) % size, -1)]
+            experts += [expert] * divide_up(len(routes), size)
+        return np.concatenate(padded).astype(np.int32).reshape(-1, size), experts
 
 
 class TritonBackend(Backend):
     def __init__(self, spaces: Spaces, reader: FileReader, device: Device) -> None:
-        self.device, self._reader, self._state_bytes = device, reader, spaces.state
+        self.device = device
+        self._reader = reader
+        self._state_bytes = spaces.state
         self.use_graphs = os.environ.get("DSV41_GRAPHS") != "0"  # capture has hung some drivers
         self.leased = np.zeros((0, 3), np.int64)  # each expert's offsets in the arena, or -1
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._state: Buffer | None = None
+        self._states: list[Buffer] = []  # held while they are bound
         with ExitStack() as undo:
             undo.callback(self.close)
-            own = Reserved(spaces.work)
-            self._work = self._keep(device.allocate(own.size))
+            reserved = Reserved(spaces.work)
+            self._work = self._keep(device.allocate(reserved.size))
             self._dense = self._keep(device.allocate(spaces.dense + OVERREAD))
-            self._ring, self._staging = Ring(device), Staging(device, reader)
+            self._ring = Ring(device)
+            self._staging = Staging(device, reader)
             self._buffers.update(filter(None, (self._ring.pinned, self._staging.pinned)))
             self.slots = Slots(spaces, device, reader, self._staging, self._dense)
             self._bases = {
@@ -97,8 +111,8 @@ class TritonBackend(Backend):
                 Space.DENSE: self._dense.address,
                 Space.SLOTS: self._keep(self.slots.buffer).address,
             }
-            self.binder = Binder(device.target, own, self._bases, self.slots.alignment)
-            self.write(own.books, codebooks()[0])
+            self.binder = Binder(device.target, reserved, self._bases, self.slots.alignment)
+            self.write(reserved.books, codebooks()[0])
             self.finish()  # uploads do not wait for the queue, which zeroes their targets
             undo.pop_all()
 
@@ -116,10 +130,15 @@ class TritonBackend(Backend):
         return self._keep(self.device.allocate(self._state_bytes + OVERREAD))
 
     def bind(self, segments: Sequence[BoundSegment]) -> None:
-        [(state, position, _)] = segments or [BoundSegment(None)]
-        self._state = state
-        if state:
-            self.write(self.binder.own.step, np.array([state.address, position], np.int64))
+        """Who owns a row is data in `Reserved.step`, so programs and graphs serve any batch."""
+        self._states = [segment.state for segment in segments]
+        entries = []  # [rows, (state address, position)]
+        for segment in segments:
+            rows = MAX_DECODE_ROWS if len(segments) == 1 else segment.rows
+            entries += [(segment.state.address, segment.position + row) for row in range(rows)]
+        assert len(entries) <= MAX_DECODE_ROWS
+        if entries:
+            self.write(self.binder.reserved.step.first(len(entries)), np.array(entries, np.int64))
 
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
         if isinstance(ops[0], RoutedFfn) and not decoding:
@@ -133,7 +152,7 @@ class TritonBackend(Backend):
         self.leased = np.full((slot_of.cols, 3), -1, np.int64)
         self.leased[lease.experts] = self.slots.table[lease.slots]
         if not isinstance(program, Sweep):
-            self.write(self.binder.own.offsets.first(slot_of.cols), self.leased)
+            self.write(self.binder.reserved.offsets.first(slot_of.cols), self.leased)
         try:
             program()
         finally:
@@ -141,11 +160,11 @@ class TritonBackend(Backend):
 
     def _pieces(self, view: View, rows: Bytes) -> list[tuple[int, Bytes]]:
         """The view's contiguous runs, each with its part of `rows`."""
-        base = self._state.address if view.space is Space.STATE and self._state else None
-        start = (base or self._bases[view.space]) + view.offset
+        base = self._states[0].address if view.space is Space.STATE else self._bases[view.space]
+        start = base + view.offset
         if view.stride == rows.shape[1]:
             return [(start, rows.reshape(-1))]
-        return [(start + i * view.stride, row) for i, row in enumerate(rows)]
+        return [(start + number * view.stride, row) for number, row in enumerate(rows)]
 
     def read(self, view: View) -> Bytes:
         rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
@@ -155,7 +174,7 @@ class TritonBackend(Backend):
         return rows
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
-        shape = view.rows, row_bytes(view.dtype, view.cols)
+        shape = (view.rows, row_bytes(view.dtype, view.cols))
         for address, piece in self._pieces(view, np.broadcast_to(rows.view(np.uint8), shape)):
             self._ring.write(address, piece)
 

@@ -13,7 +13,8 @@ from .launch import Shape, Variant, compile_for
 from .targets import Target
 
 # Strix Halo: 40 CUs of 64 lanes at 2.9 GHz, each issuing one vector instruction a cycle.
-LANE_RATE, BANDWIDTH = 40 * 64 * 2.9e9, 240e9
+LANE_RATE = 40 * 64 * 2.9e9
+BANDWIDTH = 240e9
 
 
 def inspect(target: Target, variant: Variant) -> dict[str, Any]:
@@ -47,7 +48,8 @@ def _nvidia_usage(compiled: Any) -> dict[str, int]:
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    stack, ptx = _number(r"STACK:(\d+)", usage), compiled.asm["ptx"]
+    stack = _number(r"STACK:(\d+)", usage)
+    ptx = compiled.asm["ptx"]
     return {
         "vgprs": _number(r"REG:(\d+)", usage),
         "spills": stack // 4,  # these kernels have a stack for nothing else
@@ -58,15 +60,21 @@ def _nvidia_usage(compiled: Any) -> dict[str, int]:
 
 
 def _loop_cost(variant: Variant, assembly: str) -> dict[str, float]:
-    """Vector instructions for each weight in the first decode loop, and how many the bus allows."""
-    c: dict[str, Any] = dict(variant.constants)
-    weight: Shape = c.get("gate") or c["weight"]
+    """Vector instructions for each weight in the first decode loop, and how many the bus allows.
+
+    One pass of the loop serves up to `rows_per_pass` rows of a step.
+    """
+    constants: dict[str, Any] = dict(variant.constants)
+    weight: Shape = constants.get("gate") or constants["weight"]
     loops = re.finditer(r"^(\.LBB\w+):(?=(.*?)s_c?branch\w*\s+\1\s)", assembly, re.M | re.S)
     body = min((loop[2] for loop in loops if "v_dot4" in loop[2]), key=len, default=assembly)
-    depth = c["n"] * c["units"] // c["lanes"]
-    weights = (
-        4 * body.count("v_dot4") * depth / (depth + weight.has_low)
-    )  # `low` needs one more row
+    depth = constants["n"] * constants["units"] // constants["lanes"]
+    dot_rows = depth + weight.has_low  # `low` needs one more
+    weights = 4 * body.count("v_dot4") * depth / dot_rows / constants["m"]
     limit = LANE_RATE / (BANDWIDTH * 16 * weight.parts / weight.block_bytes)
     vector = len(re.findall(r"^\s*v_", body, re.M))
-    return {"per_weight": round(vector / weights, 2), "per_weight_limit": round(limit, 2)}
+    return {
+        "per_weight": round(vector / weights, 2),
+        "per_weight_limit": round(limit, 2),
+        "rows_per_pass": constants["m"],
+    }

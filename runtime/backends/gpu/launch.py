@@ -63,7 +63,8 @@ class Variant(NamedTuple):
                 size = f" {shape.rows}x{shape.cols}" if shape.rows else f" {shape.cols}"
                 words.append(shape.dtype + size)
         given = {name for name, shape in self.constants if getattr(shape, "cols", 0)}
-        words += ["routed"] * bool(given & {"offsets", "routes"})
+        if given & {"offsets", "routes"}:
+            words.append("routed")
         return " ".join(dict.fromkeys(words))
 
 
@@ -77,19 +78,22 @@ def bind(
     kernel: Any, grid: tuple[int, ...], values: Mapping[str, object], warps: int, stages: int
 ) -> Launch:
     """Values that the kernel has a parameter for are passed at run time; the rest make its `C`."""
-    constants, arguments = dict(values), []
-    for name in kernel.arg_names[:-1]:
+    constants = dict(values)
+    arguments = []
+    aligned = []
+    for index, name in enumerate(kernel.arg_names[:-1]):  # the last is `C`
         value = constants.pop(name)
-        arguments.append(Argument("i32", value) if isinstance(value, int) else value)
-        if isinstance(value, Argument) and value.shape:
-            constants[name] = value.shape
-    given = [argument for argument in arguments if isinstance(argument, Argument)]
-    assert len(given) == len(arguments), kernel.__name__
-    aligned = tuple(i for i, a in enumerate(given) if a.shape and a.shape.alignment == 16)
-    types = tuple(argument.type for argument in given)
-    variant = Variant(kernel, types, aligned, tuple(constants.items()), warps, stages)
-    x, y, z = (*grid, 1, 1)[:3]
-    return Launch(variant, (x, y, z), tuple(argument.value for argument in given))
+        argument = Argument("i32", value) if isinstance(value, int) else value
+        assert isinstance(argument, Argument), (kernel.__name__, name)
+        arguments.append(argument)
+        if argument.shape:
+            constants[name] = argument.shape
+            if argument.shape.alignment == 16:
+                aligned.append(index)
+    types = tuple(argument.type for argument in arguments)
+    variant = Variant(kernel, types, tuple(aligned), tuple(constants.items()), warps, stages)
+    x, y, z = grid + (1,) * (3 - len(grid))
+    return Launch(variant, (x, y, z), tuple(argument.value for argument in arguments))
 
 
 def reading(sums: int, address: int, size: int) -> tuple[Launch, int]:
@@ -102,12 +106,12 @@ def reading(sums: int, address: int, size: int) -> tuple[Launch, int]:
 
 def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> SimpleNamespace:
     """Triton keys its cache by this object's text, which lists every field."""
-    return SimpleNamespace(
-        **{
-            name: wrap(_namespace(v._asdict().items(), wrap) if isinstance(v, Shape | Asm) else v)
-            for name, v in items
-        }
-    )
+    fields = {}
+    for name, value in items:
+        if isinstance(value, Shape | Asm):
+            value = _namespace(value._asdict().items(), wrap)
+        fields[name] = wrap(value)
+    return SimpleNamespace(**fields)
 
 
 def compile_for(target: Target, variant: Variant) -> Any:
@@ -136,4 +140,4 @@ def interpret(launch: Launch) -> None:
     variant = launch.variant
     arguments = map(argument, variant.types, launch.arguments)
     with np.errstate(all="ignore"):  # as on a device
-        variant.kernel[launch.grid](*arguments, _namespace(variant.constants, lambda v: v))
+        variant.kernel[launch.grid](*arguments, _namespace(variant.constants, lambda value: value))

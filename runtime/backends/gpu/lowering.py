@@ -16,10 +16,11 @@ from .launch import Launch, Shape
 
 KEY_SPLITS = 16  # programs that share one head's keys
 INDEX_SPLITS = 128
+MATRIX_UNIT = 16 * 16  # the results of one matrix instruction
 
 
 def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
-    """Two pairs of operations become one launch each, which brings a decoded layer to 20."""
+    """Two pairs of operations become one launch each, which brings a decoded layer to 26."""
     rest = list(stretch)
     while rest:
         op = rest.pop(0)
@@ -30,12 +31,12 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
             case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
                 decoding and _can_join(op, store, other)
             ):
-                yield products.gemv(binder, op, other)
+                yield from products.decode_matmul(binder, op, other)
                 del rest[1]
+            case ops.Matmul(), _ if decoding:
+                yield from products.decode_matmul(binder, op)
             case ops.Matmul(), _:
-                yield from (
-                    [products.gemv(binder, op)] if decoding else products.prompt_matmul(binder, op)
-                )
+                yield from products.prompt_matmul(binder, op)
             case ops.Ffn(), _ if not decoding:
                 yield from products.prompt_ffn(binder, op)
             case ops.Ffn() | ops.RoutedFfn(), _:
@@ -77,7 +78,9 @@ def _write_streams(binder: Binder, op: ops.WriteStreams, before: ops.Accumulate)
         streams.write_streams,
         (op.y.rows, divide_up(op.y.cols, k)),
         binder.warps(k),
-        **op._asdict(),
+        streams=op.streams,
+        y=op.y,
+        mixing=op.mixing,
         parts=before.parts,
         weights=before.weights,
         scale=float(before.scale),
@@ -88,6 +91,8 @@ def _write_streams(binder: Binder, op: ops.WriteStreams, before: ops.Accumulate)
 
 
 def _single(binder: Binder, op: ops.Op) -> Launch:
+    """A kernel's parameters have the names of the operation's fields."""
+
     def launch(kernel: Any, grid: tuple[int, ...], size: int, **more: object) -> Launch:
         return binder.launch(kernel, grid, binder.warps(size), **op._asdict() | more)
 
@@ -99,30 +104,37 @@ def _single(binder: Binder, op: ops.Op) -> Launch:
             k = _columns(binder, op.out.cols)
             return launch(streams.accumulate, (op.out.rows, divide_up(op.out.cols, k)), k, k=k)
         case ops.Sinkhorn():
-            m, n = power_of_two(op.height), power_of_two(op.x.cols // op.height)
+            m = power_of_two(op.height)
+            n = power_of_two(op.x.cols // op.height)
             return launch(streams.sinkhorn, (op.x.rows,), m * n, m=m, n=n)
         case ops.ReadStreams():
-            k, count = _columns(binder, op.out.cols), op.streams.cols // op.out.cols
-            sizes = {"k": k, "count": count, "n": power_of_two(count)}
-            return launch(streams.read_streams, (op.out.rows,), k, **sizes)
+            k = _columns(binder, op.out.cols)
+            count = op.streams.cols // op.out.cols
+            n = power_of_two(count)
+            return launch(streams.read_streams, (op.out.rows,), k, k=k, count=count, n=n)
         case ops.WriteStreams():
             return _write_streams(binder, op, ops.Accumulate(op.y, NOTHING))
         case ops.EngramGate():
             width = op.keys.cols - op.streams.cols
-            k, grid = _columns(binder, width), (op.streams.rows, op.streams.cols // width)
+            k = _columns(binder, width)
+            grid = (op.streams.rows, op.streams.cols // width)
             return launch(streams.engram_gate, grid, k, k=k, match_scale=width**-0.5)
         case ops.WriteCache():
-            k, grid = _head_tile(op.head_dim), (op.x.rows, op.x.cols // op.head_dim)
+            k = _head_tile(op.head_dim)
+            grid = (op.x.rows, op.x.cols // op.head_dim)
             cache = binder.cache(op.cache)
             return launch(caches.store, grid, k, k=k, cache=cache, cache_rows=op.cache.rows)
         case ops.CompressGroup():
-            k, ring = _columns(binder, op.out.cols), binder.cache(op.inputs)
-            grid = op.out.rows, divide_up(op.out.cols, k)
+            k = _columns(binder, op.out.cols)
+            grid = (op.out.rows, divide_up(op.out.cols, k))
+            ring = binder.cache(op.inputs)
             return launch(caches.pool, grid, k, k=k, inputs=ring, inputs_rows=op.inputs.rows)
         case ops.IndexQuery():
-            k, count = _head_tile(op.head_dim), op.q.cols // op.head_dim
+            k = _head_tile(op.head_dim)
+            count = op.q.cols // op.head_dim
             heads = min(power_of_two(count), max(binder.tiles.columns // k, 1))
-            grid, rounding = (op.q.rows, divide_up(count, heads)), op.rounding.name
+            grid = (op.q.rows, divide_up(count, heads))
+            rounding = op.rounding.name
             return launch(caches.index_query, grid, heads * k, k=k, heads=heads, rounding=rounding)
         case ops.IndexScores():
             return _index_scores(binder, op)
@@ -160,30 +172,37 @@ def _dot_tile(binder: Binder, heads: int, head_dim: int) -> dict[str, int]:
         "n": binder.tiles.keys,
         "k": min(binder.tiles.channels, _head_tile(head_dim)),
         "head_dim": head_dim,
-        "fence": binder.target.amd_intrinsics,
+        **binder.fence(),
     }
+
+
+def _dot_warps(results: int) -> int:
+    """Spare warps would hold copies of the results, and race each other when those are summed."""
+    return min(results // MATRIX_UNIT, 4)
 
 
 def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
     splits = min(divide_up(op.scores.cols, binder.tiles.keys), INDEX_SPLITS, binder.tiles.programs)
+    tile = _dot_tile(binder, op.weights.cols, op.keys.cols)
     return binder.launch(
         attention.index_scores,
         (splits, op.scores.rows),
-        4,
+        _dot_warps(tile["heads"] * tile["n"]),
         **op._asdict() | {"keys": binder.cache(op.keys)},
         keys_rows=op.keys.rows,
         splits=splits,
-        angles=Shape(0, 0),
-        **_dot_tile(binder, op.weights.cols, op.keys.cols),
+        angles=Shape(0, 0),  # the query is turned already
+        **tile,
     )
 
 
 def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
-    heads, key_heads = op.q.cols // op.head_dim, op.keys.cols // op.head_dim
+    heads = op.q.cols // op.head_dim
+    key_heads = op.keys.cols // op.head_dim
     tile = _dot_tile(binder, heads // key_heads, op.head_dim)
     selected_at = round_up(op.window, tile["n"])
     pitch = selected_at + round_up(op.selected.cols, tile["n"])
-    [scores] = binder.own.carve((heads * pitch, DType.F32))
+    [scores] = binder.reserved.carve((heads * pitch, DType.F32))  # [tokens, heads * pitch]
     splits = min(pitch // tile["n"], KEY_SPLITS, binder.tiles.programs)
     parts = key_heads * divide_up(heads // key_heads, tile["heads"])
     for first in range(0, op.q.rows, scores.rows):
@@ -203,7 +222,7 @@ def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
         yield binder.launch(
             attention.attention_scores,
             (splits, parts, rows),
-            4,
+            _dot_warps(tile["heads"] * tile["n"]),
             **shared,
             keys=binder.cache(op.keys),
             keys_rows=op.keys.rows,
@@ -213,10 +232,11 @@ def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
         yield binder.launch(
             attention.attention_values,
             (divide_up(op.head_dim + op.head_dim % 2, tile["k"]), parts, rows),
-            4,
+            _dot_warps(tile["heads"] * tile["k"]),
             **shared,
             values=binder.cache(op.values),
             values_rows=op.values.rows,
             sinks=op.sinks,
             turn_back=bool(op.turn_back),
+            rounding=op.rounding.name,
         )

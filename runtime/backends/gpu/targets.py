@@ -13,14 +13,15 @@ SCRATCH_BYTES = 64 << 20  # between the kernels of one operation
 class Tiles(NamedTuple):
     """Powers of two. They set the order of sums, so they never depend on the number of rows."""
 
-    gemv_lanes: int
-    gemv_depth: int  # weight rows in each lane
-    gemm_m: int  # tokens
-    routed_m: int  # routes of one expert
-    gemm_n: int
-    gemm_k: int
-    gemm_warps: int
-    stages: int
+    gemv_lanes: int = 64
+    gemv_depth: int = 4  # weight rows in each lane
+    gemv_m: int = 4  # rows of a decode step that share each decoded block
+    gemm_m: int = 128  # tokens
+    routed_m: int = 64  # routes of one expert
+    gemm_n: int = 128  # weight rows
+    gemm_k: int = 64  # columns
+    gemm_warps: int = 8
+    stages: int = 1  # of Triton's loop pipeliner
     heads: int = 32
     keys: int = 64
     channels: int = 64
@@ -28,10 +29,23 @@ class Tiles(NamedTuple):
     programs: int = 512  # that keep the device busy
 
 
-RDNA = Tiles(64, 4, 128, 64, 128, 64, 8, 1)
-NVIDIA = Tiles(128, 4, 128, 64, 128, 64, 8, 2)
+RDNA = Tiles()
+NVIDIA = Tiles(gemv_lanes=128, stages=2)
 # The interpreter pays for each instruction of each program, and little for their size.
-INTERPRETED = Tiles(8192, 4, 256, 8, 512, 256, 1, 1, 64, 128, 512, 8192, 1)
+INTERPRETED = Tiles(
+    gemv_lanes=8192,
+    gemv_m=1,
+    gemm_m=256,
+    routed_m=8,
+    gemm_n=512,
+    gemm_k=256,
+    gemm_warps=1,
+    heads=64,
+    keys=128,
+    channels=512,
+    columns=8192,
+    programs=1,
+)
 
 
 class Asm(NamedTuple):

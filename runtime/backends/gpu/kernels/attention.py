@@ -3,18 +3,22 @@
 
 Attention is two kernels with the scores between them: the first spreads over keys and the second
 over channels. One token then fills the device, and no tile holds a whole 512-channel head.
+A tile has `C.heads` heads, `C.n` keys and `C.k` channels.
 """
 
 import triton
 import triton.language as tl
 
-from .caches import cache_at, channels, position_of, saturated_half, turn, unpack
-from .products import operand
+from .batch import cache_at, position_of
+from .cache_formats import rounded, saturated_half, unpack
+from .gemm import operand
+from .rope import channels, turn
 from .selection import group_of, scored_count
 
 
 @triton.jit
 def head_rows(cache, index, key_head, channel, S: tl.constexpr, C: tl.constexpr):
+    """`[keys, channels]` of one head. An index of -1 reads row 0."""
     if C.head_dim % C.k != 0:
         channel = tl.minimum(tl.maximum(channel, 0), C.head_dim - 1)
     return unpack(cache, tl.maximum(index, 0), key_head * C.head_dim + channel, S)
@@ -26,16 +30,15 @@ def key_dots(heads, angles, cache, index, key_head, S: tl.constexpr, C: tl.const
     dots = tl.full((C.heads, C.n), 0.0, tl.float32)
     for first in range(0, C.head_dim, C.k):
         channel, real = channels(first, C.k, C)
-        q = turn(
-            tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0), first, angles, 1.0, C
-        )
+        q = tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0)  # [heads, channels]
+        q = turn(q, first, angles, 1.0, C)
         keys = head_rows(cache, index, key_head, channel, S, C)
         dots = tl.dot(operand(saturated_half(q), C), tl.trans(operand(keys, C)), dots)
     return dots
 
 
 @triton.jit
-def own_heads(C: tl.constexpr):
+def program_heads(C: tl.constexpr):
     """This program's key head, its query heads, and which of those are not padding."""
     BLOCKS: tl.constexpr = (C.group + C.heads - 1) // C.heads
     key_head = tl.program_id(1) // BLOCKS
@@ -68,34 +71,38 @@ def scores_of(scores, row, head, C: tl.constexpr):
 def attention_scores(
     scores, q, keys, keys_rows, angles, extra, selected, step, at, C: tl.constexpr
 ):
-    split, row = tl.program_id(0), tl.program_id(2)
-    key_head, head, real = own_heads(C)
-    heads, out = q + row * C.q.stride + head * C.head_dim, scores_of(scores, row, head, C)
+    split = tl.program_id(0)
+    row = tl.program_id(2)
+    key_head, head, real = program_heads(C)
+    heads = q + row * C.q.stride + head * C.head_dim
+    out = scores_of(scores, row, head, C)  # [heads, keys]
     angles += row * C.angles.stride
-    position = position_of(step, at + row)
-    seen, ring = tl.minimum(position + 1, C.window), cache_at(step, keys, C.keys)
+    position = position_of(step, at + row, C)
+    seen = tl.minimum(position + 1, C.window)
+    window_cache = cache_at(step, at + row, keys, C.keys, C)
     for first in range(split * C.n, seen, C.splits * C.n):
         index = window_rows(first, position, seen, keys_rows, C)
-        dots = key_dots(heads, angles, ring, index, key_head, C.keys, C)
+        dots = key_dots(heads, angles, window_cache, index, key_head, C.keys, C)
         tl.store(out + first, dots * C.scale, real[:, None])
     if C.selected.cols:
         selected += row * C.selected.stride
-        history = cache_at(step, extra, C.extra)
+        full_cache = cache_at(step, at + row, extra, C.extra, C)
         for first in range((C.splits - 1 - split) * C.n, C.selected.cols, C.splits * C.n):
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
-                more = key_dots(heads, angles, history, chosen, key_head, C.extra, C)
-                tl.store(out + C.selected_at + first, more * C.scale, real[:, None])
+                extra_dots = key_dots(heads, angles, full_cache, chosen, key_head, C.extra, C)
+                tl.store(out + C.selected_at + first, extra_dots * C.scale, real[:, None])
 
 
 @triton.jit
-def absorb(top, total, sums, scores, index, rows, C: tl.constexpr):
-    """One step of a running softmax."""
-    logits = tl.where(index[None, :] >= 0, tl.load(scores), -float("inf"))
-    higher = tl.maximum(top, tl.max(logits, 1))
-    shrink, weights = tl.exp(top - higher), tl.exp(logits - higher[:, None])
-    rows = operand(tl.where(index[:, None] >= 0, rows, 0.0), C)
-    sums = tl.dot(operand(weights.to(tl.float16), C), rows, sums * shrink[:, None])
+def absorb(highest, total, sums, scores, index, values, C: tl.constexpr):
+    """One step of a running softmax, over `values` of `[keys, channels]`."""
+    logits = tl.where(index[None, :] >= 0, tl.load(scores), -float("inf"))  # [heads, keys]
+    higher = tl.maximum(highest, tl.max(logits, 1))
+    shrink = tl.exp(highest - higher)
+    weights = tl.exp(logits - higher[:, None])
+    values = operand(tl.where(index[:, None] >= 0, values, 0.0), C)
+    sums = tl.dot(operand(weights.to(tl.float16), C), values, sums * shrink[:, None])
     return higher, total * shrink + tl.sum(weights, 1), sums
 
 
@@ -103,41 +110,50 @@ def absorb(top, total, sums, scores, index, rows, C: tl.constexpr):
 def attention_values(
     q, scores, values, values_rows, angles, sinks, extra, selected, step, at, C: tl.constexpr
 ):
-    start, row = tl.program_id(0) * C.k, tl.program_id(2)
-    key_head, head, real = own_heads(C)
+    start = tl.program_id(0) * C.k
+    row = tl.program_id(2)
+    key_head, head, real = program_heads(C)
     channel, real_channel = channels(start, C.k, C)
     scores = scores_of(scores, row, head, C)
     if C.sinks.cols:
-        top, total = tl.load(sinks + head), tl.full((C.heads,), 1.0, tl.float32)
+        highest = tl.load(sinks + head)
+        total = tl.full((C.heads,), 1.0, tl.float32)
     else:
-        top, total = tl.full((C.heads,), -1e30, tl.float32), tl.full((C.heads,), 0.0, tl.float32)
+        highest = tl.full((C.heads,), -1e30, tl.float32)
+        total = tl.full((C.heads,), 0.0, tl.float32)
     sums = tl.full((C.heads, C.k), 0.0, tl.float32)
-    position = position_of(step, at + row)
-    seen, ring = tl.minimum(position + 1, C.window), cache_at(step, values, C.values)
+    position = position_of(step, at + row, C)
+    seen = tl.minimum(position + 1, C.window)
+    window_cache = cache_at(step, at + row, values, C.values, C)
     for first in range(0, seen, C.n):
         index = window_rows(first, position, seen, values_rows, C)
-        rows = head_rows(ring, index, key_head, channel, C.values, C)
-        top, total, sums = absorb(top, total, sums, scores + first, index, rows, C)
+        tile = head_rows(window_cache, index, key_head, channel, C.values, C)
+        highest, total, sums = absorb(highest, total, sums, scores + first, index, tile, C)
     if C.selected.cols:
         selected += row * C.selected.stride
-        history, later = cache_at(step, extra, C.extra), scores + C.selected_at
+        full_cache = cache_at(step, at + row, extra, C.extra, C)
+        extra_scores = scores + C.selected_at
         for first in range(0, C.selected.cols, C.n):
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
-                more = head_rows(history, chosen, key_head, channel, C.extra, C)
-                top, total, sums = absorb(top, total, sums, later + first, chosen, more, C)
+                extra_tile = head_rows(full_cache, chosen, key_head, channel, C.extra, C)
+                highest, total, sums = absorb(
+                    highest, total, sums, extra_scores + first, chosen, extra_tile, C
+                )
     sums /= total[:, None]
     if C.turn_back:
         sums = turn(sums, start, angles + row * C.angles.stride, -1.0, C)
+    sums = rounded(sums, C.rounding)
     out = q + row * C.q.stride + head[:, None] * C.head_dim + channel[None, :]
     tl.store(out, sums, real[:, None] & real_channel[None, :])
 
 
 @triton.jit
 def index_scores(scores, q, weights, keys, keys_rows, candidates, step, at, C: tl.constexpr):
-    split, row = tl.program_id(0), tl.program_id(1)
-    count = scored_count((position_of(step, at + row) + 1) // C.keys.ratio, C)
-    history = cache_at(step, keys, C.keys)
+    split = tl.program_id(0)
+    row = tl.program_id(1)
+    count = scored_count((position_of(step, at + row, C) + 1) // C.keys.ratio, C)
+    full_cache = cache_at(step, at + row, keys, C.keys, C)
     for first in range(split * C.n, count, C.splits * C.n):
         place = first + tl.arange(0, C.n)
         index = tl.minimum(group_of(place, place < count, candidates, row, C), keys_rows - 1)
@@ -146,6 +162,6 @@ def index_scores(scores, q, weights, keys, keys_rows, candidates, step, at, C: t
             head = first_head + tl.arange(0, C.heads)
             weight = tl.load(weights + row * C.weights.stride + head, head < C.weights.cols, 0.0)
             heads = q + row * C.q.stride + tl.minimum(head, C.weights.cols - 1) * C.head_dim
-            dots = key_dots(heads, q, history, index, 0, C.keys, C)
+            dots = key_dots(heads, q, full_cache, index, 0, C.keys, C)
             total += tl.sum(tl.maximum(dots, 0.0) * (weight * C.scale)[:, None], 0)
         tl.store(scores + row * C.scores.stride + place, total, place < count)

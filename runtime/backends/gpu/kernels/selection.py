@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from .caches import position_of
+from .batch import position_of
 
 
 @triton.jit
@@ -17,6 +17,7 @@ def scored_count(visible, C: tl.constexpr):
 
 @triton.jit
 def group_of(place, real, candidates, row, C: tl.constexpr):
+    """The group whose score lies at `place`, or -1."""
     if C.candidates.cols:
         block = tl.load(candidates + row * C.candidates.stride + place // C.block, real, 0)
         place = block * C.block + place % C.block
@@ -32,6 +33,7 @@ def sortable(scores):
 
 @triton.jit
 def keys_of(scores, place, count, MEMBERS: tl.constexpr):
+    """Sort keys of runs of `MEMBERS` scores, by the best of each."""
     best = tl.load(scores + place * MEMBERS, place < count, 0.0)
     for member in range(1, MEMBERS):
         best = tl.maximum(best, tl.load(scores + place * MEMBERS + member, place < count, 0.0))
@@ -41,7 +43,8 @@ def keys_of(scores, place, count, MEMBERS: tl.constexpr):
 @triton.jit
 def find_bar(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
     """The lowest key among the `WANT` best, a byte at a time, and how many of it are taken."""
-    bar, ties = tl.full((), 0, tl.uint32), tl.full((), WANT, tl.int32)
+    bar = tl.full((), 0, tl.uint32)
+    ties = tl.full((), WANT, tl.int32)
     for done in range(4 if count > WANT else 0):
         shift = tl.cast(24 - 8 * done, tl.uint32)
         counts = tl.full((256,), 0, tl.int32)
@@ -64,7 +67,7 @@ def top(out, scores, candidates, step, at, C: tl.constexpr):
     row = tl.program_id(0)
     out += row * C.out.stride
     scores += row * C.scores.stride
-    visible = (position_of(step, at + row) + 1) // C.ratio
+    visible = (position_of(step, at + row, C) + 1) // C.ratio
     MEMBERS: tl.constexpr = C.block if C.of_blocks else 1
     WANT: tl.constexpr = C.out.cols - 1 if C.of_blocks else C.out.cols
     count = tl.cdiv(visible, C.block) - 1 if C.of_blocks else scored_count(visible, C)
@@ -96,14 +99,16 @@ def sqrt_softplus(x):
 
 @triton.jit
 def route(experts, weights, logits, bias, C: tl.constexpr):
-    row, expert = tl.program_id(0), tl.arange(0, C.n)
+    row = tl.program_id(0)
+    expert = tl.arange(0, C.n)
     real = expert < C.logits.cols
-    own = tl.load(logits + row * C.logits.stride + expert, real, -1e30)
+    logit = tl.load(logits + row * C.logits.stride + expert, real, -1e30)
     if C.bias.cols:
-        shares = sqrt_softplus(own)
+        shares = sqrt_softplus(logit)
         keys = sortable(shares + tl.load(bias + expert, real, 0.0))
     else:
-        shares, keys = tl.exp(own - tl.max(own, 0)), sortable(own)
+        shares = tl.exp(logit - tl.max(logit, 0))
+        keys = sortable(logit)
     # All different, so that even NaN gives valid experts.
     ranks = tl.where(real, keys.to(tl.int64) * C.n + (C.n - 1 - expert), -1)
     for _ in range(C.experts.cols):

@@ -23,8 +23,8 @@ def inverse_rms(x, COUNT: tl.constexpr, C: tl.constexpr):
     squares = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, COUNT, C.k):
         column = first + tl.arange(0, C.k)
-        own = tl.load(x + column, column < COUNT, 0.0)
-        squares = tl.fma(own, own, squares)
+        values = tl.load(x + column, column < COUNT, 0.0)
+        squares = tl.fma(values, values, squares)
     return from_squares(squares, COUNT, C)
 
 
@@ -35,7 +35,8 @@ def sigmoid(x):
 
 @triton.jit
 def norm(out, x, weight, C: tl.constexpr):
-    out, x = row_of(out, C.out), row_of(x, C.x)
+    out = row_of(out, C.out)
+    x = row_of(x, C.x)
     inverse = inverse_rms(x, C.x.cols, C)
     tl.debug_barrier()
     for first in range(0, C.x.cols, C.k):
@@ -51,10 +52,10 @@ def add_parts(out, parts, weights, column, real, C: tl.constexpr):
     COUNT: tl.constexpr = C.weights.cols if C.weights.cols else 1
     parts += tl.program_id(0).to(tl.int64) * (COUNT * C.parts.stride)
     total = tl.load(out + column, real, 0.0)
-    for k in range(COUNT):
-        part = tl.load(parts + k * C.parts.stride + column, real, 0.0)
+    for number in range(COUNT):
+        part = tl.load(parts + number * C.parts.stride + column, real, 0.0)
         if C.weights.cols:
-            total += part * (C.scale * tl.load(row_of(weights, C.weights) + k))
+            total += part * (C.scale * tl.load(row_of(weights, C.weights) + number))
         else:
             total += part * C.scale
     tl.debug_barrier()
@@ -72,94 +73,109 @@ def accumulate(out, parts, weights, C: tl.constexpr):
 def balance(logits, real, EPS: tl.constexpr, ITERATIONS: tl.constexpr):
     """Sinkhorn on a padded tile. The padding stays zero."""
     logits = tl.where(real, logits, -1e30)
-    m = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-    m = tl.where(real, m / tl.sum(m, 1, keep_dims=True) + EPS, 0.0)
+    matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
+    matrix = tl.where(real, matrix / tl.sum(matrix, 1, keep_dims=True) + EPS, 0.0)
     if ITERATIONS > 0:
-        m /= tl.where(real, tl.sum(m, 0, keep_dims=True) + EPS, 1.0)
+        matrix /= tl.where(real, tl.sum(matrix, 0, keep_dims=True) + EPS, 1.0)
     for _ in range(1, ITERATIONS):
-        m /= tl.where(real, tl.sum(m, 1, keep_dims=True) + EPS, 1.0)
-        m /= tl.where(real, tl.sum(m, 0, keep_dims=True) + EPS, 1.0)
-    return m
+        matrix /= tl.where(real, tl.sum(matrix, 1, keep_dims=True) + EPS, 1.0)
+        matrix /= tl.where(real, tl.sum(matrix, 0, keep_dims=True) + EPS, 1.0)
+    return matrix
 
 
 @triton.jit
 def sinkhorn(x, C: tl.constexpr):
     WIDTH: tl.constexpr = C.x.cols // C.height
-    i, j = tl.arange(0, C.m)[:, None], tl.arange(0, C.n)[None, :]
-    at, real = row_of(x, C.x) + i * WIDTH + j, (i < C.height) & (j < WIDTH)
-    balanced = balance(tl.load(at, real, 0.0), real, C.eps, C.iterations)
+    row = tl.arange(0, C.m)[:, None]
+    column = tl.arange(0, C.n)[None, :]
+    address = row_of(x, C.x) + row * WIDTH + column
+    real = (row < C.height) & (column < WIDTH)
+    balanced = balance(tl.load(address, real, 0.0), real, C.eps, C.iterations)
     tl.debug_barrier()
-    tl.store(at, balanced, real)
+    tl.store(address, balanced, real)
 
 
 @triton.jit
 def collapsed(streams, mixing, column, C: tl.constexpr):
     """The streams summed under the carry, and the sum of their squares."""
-    total, squares = tl.full((C.k,), 0.0, tl.float32), tl.full((C.k,), 0.0, tl.float32)
-    for s in tl.static_range(C.count):
-        own = tl.load(streams + s * C.out.cols + column, column < C.out.cols, 0.0)
-        total, squares = total + own * tl.load(mixing + s), tl.fma(own, own, squares)
+    total = tl.full((C.k,), 0.0, tl.float32)
+    squares = tl.full((C.k,), 0.0, tl.float32)
+    for stream in tl.static_range(C.count):
+        values = tl.load(streams + stream * C.out.cols + column, column < C.out.cols, 0.0)
+        total += values * tl.load(mixing + stream)
+        squares = tl.fma(values, values, squares)
     return total, squares
 
 
 @triton.jit
-def mixing_logits(logits, inverse, scale, base, at, real):
-    return tl.load(logits + at, real, 0.0) * inverse * tl.load(scale) + tl.load(
-        base + at, real, 0.0
-    )
+def mixing_logits(logits, inverse, scale, base, index, real):
+    scaled = tl.load(logits + index, real, 0.0) * inverse * tl.load(scale)
+    return scaled + tl.load(base + index, real, 0.0)
 
 
 @triton.jit
 def read_streams(out, mixing, streams, norm, logits, scale, base, C: tl.constexpr):
-    out, mixing, streams = row_of(out, C.out), row_of(mixing, C.mixing), row_of(streams, C.streams)
-    squares, all_squares = tl.full((C.k,), 0.0, tl.float32), tl.full((C.k,), 0.0, tl.float32)
+    out = row_of(out, C.out)  # [width]
+    mixing = row_of(mixing, C.mixing)  # pre [count], post [count], matrix [count, count]
+    streams = row_of(streams, C.streams)  # [count, width]
+    squares = tl.full((C.k,), 0.0, tl.float32)
+    all_squares = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, C.out.cols, C.k):
-        total, more = collapsed(streams, mixing, first + tl.arange(0, C.k), C)
-        squares, all_squares = tl.fma(total, total, squares), all_squares + more
+        total, stream_squares = collapsed(streams, mixing, first + tl.arange(0, C.k), C)
+        squares = tl.fma(total, total, squares)
+        all_squares += stream_squares
     inverse = from_squares(squares, C.out.cols, C)
     for first in range(0, C.out.cols, C.k):
         column = first + tl.arange(0, C.k)
-        total, more = collapsed(streams, mixing, column, C)
+        total, stream_squares = collapsed(streams, mixing, column, C)
         weight = tl.load(norm + column, column < C.out.cols, 0.0)
         tl.store(out + column, total * inverse * weight, column < C.out.cols)
     if C.logits.cols:
-        logits, inverse = row_of(logits, C.logits), from_squares(all_squares, C.streams.cols, C)
-        s = tl.arange(0, C.n)
-        cell = (2 + s[:, None]) * C.count + s[None, :]
-        real, real_cell = s < C.count, (s[:, None] < C.count) & (s[None, :] < C.count)
-        pre = sigmoid(mixing_logits(logits, inverse, scale, base, s, real)) + C.mixing_eps
-        post = 2 * sigmoid(mixing_logits(logits, inverse, scale + 1, base, C.count + s, real))
+        logits = row_of(logits, C.logits)
+        inverse = from_squares(all_squares, C.streams.cols, C)
+        stream = tl.arange(0, C.n)
+        cell = (2 + stream[:, None]) * C.count + stream[None, :]
+        real = stream < C.count
+        real_cell = (stream[:, None] < C.count) & (stream[None, :] < C.count)
+        pre = sigmoid(mixing_logits(logits, inverse, scale, base, stream, real)) + C.mixing_eps
+        post = 2 * sigmoid(mixing_logits(logits, inverse, scale + 1, base, C.count + stream, real))
         matrix = mixing_logits(logits, inverse, scale + 2, base, cell, real_cell)
         matrix = balance(matrix, real_cell, C.mixing_eps, C.iterations)
         tl.debug_barrier()
-        tl.store(mixing + s, pre, real)
-        tl.store(mixing + C.count + s, post, real)
+        tl.store(mixing + stream, pre, real)
+        tl.store(mixing + C.count + stream, post, real)
         tl.store(mixing + cell, matrix, real_cell)
 
 
 @triton.jit
 def write_streams(streams, y, mixing, parts, weights, C: tl.constexpr):
     """Given `parts`, they are first accumulated into `y`."""
-    streams, y, mixing = row_of(streams, C.streams), row_of(y, C.y), row_of(mixing, C.mixing)
-    column, j = tl.program_id(1) * C.k + tl.arange(0, C.k), tl.arange(0, C.n)[:, None]
+    streams = row_of(streams, C.streams)  # [count, width]
+    y = row_of(y, C.y)  # [width]
+    mixing = row_of(mixing, C.mixing)
+    column = tl.program_id(1) * C.k + tl.arange(0, C.k)
+    target = tl.arange(0, C.n)[:, None]  # the streams that are written
     real = column < C.y.cols
     if C.parts.cols:
         added = add_parts(y, parts, weights, column, real, C)
     else:
         added = tl.load(y + column, real, 0.0)
-    mixed = tl.load(mixing + C.count + j, j < C.count, 0.0) * added[None, :]
-    for i in tl.static_range(C.count):
-        before = tl.load(streams + i * C.y.cols + column, real, 0.0)[None, :]
-        mixed += before * tl.load(mixing + (2 + i) * C.count + j, j < C.count, 0.0)
+    real_target = target < C.count
+    mixed = tl.load(mixing + C.count + target, real_target, 0.0) * added[None, :]  # [n, k]
+    for source in tl.static_range(C.count):
+        before = tl.load(streams + source * C.y.cols + column, real, 0.0)[None, :]
+        mixed += before * tl.load(mixing + (2 + source) * C.count + target, real_target, 0.0)
     tl.debug_barrier()
-    tl.store(streams + j * C.y.cols + column[None, :], mixed, (j < C.count) & real[None, :])
+    tl.store(streams + target * C.y.cols + column[None, :], mixed, real_target & real[None, :])
 
 
 @triton.jit
 def engram_gate(streams, keys, q_weight, k_weight, C: tl.constexpr):
     WIDTH: tl.constexpr = C.keys.cols - C.streams.cols
-    start, keys = tl.program_id(1) * WIDTH, row_of(keys, C.keys)
-    stream, key = row_of(streams, C.streams) + start, keys + start
+    start = tl.program_id(1) * WIDTH
+    keys = row_of(keys, C.keys)  # [count + 1, width]: a key for each stream, then the value
+    stream = row_of(streams, C.streams) + start
+    key = keys + start
     products = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, WIDTH, C.k):
         column = first + tl.arange(0, C.k)

@@ -14,7 +14,8 @@ from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES
 
 HERE = Path(__file__).parent
 KERNELS = {
-    *("gemv", "gated_gemv", "narrow", "gemm", "attention_scores", "attention_values"),
+    *("quantize_rows", "gemv", "gated_gemv", "narrow", "gemm"),
+    *("attention_scores", "attention_values"),
     *("store", "pool", "index_query", "index_scores", "top", "route", "norm", "accumulate"),
     *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
 }
@@ -41,7 +42,10 @@ def test_every_kernel_compiles_without_spills(cli, target):
             assert kernel["matrix_instructions"], kernel
         if name.endswith("gemv") and words[0] in QUANTIZED:
             assert kernel["dot_instructions"], kernel
-            assert target == "sm_90" or 0.25 < kernel["per_weight"] < kernel["per_weight_limit"]
+            if target != "sm_90":
+                rows = 1 if "routed" in words else 8
+                passes = rows / kernel["rows_per_pass"]
+                assert 0.25 < passes * kernel["per_weight"] < kernel["per_weight_limit"], kernel
     assert all(found == {dtype.name for dtype in WEIGHT_DTYPES} for found in types.values())
 
 

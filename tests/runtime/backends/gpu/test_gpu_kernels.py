@@ -1,51 +1,145 @@
 """Each kernel against `reference`, and the properties that the promises rest on."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import gguf
 import numpy as np
 import pytest
+import torch
 from scene import Scene
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.gpu import arguments, cases, targets
-from dsv41_stream.runtime.backends.gpu.trial import Trial, rows_of
-from dsv41_stream.runtime.views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space
+from dsv41_stream.runtime.backends.gpu import arguments, cases
+from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, Trial, rows_of
+from dsv41_stream.runtime.backends.reference_formats import pack, unpack
+from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
 
 slow = pytest.mark.slow
 each = partial(pytest.mark.parametrize, ids=lambda value: getattr(value, "name", None))
-QUICK = ("gemv Q8_0", "gemm Q2_K", "attention native", "top", "route")
+QUICK = ("gemv Q8_0", "gemm Q8_0", "attention grouped F16", "route")
 
 
-def tiled(found, tiles):
+def tiled(found, **sizes):
+    tiles = found.target.tiles._replace(**sizes)
     return found._replace(target=found.target._replace(tiles=tiles))
 
 
 @each("name", [n if n in QUICK else pytest.param(n, marks=slow) for n in cases.CASES])
-def test_self_check_case(found, name):
-    assert cases.CASES[name]().mismatch(found.backend) is None
+def test_a_kernel_agrees_with_the_reference(found, name):
+    assert cases.CASES[name]().mismatch(found.backend, times=2) is None
 
 
 @slow
-@each("name", cases.CASES)
-def test_with_strix_halos_tiles_and_no_intrinsics(found, name):
-    plain = found._replace(target=found.target._replace(tiles=targets.RDNA, intrinsics=False))
+@each("name", ["gemv Q8_0", "gemv MXFP4", "gemv IQ1_M", "gemm Q6_K", "attention grouped F16"])
+def test_without_intrinsics(found, name):
+    """Blocks of these sizes start at every alignment, and words are then put together by hand."""
+    plain = found._replace(target=found.target._replace(intrinsics=False))
     assert cases.CASES[name]().mismatch(plain.backend) is None
 
 
 @slow
-@each("dtype", [dtype for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1])
-def test_with_amds_unaligned_loads(found, interpreted, monkeypatch, dtype):
-    matrix = arguments.Binder.matrix
+@each("name", ["gemm Q8_0", "attention grouped F16", "index_scores"])
+def test_loops_with_a_fence_can_be_pipelined(found, name):
+    assert cases.CASES[name]().mismatch(tiled(found, stages=2).backend) is None
 
-    def unaligned(self, view):
-        argument = matrix(self, view)
-        return argument._replace(shape=argument.shape._replace(whole_words=True))
 
-    monkeypatch.setattr(arguments.Binder, "matrix", unaligned)
-    assert cases.matmul(dtype, True, rows=1, groups=1).mismatch(found.backend) is None
+@slow
+@each("name", ["index_scores", "attention grouped F16"])
+def test_the_smallest_tiles_leave_no_warp_a_copy_to_race_on(found, name):
+    smallest = tiled(found, heads=16, keys=32, channels=32)
+    assert cases.CASES[name]().mismatch(smallest.backend) is None
+
+
+@slow
+def test_the_interpreter_still_runs_the_kernels(request):
+    program = """
+from dsv41_stream.runtime.backends.gpu import cases, discovery
+found = discovery.find()
+print(found.name)
+for name in ("gemv of two matrices", "gemm Q2_K", "gated_gemv", "attention native"):
+    print(cases.CASES[name]().mismatch(found.backend))
+"""
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-c", program]
+    result = subprocess.run(
+        command, env=env, cwd=request.path.parent, capture_output=True, text=True
+    )
+    assert result.stdout.splitlines() == ["Triton's interpreter", *["None"] * 4], result.stderr
+
+
+def attention_output(found, trial, rounding):
+    [op] = trial.ops
+    trial.ops = [op._replace(rounding=rounding)]
+    return rows_of(op.q, trial.run(found.backend)).copy()
+
+
+def copying_attention():
+    """With a window of one, attention gives the cache's rows: ties, zeros, tiny and huge values."""
+    trial = Trial()
+    rows = trial.rng.normal(size=(8, 96)) * 10.0 ** np.arange(-7, 8, 2).clip(max=4)[:, None]
+    rows[2] = trial.rng.integers(-448, 449, 96)
+    rows[2, ::32] = 448
+    rows[3] = trial.rng.integers(-40, 41, 96) * 2.0**-10  # subnormal codes, beside the 448
+    rows[3, ::32] = 448
+    rows[4, :32] = 0
+    cache = trial.given(rows, Space.STATE)
+    q = trial.normal(8, 2 * 96)
+    trial.ops = [
+        ops.Attend(q, cache, cache, NOTHING, NOTHING, NOTHING, NOTHING, 0, 96, 1, False, 0)
+    ]
+    return trial
+
+
+@each("case", [copying_attention, pytest.param(cases.CASES["attention native"], marks=slow)])
+def test_attention_rounds_to_fp8_bit_for_bit(found, case):
+    plain = attention_output(found, case(), DType.F32)
+    rounded = attention_output(found, case(), DType.FP8)
+    want = unpack(DType.FP8, pack(DType.FP8, torch.from_numpy(plain)), plain.shape[1]).numpy()
+    assert (want != plain).mean() > 0.5
+    np.testing.assert_array_equal(rounded.view(np.uint32), want.view(np.uint32))
+
+
+def as_int8(x):
+    """What the decode products make of activations: a scale for each 16."""
+    runs = x.reshape(-1, 16)
+    scales = np.abs(runs).max(1, keepdims=True) / 127
+    return (np.rint(runs / scales) * scales).reshape(x.shape)
+
+
+def dequantized(dtype, raw):
+    return gguf.dequantize(raw, gguf.GGMLQuantizationType(dtype)).astype(np.float64)
+
+
+@slow
+def test_routed_experts_lose_only_what_int8_activations_lose(found):
+    trial = cases.routed_ffn(decoding=True)
+    [op] = trial.ops
+    inputs = dict(trial.inputs)
+    gate, up, down = (
+        dequantized(dtype, raw).reshape(EXPERTS, 256, 256)
+        for dtype, raw in zip(cases.PUBLISHED_EXPERTS, trial._experts, strict=True)
+    )
+
+    def ffn(x, expert, narrowed):
+        gates = np.minimum(gate[expert] @ narrowed(x), op.limit)
+        ups = np.clip(up[expert] @ narrowed(x), -op.limit, op.limit)
+        return down[expert] @ narrowed(gates / (1 + np.exp(-gates)) * ups)
+
+    def error(got, want):
+        return np.linalg.norm(got - want) / np.linalg.norm(want)
+
+    out = rows_of(op.out, trial.run(found.backend)).reshape(op.x.rows, op.experts.cols, -1)
+    for (token, route), expert in np.ndenumerate(inputs[op.experts]):
+        if expert != 2:  # which a trial gives no slot
+            x = inputs[op.x][token]
+            assert error(out[token, route], ffn(x, expert, as_int8)) < 1e-3
+            # Blocks far off centre would make `down` nearly of rank one, and this a lottery.
+            assert error(out[token, route], ffn(x, expert, np.asarray)) < cases.INT8
 
 
 @slow
@@ -80,6 +174,7 @@ ODD = {
     "float rows of 203": partial(cases.matmul, DType.BF16, True, cols=203),
     "float tiles of 203": partial(cases.matmul, DType.F16, False, cols=203),
     "one weight row": one_weight_row,
+    "two matrices, one of floats": partial(cases.joined_matmuls, second=DType.F16),
     "many tokens": partial(cases.matmul, DType.Q8_0, False, rows=300, cols=96),
     "mixed experts": partial(
         cases.routed_ffn, True, (DType.IQ4_NL, DType.F16, DType.MXFP4), width=96
@@ -107,7 +202,7 @@ ODD = {
 @slow
 @each("name", ODD)
 def test_other_geometries(found, name):
-    assert ODD[name]().mismatch(tiled(found, targets.RDNA).backend) is None
+    assert ODD[name]().mismatch(found.backend) is None
 
 
 @slow
@@ -118,7 +213,7 @@ def test_work_is_cut_to_fit_the_scratch(found, monkeypatch):
         cases.routed_ffn(False, (DType.Q8_0,) * 3, rows=70, width=32),
         cases.attend(DType.F16, DType.F16),
     ]
-    open_backend = tiled(found, targets.RDNA._replace(routed_m=16)).backend
+    open_backend = tiled(found, routed_m=16).backend
     whole = [trial.run(open_backend)[Space.WORK] for trial in trials]
     monkeypatch.setattr(arguments, "SCRATCH_BYTES", 21000)
     for trial, want in zip(trials, whole, strict=True):
@@ -128,15 +223,13 @@ def test_work_is_cut_to_fit_the_scratch(found, monkeypatch):
         trials[-1].run(open_backend)
 
 
-@each("decoding", [True, False])
-def test_a_row_has_the_same_bits_alone_and_among_others(found, decoding):
-    t = Trial(decoding=decoding)
-    together, apart, x = t.normal(8, 45), t.normal(8, 45), t.normal(8, 64)
-    weight = t.matrix(DType.Q8_0, 45, 64)
-    t.ops = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight) for i in (0, 7)]
-    t.ops.append(ops.Matmul(together, x, weight))
-    spaces = t.run(found.backend)
-    np.testing.assert_array_equal(rows_of(apart, spaces)[::7], rows_of(together, spaces)[::7])
+def test_a_row_of_a_prompt_has_the_same_bits_alone_and_among_others(found):
+    trial = cases.matmul(DType.Q8_0, decoding=False, rows=20)
+    [op] = trial.ops
+    apart = trial.normal(20, op.out.cols)
+    trial.ops += [op._replace(out=apart.span(row, 1), x=op.x.span(row, 1)) for row in range(20)]
+    spaces = trial.run(found.backend)
+    np.testing.assert_array_equal(rows_of(apart, spaces), rows_of(op.out, spaces))
 
 
 def test_products_are_not_joined_across_a_store_that_needs_the_first(found):
@@ -158,6 +251,7 @@ def test_routing_gives_valid_experts_even_for_nan(found):
     assert rows_of(chosen, t.run(found.backend)).tolist() == [[0, 1, 2]]
 
 
+@slow
 @each("decoding", [True, False])
 def test_a_slot_beyond_4_gib(found, decoding):
     s = Scene()

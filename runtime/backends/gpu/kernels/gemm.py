@@ -1,0 +1,126 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Matrix products for prompts: blocks are decoded to float16 tiles for the matrix units.
+
+`offsets` holds, for each tile of routes, where its expert's gate, up and down lie in the arena.
+"""
+
+import triton
+import triton.language as tl
+
+from .blocks import activate, band_of, decode, floats, rows_at
+
+
+@triton.jit
+def narrow(halves, scales, x, routes, C: tl.constexpr):
+    """Rows as float16, each scaled by a power of two so that no stream can overflow it."""
+    row = tl.program_id(0).to(tl.int64)
+    source = row
+    if C.routes.cols:
+        source = (tl.maximum(tl.load(routes + row), 0) // C.per_token).to(tl.int64)
+    x += source * C.x.stride
+    largest = tl.full((C.k,), 1e-30, tl.float32)
+    for first in range(0, C.x.cols, C.k):
+        column = first + tl.arange(0, C.k)
+        largest = tl.maximum(largest, tl.abs(tl.load(x + column, column < C.x.cols, 0.0)))
+    power = (tl.max(largest, 0).to(tl.int32, bitcast=True) >> 23) - 13
+    tl.store(scales + row, (power << 23).to(tl.float32, bitcast=True))
+    inverse = ((254 - power) << 23).to(tl.float32, bitcast=True)
+    for first in range(0, C.x.cols, C.k):
+        column = first + tl.arange(0, C.k)
+        scaled = tl.load(x + column, column < C.x.cols, 0.0) * inverse
+        tl.store(halves + row * C.halves.stride + column, scaled.to(tl.float16), column < C.x.cols)
+
+
+@triton.jit
+def operand(tile, C: tl.constexpr):
+    """The float16 tile itself, behind a fence: an empty instruction that Triton may not repeat.
+
+    For RDNA it otherwise computes the tile in the matrix unit's layout, where up to eight threads
+    hold each element and each would decode it. The loop pipeliner can switch off a branch but not
+    a bare fence, so with more stages than one the fence stands in a branch that is always taken.
+    """
+    if C.fence and (C.stages == 1 or tl.program_id(0) >= 0):
+        tile = tl.inline_asm_elementwise("", "=v,0", [tile], tl.float16, False, 2)
+    return tile
+
+
+@triton.jit
+def interleaved(even, odd):
+    return tl.reshape(tl.join(even, odd), (even.shape[0], even.shape[1], 2 * even.shape[2]))
+
+
+@triton.jit
+def widened(codes, scale, low, BYTE: tl.constexpr, W: tl.constexpr):
+    """One byte of every word, as a weight."""
+    code = ((codes << (24 - 8 * BYTE)).to(tl.int32) >> 24).to(tl.float32)
+    if W.has_low:
+        return tl.fma(code, scale[:, :, None], low[:, :, None])
+    else:
+        return code * scale[:, :, None]
+
+
+@triton.jit
+def weight_tile(weight, row, first, books, W: tl.constexpr, C: tl.constexpr):
+    """Columns `first ..` of the rows, as float16 `[C.k, C.n]`."""
+    if W.parts == 0:
+        column = first + tl.arange(0, C.k)[None, :]
+        return tl.trans(operand(floats(weight, row, column, W).to(tl.float16), C))
+    else:
+        unit = (first // 16 + tl.arange(0, C.k // 16)).to(tl.uint32)[None, :]
+        codes, scale, low = decode(weight, row.to(tl.uint32), unit, books, W)
+        words = interleaved(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
+        even = interleaved(widened(words, scale, low, 0, W), widened(words, scale, low, 2, W))
+        odd = interleaved(widened(words, scale, low, 1, W), widened(words, scale, low, 3, W))
+        tile = tl.reshape(interleaved(even, odd), (C.n, C.k))  # from [n, k / 16, 16]
+        # Narrowed last: Triton 3.6 fails on a reshape that feeds Hopper's matrix unit directly.
+        return tl.trans(operand(tile.to(tl.float16), C))
+
+
+@triton.jit
+def add_product(sums, x, weights, C: tl.constexpr):
+    if C.interpreted:  # numpy's float32 sums would depend on where in the tile a row stands
+        product = tl.dot(x.to(tl.float64), weights.to(tl.float64), out_dtype=tl.float64)
+        return sums + product.to(tl.float32)
+    else:
+        return tl.dot(x, weights, sums)
+
+
+@triton.jit
+def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.constexpr):
+    """Given `up`, `weight` is the gate and the result is activated. `routes` scatters the rows."""
+    tiles = tl.cdiv(rows, C.m)
+    tile = tl.program_id(0) % tiles
+    band = tl.program_id(0) // tiles
+    group, first, last = band_of(band, C.weight.rows // C.groups, C.n)
+    offset = tl.full((), 0, tl.int64)
+    up_offset = tl.full((), 0, tl.int64)
+    if C.offsets.cols:
+        entry = offsets.to(tl.pointer_type(tl.int64)) + 3 * tile
+        offset = tl.load(entry + (0 if C.up.cols else 2))
+        up_offset = tl.load(entry + 1)
+    weight = rows_at(weight, offset, first, C.weight)
+    if C.up.cols:
+        up = rows_at(up, up_offset, first, C.up)
+    token = tile * C.m + tl.arange(0, C.m)  # [m]
+    feature = tl.arange(0, C.n)  # [n]
+    source = tl.minimum(token, rows - 1)
+    row = tl.minimum(feature, last)[:, None]
+    halves += group * C.weight.cols + source[:, None] * C.halves.stride
+    sums = tl.full((C.m, C.n), 0.0, tl.float32)
+    ups = tl.full((C.m, C.n), 0.0, tl.float32)
+    for start in range(0, C.weight.cols, C.k):
+        column = start + tl.arange(0, C.k)[None, :]
+        if C.weight.cols % C.k == 0:
+            x = tl.load(halves + column)  # [m, k]
+        else:
+            x = tl.load(halves + column, column < C.weight.cols, 0.0)
+        sums = add_product(sums, x, weight_tile(weight, row, start, books, C.weight, C), C)
+        if C.up.cols:
+            ups = add_product(ups, x, weight_tile(up, row, start, books, C.up, C), C)
+    scale = tl.load(scales + source)[:, None]
+    sums *= scale
+    if C.up.cols:
+        sums = activate(sums, ups * scale, C.limit)
+    target = tl.load(routes + token) if C.routes.cols else tl.where(token < rows, token, -1)
+    out += target.to(tl.int64)[:, None] * C.out.stride + first + feature[None, :]
+    tl.store(out, sums, (target >= 0)[:, None] & (feature <= last)[None, :])

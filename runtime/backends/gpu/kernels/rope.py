@@ -1,0 +1,28 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""Rotary position embedding, on adjacent pairs of a head's last channels."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def channels(first, COUNT: tl.constexpr, C: tl.constexpr):
+    """Channels of a head, and which exist. An odd head starts at -1, to keep its pairs whole."""
+    channel = first - C.head_dim % 2 + tl.arange(0, COUNT)
+    return channel, (channel >= 0) & (channel < C.head_dim)
+
+
+@triton.jit
+def turn(heads, first, angles, DIRECTION: tl.constexpr, C: tl.constexpr):
+    """Rope on `[heads, channels(first)]`."""
+    if C.angles.cols:
+        PAIRS: tl.constexpr = C.angles.cols // 2
+        COUNT: tl.constexpr = heads.shape[1] // 2
+        pair = first // 2 - ((C.head_dim + 1) // 2 - PAIRS) + tl.arange(0, COUNT)[None, :]
+        turned = (pair >= 0) & (pair < PAIRS)
+        cosine = tl.load(angles + pair, turned, 1.0)
+        sine = tl.load(angles + PAIRS + pair, turned, 0.0) * DIRECTION
+        even, odd = tl.split(tl.reshape(heads, (heads.shape[0], COUNT, 2)))
+        pairs = tl.join(even * cosine - odd * sine, even * sine + odd * cosine)
+        heads = tl.reshape(pairs, heads.shape)
+    return heads
