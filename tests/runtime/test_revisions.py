@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from mock_files import edited
 from paths import SAMPLES
+from test_drafts import block_after
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.synth import write_model
 
 SOURCE = "general.source.revision"
 SEPTEMBER_COMMIT = "df42c109f1defefcbfcedbe7d905718a12266e40"
@@ -53,6 +55,40 @@ def test_another_architecture_has_no_revision(narrow_granite):
     assert revision_of(narrow_granite) is None
     with pytest.raises(InputError, match="has no revisions"):
         Engine.open(narrow_granite, revision="1017")
+
+
+def test_1017_matches_its_reference_outputs_and_an_override_decides(small, tmp_path):
+    marked = write_model(tmp_path / "m.gguf", "small", revision="1017")
+    outputs = np.load(SAMPLES / "small_1017.npz")
+    want = outputs["logits_f32"][0]
+
+    def logits(path, **options):
+        with Engine.open(
+            path, backend="reference", kv="f32", context_length=256, **options
+        ) as engine:
+            return engine.context().feed(outputs["tokens"][0], all_logits=True)[
+                outputs["positions"]
+            ]
+
+    def median_error(got):
+        return np.median(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1))
+
+    assert median_error(logits(marked)) <= 1e-4
+    assert median_error(logits(small, revision="1017")) <= 1e-4
+    assert median_error(logits(marked, revision="september")) > 3e-3
+
+
+def test_a_draft_rounds_as_its_target_does_whatever_its_own_mark(small, tmp_path):
+    def draft_logits(revision, mark):
+        draft = write_model(tmp_path / "draft.gguf", "small", draft=True, revision=mark)
+        with Engine.open(small, draft=draft, revision=revision, context_length=64) as engine:
+            context = engine.context()
+            context.load(SAMPLES / "context-v1.bin")  # so that the target's own step plays no part
+            return block_after(engine, context, 7).logits
+
+    september = draft_logits("september", mark=None)
+    np.testing.assert_array_equal(draft_logits("september", mark="1017"), september)
+    assert not np.array_equal(draft_logits("1017", mark=None), september)
 
 
 def test_a_saved_context_is_refused_under_another_revision(small, tmp_path):

@@ -38,6 +38,7 @@ class V41(Model):
         self.files = files
         self.config = config
         self.weights = weights
+        # None when neither the file nor the user says.
         self.known_revision = marked_revision(files) if revision == "auto" else revision
         self.revision = self.known_revision or SEPTEMBER
         self.check_attention_rounding()
@@ -251,6 +252,7 @@ class V41Network(Network):
             window=config.window,
             turn_back=True,
             scale=1 / math.sqrt(config.head_dim),
+            rounding=self.model.attention_rounding,
         )
 
     def select(self, layer: Layer, tile: Tile, keys: View) -> Steps:
