@@ -22,7 +22,8 @@ MAX_ENTRIES = 1 << 16
 MAX_STRINGS = 1 << 21
 MAX_NAME_BYTES = 512
 _CHUNK = 1 << 20
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 _NUMBERS = {
     0: "B",
     1: "b",
@@ -70,11 +71,15 @@ class Tensor:
 class Header:
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    alignment: int
+    end: int  # of the last tensor, which a truncated file does not reach
 
 
 class _Cursor:
     def __init__(self, file: ModelFile) -> None:
-        self.file, self.data, self.at = file, bytearray(), 0
+        self.file = file
+        self.data = bytearray()  # the start of the file, as far as it has been read
+        self.at = 0
 
     def damaged(self, what: str) -> InputError:
         return InputError(f"{self.file.path} is damaged: {what}. Download it again.")
@@ -96,9 +101,10 @@ class _Cursor:
             self.data += chunk
 
     def take(self, size: int) -> bytes:
-        self.need(self.at + size)
+        start = self.at
+        self.need(start + size)
         self.at += size
-        return bytes(memoryview(self.data)[self.at - size : self.at])
+        return bytes(memoryview(self.data)[start : self.at])
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize(code)))[0]
@@ -135,7 +141,8 @@ class _Cursor:
         raise self.damaged(f"key {key[:80]!r} has the unknown value type {tag}")
 
     def strings(self, count: int) -> Strings:
-        end, data = self.at, self.data
+        end = self.at
+        data = self.data
         for _ in range(count):
             if end + 8 > len(data):
                 self.need(end + 8)
@@ -166,10 +173,13 @@ def _check_magic(cursor: _Cursor) -> None:
 
 def _type_and_size(cursor: _Cursor, name: str, shape: tuple[int, ...], tag: int) -> tuple[str, int]:
     if tag == _AMBIGUOUS_TYPE:  # a file that means plain E4M3 fails the overlap check
-        label, (block, size) = MXFP8, (32, 33)
+        label = MXFP8
+        block = 32
+        size = 33
     elif tag in GGML_QUANT_SIZES:
-        kind = GGMLQuantizationType(tag)
-        label, (block, size) = kind.name, GGML_QUANT_SIZES[kind]
+        ggml_type = GGMLQuantizationType(tag)
+        label = ggml_type.name
+        block, size = GGML_QUANT_SIZES[ggml_type]
     else:
         raise InputError(
             f"{cursor.file.path}: tensor {name} has the unknown weight type {tag}. "
@@ -183,10 +193,8 @@ def _type_and_size(cursor: _Cursor, name: str, shape: tuple[int, ...], tag: int)
 def read_header(file: ModelFile) -> Header:
     cursor = _Cursor(file)
     _check_magic(cursor)
-    tensor_count, key_count = (
-        cursor.count("tensors", MAX_ENTRIES),
-        cursor.count("keys", MAX_ENTRIES),
-    )
+    tensor_count = cursor.count("tensors", MAX_ENTRIES)
+    key_count = cursor.count("keys", MAX_ENTRIES)
     metadata: dict[str, Any] = {}
     for _ in range(key_count):
         if (key := cursor.name()) in metadata:
@@ -195,7 +203,9 @@ def read_header(file: ModelFile) -> Header:
     entries = []
     for _ in range(tensor_count):
         name = cursor.name()
-        shape = tuple(cursor.number("Q") for _ in range(cursor.count("dimensions", 4, "I")))[::-1]
+        rank = cursor.count("dimensions", 4, "I")
+        fastest_first = [cursor.number("Q") for _ in range(rank)]
+        shape = tuple(reversed(fastest_first))
         label, size = _type_and_size(cursor, name, shape, cursor.number("I"))
         entries.append((name, shape, label, cursor.number("Q"), size))
     alignment = metadata.get("general.alignment", 32)
@@ -209,7 +219,8 @@ def read_header(file: ModelFile) -> Header:
     if len(tensors) < tensor_count:
         raise cursor.damaged("two tensors have the same name")
     _check_extents(cursor, list(tensors.values()), alignment)
-    return Header(metadata, tensors)
+    end = max((tensor.extent.offset + tensor.extent.size for tensor in tensors.values()), default=0)
+    return Header(metadata, tensors, alignment, end)
 
 
 def _check_extents(cursor: _Cursor, tensors: list[Tensor], alignment: int) -> None:
@@ -223,9 +234,3 @@ def _check_extents(cursor: _Cursor, tensors: list[Tensor], alignment: int) -> No
                 f"tensor {before.name}, of shape {before.shape} and type {before.type}, "
                 f"runs into {after.name}"
             )
-    end = tensors[-1].extent.offset + tensors[-1].extent.size if tensors else 0
-    if end > cursor.file.size:
-        raise InputError(
-            f"{cursor.file.path} is truncated: {end - cursor.file.size:,} of {end:,} bytes are "
-            "missing. Resume the download."
-        )

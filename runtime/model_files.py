@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -12,53 +11,32 @@ from numpy.typing import NDArray
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import ModelFile
 
-from .gguf_header import Strings, Tensor, read_header
+from .gguf_header import Header, Strings, Tensor, read_header
+from .incomplete import describe_holes, describe_truncation
+from .shards import SHARD_NAME, model_paths
 
-_SHARD = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
-_TINY, _HUGE = 1e-38, 3e38  # kernels compute in float32
-
-
-def _shard_in(folder: Path) -> Path:
-    names = [child.name for child in folder.iterdir()]
-    sets = {(match[1], match[3]): match[0] for match in map(_SHARD.fullmatch, names) if match}
-    if len(sets) != 1:
-        models = sorted(name for name in names if name.lower().endswith(".gguf"))
-        hint = f"such as {folder / models[0]}" if models else "there is none in it"
-        raise InputError(f"{folder} is a folder. Name a GGUF file: {hint}.")
-    return folder / sets.popitem()[1]
-
-
-def _shard_paths(path: Path) -> list[Path]:
-    """Links are followed one at a time, as download caches name the link and not its target."""
-    chain = [_shard_in(path) if path.is_dir() else path]
-    while chain[-1].is_symlink() and len(chain) < 40:
-        chain.append(chain[-1].parent / chain[-1].readlink())
-    missing = []
-    for link in chain:
-        if (match := _SHARD.fullmatch(link.name)) and int(match[3]):
-            stem, _, count, suffix = match.groups()
-            paths = [
-                link.with_name(f"{stem}-{i + 1:05}-of-{count}{suffix}") for i in range(int(count))
-            ]
-            absent = [shard for shard in paths if not shard.exists()]
-            if not absent:
-                return paths
-            missing += absent
-    if missing:
-        raise InputError(f"Shard {missing[0]} is missing. Download it beside the others.")
-    return [path]
+# Kernels compute in float32.
+_TINY = 1e-38
+_HUGE = 3e38
 
 
 class ModelFiles:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, allow_truncated: bool = False) -> None:
         self.files: list[ModelFile] = []
         self.tensors: dict[str, Tensor] = {}
-        self.metadata: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}  # the first shard's
+        self.notices: list[str] = []
         try:
-            paths = _shard_paths(path)
+            paths = model_paths(path)
             self.path = paths[0]
             for number, shard in enumerate(paths):
-                self._add_shard(shard, number, len(paths))
+                file = ModelFile(shard)
+                self.files.append(file)
+                header = read_header(file)
+                self.metadata = self.metadata or header.metadata
+                self._check_shard(shard, header, number, len(paths))
+                self._check_complete(file, header, allow_truncated)
+                self.tensors |= header.tensors
             if self.metadata.get("split.tensors.count", len(self.tensors)) != len(self.tensors):
                 raise self.invalid("its shards do not add up to split.tensors.count")
         except BaseException as error:
@@ -67,26 +45,37 @@ class ModelFiles:
                 raise InputError(f"{path}: {error.strerror}. Check the path.") from error
             raise
 
-    def _add_shard(self, path: Path, number: int, count: int) -> None:
-        self.files.append(ModelFile(path))
-        header = read_header(self.files[-1])
-        self.metadata = self.metadata or header.metadata
-        keys = ("split.no", "split.count", "split.tensors.count")
-        found = [header.metadata.get(key, 0) for key in keys]
-        if any(type(value) is not int for value in found):
+    def _check_shard(self, path: Path, header: Header, number: int, count: int) -> None:
+        its_number = header.metadata.get("split.no", 0)
+        its_count = header.metadata.get("split.count", 0)
+        its_total = header.metadata.get("split.tensors.count", 0)
+        if any(type(value) is not int for value in (its_number, its_count, its_total)):
             raise self.invalid("its split.* keys are not whole numbers")
-        if count == 1 and found[1] > 1:
-            raise InputError(
-                f"{path} is one of {found[1]} shards. Name them NAME-00001-of-{found[1]:05}.gguf "
-                "and so on, in one folder."
-            )
-        expected = [number, count, self.metadata.get(keys[2], 0)]
-        if count > 1 and (found != expected or self.tensors.keys() & header.tensors.keys()):
+        if count == 1:
+            if its_count > 1:
+                raise InputError(
+                    f"{path} is one of {its_count} shards. Keep them apart, never joined, in one "
+                    f"folder as NAME-00001-of-{its_count:05}.gguf and so on, and name the first."
+                )
+            return
+        in_place = its_number == number and its_count == count
+        is_shared = not SHARD_NAME.fullmatch(path.name)  # by builds whose totals may differ
+        same_total = is_shared or its_total == self.metadata.get("split.tensors.count", 0)
+        repeated = self.tensors.keys() & header.tensors.keys()
+        if not in_place or not same_total or repeated:
             raise InputError(
                 f"{path} is not shard {number + 1} of the same set as {self.path.name}. "
                 "Download it again."
             )
-        self.tensors |= header.tensors
+
+    def _check_complete(self, file: ModelFile, header: Header, allow_truncated: bool) -> None:
+        if header.end > file.size:
+            truncation = describe_truncation(file, header)
+            if not allow_truncated:
+                raise InputError(truncation)
+            self.notices.append(truncation)
+        if holes := describe_holes(file, header):
+            self.notices.append(holes)
 
     def invalid(self, what: str) -> InputError:
         return InputError(
@@ -112,7 +101,9 @@ class Keys:
     """Metadata under a prefix. `renamed` gives this file's spelling of the names asked for."""
 
     def __init__(self, files: ModelFiles, prefix: str, renamed: dict[str, str] | None = None):
-        self._files, self._prefix, self._renamed = files, prefix, renamed or {}
+        self._files = files
+        self._prefix = prefix
+        self._renamed = renamed or {}
 
     def name(self, key: str) -> str:
         return self._prefix + self._renamed.get(key, key)
@@ -148,9 +139,8 @@ class Keys:
         value = self._get(key)
         if not isinstance(value, np.ndarray):
             return (self.real(key),) * count
-        self._check(
-            key, len(value) >= count and (value[:count] > 0).all(), "positive for each layer"
-        )
+        valid = len(value) >= count and (value[:count] > 0).all()
+        self._check(key, valid, "positive for each layer")
         return tuple(map(float, value[:count]))
 
     def integers(self, key: str, high: int = (1 << 63) - 1) -> NDArray[np.int64]:

@@ -15,11 +15,11 @@ _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
 
 class Weights:
     def __init__(self, files: ModelFiles, after: "Weights | None" = None) -> None:
-        self._files, self._unclaimed = files, dict(files.tensors)
-        self.dense: list[tuple[Extent, int]] = []  # with the page-aligned offset of its room
-        self.dense_bytes = 0
-        if after:
-            self.dense, self.dense_bytes = list(after.dense), after.dense_bytes
+        self._files = files
+        self._unclaimed = dict(files.tensors)
+        # Each dense tensor, with the page-aligned offset of its room.
+        self.dense: list[tuple[Extent, int]] = list(after.dense) if after else []
+        self.dense_bytes: int = after.dense_bytes if after else 0
         self.expert_tensors: list[list[Extent]] = []
 
     def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
@@ -39,14 +39,16 @@ class Weights:
         return tensor
 
     def _place(self, tensor: Tensor, rows: int, cols: int) -> View:
-        dtype, offset = DType[tensor.type], self.dense_bytes + tensor.extent.lead
+        dtype = DType[tensor.type]
+        offset = self.dense_bytes + tensor.extent.lead
         self.dense.append((tensor.extent, self.dense_bytes))
         self.dense_bytes += tensor.extent.room
         return View(Space.DENSE, dtype, offset, rows, cols, row_bytes(dtype, cols))
 
     def matrix(self, name: str, rows: int, cols: int, groups: int = 1) -> View:
-        shapes = (rows, cols), (groups, rows // groups, cols)
-        return self._place(self.claim(name, _WEIGHT_TYPES, *shapes), rows, cols)
+        grouped = (groups, rows // groups, cols)  # the same bytes, as some writers shape them
+        tensor = self.claim(name, _WEIGHT_TYPES, (rows, cols), grouped)
+        return self._place(tensor, rows, cols)
 
     def vector(self, name: str, *shape: int) -> View:
         return self._place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
@@ -54,14 +56,16 @@ class Weights:
     def experts(self, prefix: str, count: int, width: int, hidden: int) -> tuple[View, View, View]:
         """The next layer's routed experts, which stay on disk."""
         shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
-        views, extents = [], []
+        views = []
+        extents = []
         for part, (rows, cols) in shapes.items():
             tensor = self.claim(f"{prefix}ffn_{part}_exps", _WEIGHT_TYPES, (count, rows, cols))
             dtype = DType[tensor.type]
             views.append(View(Space.SLOTS, dtype, 0, rows, cols, row_bytes(dtype, cols)))
             extents.append(tensor.extent)
         self.expert_tensors.append(extents)
-        return views[0], views[1], views[2]
+        gate, up, down = views
+        return gate, up, down
 
     def table(self, name: str, rows: int, width: int) -> RowTable:
         tensor = self.claim(name, (*_WEIGHT_TYPES, MXFP8), (rows, width))
@@ -69,7 +73,7 @@ class Weights:
 
     def ignore(self, name: str, *shape: int) -> None:
         if name in self._unclaimed:
-            self.claim(name, ("F32",), shape)
+            self.claim(name, _WEIGHT_TYPES, shape)
 
     def finish(self) -> None:
         for name in self._unclaimed:

@@ -9,7 +9,8 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
 from dsv41_stream.runtime.network import Model
 
-from .deepseek_v41.draft import Draft, Drafted
+from .deepseek_v41.draft import Drafted
+from .deepseek_v41.draft_config import DRAFT_ARCHITECTURES
 from .deepseek_v41.forward import V41
 from .granite import Granite
 
@@ -20,12 +21,23 @@ ARCHITECTURES: dict[str, Callable[[ModelFiles, str], Model]] = {
 }
 
 
-def open_model(path: FilePath, draft: FilePath | None = None, revision: str = "auto") -> Model:
-    """The caller closes the model."""
+def open_model(
+    path: FilePath,
+    draft: FilePath | None = None,
+    revision: str = "auto",
+    *,
+    allow_truncated: bool = False,
+) -> Model:
+    """The caller closes the model. One that may be truncated is good for planning only."""
     with ExitStack() as on_failure:
-        files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(path)))))
+
+        def open_files(path: FilePath) -> ModelFiles:
+            files = ModelFiles(Path(os.path.expanduser(path)), allow_truncated)
+            return on_failure.enter_context(closing(files))
+
+        files = open_files(path)
         name = Keys(files, "general.").text("architecture")
-        if name == Draft.architecture:
+        if name in DRAFT_ARCHITECTURES:
             raise InputError(f"{files.path} is a draft. Name its target, and give it as --draft.")
         if name not in ARCHITECTURES:
             raise InputError(
@@ -33,8 +45,8 @@ def open_model(path: FilePath, draft: FilePath | None = None, revision: str = "a
                 f"Use a {' or '.join(ARCHITECTURES)} model."
             )
         model = ARCHITECTURES[name](files, revision)
+        model.notices = tuple(files.notices)
         if draft is not None:
-            files = on_failure.enter_context(closing(ModelFiles(Path(os.path.expanduser(draft)))))
-            model = Drafted(model, files)
+            model = Drafted(model, open_files(draft))
         on_failure.pop_all()
         return model

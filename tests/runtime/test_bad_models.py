@@ -53,12 +53,10 @@ def test_a_folder_a_pipe_and_nothing(tmp_path):
     assert "No such file" in refusal(tmp_path / "absent.gguf")
 
 
-def test_a_truncated_download_says_how_much_is_missing(narrow_granite, tmp_path, cli):
+def test_a_truncated_download_says_how_much_is_missing(narrow_granite, tmp_path):
     path, whole = tmp_path / "m.gguf", narrow_granite.read_bytes()
     path.write_bytes(whole[:-12345])
-    done = cli("plan", str(path))
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert f"m.gguf is truncated: 12,345 of {len(whole):,} bytes are missing" in done.stderr
+    assert f"m.gguf is truncated: 12,345 of {len(whole):,} bytes are missing" in refusal(path)
     path.write_bytes(whole[:3000])
     assert "ends inside its header" in refusal(path)
 

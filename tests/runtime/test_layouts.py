@@ -58,6 +58,18 @@ def test_expert_types_vary_by_layer_and_projection(tmp_path):
         np.testing.assert_array_equal(logits(path, backend="cpu", cache_slots=slots), got)
 
 
+def test_iq1_m_experts_give_the_logits_of_their_values(tmp_path):
+    raw = random_weights(np.random.default_rng(0), DType.IQ1_M, 24 * 256, 256)
+    values = gguf.quants.dequantize(raw, gguf.GGMLQuantizationType.IQ1_M)
+    name = "blk.1.ffn_down_exps.weight"
+    shape = (24, 256, 256)
+    packed = mainline_small(tmp_path / "a.gguf", [Entry(name, shape, "IQ1_M", [raw.tobytes()])])
+    plain = mainline_small(tmp_path / "b.gguf", [Entry(name, shape, "F32", [values.tobytes()])])
+    got = logits(packed)
+    want = logits(plain)
+    assert np.median(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)) < 0.02
+
+
 @pytest.mark.parametrize("gibibytes", [4, 16, 86])
 def test_mixed_experts_of_the_published_size_waste_under_5_percent(gibibytes):
     rng, dtypes = np.random.default_rng(0), [dtype for three in MIXED[:3] for dtype in three]

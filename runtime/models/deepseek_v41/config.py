@@ -1,5 +1,8 @@
 """V4.1's metadata, in either GGUF layout, checked against itself."""
 
+from __future__ import annotations
+
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -65,12 +68,16 @@ DS4_NAMES = {"shared_swiglu_limit": "swiglu_limit"}
 
 def _is_mainline(files: ModelFiles) -> bool:
     keys = Keys(files, PREFIX)
-    if "ple.layers" in keys or "engram.encoding" in keys or "config" in keys:
-        return "ple.layers" in keys
+    if "ple.layers" in keys:
+        return True
+    if "engram.encoding" in keys or "config" in keys:
+        return False
     if "engram.file" in keys or "engram.present" in keys:
         layout = "the ISTA four-shard"
+    elif "engram.key_length" in keys:
+        layout = "the early llama.cpp"
     else:
-        layout = "the early llama.cpp" if "engram.key_length" in keys else "an unknown"
+        layout = "an unknown"
     raise InputError(
         f"{files.path} is in {layout} layout of V4.1, which is not supported. Use a file in the "
         "ds4 layout (antirez/deepseek-v4.1-flash-gguf) or in mainline llama.cpp's (unsloth's "
@@ -92,10 +99,15 @@ class BlockConfig:
     engram_layers: Sequence[int] = ()
     hashes: Sequence[NgramHash] = ()
     engram_width = DS4_ROW_WIDTH
-    index_heads = index_dim = top_groups = top_blocks = block = 1
+    index_heads = 1
+    index_dim = 1
+    top_groups = 1  # compressed rows that a token attends to
+    top_blocks = 1  # candidate blocks that later layers select among
+    block = 1  # compressed rows in a candidate block
 
     def __init__(self, files: ModelFiles, keys: Keys) -> None:
-        self._require, self._keys = files.require, keys
+        self._require = files.require
+        self._keys = keys
         self.vocab_size = len(Keys(files, "tokenizer.ggml.").strings("tokens"))
         self.layers = keys.integer("num_hidden_layers", high=1024)
         self.ratios = [0] * self.layers
@@ -118,10 +130,11 @@ class BlockConfig:
         )
         self._turned = keys.integer("qk_rope_head_dim", 2, self.head_dim)
         self._require(self._turned % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
-        self._plain = self._yarn = rope_frequencies(self._turned, keys.real("rope_theta", above=1))
+        theta = keys.real("rope_theta", above=1)
+        self._plain = rope_frequencies(self._turned, theta)  # [rope channels / 2]
+        self._yarn = self._plain  # for layers with compressed rows
 
-        self.experts = keys.integer("n_routed_experts", high=MAX_PICKS)
-        self.routes = keys.integer("num_experts_per_tok", high=min(self.experts, 256))
+        self._read_expert_counts(keys)
         self.expert_width = keys.integer("moe_intermediate_size")
         self.route_scale = keys.real("routed_scaling_factor")
         self.limits = keys.reals("swiglu_limit", self.layers)
@@ -137,8 +150,32 @@ class BlockConfig:
         keys.expect("topk_method", "noaux_tc")
         keys.expect("hash_layer_count", 0)
 
+    def _read_expert_counts(self, keys: Keys) -> None:
+        self.experts = keys.integer("n_routed_experts", high=MAX_PICKS)
+        self.routes = keys.integer("num_experts_per_tok", high=min(self.experts, 256))
+
     def rope(self, layer: int, lag: int = 0) -> Rope:
-        return Rope(tuple((self._yarn if self.ratios[layer] else self._plain).tolist()), lag)
+        frequencies = self._yarn if self.ratios[layer] else self._plain
+        return Rope(tuple(frequencies.tolist()), lag)
+
+    def for_draft(self, stages: int, keys: Keys) -> BlockConfig:
+        """This geometry for `stages` layers that have only a window, and the experts of `keys`."""
+        draft = copy.copy(self)
+        draft._read_expert_counts(keys)
+        draft.layers = stages
+        draft.ratios = [0] * stages
+        draft.limits = (self.limits[-1],) * stages
+        draft.shared_limits = (self.shared_limits[-1],) * stages
+        draft.kv_sources = ()
+        draft.index_sources = ()
+        draft.candidate_source = None
+        draft.engram_layers = ()
+        draft.hashes = ()
+        draft.index_heads = 1
+        draft.index_dim = 1
+        draft.top_groups = 1
+        draft.top_blocks = 1
+        return draft
 
 
 class Config(BlockConfig):
@@ -155,7 +192,7 @@ class Config(BlockConfig):
 
     def _layer_list(self, key: str) -> list[int]:
         layers: list[int] = self._keys.integers(key, self.layers - 1).tolist()
-        ascending = all(a < b for a, b in itertools.pairwise(layers))
+        ascending = all(before < after for before, after in itertools.pairwise(layers))
         self._require(ascending, f"{self._keys.name(key)} is not in ascending order")
         return layers
 
@@ -173,10 +210,12 @@ class Config(BlockConfig):
             name = keys.name(f"{key}_source_layer_ids")
             for layer, ratio in enumerate(self.ratios):
                 source = nearest(sources, layer)
+                if ratio:
+                    suits = source is not None and self.ratios[source] == ratio
+                else:
+                    suits = source != layer
                 self._require(
-                    source is not None and self.ratios[source] == ratio
-                    if ratio
-                    else source != layer,
+                    suits,
                     f"{name} does not suit layer {layer}, which has {ratio} in "
                     f"{keys.name('compress_ratios')}",
                 )
@@ -193,7 +232,8 @@ class Config(BlockConfig):
             self.block = keys.integer("candidate_block_size")
 
     def _read_yarn(self) -> None:
-        keys, channels = self._keys, self._turned
+        keys = self._keys
+        channels = self._turned
         keys.expect("rope.scaling.type", "yarn")
         theta = keys.real("compress_rope_theta", above=1)
         original = keys.real("rope_scaling.original_max_position_embeddings")
@@ -210,9 +250,11 @@ class Config(BlockConfig):
         self._yarn = base * (1 - ramp) + base * ramp / keys.real("rope_scaling.factor")
 
     def _read_engram(self) -> None:
-        keys, require = self._keys, self._require
+        keys = self._keys
+        require = self._require
         self.engram_layers = self._layer_list("engram.layer_ids")
-        if not (tables := len(self.engram_layers)):
+        tables = len(self.engram_layers)
+        if not tables:
             return
         token_map = keys.integers("engram.token_map", 1 << 31)
         require(
@@ -231,21 +273,26 @@ class Config(BlockConfig):
             len(primes) and primes.all() and len(primes) % (tables * (longest - 1)) == 0,
             f"{keys.name('engram.primes')} does not divide among the Engram layers and orders",
         )
-        by_table = primes.reshape(tables, longest - 1, -1)
+        by_table = primes.reshape(tables, longest - 1, -1)  # [tables, n-gram orders, heads]
         if self.mainline:
             pad = int(token_map[keys.integer("engram.pad_token_id", 0, self.vocab_size - 1)])
             self.engram_width = keys.integer("embedding_length_per_layer_input")
             keys.expect("ple.ngram_size", longest)
             keys.expect("ple.heads_per_ngram", by_table.shape[2])
-            key, derived = "ple.head_offsets", primes.cumsum() - primes
+            key = "ple.head_offsets"
+            derived = primes.cumsum() - primes
         else:
             pad = keys.integer("engram.pad_id", 0, classes - 1)
             keys.expect("engram.encoding", SCALES_LAST)
             keys.expect("engram.compressed_vocab_size", classes)
-            key, derived = "engram.rows", by_table.sum(axis=(1, 2))
+            key = "engram.rows"
+            derived = by_table.sum(axis=(1, 2))
         require(
             np.array_equal(keys.integers(key), derived),
             f"{keys.name(key)} disagrees with {keys.name('engram.primes')}",
         )
-        tables_own = zip(multipliers.reshape(tables, -1), by_table, strict=True)
-        self.hashes = [NgramHash(token_map, pad, *own) for own in tables_own]
+        multipliers = multipliers.reshape(tables, longest)
+        self.hashes = [
+            NgramHash(token_map, pad, multipliers[table], by_table[table])
+            for table in range(tables)
+        ]

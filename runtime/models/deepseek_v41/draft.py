@@ -11,54 +11,51 @@ from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
+from dsv41_stream.runtime.model_files import ModelFiles
 from dsv41_stream.runtime.network import SPARE_ROWS, Model, Network, Sizes, Steps, Tile, Wave
 from dsv41_stream.runtime.views import NOTHING, DType, View
 from dsv41_stream.runtime.weights import Weights
 
-from .config import MAINLINE_NAMES, BlockConfig
+from .draft_config import MAINLINE_ARCHITECTURE, another_models_draft, read_draft_config
 from .forward import V41, V41Network
+from .revisions import marked_revision
 from .tensors import Layer
 
 
 class Draft(V41):
     """Its dense weights are placed after the target's, whose embedding and output it borrows."""
 
-    architecture = "dflash"
+    architecture = MAINLINE_ARCHITECTURE
 
     def __init__(self, files: ModelFiles, target: V41) -> None:
-        keys = Keys(files, f"{self.architecture}.", MAINLINE_NAMES)
-        markov = files.tensors.get("markov_w1.weight")
-        if not (markov and files.metadata.get(keys.name("hyper_connection.single_pass")) is True):
-            raise InputError(f"{files.path} is not a DSpark draft for V4.1. Name the target's own.")
-        self.files, self.config = files, BlockConfig(files, keys)
-        self.revision = target.revision
-        self.weights = Weights(files, after=target.weights)
-        config, weights, rank = self.config, self.weights, markov.shape[-1]
-        self.taps: list[int] = keys.integers("target_layers").tolist()
-        fits = (config.width, config.vocab_size) == (target.width, target.vocab_size)
-        if not (fits and self.taps and max(self.taps) < target.config.layers):
-            raise InputError(
-                f"{files.path} is the draft of another model than {target.files.path}: its width, "
-                "vocabulary or layers differ. Name the target's own."
-            )
-        keys.expect("sample_from_anchor", True)
-        keys.expect("has_confidence_head", True, False)
-        files.require(not keys.integers("compress_ratios").any(), "its layers are compressed")
-        self.block = keys.integer("block_size", high=SPARE_ROWS - 1)
-        self.noise = Keys(files, "tokenizer.ggml.").integer(
-            "mask_token_id", 0, config.vocab_size - 1
-        )
-        self.vocab_size, self.width, self.output = config.vocab_size, config.width, target.output
-        self.layers = [Layer(weights, config, number) for number in range(config.layers)]
-        self.output_norm = weights.vector("output_norm", config.width)
-        self.fc = weights.matrix("fc", config.width, len(self.taps) * config.width)
-        self.fc_norm = weights.vector("enc.output_norm", config.width)
-        self.markov_in = weights.matrix("markov_w1", config.vocab_size, rank)
-        self.markov_out = weights.matrix("markov_w2", config.vocab_size, rank)
+        draft = read_draft_config(files, target.config)
+        config = draft.stages
+        fits = config.width == target.width and config.vocab_size == target.vocab_size
+        if not fits or not draft.taps or max(draft.taps) >= target.config.layers:
+            raise another_models_draft(files)
+        weights = Weights(files, after=target.weights)
+        self.files = files
+        self.config = config
+        self.weights = weights
+        self.revision = target.revision  # it computes as its target does, whatever its own mark
+        self.check_attention_rounding()
+        self.vocab_size = config.vocab_size
+        self.width = config.width
+        self.taps = draft.taps
+        self.block = draft.block
+        self.noise = draft.noise
+
+        names = draft.names
+        self.output = target.output
+        self.layers = [Layer(weights, config, stage, names.stage) for stage in range(config.layers)]
+        self.output_norm = weights.vector(names.output_norm, config.width)
+        self.fc = weights.matrix(names.fc, config.width, len(self.taps) * config.width)
+        self.fc_norm = weights.vector(names.fc_norm, config.width)
+        self.markov_in = weights.matrix(names.markov_in, config.vocab_size, draft.markov_rank)
+        self.markov_out = weights.matrix(names.markov_out, config.vocab_size, draft.markov_rank)
         self.confidence = NOTHING
-        if files.metadata.get(keys.name("has_confidence_head"), True):
-            self.confidence = weights.matrix("conf_proj", 1, config.width + rank)
+        if names.confidence:
+            self.confidence = weights.matrix(names.confidence, 1, config.width + draft.markov_rank)
         self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
         weights.finish()
 
@@ -71,7 +68,18 @@ class Drafted(V41):
             raise InputError(f"{target.files.path} is not V4.1. Use `copy` as its draft.")
         vars(self).update(vars(target))
         self.draft = Draft(files, target)
-        self.weights, self.experts = self.draft.weights, target.experts + self.draft.experts
+        self.weights = self.draft.weights
+        self.experts = target.experts + self.draft.experts
+
+        notices = [*target.notices, *files.notices]
+        mark = marked_revision(files)
+        if mark and target.known_revision and mark != target.known_revision:
+            notices.append(
+                f"{files.path} is the draft of revision {mark}, and the model is revision "
+                f"{target.revision}. The answers are the same, but few guesses will be right. "
+                "Use the model's own draft."
+            )
+        self.notices = tuple(notices)
 
     def network(self, sizes: Sizes) -> Network:
         return DraftedNetwork(self, sizes)

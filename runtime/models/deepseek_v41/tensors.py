@@ -19,36 +19,56 @@ class Site:
 
 
 class Layer:
-    def __init__(self, weights: Weights, config: BlockConfig, number: int) -> None:
-        self.number, self.ratio = number, config.ratios[number]
-        block, width, hd = f"blk.{number}.", config.width, config.head_dim
-        heads, joined = config.heads * hd, config.o_groups * config.o_rank
-        self.attn_site, self.ffn_site = (
-            Site(weights, config, block, "attn"),
-            Site(weights, config, block, "ffn"),
-        )
-        self.sinks = weights.vector(f"{block}attn_sinks", config.heads)
-        self.q_a = weights.matrix(f"{block}attn_q_a", config.q_rank, width)
-        self.q_a_norm = weights.vector(f"{block}attn_q_a_norm", config.q_rank)
-        self.q_b = weights.matrix(f"{block}attn_q_b", heads, config.q_rank)
-        self.kv = weights.matrix(f"{block}attn_kv", hd, width)
-        self.kv_norm = weights.vector(f"{block}attn_kv_a_norm", hd)
-        self.output_a = weights.matrix(
-            f"{block}attn_output_a", joined, heads // config.o_groups, config.o_groups
-        )
-        self.output_b = weights.matrix(f"{block}attn_output_b", width, joined)
+    """Matrices are (outputs, inputs). `prefix` starts the names of all layers' tensors."""
+
+    def __init__(
+        self, weights: Weights, config: BlockConfig, number: int, prefix: str = "blk"
+    ) -> None:
+        self.number = number
+        self.ratio = config.ratios[number]
+        block = f"{prefix}.{number}."
+        self.attn_site = Site(weights, config, block, "attn")
+        self.ffn_site = Site(weights, config, block, "ffn")
+        self._claim_attention(weights, config, block)
         if number in config.kv_sources:
-            self.compressor_kv = weights.matrix(f"{block}attn_compressor_kv", hd, width)
-            self.compressor_norm = weights.vector(f"{block}attn_compressor_norm", hd)
-            self.index_k = weights.matrix(f"{block}indexer.attn_k", config.index_dim, hd)
-            self.index_k_norm = weights.vector(f"{block}indexer.k_norm", config.index_dim)
-            if self.ratio > 1:
-                self.compressor_gate = weights.matrix(f"{block}attn_compressor_gate", hd, width)
+            self._claim_compressor(weights, config, block)
         if number in config.index_sources:
-            self.index_q = weights.matrix(
-                f"{block}indexer.attn_q_b", config.index_heads * config.index_dim, config.q_rank
-            )
-            self.index_proj = weights.matrix(f"{block}indexer.proj", config.index_heads, width)
+            self._claim_indexer(weights, config, block)
+        self._claim_experts(weights, config, block)
+        if number in config.engram_layers:
+            self._claim_engram(weights, config, block)
+
+    def _claim_attention(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        all_heads = config.heads * config.head_dim
+        joined = config.o_groups * config.o_rank
+        self.sinks = weights.vector(f"{block}attn_sinks", config.heads)
+        self.q_a = weights.matrix(f"{block}attn_q_a", config.q_rank, config.width)
+        self.q_a_norm = weights.vector(f"{block}attn_q_a_norm", config.q_rank)
+        self.q_b = weights.matrix(f"{block}attn_q_b", all_heads, config.q_rank)
+        self.kv = weights.matrix(f"{block}attn_kv", config.head_dim, config.width)
+        self.kv_norm = weights.vector(f"{block}attn_kv_a_norm", config.head_dim)
+        self.output_a = weights.matrix(
+            f"{block}attn_output_a", joined, all_heads // config.o_groups, config.o_groups
+        )
+        self.output_b = weights.matrix(f"{block}attn_output_b", config.width, joined)
+
+    def _claim_compressor(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        head_dim = config.head_dim
+        width = config.width
+        self.compressor_kv = weights.matrix(f"{block}attn_compressor_kv", head_dim, width)
+        self.compressor_norm = weights.vector(f"{block}attn_compressor_norm", head_dim)
+        self.index_k = weights.matrix(f"{block}indexer.attn_k", config.index_dim, head_dim)
+        self.index_k_norm = weights.vector(f"{block}indexer.k_norm", config.index_dim)
+        if self.ratio > 1:
+            self.compressor_gate = weights.matrix(f"{block}attn_compressor_gate", head_dim, width)
+
+    def _claim_indexer(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        all_heads = config.index_heads * config.index_dim
+        self.index_q = weights.matrix(f"{block}indexer.attn_q_b", all_heads, config.q_rank)
+        self.index_proj = weights.matrix(f"{block}indexer.proj", config.index_heads, config.width)
+
+    def _claim_experts(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        width = config.width
         self.router = weights.matrix(f"{block}ffn_gate_inp", config.experts, width)
         self.router_bias = weights.vector(f"{block}exp_probs_b.bias", config.experts)
         weights.ignore(f"{block}exp_probs_b_vl.bias", config.experts)  # for images
@@ -58,35 +78,35 @@ class Layer:
             weights.matrix(f"{block}ffn_down_shexp", width, config.expert_width),
         )
         self.experts = weights.experts(block, config.experts, width, config.expert_width)
-        if number in config.engram_layers:
-            looked_up = config.hashes[0].primes.size * config.engram_width
-            self.engram_kv = weights.matrix(
-                f"{block}engram_kv", (config.streams + 1) * width, looked_up
+
+    def _claim_engram(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        streams = config.streams
+        width = config.width
+        looked_up = config.hashes[0].primes.size * config.engram_width
+        self.engram_kv = weights.matrix(f"{block}engram_kv", (streams + 1) * width, looked_up)
+        if config.mainline:  # stores the product of the two
+            self.engram_gate = (weights.vector(f"{block}engram_gate", streams, width), NOTHING)
+        else:
+            self.engram_gate = (
+                weights.vector(f"{block}engram_q_norm", streams, width),
+                weights.vector(f"{block}engram_k_norm", streams, width),
             )
-            if config.mainline:  # stores the product of the two
-                self.engram_gate = (
-                    weights.vector(f"{block}engram_gate", config.streams, width),
-                    NOTHING,
-                )
-            else:
-                self.engram_gate = (
-                    weights.vector(f"{block}engram_q_norm", config.streams, width),
-                    weights.vector(f"{block}engram_k_norm", config.streams, width),
-                )
 
 
 def engrams(weights: Weights, config: BlockConfig) -> list[Engram]:
-    counts, width = [ngrams.table_rows for ngrams in config.hashes], config.engram_width
+    row_counts = [ngrams.table_rows for ngrams in config.hashes]
+    width = config.engram_width
     tables = []
-    if config.mainline and counts:
-        joined = weights.table("per_layer_token_embd", sum(counts), width)
-        for i, rows in enumerate(counts):
-            extent = joined.extent.part(sum(counts[:i]) * joined.row_bytes, rows * joined.row_bytes)
+    if config.mainline and row_counts:  # one tensor holds the tables end to end
+        joined = weights.table("per_layer_token_embd", sum(row_counts), width)
+        start = 0
+        for rows in row_counts:
+            extent = joined.extent.part(start, rows * joined.row_bytes)
             tables.append(RowTable(extent, rows, width, joined.encoding))
+            start += extent.size
     else:
-        for layer, rows in zip(config.engram_layers, counts, strict=True):
-            tensor = weights.claim(
-                f"blk.{layer}.engram_embd", ("I8",), (rows, width + width // RUN)
-            )
+        row_bytes = width + width // RUN  # the codes, then a scale for each run
+        for layer, rows in zip(config.engram_layers, row_counts, strict=True):
+            tensor = weights.claim(f"blk.{layer}.engram_embd", ("I8",), (rows, row_bytes))
             tables.append(RowTable(tensor.extent, rows, width, SCALES_LAST))
     return [Engram(table, ngrams) for table, ngrams in zip(tables, config.hashes, strict=True)]
