@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dsv41_stream import InputError, StreamError
 
 VERBS = {
+    "pull": "list the published V4.1 files, or download one and verify it",
     "run": "answer a prompt, or chat on a terminal",
     "serve": "serve the OpenAI and Anthropic APIs over HTTP",
     "plan": "validate a model and itemize its memory, from the header alone",
@@ -33,14 +34,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     verbs = parser.add_subparsers(metavar="VERB", required=True)
     for name, summary in VERBS.items():
-        own = verbs.add_parser(
-            name, help=summary, description=f"{summary[0].upper()}{summary[1:]}."
-        )
+        sentence = f"{summary[0].upper()}{summary[1:]}."
+        verb_parser = verbs.add_parser(name, help=summary, description=sentence)
         if list(arguments[:1]) == [name]:
             module = importlib.import_module(f"{__package__}.{name}")
-            module.add_arguments(own)
-            own.set_defaults(verb=module.run)
-            return own.parse_args(arguments[1:])
+            module.add_arguments(verb_parser)
+            verb_parser.set_defaults(verb=module.run)
+            return verb_parser.parse_args(arguments[1:])
     return parser.parse_args(arguments or ["--help"])
 
 
