@@ -17,7 +17,7 @@ from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.atomic import settle
 from dsv41_stream.memory.sizes import format_size
 
-from .options import Progress, notice
+from .console import Progress, notice
 from .published import PUBLISHED, Published, default_path, partial_path, pulled_model, pulled_path
 
 HASH_BYTES = 16 << 20  # read at once

@@ -14,6 +14,7 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing, settle
 from dsv41_stream.runtime.models.deepseek_v41.revisions import SOURCE_COMMITS
 
+from ..console import Progress
 from ..gguf_writer import Entry, write_gguf
 from .draft import draft_metadata, draft_tensors
 from .ds4 import metadata, tensors
@@ -122,8 +123,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..options import Progress
-
     with Progress("Writing", "B") as progress:
         written = write_model(
             args.output,

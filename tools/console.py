@@ -1,0 +1,45 @@
+"""What the verbs print on stderr: notices and progress bars."""
+
+from __future__ import annotations
+
+import sys
+from typing import NoReturn, Self
+
+from tqdm import tqdm
+
+
+def notice(text: str) -> None:
+    tqdm.write(text, file=sys.stderr)
+
+
+class Progress:
+    """A bar on a terminal's stderr, for work that lasts long enough to need one."""
+
+    def __init__(self, label: str, unit: str = "B") -> None:
+        self._label = label
+        self._unit = unit
+        self._bar: tqdm[NoReturn] | None = None
+
+    def __call__(self, done: int, total: int) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=self._label,
+                total=total,
+                unit=self._unit,
+                unit_scale=self._unit == "B",
+                unit_divisor=1024,
+                delay=0.5,
+                leave=False,
+                disable=None,
+            )
+        self._bar.update(done - self._bar.n)
+        if done >= total:
+            self.__exit__()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
