@@ -35,7 +35,8 @@ class ModelFile:
         if not stat.S_ISREG(status.st_mode):
             os.close(self.fd)
             raise InputError(f"{path} is not a regular file. Give the path of a GGUF file.")
-        self.size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)
+        self.size = status.st_size
+        self._stamp = (status.st_size, status.st_mtime_ns)
         self._refused: tuple[int, int] | None = None  # the stamp of the last change reported
         self._content: int | None = None
         self._checking = threading.Lock()
@@ -53,15 +54,19 @@ class ModelFile:
 
     def complete(self, read_from: Callable[[int], int], size: int, *, direct: bool = False) -> None:
         """Call `read_from(bytes done)` until `size` are in, through short reads and faults."""
-        done = faults = interruptions = 0
+        done = 0
+        faults = 0
+        interruptions = 0
         while done < size:
             try:
                 count = read_from(done)
             except OSError as error:
                 if direct and error.errno == errno.EINVAL:
                     raise  # the caller falls back
-                interrupted = error.errno in (errno.EINTR, errno.EAGAIN)
-                interruptions, faults = interruptions + interrupted, faults + (not interrupted)
+                if error.errno in (errno.EINTR, errno.EAGAIN):
+                    interruptions += 1
+                else:
+                    faults += 1
                 if faults < READ_ATTEMPTS and interruptions < INTERRUPTIONS:
                     continue
                 raise ReadError(
@@ -70,7 +75,8 @@ class ModelFile:
             if count == 0:
                 self._refused = self._current_stamp()
                 raise self._changed()
-            done, interruptions = done + count, 0
+            done += count
+            interruptions = 0
 
     def check_unchanged(self) -> None:
         """Call after a read. A change is refused until the file has been written back as it was."""
@@ -86,14 +92,16 @@ class ModelFile:
             if not (written_again and self._sample() == self._content):
                 self._refused = stamp
                 raise self._changed()
-            self._stamp, self._refused = stamp, None
+            self._stamp = stamp
+            self._refused = None
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fd)
         return status.st_size, status.st_mtime_ns
 
     def _sample(self) -> int:
-        page, digest = memoryview(bytearray(min(PAGE, self.size))), 0
+        page = memoryview(bytearray(min(PAGE, self.size)))
+        digest = 0
         for i in range(SAMPLES):
             offset = (self.size - len(page)) * i // (SAMPLES - 1)
             self.read_into(page, offset)
@@ -111,15 +119,15 @@ class ModelFile:
 
     def drop_pages(self, offset: int, size: int) -> None:
         start = offset - offset % PAGE  # the kernel keeps pages that are only partly named
-        os.posix_fadvise(
-            self.fd, start, round_up(offset + size, PAGE) - start, os.POSIX_FADV_DONTNEED
-        )
+        end = round_up(offset + size, PAGE)
+        os.posix_fadvise(self.fd, start, end - start, os.POSIX_FADV_DONTNEED)
 
     def close(self) -> None:
         for fd in (self.fd, self.direct_fd):
             if fd is not None and fd >= 0:
                 os.close(fd)
-        self.fd, self.direct_fd = -1, None
+        self.fd = -1
+        self.direct_fd = None
 
 
 class Extent(NamedTuple):

@@ -37,7 +37,8 @@ class Stored(NamedTuple):
     def rows(self, first: int, end: int) -> Floats:
         """Leaves nothing in the page cache, which the `safetensors` package's mapping would."""
         raw = np.empty((end - first, self.shape[-1]), _TYPES[self.type])
-        file, offset = self.extent.file, self.extent.offset + first * raw.strides[0]
+        file = self.extent.file
+        offset = self.extent.offset + first * raw.strides[0]
         file.read_into(raw.data.cast("B"), offset)
         file.drop_pages(offset, raw.nbytes)
         if self.type == "BF16":
@@ -60,7 +61,8 @@ def list_tensors(file: ModelFile) -> dict[str, Stored]:
             if name != "__metadata__":
                 first, end = map(int, entry["data_offsets"])
                 extent = Extent(file, start + first, end - first)
-                tensors[name] = Stored(str(entry["dtype"]), tuple(map(int, entry["shape"])), extent)
+                shape = tuple(map(int, entry["shape"]))
+                tensors[name] = Stored(str(entry["dtype"]), shape, extent)
     except (
         ValueError,
         TypeError,
@@ -78,7 +80,7 @@ def list_tensors(file: ModelFile) -> dict[str, Stored]:
             )
         if extent.offset < start or extent.size != math.prod(shape) * _TYPES[kind].itemsize:
             raise damaged
-    end = max((extent.offset + extent.size for *_, extent in tensors.values()), default=0)
+    end = max((tensor.extent.offset + tensor.extent.size for tensor in tensors.values()), default=0)
     if end > file.size:
         raise InputError(
             f"{file.path} is truncated: {end - file.size:,} bytes are missing. Resume the download."

@@ -11,6 +11,8 @@ from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.atomic import settle
 from dsv41_stream.expert_store.folders import cache_folder
 
+from .console import Progress, notice
+
 NAME = "granite-3.1-1b-a400m-instruct"
 REPOSITORY = f"ibm-granite/{NAME}"
 REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
@@ -27,8 +29,7 @@ def demo_model() -> Path:
     path = demo_path()
     if path.is_file():
         return path
-    from .convert import convert
-    from .options import Progress, notice
+    from .granite_converter import convert
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -57,8 +58,6 @@ def download(then: str = "") -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # its buffers would outgrow a small budget
     import huggingface_hub as hub
 
-    from .options import notice
-
     cached = [hub.try_to_load_from_cache(REPOSITORY, name, revision=REVISION) for name in FILES]
     if all(isinstance(path, str) for path in cached):
         folder = Path(str(cached[0])).parent
@@ -68,13 +67,13 @@ def download(then: str = "") -> Path:
         f"Downloading the demo model, {REPOSITORY} (2.5 GiB, Apache 2.0), from Hugging Face "
         f"to {hub.constants.HF_HUB_CACHE}.{then}"
     )
+    repository_folder = f"models--{REPOSITORY.replace('/', '--')}"
     try:
-        with _uncached(
-            Path(hub.constants.HF_HUB_CACHE, f"models--{REPOSITORY.replace('/', '--')}")
-        ):
+        with _uncached(Path(hub.constants.HF_HUB_CACHE, repository_folder)):
             paths = [hub.hf_hub_download(REPOSITORY, name, revision=REVISION) for name in FILES]
     except Exception as error:  # of the hub, its HTTP client or the disk, which share no base
-        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.partition(". ")[0].rstrip(".")
         raise StreamError(
             f"The demo model could not be downloaded: {cause}. Check the network and the free "
             "disk space and retry, or name a GGUF file."

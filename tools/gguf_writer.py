@@ -1,6 +1,5 @@
 """Writes GGUF to an open file a piece at a time, with holes: `gguf.GGUFWriter` does neither."""
 
-import itertools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -39,9 +38,12 @@ def _string(text: str) -> bytes:
 
 def _value(value: Any) -> bytes:
     """A GGUF type tag and value. Plain integers are 32-bit unsigned, as in the published file."""
-    for kind, layout, tag in ((bool, "<I?", 7), (int, "<II", 4), (float, "<If", 6)):
-        if isinstance(value, kind):
-            return struct.pack(layout, tag, value)
+    if isinstance(value, bool):
+        return struct.pack("<I?", 7, value)
+    if isinstance(value, int):
+        return struct.pack("<II", 4, value)
+    if isinstance(value, float):
+        return struct.pack("<If", 6, value)
     if isinstance(value, str):
         return struct.pack("<I", 8) + _string(value)
     if isinstance(value, list) and value and isinstance(value[0], str):
@@ -54,18 +56,25 @@ def _value(value: Any) -> bytes:
 
 def write_gguf(out: BinaryIO, keys: dict[str, Any], entries: Sequence[Entry]) -> None:
     alignment: int = keys.get("general.alignment", 32)
-    offsets = [0, *itertools.accumulate(round_up(entry.size, alignment) for entry in entries)]
     out.write(b"GGUF" + struct.pack("<IQQ", 3, len(entries), len(keys)))
     out.writelines(_string(key) + _value(value) for key, value in keys.items())
-    for (name, shape, kind, _), offset in zip(entries, offsets[:-1], strict=True):
-        rank, tag = len(shape), GGMLQuantizationType[kind]
-        out.write(_string(name) + struct.pack(f"<I{rank}QIQ", rank, *shape[::-1], tag, offset))
-    start, unsettled = round_up(out.tell(), alignment), 0
-    for entry, offset in zip(entries, offsets[:-1], strict=True):
+    offsets = []  # from the start of the data
+    data_size = 0
+    for entry in entries:
+        rank = len(entry.shape)
+        out.write(_string(entry.name))
+        out.write(struct.pack(f"<I{rank}Q", rank, *reversed(entry.shape)))
+        out.write(struct.pack("<IQ", GGMLQuantizationType[entry.type], data_size))
+        offsets.append(data_size)
+        data_size += round_up(entry.size, alignment)
+
+    start = round_up(out.tell(), alignment)
+    unsettled = 0
+    for entry, offset in zip(entries, offsets, strict=True):
         out.seek(start + offset)
         for piece in entry.pieces:
             unsettled += out.write(piece)
             if unsettled >= SETTLE_BYTES:
                 settle(out)
                 unsettled = 0
-    out.truncate(start + offsets[-1])
+    out.truncate(start + data_size)

@@ -45,66 +45,73 @@ class Mapping(NamedTuple):
     rows: Indices | None  # which of the source's rows, in order, if not all as they are
 
 
-def metadata(c: GraniteConfig, name: str) -> dict[str, Any]:
-    own = {
-        "block_count": c.num_hidden_layers,
-        "context_length": c.max_position_embeddings,
-        "embedding_length": c.hidden_size,
-        "feed_forward_length": c.intermediate_size,
-        "vocab_size": c.vocab_size,
-        "attention.head_count": c.num_attention_heads,
-        "attention.head_count_kv": c.num_key_value_heads,
-        "attention.layer_norm_rms_epsilon": float(c.rms_norm_eps),
-        "attention.scale": float(c.attention_multiplier),
-        "rope.freq_base": float(c.rope_theta),
-        "rope.dimension_count": c.head_dim,
-        "expert_count": c.num_local_experts,
-        "expert_used_count": c.num_experts_per_tok,
-        "embedding_scale": float(c.embedding_multiplier),
-        "residual_scale": float(c.residual_multiplier),
-        "logit_scale": float(c.logits_scaling),
+def metadata(config: GraniteConfig, name: str) -> dict[str, Any]:
+    model_keys = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "vocab_size": config.vocab_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "attention.scale": float(config.attention_multiplier),
+        "rope.freq_base": float(config.rope_theta),
+        "rope.dimension_count": config.head_dim,
+        "expert_count": config.num_local_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "embedding_scale": float(config.embedding_multiplier),
+        "residual_scale": float(config.residual_multiplier),
+        "logit_scale": float(config.logits_scaling),
     }
     return {
         "general.architecture": "granitemoe",
         "general.name": name,
         "general.quantization_version": 2,
-        **{f"granitemoe.{key}": value for key, value in own.items()},
+        **{f"granitemoe.{key}": value for key, value in model_keys.items()},
     }
 
 
 def _paired(heads: int, head_dim: int) -> Indices:
     """`transformers` turns a head's two halves against each other; GGUF turns neighbours."""
-    return np.arange(heads * head_dim).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
+    halves = np.arange(heads * head_dim).reshape(heads, 2, head_dim // 2)
+    return halves.swapaxes(1, 2).ravel()
 
 
-def tensors(c: GraniteConfig) -> Iterator[Mapping]:
-    width, hidden, experts = c.hidden_size, c.intermediate_size, c.num_local_experts
-    kv_width = c.num_key_value_heads * c.head_dim
+def tensors(config: GraniteConfig) -> Iterator[Mapping]:
+    width = config.hidden_size
+    hidden = config.intermediate_size
+    experts = config.num_local_experts
+    kv_width = config.num_key_value_heads * config.head_dim
 
     def same(
         name: str, source: str, *shape: int, exact: bool = False, rows: Indices | None = None
     ) -> Mapping:
         return Mapping(f"{name}.weight", shape, exact, f"{source}.weight", shape, rows)
 
-    yield same("token_embd", "model.embed_tokens", c.vocab_size, width)
+    yield same("token_embd", "model.embed_tokens", config.vocab_size, width)
     yield same("output_norm", "model.norm", width, exact=True)
-    if not c.tie_word_embeddings:
-        yield same("output", "lm_head", c.vocab_size, width)
-    q_rows = _paired(c.num_attention_heads, c.head_dim)
-    k_rows = _paired(c.num_key_value_heads, c.head_dim)
+    if not config.tie_word_embeddings:
+        yield same("output", "lm_head", config.vocab_size, width)
+    q_rows = _paired(config.num_attention_heads, config.head_dim)
+    k_rows = _paired(config.num_key_value_heads, config.head_dim)
     halves = np.arange(experts * 2 * hidden).reshape(experts, 2, hidden)
     gate_and_up = {"gate": halves[:, 0].ravel(), "up": halves[:, 1].ravel()}
-    for number in range(c.num_hidden_layers):
-        b, layer = f"blk.{number}", f"model.layers.{number}"
-        attention, moe = f"{layer}.self_attn", f"{layer}.block_sparse_moe"
-        yield same(f"{b}.attn_norm", f"{layer}.input_layernorm", width, exact=True)
-        yield same(f"{b}.attn_q", f"{attention}.q_proj", width, width, rows=q_rows)
-        yield same(f"{b}.attn_k", f"{attention}.k_proj", kv_width, width, rows=k_rows)
-        yield same(f"{b}.attn_v", f"{attention}.v_proj", kv_width, width)
-        yield same(f"{b}.attn_output", f"{attention}.o_proj", width, width)
-        yield same(f"{b}.ffn_norm", f"{layer}.post_attention_layernorm", width, exact=True)
-        yield same(f"{b}.ffn_gate_inp", f"{moe}.router.layer", experts, width, exact=True)
+    for number in range(config.num_hidden_layers):
+        block = f"blk.{number}"
+        layer = f"model.layers.{number}"
+        attention = f"{layer}.self_attn"
+        moe = f"{layer}.block_sparse_moe"
+        yield same(f"{block}.attn_norm", f"{layer}.input_layernorm", width, exact=True)
+        yield same(f"{block}.attn_q", f"{attention}.q_proj", width, width, rows=q_rows)
+        yield same(f"{block}.attn_k", f"{attention}.k_proj", kv_width, width, rows=k_rows)
+        yield same(f"{block}.attn_v", f"{attention}.v_proj", kv_width, width)
+        yield same(f"{block}.attn_output", f"{attention}.o_proj", width, width)
+        yield same(f"{block}.ffn_norm", f"{layer}.post_attention_layernorm", width, exact=True)
+        yield same(f"{block}.ffn_gate_inp", f"{moe}.router.layer", experts, width, exact=True)
         for part, rows in gate_and_up.items():
-            both = same(f"{b}.ffn_{part}_exps", f"{moe}.input_linear", experts, 2 * hidden, width)
+            both = same(
+                f"{block}.ffn_{part}_exps", f"{moe}.input_linear", experts, 2 * hidden, width
+            )
             yield both._replace(shape=(experts, hidden, width), rows=rows)
-        yield same(f"{b}.ffn_down_exps", f"{moe}.output_linear", experts, width, hidden)
+        yield same(f"{block}.ffn_down_exps", f"{moe}.output_linear", experts, width, hidden)

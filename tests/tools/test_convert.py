@@ -13,7 +13,7 @@ from narrow_granite import END, GEOMETRY, MARKERS, TEMPLATE, toy_tokens
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.tools import demo, granite_layout
 from dsv41_stream.tools.cli import main
-from dsv41_stream.tools.convert import convert
+from dsv41_stream.tools.granite_converter import convert
 
 
 def write_safetensors(path, tensors):
