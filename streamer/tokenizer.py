@@ -35,16 +35,19 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_BYTE_OF_SYMBOL = str.maketrans(_BYTE_OF)
 
 # Encoding takes hundreds of bytes for each byte of text, so it goes piece by piece. No split
 # pattern matches across the end of a word, so a cut there changes no id.
 _WORD_END = re.compile(r"[^\W_](?=[ \t\r\n!-/:-@，。、])")
-_SHORTEST_PIECE, _LONGEST_PIECE = 1 << 12, 1 << 16
+_SHORTEST_PIECE = 1 << 12
+_LONGEST_PIECE = 1 << 16
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _token_id(model: Model, name: str) -> int | None:
-    keys, key = Keys(model.files, "tokenizer.ggml."), f"{name}_token_id"
+    keys = Keys(model.files, "tokenizer.ggml.")
+    key = f"{name}_token_id"
     return keys.integer(key, 0, model.vocab_size - 1) if key in keys else None
 
 
@@ -75,7 +78,8 @@ class _Vocabulary:
         from tokenizers import Regex, models, pre_tokenizers
         from tokenizers import Tokenizer as Encoder
 
-        files, keys = model.files, Keys(model.files, "tokenizer.ggml.")
+        files = model.files
+        keys = Keys(files, "tokenizer.ggml.")
         keys.expect("model", "gpt2")
         keys.expect("pre", *_SPLITS)
         tokens = list(keys.strings("tokens"))
@@ -105,6 +109,12 @@ class _Vocabulary:
             + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
         )
 
+    def bytes_of(self, token: int) -> bytes:
+        if token in self.spellings:
+            return self.spellings[token].encode()
+        symbols: str = self.encoder.id_to_token(token) or ""
+        return symbols.translate(_BYTE_OF_SYMBOL).encode("latin-1", "replace")
+
 
 class Tokenizer:
     """Builds its tables on first use. A marker is a token like `<｜User｜>` or `</think>`."""
@@ -130,7 +140,8 @@ class Tokenizer:
         """The ids a few at a time, for callers that stop at a limit."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, not {type(text).__name__}. Pass a str.")
-        vocabulary, text = self._vocabulary, well_formed(text)
+        vocabulary = self._vocabulary
+        text = well_formed(text)
         for i, part in enumerate(self.split(text) if markers else [text]):
             if i % 2:
                 yield [vocabulary.markers[part]]
@@ -145,13 +156,25 @@ class Tokenizer:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
 
     def bytes_of(self, token: int) -> bytes:
-        vocabulary, size = self._vocabulary, self._model.vocab_size
+        size = self._model.vocab_size
         if not isinstance(token, int | np.integer) or not 0 <= token < size:
             raise InputError(f"{token!r} is not a token. Use ids from 0 to {size - 1}.")
-        if token in vocabulary.spellings:
-            return vocabulary.spellings[int(token)].encode()
-        symbols = vocabulary.encoder.id_to_token(int(token)) or ""
-        return bytes(_BYTE_OF.get(symbol, ord("?")) for symbol in symbols)
+        return self._vocabulary.bytes_of(int(token))
+
+    def all_bytes(self) -> list[bytes]:
+        """Every token's bytes, by id."""
+        return list(map(self._vocabulary.bytes_of, range(self._model.vocab_size)))
+
+    @property
+    def special_tokens(self) -> list[int]:
+        """The ids that no plain text encodes to."""
+        return list(self._vocabulary.spellings)
+
+    def marker(self, spelling: str) -> int:
+        markers = self._vocabulary.markers
+        if spelling not in markers:
+            raise self._model.files.invalid(f"its vocabulary lacks the marker {spelling}")
+        return markers[spelling]
 
     def stream(self) -> TextStream:
         return TextStream(self)

@@ -7,16 +7,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import deepseek_recipe as recipe
-
+from dsv41_stream.chat.constraint import Constraint, RuleMaker
+from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
-from dsv41_stream.chat.messages import EFFORTS, Request, read_request
+from dsv41_stream.chat.messages import EFFORTS, Request, read_chat
 from dsv41_stream.chat.parser import Parser
-from dsv41_stream.chat.prompts import Format, Prompt, encode_conversation, fitting
+from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.network import Model
+from dsv41_stream.sampling.grammar import MaskVocabulary
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
@@ -29,9 +30,12 @@ class Frontend:
     def __init__(self, model: Model, context_length: int) -> None:
         self.tokenizer = Tokenizer(model)
         self.model_name = model.files.path.stem
+        self.vocab_size = model.vocab_size
         self._model = model
         self._context_length = context_length
         self._ends = end_tokens(model)
+        self._vocabulary = MaskVocabulary(self.tokenizer, self._ends)
+        self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary)
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -56,7 +60,7 @@ class Frontend:
             "response_format": response_format,
             "reasoning_effort": EFFORTS[think] if think else None,
         }
-        return read_request(recipe.ChatCompletionRequest, body, "high")
+        return read_chat(body, "high")
 
     def count_tokens(self, request: Request) -> int:
         """Also of a prompt that is too long for the context."""
@@ -64,15 +68,30 @@ class Frontend:
         runs = (self.tokenizer.runs(part, markers=i % 2 == 1) for i, part in enumerate(parts))
         return sum(len(run) for part in runs for run in part)
 
+    def prompt_text(self, request: Request) -> str:
+        return "".join(self._format.render(request.conversation))
+
     def chat(self, request: Request, params: SamplingParams) -> Generation:
-        prompt = encode_conversation(
-            request.conversation, self._format, self.tokenizer, self._context_length
-        )
+        conversation = request.conversation
+        form = self._format
+        prompt = encode_conversation(conversation, form, self.tokenizer, self._context_length)
+        rules = self._rule_maker.for_chat(conversation, form, params.grammar)
+
+        def new_parser() -> Parser:
+            parser = form.parser(conversation, enforced=rules.answer is not None)
+            for token in form.opening(conversation):
+                parser.push(token)
+            return parser
+
+        constraint = None
+        if rules.answer or rules.calls or params.thinking_budget is not None:
+            markers = form.reasoning_markers()
+            constraint = Constraint(rules, new_parser(), self._vocabulary, params, markers)
         message = MessageBuilder()
-        last = request.conversation.messages[-1]
+        last = conversation.messages[-1]
         if last.prefix:
             message = MessageBuilder(last.reasoning_content or "", last.content)
-        return self._generation(prompt, self._format.parser(request), params, message)
+        return self._generation(prompt, new_parser(), params, message, constraint, rules.notices)
 
     def completion(self, prompt: str | list[int], params: SamplingParams) -> Generation:
         """For a prompt that its writer has formatted: markers in it are markers."""
@@ -83,18 +102,32 @@ class Frontend:
             if prompt.startswith(tokenizer.decode(bos)):
                 bos = []
             runs = (r for part in ([bos], tokenizer.runs(prompt, markers=True)) for r in part)
-        elif all(type(token) is int and 0 <= token < self._model.vocab_size for token in prompt):
+        elif all(type(token) is int and 0 <= token < self.vocab_size for token in prompt):
             runs = [prompt]
         else:
-            raise InputError(f"A prompt's tokens must be from 0 to {self._model.vocab_size - 1}.")
+            raise InputError(f"A prompt's tokens must be from 0 to {self.vocab_size - 1}.")
         tokens = fitting(runs, self._context_length)
-        return self._generation(Prompt(tokens), Parser(), params, MessageBuilder())
+        rules = self._rule_maker.for_completion(params.grammar)
+        constraint = None
+        if rules.answer:
+            constraint = Constraint(rules, Parser(tokenizer), self._vocabulary, params)
+        return self._generation(
+            Prompt(tokens), Parser(tokenizer), params, MessageBuilder(), constraint, rules.notices
+        )
 
     def _generation(
-        self, prompt: Prompt, parser: Parser, params: SamplingParams, message: MessageBuilder
+        self,
+        prompt: Prompt,
+        parser: Parser,
+        params: SamplingParams,
+        message: MessageBuilder,
+        constraint: Constraint | None,
+        notices: tuple[str, ...],
     ) -> Generation:
         if params.temperature is None:
             params = replace(params, temperature=self._format.temperature)
-        processors = make_processors(params, prompt.tokens.data, self._model.vocab_size)
-        output = OutputProcessor(self.tokenizer, self._ends, parser, params, message)
-        return Generation(prompt, params, Sampler(params, processors), output)
+        processors = make_processors(params, prompt.tokens.data, self.vocab_size)
+        if constraint:
+            processors.append(constraint)
+        output = OutputProcessor(self._ends, parser, params, message)
+        return Generation(prompt, params, Sampler(params, processors), output, notices=notices)

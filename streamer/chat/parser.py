@@ -1,34 +1,90 @@
-"""What the parsers of generated text share. Each gives one result however the text is split."""
+"""What the parsers of generated tokens share.
+
+A parser trusts the calls block that it reads: `Constraint` lets no malformed one be written.
+"""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
+import enum
+import io
+from collections.abc import Sequence
 
-from .events import Piece, Text, ToolCall
+from dsv41_stream.tokenizer import Tokenizer
+
+from .events import Piece, Reasoning, Text, ToolCall, ToolCallDelta, new_call_id
+
+
+class Stage(enum.Enum):
+    REASONING = enum.auto()
+    TEXT = enum.auto()
+    CALLS = enum.auto()  # inside a calls block
 
 
 class Parser:
     """Takes everything for the answer's text. Subclasses find reasoning and tool calls."""
 
-    withheld = False  # a call was cut short or malformed, and so was not given out
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.stage = Stage.TEXT
+        self.block_opening: list[int] = []  # the tokens that opened the current calls block
+        self._markers: set[int] = set()  # the tokens that go to `_on_marker`
+        self._decoder = tokenizer.stream()
+        self._pieces: list[Piece] = []
+        self._call: ToolCallDelta | None = None  # the first delta of the call being written
+        self._arguments = io.StringIO()
 
-    def push(self, text: str) -> Iterator[Piece]:
-        yield Text(text)
-
-    def finish(self) -> Iterator[Piece]:
-        yield from ()
-
-    def call(self, name: object, arguments: str) -> Iterator[ToolCall]:
-        try:
-            parsed = json.loads(arguments)
-            json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()
-        except (ValueError, RecursionError):
-            parsed = None
-        if name and isinstance(name, str) and isinstance(parsed, dict):
-            yield ToolCall(name, arguments)
+    def push(self, token: int) -> list[Piece]:
+        self._pieces = []
+        if token in self._markers:
+            self._on_text(self._decoder.flush())
+            self._on_marker(token)
         else:
-            self.withheld = True
+            self._on_text(self._decoder.push(token))
+        return self._pieces
+
+    def finish(self) -> list[Piece]:
+        """What was held back. A call that is cut short stays unfinished."""
+        self._pieces = []
+        self._on_text(self._decoder.flush())
+        self._release()
+        return self._pieces
+
+    def _on_text(self, text: str) -> None:
+        self._give(text)
+
+    def _on_marker(self, token: int) -> None:
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Gives out text that was held back because markup might have followed."""
+
+    def _give(self, text: str) -> None:
+        if text:
+            self._pieces.append(Reasoning(text) if self.stage is Stage.REASONING else Text(text))
+
+    def _begin_call(self, name: str) -> None:
+        self._call = ToolCallDelta(new_call_id(), name, "")
+        self._arguments = io.StringIO()
+        self._pieces.append(self._call)
+
+    def _add_arguments(self, text: str) -> None:
+        if self._call and text:
+            self._arguments.write(text)
+            self._pieces.append(ToolCallDelta(self._call.id, self._call.name, text))
+
+    def _end_call(self) -> None:
+        if self._call:
+            arguments = self._arguments.getvalue()
+            self._pieces.append(ToolCall(self._call.name, arguments, self._call.id))
+        self._call = None
+
+
+def unfinished_start(text: str, strings: Sequence[str]) -> int:
+    """Where the longest end of `text` starts that is also the start of one of `strings`."""
+    longest = max(map(len, strings), default=0)
+    for start in range(max(len(text) - longest, 0), len(text)):
+        if any(string.startswith(text[start:]) for string in strings):
+            return start
+    return len(text)
 
 
 class Scanner:
@@ -50,15 +106,11 @@ class Scanner:
             end, start, self.found = min(hits)
             self.held = text[end:]
             return text[:start]
-        longest = max(map(len, self._strings), default=0)
-        starts = range(max(len(text) - longest, 0), len(text))
-        cut = next((at for at in starts if self._may_begin(text[at:])), len(text))
+        cut = unfinished_start(text, self._strings)
         self.held = text[cut:]
         return text[:cut]
 
-    def _may_begin(self, text: str) -> bool:
-        return any(string.startswith(text) for string in self._strings)
-
     def flush(self) -> str:
-        text, self.held = self.held, ""
+        text = self.held
+        self.held = ""
         return "" if self.found else text

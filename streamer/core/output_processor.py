@@ -19,11 +19,10 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.parser import Parser, Scanner
+from dsv41_stream.chat.parser import Parser, Scanner, Stage
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.sampler import top_tokens
-from dsv41_stream.tokenizer import Tokenizer
 
 
 def token_logprobs(logits: Floats, token: int, top_count: int) -> TokenLogprobs:
@@ -67,14 +66,12 @@ class OutputProcessor:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
         ends: frozenset[int],
         parser: Parser,
         params: SamplingParams,
         message: MessageBuilder,
     ) -> None:
         self.done = False  # the answer has ended, and needs no more tokens
-        self._text = tokenizer.stream()
         self._ends = ends
         self._parser = parser
         self._params = params
@@ -83,7 +80,7 @@ class OutputProcessor:
         self._tokens: list[int] = []
         self._reasoning_tokens = 0
         self._calls = 0
-        self._cut = False
+        self._cut = False  # by a stop string, or after the one call that is allowed
 
     def push(self, token: int, logits: Floats) -> list[Event]:
         """`logits` is [vocab]: the model's own, from which `token` was drawn."""
@@ -94,14 +91,13 @@ class OutputProcessor:
         if token in self._ends:
             self.done = not self._params.ignore_eos
         else:
-            events += self._recorded(self._filter(self._parser.push(self._text.push(token))))
+            events += self._recorded(self._filter(self._parser.push(token)))
+            self._reasoning_tokens += self._parser.stage is Stage.REASONING
         return events
 
     def finish(self, prompt_tokens: int, cached_tokens: int) -> list[Event]:
         """What was held back, and then `Finished`."""
         events: list[Event] = []
-        if not self._cut:
-            events += self._recorded(self._filter(self._parser.push(self._text.flush())))
         if not self._cut:
             events += self._recorded(self._filter(self._parser.finish()))
         if not self._cut and (held := self._stops.flush()):
@@ -115,23 +111,21 @@ class OutputProcessor:
 
     def _filter(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for piece in pieces:
-            if isinstance(piece, ToolCall):
-                if held := self._stops.flush():
-                    yield Text(held)
-                self._calls += 1
-                if self._params.call_deltas:
-                    yield ToolCallDelta(piece.id, piece.name, "")
-                    yield ToolCallDelta(piece.id, piece.name, piece.arguments)
+            if isinstance(piece, Reasoning):
                 yield piece
-                self._cut = not self._params.parallel_tool_calls
-            elif isinstance(piece, Reasoning):
-                self._reasoning_tokens = len(self._tokens)
-                if piece.text:
-                    yield piece
             elif isinstance(piece, Text):
                 if text := self._stops.push(piece.text):
                     yield Text(text)
                 self._cut = self._stops.found is not None
+            elif isinstance(piece, ToolCallDelta):
+                if held := self._stops.flush():  # a stop string does not reach across a call
+                    yield Text(held)
+                if self._params.call_deltas:
+                    yield piece
+            else:
+                self._calls += 1
+                yield piece
+                self._cut = not self._params.parallel_tool_calls
             if self._cut:
                 self.done = True
                 return
@@ -145,7 +139,7 @@ class OutputProcessor:
             reason = "stop"
         elif self._calls and not params.parallel_tool_calls:
             reason = "tool_calls"
-        elif ended and not self._parser.withheld:
+        elif ended:
             reason = "tool_calls" if self._calls else "stop"
         return Finished(
             reason=reason,

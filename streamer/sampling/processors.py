@@ -17,6 +17,11 @@ from .params import LogitsFunction, SamplingParams
 class LogitsProcessor:
     """Belongs to one request. It never sees a rejected draft token, so it needs no rollback."""
 
+    @property
+    def idle(self) -> bool:
+        """Whether `apply` would change nothing for the next token."""
+        return False
+
     def apply(self, logits: Floats) -> Floats:
         """`logits` is [vocab], and may be changed in place."""
         raise NotImplementedError

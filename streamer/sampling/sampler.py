@@ -30,7 +30,7 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         """Choose the next token, and accept it. `logits` is [vocab], and is left as it is."""
-        token = self._choose(self._processed(logits) if self._processors else logits)
+        token = self._choose(self._processed(logits))
         self.accept(token)
         return token
 
@@ -43,8 +43,11 @@ class Sampler:
         return min((p.num_allowed(draft) for p in self._processors), default=len(draft))
 
     def _processed(self, logits: Floats) -> Floats:
+        processors = [processor for processor in self._processors if not processor.idle]
+        if not processors:
+            return logits
         logits = logits.copy()
-        for processor in self._processors:
+        for processor in processors:
             logits = processor.apply(logits)
         if not np.isfinite(logits.max()):
             raise InputError(

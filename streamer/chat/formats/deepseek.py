@@ -1,59 +1,103 @@
-"""V4.1's prompt and output formats, both from deepseek-recipe."""
+"""V4.1's format: prompts by deepseek-recipe, and calls in its markup, DSML."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
 
 import deepseek_recipe as recipe
 
-from dsv41_stream.chat.events import Piece, Reasoning, Text
-from dsv41_stream.chat.messages import MODEL, Request
-from dsv41_stream.chat.parser import Parser
+from dsv41_stream.chat.parser import Parser, Stage
+from dsv41_stream.sampling.schemas import Schemas
+from dsv41_stream.tokenizer import Tokenizer
+
+from .base import Tool, forces_call, offered_tools
+from .dsml_grammar import dsml_rules
+from .dsml_parser import DSML, END_OF_REASONING, DsmlParser
+
+_ASSISTANT = "<｜Assistant｜>"
 
 
 class DeepseekFormat:
     temperature = 1.0
 
+    def __init__(self, tokenizer: Tokenizer, revision: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._revision = revision
+
     def render(self, conversation: recipe.Conversation) -> list[str]:
-        """Plain text at the even places, and markers at the odd ones."""
-        rendered = recipe.DeepseekV41Encoding().render_conversation(conversation)
-        prompt, cuts = rendered.prompt, [at for span in rendered.special_ranges for at in span]
-        return [prompt[a:b] for a, b in zip([0, *cuts], [*cuts, len(prompt)], strict=True)]
+        parts = _render(conversation, conversation.messages, offered_tools(conversation))
+        if self._revision == "1017" and _drops_reasoning_of_last_turn(conversation):
+            return _with_reasoning_of_last_turn(conversation, parts)
+        return parts
 
-    def parser(self, request: Request) -> Parser:
-        return _DeepseekParser(request)
+    def opening(self, conversation: recipe.Conversation) -> list[int]:
+        if not _prompt_opens_block(conversation):
+            return []
+        return self._tokenizer.encode(f"\n\n<{DSML} calls>\n")
+
+    def parser(self, conversation: recipe.Conversation, enforced: bool) -> Parser:
+        last = conversation.messages[-1]
+        thinks = conversation.thinking_mode and not (last.prefix and last.content)
+        stage = Stage.REASONING if thinks else Stage.TEXT
+        return DsmlParser(self._tokenizer, stage, has_tools=bool(offered_tools(conversation)))
+
+    def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
+        return dsml_rules(self._tokenizer.marker(DSML), tools, schemas, lazy)
+
+    def reasoning_markers(self) -> tuple[int, int]:
+        return self._tokenizer.marker(END_OF_REASONING), self._tokenizer.marker(DSML)
 
 
-class _DeepseekParser(Parser):
-    """Reads the library's Messages events, the only ones that say where a call ends."""
+def _prompt_opens_block(conversation: recipe.Conversation) -> bool:
+    """Otherwise a forced call is left to the grammar, which starts after the reasoning."""
+    continues = conversation.messages[-1].prefix
+    return forces_call(conversation) and not conversation.thinking_mode and not continues
 
-    def __init__(self, request: Request) -> None:
-        generator = recipe.MessagesChunkGenerator("", MODEL, request.conversation.thinking_mode)
-        self._processor = recipe.StreamProcessor(generator, request.parsing)
-        self._processor.push(recipe.InferenceChunk.ready())
-        self._name: str | None = None
-        self._arguments: list[str] = []
 
-    def push(self, text: str) -> Iterator[Piece]:
-        return self._pieces(self._processor.push(recipe.InferenceChunk.text(text)))
+def _render(
+    conversation: recipe.Conversation,
+    messages: Sequence[recipe.Message],
+    tools: Sequence[recipe.ToolDefinition],
+) -> list[str]:
+    changed = recipe.Conversation(
+        messages,
+        thinking_mode=conversation.thinking_mode,
+        tools=tools,
+        tool_choice="required" if _prompt_opens_block(conversation) else "auto",
+        reasoning_effort=conversation.reasoning_effort,
+        response_format="json_object" if conversation.response_format == "json_object" else "text",
+        response_schema=conversation.response_schema,
+    )
+    rendered = recipe.DeepseekV41Encoding().render_conversation(changed)
+    prompt = rendered.prompt
+    cuts = [0, *itertools.chain.from_iterable(rendered.special_ranges), len(prompt)]
+    return [prompt[start:end] for start, end in itertools.pairwise(cuts)]
 
-    def finish(self) -> Iterator[Piece]:
-        end = recipe.InferenceChunk.finish(recipe.InferenceFinishReason.Stop)
-        return self._pieces(self._processor.push(end))
 
-    def _pieces(self, events: Sequence[Any]) -> Iterator[Piece]:
-        for event in events:
-            match json.loads(event.to_json()):
-                case {"delta": {"text": text}}:
-                    yield Text(text)
-                case {"delta": {"thinking": text}}:
-                    yield Reasoning(text)
-                case {"content_block": {"type": "tool_use", "name": name}}:
-                    self._name, self._arguments = name, []
-                case {"delta": {"partial_json": text}}:
-                    self._arguments.append(text)
-                case {"type": "content_block_stop"} if self._name is not None:
-                    yield from self.call(self._name, "".join(self._arguments))
-                    self._name = None
+def _last_turn(messages: Sequence[recipe.Message]) -> int:
+    """The index of the message that starts it. In 1017, tool results alone start no turn."""
+    starts = [i for i, message in enumerate(messages) if message.role in ("user", "system")]
+    return max(starts, default=0)
+
+
+def _drops_reasoning_of_last_turn(conversation: recipe.Conversation) -> bool:
+    """deepseek-recipe keeps reasoning only where tools are declared."""
+    if not conversation.thinking_mode or offered_tools(conversation):
+        return False
+    messages = conversation.messages
+    return any(message.role == "tool" for message in messages[_last_turn(messages) :])
+
+
+def _with_reasoning_of_last_turn(conversation: recipe.Conversation, parts: list[str]) -> list[str]:
+    """Takes the last turn from a prompt that declares a tool, and so has all the reasoning."""
+    messages = conversation.messages
+    earlier = _render(conversation, messages[: _last_turn(messages) + 1], [])
+    with_reasoning = _render(conversation, messages, [recipe.ToolDefinition("any")])
+    answer = len(_answer_starts(earlier)) - 1  # the last turn's first one
+    head = parts[: _answer_starts(parts)[answer]]
+    return head + with_reasoning[_answer_starts(with_reasoning)[answer] :]
+
+
+def _answer_starts(parts: list[str]) -> list[int]:
+    return [i for i in range(1, len(parts), 2) if parts[i] == _ASSISTANT]

@@ -1,32 +1,30 @@
-"""The demo model's formats: the chat template in its file, and tool calls as a JSON list."""
+"""The demo model's format: the chat template in its file, and tool calls as a JSON list."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import deepseek_recipe as recipe
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from dsv41_stream.chat.events import Piece, Text
-from dsv41_stream.chat.messages import Json, Request
-from dsv41_stream.chat.parser import Parser, Scanner
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.parser import Parser
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys
 from dsv41_stream.runtime.network import Model
+from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
-_CALLS = "<|tool_call|>"
-_CALL_OPENERS = (_CALLS, "<tool_call>")  # the model writes both
+from .base import Tool, forces_call, offered_tools
+from .granite_calls import CALLS, GraniteParser, calls_rules
+
 # Breaks up markers in users' text while the template runs. No request holds a lone surrogate.
 _BREAK = "\ud800"
-_BARE_OPENERS = ('[{"name":', '{"name":', '[{"arguments":', '{"arguments":')
-_BETWEEN_CALLS = re.compile(r"(?:[\s\[\],]|<\|tool_call\|>|</?tool_call>)*")
 
 
 def _to_json(value: object, indent: int | None = None) -> str:
@@ -53,16 +51,15 @@ class GraniteFormat:
             raise model.files.invalid(f"its chat template has an error ({error})") from error
 
     def render(self, conversation: recipe.Conversation) -> list[str]:
-        """Plain text at the even places, and markers at the odd ones."""
         messages = [self._message(message) for message in conversation.messages]
         start = messages.pop()["content"] if conversation.messages[-1].prefix else ""
-        if conversation.tool_choice == "required":
-            start += _CALLS
+        if forces_call(conversation):
+            start += CALLS
         if conversation.response_format != "text" and messages:
             schema = conversation.response_schema
             rule = f" that matches this schema: {_to_json(schema)}" if schema else "."
             messages[-1]["content"] += self._inert(f"\n\nReply with only a JSON object{rule}")
-        tools = [self._tool(tool) for tool in conversation.tools]
+        tools = [self._tool(tool) for tool in offered_tools(conversation)]
         try:
             prompt = self._template.render(
                 messages=messages, tools=tools or None, add_generation_prompt=True
@@ -71,9 +68,22 @@ class GraniteFormat:
             raise InputError(f"The model's chat template refused the messages: {error}") from error
         return [part.replace(_BREAK, "") for part in self._tokenizer.split(prompt + start)]
 
-    def parser(self, request: Request) -> Parser:
-        conversation = request.conversation
-        return _GraniteParser(conversation) if conversation.tools else Parser()
+    def opening(self, conversation: recipe.Conversation) -> list[int]:
+        return [self._tokenizer.marker(CALLS)] if forces_call(conversation) else []
+
+    def parser(self, conversation: recipe.Conversation, enforced: bool) -> Parser:
+        names = [tool.name for tool in offered_tools(conversation)]
+        if not names:
+            return Parser(self._tokenizer)
+        last = conversation.messages[-1]
+        starts_answer = not (last.prefix and last.content)
+        return GraniteParser(self._tokenizer, names, unmarked=starts_answer and not enforced)
+
+    def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
+        return calls_rules(self._tokenizer.marker(CALLS), tools, schemas, lazy)
+
+    def reasoning_markers(self) -> None:
+        return None
 
     def _inert(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -101,53 +111,6 @@ class GraniteFormat:
                 calls[-1]["arguments"] = json.loads(call.arguments)
         content = self._inert(message.content)
         if calls:
-            content += _CALLS + self._inert(_to_json(calls))
+            content += CALLS + self._inert(_to_json(calls))
         role = "system" if message.role == "latest_reminder" else message.role
         return {"role": role, "content": content}
-
-
-class _GraniteParser(Parser):
-    def __init__(self, conversation: recipe.Conversation) -> None:
-        self._names = [tool.name for tool in conversation.tools]
-        self._scanner = Scanner(_CALL_OPENERS)
-        self._opening: str | None = ""  # the answer so far, while it may be a call with no marker
-        if conversation.tool_choice == "required":
-            self._scanner.push(_CALLS)
-
-    def push(self, text: str) -> Iterator[Piece]:
-        text = self._scanner.push(text)
-        if self._opening is not None:
-            self._opening += text
-            dense = "".join(self._opening.split())
-            if any(start.startswith(dense[: len(start)]) for start in _BARE_OPENERS):
-                return
-            text, self._opening = self._opening, None
-        yield Text(text)
-
-    def finish(self) -> Iterator[Piece]:
-        calls = self._scanner.held
-        text = (self._opening or "") + self._scanner.flush()
-        dense = "".join(text.split())
-        if any(f'"name":"{name}"' in dense for name in self._names):
-            yield from self._calls(text)
-        else:
-            yield Text(text)
-        if self._scanner.found:
-            yield from self._calls(calls)
-
-    def _calls(self, text: str) -> Iterator[Piece]:
-        """Objects are read one by one, so that those before a cut still count."""
-        found = False
-        while True:
-            gap = _BETWEEN_CALLS.match(text)
-            text = text[gap.end() if gap else 0 :]
-            if found and not text.startswith("{"):
-                return
-            try:
-                call, end = json.JSONDecoder().raw_decode(text)
-                name, arguments = call["name"], call.get("arguments", {})
-            except (ValueError, RecursionError, TypeError, KeyError):
-                self.withheld = True
-                return
-            yield from self.call(name, arguments if type(arguments) is str else _to_json(arguments))
-            found, text = True, text[end:]

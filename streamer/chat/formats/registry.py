@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from dsv41_stream.chat.prompts import Format
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.network import Model
 from dsv41_stream.tokenizer import Tokenizer
 
+from .base import Format
 from .deepseek import DeepseekFormat
 
 
@@ -17,7 +17,7 @@ def _granite(model: Model, tokenizer: Tokenizer) -> Format:
 
 
 FORMATS: dict[str, Callable[[Model, Tokenizer], Format]] = {
-    "deepseek41": lambda model, tokenizer: DeepseekFormat(),
+    "deepseek41": lambda model, tokenizer: DeepseekFormat(tokenizer, model.revision),
     "granitemoe": _granite,
 }
 

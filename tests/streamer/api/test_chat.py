@@ -1,14 +1,11 @@
 """`engine.chat`: what the model is shown, and how what it writes becomes events."""
 
 import json
-import random
 
 import numpy as np
 import pytest
 from chatting import (
-    ARGUMENTS,
     END,
-    INVOKE,
     TOOLS,
     Answer,
     Script,
@@ -17,17 +14,13 @@ from chatting import (
     system,
     user,
 )
-from deepseek_recipe import ChatCompletionRequest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsv41_stream import Engine, Finished, StreamError, Text, TokenLogprobs
-from dsv41_stream.chat.messages import read_request
 from dsv41_stream.chat.parser import Scanner
 
 HELLO_PROMPT = "<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜></think>"
-CALL = ("tides", ARGUMENTS)
-JSON_CALL = json.dumps({"name": "tides", "arguments": ARGUMENTS}, ensure_ascii=False)
 
 
 @pytest.fixture(scope="module")
@@ -135,6 +128,30 @@ def test_markers_in_granite_messages_and_tools_stay_text(granite, monkeypatch):
     assert marker_counts("".join(markers)) == marker_counts("plain")
 
 
+def tool_turn(reasoning):
+    call = {"id": reasoning, "type": "function", "function": {"name": "tides", "arguments": "{}"}}
+    called = assistant("") | {"reasoning_content": reasoning, "tool_calls": [call]}
+    return [called, {"role": "tool", "tool_call_id": reasoning, "content": "14:02"}]
+
+
+@pytest.mark.parametrize("start", [user("b"), system("b")])
+def test_1017_keeps_the_reasoning_of_the_last_turn_where_september_drops_it(small, start):
+    messages = [system("s"), user("a"), *tool_turn("R1"), start, *tool_turn("R2"), *tool_turn("R3")]
+    prompts = {}
+    for revision in ("september", "1017"):
+        with Engine.open(small, context_length=1024, threads=1, revision=revision) as engine:
+            frontend = engine._frontend
+            prompts[revision] = [
+                frontend.prompt_text(frontend.read_chat(messages, **options))
+                for options in ({}, {"think": "off"}, {"tools": TOOLS})
+            ]
+    plain, *others = prompts["september"]
+    first, second, third, rest = plain.split("</think>")
+    assert "R1" not in plain and "R2" not in plain and "R3" not in plain
+    expected = f"{first}</think>{second}<think>R2</think>{third}<think>R3</think>{rest}"
+    assert prompts["1017"] == [expected, *others]
+
+
 def test_odd_characters_reach_the_model(v41, script):
     list(v41.chat([{"role": "developer", "content": "d"}, user("a\0b\ud800")], think="off"))
     assert "<｜System｜>d<｜User｜>a\0b\ufffd<" in script.prompt
@@ -183,69 +200,6 @@ def test_a_scanner_cuts_at_the_first_string_to_end(pieces, strings):
     if start is not None:
         text = start[: -max(len(s) for s in strings if start.endswith(s))]
     assert "".join(map(scanner.push, pieces)) + scanner.flush() == text
-
-
-def parsed(engine, pieces):
-    body = {"messages": [user("?")], "tools": TOOLS}
-    parser = engine._frontend._format.parser(read_request(ChatCompletionRequest, body, "off"))
-    events = [event for piece in pieces for event in parser.push(piece)]
-    answer = Answer([*events, *parser.finish()])
-    return answer.text, answer.calls
-
-
-@pytest.mark.parametrize(
-    ("model", "output", "text", "calls"),
-    [
-        ("v41", "Wait." + calls_block(2), "Wait.", 2),
-        ("v41", "Wait.\n\n" + INVOKE, "Wait.", 1),
-        ("v41", "a < b\n\n<c>", "a < b\n\n<c>", 0),
-        ("granite", f"Wait.<|tool_call|>[{JSON_CALL}, {JSON_CALL}]", "Wait.", 2),
-        ("granite", f"<tool_call>\n{JSON_CALL}\n</tool_call>", "", 1),
-        ("granite", f" [\n {JSON_CALL}]", "", 1),
-        ("granite", '[{"name": "Ada"}]', '[{"name": "Ada"}]', 0),
-        ("granite", "[1] says <|to", "[1] says <|to", 0),
-    ],
-)
-def test_output_parses_the_same_however_it_is_split(request, model, output, text, calls):
-    engine, rng = request.getfixturevalue(model), random.Random(0)
-    splits = [[output], list(output)]
-    for _ in range(30):
-        cuts = sorted(rng.choices(range(len(output)), k=rng.randint(1, 12)))
-        splits.append([output[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)])
-    for pieces in splits:
-        assert parsed(engine, pieces) == (text, [CALL] * calls), pieces
-
-
-@pytest.mark.parametrize(
-    ("model", "opening", "rest"),
-    [
-        ("v41", "Wait.\n\n<｜DSML｜", calls_block(2).partition("｜DSML｜")[2]),
-        ("granite", "Wait.<|tool_call|>", f"[{JSON_CALL}, {JSON_CALL}]"),
-    ],
-)
-def test_a_call_cut_anywhere_is_whole_or_absent_and_never_text(request, model, opening, rest):
-    engine, counts = request.getfixturevalue(model), set()
-    for length in range(len(rest) + 1):
-        text, calls = parsed(engine, [opening + rest[:length]])
-        assert (text, calls) == ("Wait.", [CALL] * len(calls)), rest[:length]
-        counts.add(len(calls))
-    assert counts == {0, 1, 2}
-
-
-@pytest.mark.parametrize(
-    ("output", "options", "calls", "reason"),
-    [
-        (calls_block(2), {}, 2, "tool_calls"),
-        (calls_block(2), {"parallel_tool_calls": False}, 1, "tool_calls"),
-        (calls_block(2)[:-60], {}, 1, "length"),
-        (calls_block().replace("[1, 2]", "oops"), {}, 0, "length"),
-        (INVOKE, {"tool_choice": "required"}, 1, "tool_calls"),
-    ],
-)
-def test_the_reason_says_whether_the_calls_are_whole(v41, script, output, options, calls, reason):
-    script.text = output + END
-    answer = Answer(v41.chat([user("?")], tools=TOOLS, think="off", **options))
-    assert (answer.text, answer.calls, answer.end.reason) == ("", [CALL] * calls, reason)
 
 
 @pytest.mark.slow
