@@ -60,15 +60,15 @@ def test_raw_run_is_the_librarys_generation(cli, small):
     assert f"decode {report['decode_tok_s']:.1f} tokens/s, hit rate {rate:.1%}" in done.stderr
 
 
-def test_a_prompt_comes_from_a_flag_a_file_or_stdin(verb, narrow_granite, tmp_path):
+def test_a_prompt_comes_from_a_flag_a_file_or_stdin(verb, small, tmp_path):
+    def answer(*flags, input=""):
+        return tokens_of(verb("run", small, "--raw", *flags, *GREEDY, input=input))
+
     file = tmp_path / "my prompt.txt"
     file.write_bytes("café\r\nau lait".encode("utf-16"))
-    want = tokens_of(verb("run", narrow_granite, "-p", "café\nau lait", *GREEDY))
-    assert tokens_of(verb("run", narrow_granite, "-f", file, *GREEDY)) == want
-    assert tokens_of(verb("run", narrow_granite, *GREEDY, input="café\nau lait")) == want
-    assert tokens_of(verb("run", narrow_granite, "-p", "tea", *GREEDY)) != want
-    both = tokens_of(verb("run", narrow_granite, "-p", "tea", "-f", "-", *GREEDY, input="milk"))
-    assert both == tokens_of(verb("run", narrow_granite, "-p", "tea\n\nmilk", *GREEDY))
+    want = answer("-p", "café\nau lait")
+    assert answer("-f", file) == answer(input="café\nau lait") == want
+    assert answer("-p", "tea", "-f", "-", input="milk") == answer("-p", "tea\n\nmilk") != want
 
 
 @pytest.mark.parametrize(
