@@ -49,15 +49,18 @@ static void check_order(const Wave *wave, Stamp last, Stamp access) {
     }
     if (last.wave == access.wave) return;
     if (last.epoch == access.epoch) {
-        fault(wave, "a race in global memory: wave %d stored this byte, with no barrier since", (int)last.wave);
+        fault(wave, "a race in global memory: wave %d stored this byte, with no barrier since",
+              (int)last.wave);
     }
     if (waves[last.wave].fenced <= last.epoch) {
-        fault(wave, "wave %d stored this byte, and did not wait for vscnt before the barrier", (int)last.wave);
+        fault(wave, "wave %d stored this byte, and did not wait for vscnt before the barrier",
+              (int)last.wave);
     }
 }
 
 /* Checks one lane's access against this launch's stores, and stamps it if it is one. */
-void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allocation, u64 address) {
+void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allocation,
+                  u64 address) {
     int access = access_of(step);
     u64 offset = address - allocation->start;
     if (!allocation->stamps) {
@@ -74,7 +77,8 @@ void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allo
         Stamp *last = allocation->stamps + offset + i;
         if (last->launch_number == stamp.launch_number) {
             /* Triton lets several waves store the same value. */
-            bool repeats = access == STORE && ((u8 *)address)[i] == stored_byte(wave, step, lane, i);
+            bool repeats =
+                access == STORE && ((u8 *)address)[i] == stored_byte(wave, step, lane, i);
             if (!repeats && !(stamp.atomic && last->atomic)) check_order(wave, *last, stamp);
         }
         if (access != LOAD) *last = stamp;

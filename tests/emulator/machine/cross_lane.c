@@ -1,8 +1,12 @@
 /* Opcodes that move values between lanes. A row of lanes is 16 of them. */
 #include "machine.h"
 
-STEP(V_READLANE_B32) { set_scalar(wave, step->dst, wave->rows[step->a][scalar(wave, step->b) % LANES]); }
-STEP(V_WRITELANE_B32) { wave->rows[step->dst][scalar(wave, step->b) % LANES] = scalar(wave, step->a); }
+STEP(V_READLANE_B32) {
+    set_scalar(wave, step->dst, wave->rows[step->a][scalar(wave, step->b) % LANES]);
+}
+STEP(V_WRITELANE_B32) {
+    wave->rows[step->dst][scalar(wave, step->b) % LANES] = scalar(wave, step->a);
+}
 
 STEP(V_READFIRSTLANE_B32) {
     u32 exec = scalar(wave, EXEC);

@@ -48,12 +48,14 @@ STEP(ACCESS_GLOBAL) {
     u64 addresses[LANES];
     u32 low_bits = 0;
     EACH_LANE {
-        addresses[lane] = base + pair(wave->rows[step->a][lane], wave->rows[step->a + 1][lane] & has_high);
+        addresses[lane] =
+            base + pair(wave->rows[step->a][lane], wave->rows[step->a + 1][lane] & has_high);
         low_bits |= addresses[lane] & -(exec >> lane & 1);
     }
     /* The kernels load words from anywhere on purpose. Any other odd address is a slip. */
     bool exempt = access_of(step) == LOAD && step->size >= 4;
-    if (!exempt && low_bits % MIN(step->size, 4)) fault(wave, "a misaligned access to global memory");
+    if (!exempt && low_bits % MIN(step->size, 4))
+        fault(wave, "a misaligned access to global memory");
     access_global(wave, step, addresses, exec);
 }
 
@@ -82,7 +84,8 @@ STEP(ACCESS_SCRATCH) {
     EACH_LANE {
         if (!is_active(wave, lane)) continue;
         u64 offset = wave->rows[step->a][lane] + scalar(wave, step->b) + step->literal;
-        if (offset + step->size > bytes) fault(wave, "offset %lu is outside %u bytes of scratch", offset, bytes);
+        if (offset + step->size > bytes)
+            fault(wave, "offset %lu is outside %u bytes of scratch", offset, bytes);
         pointers[lane] = wave->scratch + lane * bytes + offset;
     }
     transfer(wave, step, pointers);

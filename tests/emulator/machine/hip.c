@@ -27,14 +27,15 @@ static pthread_mutex_t machine = PTHREAD_MUTEX_INITIALIZER;
         pthread_mutex_unlock(&machine); \
     } while (0)
 
-#define MAY_FAIL(error)                                                     \
-    do {                                                                    \
-        const char *failing = getenv("EMULATOR_FAIL");                      \
+#define MAY_FAIL(error)                                                       \
+    do {                                                                      \
+        const char *failing = getenv("EMULATOR_FAIL");                        \
         if (failing && !strcmp(failing, __func__)) return last_error = error; \
     } while (0)
 
 static void *map(size_t size) { /* above 4 GiB, so a truncated pointer faults */
-    return mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    return mmap(0, size, PROT_READ | PROT_WRITE, flags, -1, 0);
 }
 
 /* Handles */
@@ -117,11 +118,12 @@ hipError_t hipFree(void *address) {
 hipError_t hipMemsetAsync(void *address, int value, size_t size, hipStream_t stream) {
     not_capturing(stream);
     assert(value == 0 && size == *size_of(address)); /* all that the backend asks for */
-    madvise(address, size, MADV_DONTNEED);            /* zeros that take no memory */
+    madvise(address, size, MADV_DONTNEED);           /* zeros that take no memory */
     return hipSuccess;
 }
 
-hipError_t hipMemcpyAsync(void *target, const void *source, size_t size, hipMemcpyKind kind, hipStream_t stream) {
+hipError_t hipMemcpyAsync(void *target, const void *source, size_t size, hipMemcpyKind kind,
+                          hipStream_t stream) {
     not_capturing(stream);
     assert(kind == hipMemcpyDefault);
     memcpy(target, source, size);
@@ -235,17 +237,20 @@ static hipError_t execute(const Launch *launch) {
 static void pack_arguments(Launch *launch, void **params) {
     const Kernel *kernel = launch->kernel;
     for (u32 i = 0; i < kernel->argument_count; i++) {
-        memcpy(launch->arguments + kernel->argument_offsets[i], params[i], kernel->argument_sizes[i]);
+        memcpy(launch->arguments + kernel->argument_offsets[i], params[i],
+               kernel->argument_sizes[i]);
     }
     if (kernel->grid_offset < 0) return;
     u16 group_size[] = {launch->threads, 1, 1};
     memcpy(launch->arguments + kernel->grid_offset, launch->grid, sizeof launch->grid);
-    memcpy(launch->arguments + kernel->grid_offset + sizeof launch->grid, group_size, sizeof group_size);
+    memcpy(launch->arguments + kernel->grid_offset + sizeof launch->grid, group_size,
+           sizeof group_size);
 }
 
-hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z, unsigned threads,
-                                 unsigned threads_y, unsigned threads_z, unsigned lds_bytes, hipStream_t stream,
-                                 void **params, void **extra) {
+hipError_t hipModuleLaunchKernel(hipFunction_t function, unsigned x, unsigned y, unsigned z,
+                                 unsigned threads, unsigned threads_y, unsigned threads_z,
+                                 unsigned lds_bytes, hipStream_t stream, void **params,
+                                 void **extra) {
     MAY_FAIL(hipErrorLaunchFailure);
     Kernel *kernel = (Kernel *)function;
     Launch launch = {kernel, {x, y, z}, threads, kernel->lds_bytes + lds_bytes};
@@ -281,7 +286,8 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t *graph) {
     return hipSuccess;
 }
 
-hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *executable, hipGraph_t graph, unsigned long long flags) {
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *executable, hipGraph_t graph,
+                                        unsigned long long flags) {
     MAY_FAIL(hipErrorOutOfMemory);
     assert(flags == 0);
     *executable = create(EXECUTABLE_GRAPH);
@@ -300,7 +306,9 @@ hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t stream) {
 }
 
 hipError_t hipGraphDestroy(hipGraph_t graph) { return destroy(graph, GRAPH); }
-hipError_t hipGraphExecDestroy(hipGraphExec_t executable) { return destroy(executable, EXECUTABLE_GRAPH); }
+hipError_t hipGraphExecDestroy(hipGraphExec_t executable) {
+    return destroy(executable, EXECUTABLE_GRAPH);
+}
 
 /* What Triton's driver calls besides */
 
@@ -312,7 +320,8 @@ hipError_t hipDriverGetVersion(int *version) {
 hipError_t hipRuntimeGetVersion(int *version) { return hipDriverGetVersion(version); }
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
-    *properties = (hipDeviceProp_t){.sharedMemPerBlock = LDS_BYTES, .warpSize = LANES, .gcnArchName = "gfx1151"};
+    *properties = (hipDeviceProp_t){
+        .sharedMemPerBlock = LDS_BYTES, .warpSize = LANES, .gcnArchName = "gfx1151"};
     return hipSuccess;
 }
 
@@ -321,13 +330,14 @@ hipError_t hipGetProcAddress(const char *name, void **function, int version, uin
     Dl_info library;
     dladdr(&last_error, &library);
     bool is_renamed_by_header = !strcmp(name, "hipGetDeviceProperties");
-    *function = is_renamed_by_header ? hipGetDeviceProperties : dlsym(dlopen(library.dli_fname, RTLD_NOW), name);
+    *function = is_renamed_by_header ? hipGetDeviceProperties
+                                     : dlsym(dlopen(library.dli_fname, RTLD_NOW), name);
     return hipSuccess;
 }
 
 /* A module has one kernel, and both handles are that kernel. */
-hipError_t hipModuleLoadDataEx(hipModule_t *module, const void *image, unsigned count, hipJitOption *options,
-                               void **values) {
+hipError_t hipModuleLoadDataEx(hipModule_t *module, const void *image, unsigned count,
+                               hipJitOption *options, void **values) {
     *module = (hipModule_t)on_load(image);
     return *module ? hipSuccess : (last_error = hipErrorInvalidImage);
 }
@@ -340,7 +350,8 @@ hipError_t hipModuleGetFunction(hipFunction_t *function, hipModule_t module, con
     return hipSuccess;
 }
 
-hipError_t hipFuncGetAttribute(int *value, hipFunction_attribute attribute, hipFunction_t function) {
+hipError_t hipFuncGetAttribute(int *value, hipFunction_attribute attribute,
+                               hipFunction_t function) {
     const Kernel *kernel = (Kernel *)function;
     if (attribute == HIP_FUNC_ATTRIBUTE_NUM_REGS) *value = kernel->vgprs;
     else if (attribute == HIP_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) *value = kernel->scratch_bytes;

@@ -1,7 +1,7 @@
 /* A workgroup's shared memory (LDS), with checks of bounds, alignment and races.
  *
  * Each byte keeps marks of who touched it. A mark grows from epoch to epoch, and within an epoch it
- * falls from turn to turn. So a mark above a wave's own is another wave's, since the last barrier. */
+ * falls from turn to turn. So a mark above a wave's own is another wave's, of this epoch. */
 #include "memory.h"
 
 static u8 lds[LDS_BYTES];
@@ -58,8 +58,10 @@ INLINE void watch_writes(const Wave *wave, const Step *step, u8 *const *pointers
         if (!pointers[lane]) continue;
         u32 offset = pointers[lane] - lds;
         u16 marks[16];
-        for (int i = 0; i < size; i++) marks[i] = MAX(first_load[offset + i], last_store[offset + i]);
-        for (int i = 0; i < size && !atomic; i++) marks[i] = MAX(marks[i], first_atomic[offset + i]);
+        for (int i = 0; i < size; i++)
+            marks[i] = MAX(first_load[offset + i], last_store[offset + i]);
+        for (int i = 0; i < size && !atomic; i++)
+            marks[i] = MAX(marks[i], first_atomic[offset + i]);
         if (by_another(marks, own, size)) {
             for (int i = 0; i < size; i++) { /* Triton lets several waves store the same value */
                 bool changes = atomic || lds[offset + i] != stored_byte(wave, step, lane, i);

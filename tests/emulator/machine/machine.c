@@ -11,7 +11,7 @@ enum { POISON = 0x7fc0dead }; /* a NaN, and no address */
 Now now;
 Wave waves[MAX_WAVES];
 u64 steps_run;
-u32 constants[V0 - 128];                                        /* set by hip.py */
+u32 constants[V0 - 128];                                         /* set by hip.py */
 void (*on_fault)(const Kernel *, u32 address, const char *what); /* set by hip.py */
 static jmp_buf abandon;
 
@@ -96,7 +96,8 @@ static void start_wave(Wave *wave, const u32 *group_id) {
 
 static void run_group(u32 wave_count, bool backwards) {
     const u32 *grid = now.launch->grid;
-    u32 group_id[] = {now.group % grid[0], now.group / grid[0] % grid[1], now.group / grid[0] / grid[1]};
+    u32 group_id[] = {now.group % grid[0], now.group / grid[0] % grid[1],
+                      now.group / grid[0] / grid[1]};
     for (u32 i = 0; i < wave_count; i++) start_wave(waves + i, group_id);
     begin_lds_group();
     bool unfinished = true;
@@ -118,13 +119,19 @@ static void prepare_wave(u32 number, u32 scratch_bytes) {
     for (int row = 128; row < V0; row++) set_scalar(wave, row, constants[row - 128]);
 }
 
-/* False after a fault. Every other launch of a kernel runs its groups and waves backwards: only
- * stores to global memory leave a trace, so a load and a store that race are seen in one order. */
+/* Only stores to global memory leave a trace, so a load and a store that race are seen in just one
+ * of the two orders. Unless EMULATOR_ORDER chooses, a kernel's launches take them in turn. */
+static bool runs_backwards(Kernel *kernel) {
+    const char *order = getenv("EMULATOR_ORDER");
+    return order ? !strcmp(order, "backwards") : kernel->launches++ % 2;
+}
+
+/* False after a fault. */
 bool dispatch(const Launch *launch) {
     now.launch = launch;
     now.launch_number++;
     if (setjmp(abandon)) return false;
-    bool backwards = launch->kernel->launches++ % 2;
+    bool backwards = runs_backwards(launch->kernel);
     u32 wave_count = launch->threads / LANES;
     for (u32 i = 0; i < wave_count; i++) prepare_wave(i, launch->kernel->scratch_bytes);
     u32 groups = launch->grid[0] * launch->grid[1] * launch->grid[2];

@@ -61,7 +61,7 @@ struct __attribute__((aligned(64))) Wave {
     WaveState state;
     bool scc;
     u32 number;
-    u32 fenced; /* its stores before this epoch have reached memory */
+    u32 fenced;  /* its stores before this epoch have reached memory */
     u8 *scratch; /* [LANES, scratch_bytes] */
 };
 
@@ -109,7 +109,9 @@ void begin_lds_epoch(void);
 
 INLINE u32 scalar(const Wave *wave, int row) { return wave->rows[row][0]; }
 INLINE u64 pair(u32 low, u32 high) { return low | (u64)high << 32; }
-INLINE u64 scalar64(const Wave *wave, int row) { return pair(scalar(wave, row), scalar(wave, row + 1)); }
+INLINE u64 scalar64(const Wave *wave, int row) {
+    return pair(scalar(wave, row), scalar(wave, row + 1));
+}
 INLINE void set_scalar(Wave *wave, int row, u32 value) { EACH_LANE wave->rows[row][lane] = value; }
 INLINE bool is_active(const Wave *wave, int lane) { return scalar(wave, EXEC) >> lane & 1; }
 

@@ -19,7 +19,8 @@ typedef struct {
 
 /* allocations.c */
 Allocation *find_allocation(const Wave *wave, u64 address, int size);
-void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allocation, u64 address);
+void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allocation,
+                  u64 address);
 /* transfer.c. A lane whose pointer is null reads zeros and writes nothing. */
 void transfer(Wave *wave, const Step *step, u8 *const *pointers);
 

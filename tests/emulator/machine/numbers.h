@@ -9,8 +9,12 @@
 typedef float f32;
 typedef float f16; /* held widened */
 
-INLINE f32 as_f32(u32 bits) { return (union { u32 bits; f32 value; }){.bits = bits}.value; }
-INLINE u32 bits_f32(f32 value) { return (union { u32 bits; f32 value; }){.value = value}.bits; }
+typedef union {
+    u32 bits;
+    f32 value;
+} Float;
+INLINE f32 as_f32(u32 bits) { return (Float){.bits = bits}.value; }
+INLINE u32 bits_f32(f32 value) { return (Float){.value = value}.bits; }
 
 INLINE f16 as_f16(u32 bits) {
     u32 moved = (bits & 0x7fff) << 13;
@@ -29,8 +33,8 @@ INLINE u32 bits_f16(f16 value) { /* to the nearest, ties to even */
     return (size != size ? 0x7e00 : magnitude) | (bits_f32(value) >> 16 & 0x8000);
 }
 
-#define INTEGER_TYPE(type, unsigned_type)                \
-    INLINE type as_##type(u32 bits) { return bits; }     \
+#define INTEGER_TYPE(type, unsigned_type)            \
+    INLINE type as_##type(u32 bits) { return bits; } \
     INLINE u32 bits_##type(type value) { return (unsigned_type)value; }
 INTEGER_TYPE(u32, u32)
 INTEGER_TYPE(i32, u32)
@@ -63,7 +67,9 @@ INLINE i32 leading_zeros(u32 x) { return x ? __builtin_clz(x) : -1; }
 INLINE i32 trailing_zeros(u32 x) { return x ? __builtin_ctz(x) : -1; }
 INLINE i32 leading_signs(i32 x) { return leading_zeros(x ^ (x >> 31)); }
 INLINE u32 low_bits(u32 count) { return (1u << count) - 1; }
-INLINE i32 sign_extend(u32 x, u32 count) { return count ? (i32)(x << (32 - count)) >> (32 - count) : 0; }
+INLINE i32 sign_extend(u32 x, u32 count) {
+    return count ? (i32)(x << (32 - count)) >> (32 - count) : 0;
+}
 
 /* Each of these calls X(name, type, condition) for every comparison of a type. */
 #define ORDERINGS(X, prefix, suffix, type) \
@@ -72,14 +78,14 @@ INLINE i32 sign_extend(u32 x, u32 count) { return count ? (i32)(x << (32 - count
     X(prefix##_EQ_##suffix, type, a == b)  \
     X(prefix##_GE_##suffix, type, a >= b)  \
     X(prefix##_GT_##suffix, type, a > b)
-#define FLOAT_COMPARISONS(X, prefix, suffix, type)        \
-    ORDERINGS(X, prefix, suffix, type)                    \
-    X(prefix##_LG_##suffix, type, (a < b) | (a > b))      \
-    X(prefix##_O_##suffix, type, (a == a) & (b == b))     \
-    X(prefix##_U_##suffix, type, (a != a) | (b != b))     \
-    X(prefix##_NLT_##suffix, type, !(a < b))              \
-    X(prefix##_NLE_##suffix, type, !(a <= b))             \
-    X(prefix##_NEQ_##suffix, type, a != b)                \
-    X(prefix##_NGE_##suffix, type, !(a >= b))             \
-    X(prefix##_NGT_##suffix, type, !(a > b))              \
+#define FLOAT_COMPARISONS(X, prefix, suffix, type)    \
+    ORDERINGS(X, prefix, suffix, type)                \
+    X(prefix##_LG_##suffix, type, (a < b) | (a > b))  \
+    X(prefix##_O_##suffix, type, (a == a) & (b == b)) \
+    X(prefix##_U_##suffix, type, (a != a) | (b != b)) \
+    X(prefix##_NLT_##suffix, type, !(a < b))          \
+    X(prefix##_NLE_##suffix, type, !(a <= b))         \
+    X(prefix##_NEQ_##suffix, type, a != b)            \
+    X(prefix##_NGE_##suffix, type, !(a >= b))         \
+    X(prefix##_NGT_##suffix, type, !(a > b))          \
     X(prefix##_NLG_##suffix, type, !((a < b) | (a > b)))

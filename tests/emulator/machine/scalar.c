@@ -2,11 +2,11 @@
  * `old` value, and one for SCC afterwards, which may speak of the `result`. */
 #include "numbers.h"
 
-#define SOURCES(type)                            \
-    type a = as_##type(scalar(wave, step->a));   \
-    type b = as_##type(scalar(wave, step->b));   \
-    type c = as_##type(scalar(wave, step->c));   \
-    u32 old = scalar(wave, step->dst);           \
+#define SOURCES(type)                          \
+    type a = as_##type(scalar(wave, step->a)); \
+    type b = as_##type(scalar(wave, step->b)); \
+    type c = as_##type(scalar(wave, step->c)); \
+    u32 old = scalar(wave, step->dst);         \
     bool scc = wave->scc
 
 #define SCALAR(name, type, expression, new_scc) \
@@ -113,16 +113,18 @@ LOGIC64(S_XOR_B64, a ^ b)
 LOGIC64(S_LSHL_B64, a << b % 64)
 LOGIC64(S_LSHR_B64, a >> b % 64)
 LOGIC64(S_ASHR_I64, (i64)a >> b % 64)
-INLINE i64 sign_extend64(u64 x, u32 count) { return count ? (i64)(x << (64 - count)) >> (64 - count) : 0; }
+INLINE i64 sign_extend64(u64 x, u32 count) {
+    return count ? (i64)(x << (64 - count)) >> (64 - count) : 0;
+}
 LOGIC64(S_BFE_I64, sign_extend64((i64)a >> b % 64, FIELD_WIDTH(64)))
 
-#define SAVE_EXEC(name, expression)            \
-    STEP(name) {                               \
-        u32 a = scalar(wave, step->a);         \
-        u32 exec = scalar(wave, EXEC);         \
-        set_scalar(wave, EXEC, expression);    \
-        wave->scc = scalar(wave, EXEC) != 0;   \
-        set_scalar(wave, step->dst, exec);     \
+#define SAVE_EXEC(name, expression)          \
+    STEP(name) {                             \
+        u32 a = scalar(wave, step->a);       \
+        u32 exec = scalar(wave, EXEC);       \
+        set_scalar(wave, EXEC, expression);  \
+        wave->scc = scalar(wave, EXEC) != 0; \
+        set_scalar(wave, step->dst, exec);   \
     }
 SAVE_EXEC(S_AND_SAVEEXEC_B32, a & exec)
 SAVE_EXEC(S_OR_SAVEEXEC_B32, a | exec)

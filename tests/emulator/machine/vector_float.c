@@ -6,18 +6,27 @@ INLINE f32 median(f32 a, f32 b, f32 c) {
     return (a != a) | (b != b) | (c != c) ? minimum(minimum(a, b), c) : of_numbers;
 }
 
-#define ARITHMETIC(DEFINE, suffix, type)                            \
-    DEFINE(V_ADD_##suffix, type, a + b)                             \
-    DEFINE(V_SUB_##suffix, type, a - b)                             \
-    DEFINE(V_SUBREV_##suffix, type, b - a)                          \
-    DEFINE(V_MUL_##suffix, type, a * b)                             \
-    DEFINE(V_FMA_##suffix, type, fmaf(a, b, c))                     \
-    DEFINE(V_MIN_##suffix, type, minimum(a, b))                     \
-    DEFINE(V_MAX_##suffix, type, maximum(a, b))                     \
-    DEFINE(V_TRUNC_##suffix, type, truncf(a))                       \
-    DEFINE(V_FLOOR_##suffix, type, floorf(a))                       \
-    DEFINE(V_CEIL_##suffix, type, ceilf(a))                         \
-    DEFINE(V_RNDNE_##suffix, type, rintf(a))                        \
+/* Rounds to odd, so that the rounding to float16 that follows is the only one that counts. */
+INLINE f16 fma_f16(f16 a, f16 b, f16 c) {
+    double exact = (double)a * b + c;
+    f32 nearest = exact;
+    u32 towards_zero = bits_f32(nearest) - (fabsf(nearest) > fabs(exact));
+    return as_f32(towards_zero | (nearest != exact));
+}
+INLINE f32 fma_f32(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+
+#define ARITHMETIC(DEFINE, suffix, type)              \
+    DEFINE(V_ADD_##suffix, type, a + b)               \
+    DEFINE(V_SUB_##suffix, type, a - b)               \
+    DEFINE(V_SUBREV_##suffix, type, b - a)            \
+    DEFINE(V_MUL_##suffix, type, a * b)               \
+    DEFINE(V_FMA_##suffix, type, fma_##type(a, b, c)) \
+    DEFINE(V_MIN_##suffix, type, minimum(a, b))       \
+    DEFINE(V_MAX_##suffix, type, maximum(a, b))       \
+    DEFINE(V_TRUNC_##suffix, type, truncf(a))         \
+    DEFINE(V_FLOOR_##suffix, type, floorf(a))         \
+    DEFINE(V_CEIL_##suffix, type, ceilf(a))           \
+    DEFINE(V_RNDNE_##suffix, type, rintf(a))          \
     DEFINE(CLAMP_##suffix, type, a > 0 ? MIN(a, 1.0f) : 0.0f)
 ARITHMETIC(VECTOR, F32, f32)
 ARITHMETIC(VECTOR16, F16, f16)
@@ -28,11 +37,12 @@ VECTOR(V_MAXMIN_F32, f32, minimum(maximum(a, b), c))
 VECTOR(V_MED3_F32, f32, median(a, b, c))
 PACKED(V_PK_ADD_F16, f16, a + b)
 PACKED(V_PK_MUL_F16, f16, a * b)
-PACKED(V_PK_FMA_F16, f16, fmaf(a, b, c))
+PACKED(V_PK_FMA_F16, f16, fma_f16(a, b, c))
 PACKED(V_PK_MIN_F16, f16, minimum(a, b))
 PACKED(V_PK_MAX_F16, f16, maximum(a, b))
 VECTOR(V_PACK_B32_F16, u32, (a & 0xffff) | b << 16)
-CONVERT(V_DOT2_F32_F16, f32, u32, as_f32(c) + as_f16(a) * as_f16(b) + as_f16(a >> 16) * as_f16(b >> 16))
+CONVERT(V_DOT2_F32_F16, f32, u32,
+        as_f32(c) + as_f16(a) * as_f16(b) + as_f16(a >> 16) * as_f16(b >> 16))
 
 CONVERT(V_CVT_F32_I32, f32, i32, a)
 CONVERT(V_CVT_F32_U32, f32, u32, a)
@@ -52,8 +62,10 @@ CONVERT16(V_CVT_I16_F16, i16, f16, MAX(MIN(to_i32(a), INT16_MAX), INT16_MIN))
 CONVERT16(V_CVT_U16_F16, u16, f16, MIN(to_u32(a), UINT16_MAX))
 
 INLINE f32 scale(f32 x, i32 power) { /* ldexpf, without the call */
-    u64 biased = MAX(MIN(power, 400), -400) + 1023;
-    return x * (union { u64 bits; double value; }){.bits = biased << 52}.value;
+    u64 bits = (u64)(MAX(MIN(power, 400), -400) + 1023) << 52;
+    double factor;
+    memcpy(&factor, &bits, sizeof factor);
+    return x * factor;
 }
 static f32 mantissa_of(f32 x) { return frexpf(x, &(int){0}); }
 static i32 exponent_of(f32 x) { return isfinite(x) && x != 0 ? ilogbf(x) + 1 : 0; }
@@ -100,7 +112,9 @@ STEP(V_DIV_SCALE_F32) {
     set_mask(wave, step->mask_dst, flags);
 }
 
-INLINE f32 scaled_back(f32 a, f32 b, f32 c) { return fma(a, b, c) * (exponent(c) > 127 ? 0x1p64 : 0x1p-64); }
+INLINE f32 scaled_back(f32 a, f32 b, f32 c) {
+    return fma(a, b, c) * (exponent(c) > 127 ? 0x1p64 : 0x1p-64);
+}
 VECTOR(V_DIV_FMAS_F32, f32, scalar(wave, VCC) >> lane & 1 ? scaled_back(a, b, c) : fmaf(a, b, c))
 
 INLINE f32 fix_quotient(f32 quotient, f32 divisor, f32 dividend) {

@@ -64,11 +64,11 @@ VECTOR(V_MUL_HI_I32_I24, i32, (i64)sign_extend(a, 24) * sign_extend(b, 24) >> 32
 VECTOR(V_MAD_U32_U16, u32, (a & 0xffff) * (b & 0xffff) + c)
 VECTOR(V_MAD_I32_I16, i32, (i16)a * (i16)b + c)
 
-#define EXTREMES(DEFINE, suffix, type)                 \
-    DEFINE(V_MIN_##suffix, type, MIN(a, b))            \
-    DEFINE(V_MAX_##suffix, type, MAX(a, b))            \
-    DEFINE(V_MIN3_##suffix, type, MIN(MIN(a, b), c))   \
-    DEFINE(V_MAX3_##suffix, type, MAX(MAX(a, b), c))   \
+#define EXTREMES(DEFINE, suffix, type)               \
+    DEFINE(V_MIN_##suffix, type, MIN(a, b))          \
+    DEFINE(V_MAX_##suffix, type, MAX(a, b))          \
+    DEFINE(V_MIN3_##suffix, type, MIN(MIN(a, b), c)) \
+    DEFINE(V_MAX3_##suffix, type, MAX(MAX(a, b), c)) \
     DEFINE(V_MED3_##suffix, type, MAX(MIN(a, b), MIN(MAX(a, b), c)))
 EXTREMES(VECTOR, I32, i32)
 EXTREMES(VECTOR, U32, u32)
@@ -120,7 +120,8 @@ INLINE i32 element(u32 word, int index, int bits, u32 is_signed) {
 }
 INLINE i32 dot(u32 a, u32 b, int bits, u32 signs) {
     i32 sum = 0;
-    for (int i = 0; i < 32 / bits; i++) sum += element(a, i, bits, signs & 1) * element(b, i, bits, signs >> 1 & 1);
+    for (int i = 0; i < 32 / bits; i++)
+        sum += element(a, i, bits, signs & 1) * element(b, i, bits, signs >> 1 & 1);
     return sum;
 }
 VECTOR(V_DOT4_I32_IU8, u32, dot(a, b, 8, step->flags) + c)
@@ -129,18 +130,18 @@ VECTOR(V_DOT8_I32_IU4, u32, dot(a, b, 4, step->flags) + c)
 VECTOR(V_DOT8_U32_U4, u32, dot(a, b, 4, 0) + c)
 
 /* Bit 32 of the expression goes to the lane's bit of `mask_dst`. */
-#define WITH_CARRY(name, expression)                \
-    STEP(name) {                                    \
-        u32 result[LANES];                          \
-        u32 carries = 0;                            \
-        EACH_LANE {                                 \
-            SOURCES(u32);                           \
-            u64 wide = expression;                  \
-            result[lane] = wide;                    \
+#define WITH_CARRY(name, expression)                  \
+    STEP(name) {                                      \
+        u32 result[LANES];                            \
+        u32 carries = 0;                              \
+        EACH_LANE {                                   \
+            SOURCES(u32);                             \
+            u64 wide = expression;                    \
+            result[lane] = wide;                      \
             carries |= (u32)(wide >> 32 & 1) << lane; \
-        }                                           \
-        set_lanes(wave, step->dst, result);         \
-        set_mask(wave, step->mask_dst, carries);    \
+        }                                             \
+        set_lanes(wave, step->dst, result);           \
+        set_mask(wave, step->mask_dst, carries);      \
     }
 WITH_CARRY(V_ADD_CO_U32, (u64)a + b)
 WITH_CARRY(V_SUB_CO_U32, (u64)a - b)
@@ -172,4 +173,5 @@ VECTOR64(V_MAD_U64_U32, (u64)a * b + SOURCE64(step->c), wide < SOURCE64(step->c)
 
 INLINE bool is_sum_negative(i64 x, i64 y) { return (x >> 1) + (y >> 1) + (x & y & 1) < 0; }
 #define SIGNED_PRODUCT ((i64)(i32)a * (i32)b)
-VECTOR64(V_MAD_I64_I32, SIGNED_PRODUCT + SOURCE64(step->c), is_sum_negative(SIGNED_PRODUCT, SOURCE64(step->c)))
+VECTOR64(V_MAD_I64_I32, SIGNED_PRODUCT + SOURCE64(step->c),
+         is_sum_negative(SIGNED_PRODUCT, SOURCE64(step->c)))

@@ -2,12 +2,15 @@
  *
  * A load's data arrives here at once, but on the GPU only s_waitcnt says that it has. Vector loads
  * return in order and count in vmcnt; stores do not count there. LDS accesses, stores too, return
- * in order and count in lgkmcnt. So do scalar loads, but in any order: only lgkmcnt(0) covers one. */
+ * in order and count in lgkmcnt. So do scalar loads, but in any order: only lgkmcnt(0) covers
+ * one. */
 #include "machine.h"
 
 static const char *const COUNTER_NAMES[QUEUES] = {"vmcnt", "lgkmcnt", "lgkmcnt(0)"};
 
-static bool is_pending(const Wave *wave, int reg) { return wave->pending[reg / 64] >> reg % 64 & 1; }
+static bool is_pending(const Wave *wave, int reg) {
+    return wave->pending[reg / 64] >> reg % 64 & 1;
+}
 
 static _Noreturn void report(const Wave *wave, int reg) {
     const char *counter = COUNTER_NAMES[wave->queue_of[reg]];
@@ -42,7 +45,8 @@ static void retire(Wave *wave, int which, u32 remaining) {
 STEP(ISSUE) {
     int which = step->flags;
     Queue *queue = wave->queues + which;
-    retire(wave, which, QUEUE_DEPTH - 2); /* a counter has 6 bits, and the wave stalls when it is full */
+    /* A counter has 6 bits, and the wave stalls when it is full. */
+    retire(wave, which, QUEUE_DEPTH - 2);
     for (int reg = step->dst; reg < step->dst + step->size; reg++) {
         bool in_order = wave->queue_of[reg] == which && which != SCALAR_LOADS;
         if (is_pending(wave, reg) && !in_order) report(wave, reg);

@@ -15,16 +15,20 @@ if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["*.py"]
 
 
-@pytest.fixture(autouse=True)
-def emulator_without_a_gpu(monkeypatch, tmp_path_factory):
+@pytest.fixture
+def findings(tmp_path_factory):
     """A fault fails the test even if the code under test, or a child of it, got over it."""
+    path = tmp_path_factory.mktemp("emulator") / "findings"
+    path.touch()
+    yield path
+    assert not path.read_text()
+
+
+@pytest.fixture(autouse=True)
+def emulator_without_a_gpu(monkeypatch, findings):
     monkeypatch.delenv("DSV41_BACKEND")
-    findings = tmp_path_factory.mktemp("emulator") / "findings"
-    findings.touch()
     if not ON_GPU:
         disguise.for_test(monkeypatch, findings)
-    yield
-    assert not findings.read_text()
 
 
 @pytest.fixture
