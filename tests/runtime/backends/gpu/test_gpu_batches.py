@@ -2,13 +2,13 @@
 
 from functools import partial
 
+import kernel_cases as cases
 import numpy as np
 import pytest
 
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import BoundSegment
-from dsv41_stream.runtime.backends.gpu import cases
 from dsv41_stream.runtime.backends.gpu.arguments import Binder, Reserved
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.targets import Target

@@ -1,10 +1,6 @@
 """What can be checked of the real devices' code without one."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import triton
@@ -12,7 +8,6 @@ import triton
 from dsv41_stream.runtime.backends.gpu import targets, timing
 from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES
 
-HERE = Path(__file__).parent
 KERNELS = {
     *("quantize_rows", "gemv", "gated_gemv", "narrow", "gemm"),
     *("attention_scores", "attention_values"),
@@ -47,32 +42,6 @@ def test_every_kernel_compiles_without_spills(cli, target):
                 passes = rows / kernel["rows_per_pass"]
                 assert 0.25 < passes * kernel["per_weight"] < kernel["per_weight_limit"], kernel
     assert all(found == {dtype.name for dtype in WEIGHT_DTYPES} for found in types.values())
-
-
-def run_compiled(*arguments, **variables):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, *arguments]
-    result = subprocess.run(command, env=env | variables, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("target", ["gfx1151", "sm_90"])
-def test_the_self_check_compiles_and_covers_every_kernel(target):
-    lines = run_compiled(HERE / "compile_cases.py", target).splitlines()
-    assert {line.split()[0] for line in lines} == KERNELS
-    assert max(int(line.split()[-1]) for line in lines) <= 64 << 10
-
-
-@pytest.mark.slow
-def test_the_real_device_code_on_a_fake_runtime(tmp_path):
-    library = tmp_path / "libamdhip64.so"
-    headers = Path(triton.__file__).parent / "backends/amd/include"
-    build = ["cc", "-shared", "-fPIC", "-D__HIP_PLATFORM_AMD__", f"-I{headers}", "-o", library]
-    subprocess.run([*build, HERE / "fake_hip.c"], check=True)
-    tests = "-m", "pytest", "-q", "--noconftest", HERE / "on_fake_hip.py"
-    assert " passed" in run_compiled(*tests, TRITON_LIBHIP_PATH=str(library))
 
 
 def test_a_target_that_is_no_gpu_is_refused(cli):

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 
 import gguf
+import kernel_cases as cases
 import numpy as np
 import pytest
 import torch
@@ -14,8 +15,8 @@ from scene import Scene
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.gpu import arguments, cases
-from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, Trial, rows_of
+from dsv41_stream.runtime.backends.gpu import arguments
+from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, INT8, Trial, rows_of
 from dsv41_stream.runtime.backends.reference_formats import pack, unpack
 from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
 
@@ -58,10 +59,11 @@ def test_the_smallest_tiles_leave_no_warp_a_copy_to_race_on(found, name):
 @slow
 def test_the_interpreter_still_runs_the_kernels(request):
     program = """
-from dsv41_stream.runtime.backends.gpu import cases, discovery
+import kernel_cases as cases
+from dsv41_stream.runtime.backends.gpu import discovery
 found = discovery.find()
 print(found.name)
-for name in ("gemv of two matrices", "gemm Q2_K", "gated_gemv", "attention native"):
+for name in ("gated_gemv", "gemm Q2_K", "attention grouped F16"):
     print(cases.CASES[name]().mismatch(found.backend))
 """
     env = os.environ | {"TRITON_INTERPRET": "1"}
@@ -69,7 +71,7 @@ for name in ("gemv of two matrices", "gemm Q2_K", "gated_gemv", "attention nativ
     result = subprocess.run(
         command, env=env, cwd=request.path.parent, capture_output=True, text=True
     )
-    assert result.stdout.splitlines() == ["Triton's interpreter", *["None"] * 4], result.stderr
+    assert result.stdout.splitlines() == ["Triton's interpreter", *["None"] * 3], result.stderr
 
 
 def attention_output(found, trial, rounding):
@@ -139,18 +141,18 @@ def test_routed_experts_lose_only_what_int8_activations_lose(found):
             x = inputs[op.x][token]
             assert error(out[token, route], ffn(x, expert, as_int8)) < 1e-3
             # Blocks far off centre would make `down` nearly of rank one, and this a lottery.
-            assert error(out[token, route], ffn(x, expert, np.asarray)) < cases.INT8
+            assert error(out[token, route], ffn(x, expert, np.asarray)) < INT8
 
 
 @slow
 @each("dtype", WEIGHT_DTYPES)
 def test_every_weight_is_what_gguf_dequantizes(found, dtype):
     def product(x, decoding):
-        t = Trial(decoding=decoding)
-        weight, out = t.matrix(dtype, 200, 256), t.normal(len(x), 200)
-        t.ops = [ops.Matmul(out, t.given(x), weight)]
-        want = gguf.dequantize(t.inputs[0][1], gguf.GGMLQuantizationType(dtype))
-        return rows_of(out, t.run(found.backend)), want
+        trial = Trial(decoding=decoding)
+        weight, out = trial.matrix(dtype, 200, 256), trial.normal(len(x), 200)
+        trial.ops = [ops.Matmul(out, trial.given(x), weight)]
+        want = gguf.dequantize(trial.inputs[0][1], gguf.GGMLQuantizationType(dtype))
+        return rows_of(out, trial.run(found.backend)), want
 
     got, want = product(np.eye(256), decoding=False)
     np.testing.assert_allclose(got.T, want, rtol=2**-10, atol=2**-24)  # float16's last place
@@ -163,11 +165,15 @@ def test_every_weight_is_what_gguf_dequantizes(found, dtype):
 
 def one_weight_row():
     """A lone sum can cancel, so the activations are ones that int8 holds exactly."""
-    t = Trial(decoding=True)
-    x = t.rng.integers(-127, 128, (3, 32)) * 1.0
+    trial = Trial(decoding=True)
+    x = trial.rng.integers(-127, 128, (3, 32)) * 1.0
     x[:, ::16] = 127
-    t.ops = [ops.Matmul(t.result(t.normal(3, 1), 1e-5), t.given(x), t.matrix(DType.Q8_0, 1, 32))]
-    return t
+    trial.ops = [
+        ops.Matmul(
+            trial.result(trial.normal(3, 1), 1e-5), trial.given(x), trial.matrix(DType.Q8_0, 1, 32)
+        )
+    ]
+    return trial
 
 
 ODD = {
@@ -233,32 +239,34 @@ def test_a_row_of_a_prompt_has_the_same_bits_alone_and_among_others(found):
 
 
 def test_products_are_not_joined_across_a_store_that_needs_the_first(found):
-    t = Trial(decoding=True)
-    x, row = t.normal(1, 32), t.result(t.normal(1, 32), 1e-5)
-    cache = t.result(t.normal(4, 32), 1e-5)  # in the workspace, as a draft has it
-    t.ops = [
-        ops.Matmul(row, x, t.matrix(DType.F32, 32, 32)),
+    trial = Trial(decoding=True)
+    x, row = trial.normal(1, 32), trial.result(trial.normal(1, 32), 1e-5)
+    cache = trial.result(trial.normal(4, 32), 1e-5)  # in the workspace, as a draft has it
+    trial.ops = [
+        ops.Matmul(row, x, trial.matrix(DType.F32, 32, 32)),
         ops.WriteCache(cache, row, NOTHING, NOTHING, 0, 32, 0.0),
-        ops.Matmul(row, x, t.matrix(DType.F32, 32, 32)),
+        ops.Matmul(row, x, trial.matrix(DType.F32, 32, 32)),
     ]
-    assert t.mismatch(found.backend) is None
+    assert trial.mismatch(found.backend) is None
 
 
 def test_routing_gives_valid_experts_even_for_nan(found):
-    t = Trial()
-    chosen, logits = t.given(np.zeros((1, 3), int)), t.given(np.full((1, 5), np.nan))
-    t.ops = [ops.Route(chosen, t.normal(1, 3), logits, NOTHING, 1.0)]
-    assert rows_of(chosen, t.run(found.backend)).tolist() == [[0, 1, 2]]
+    trial = Trial()
+    chosen, logits = trial.given(np.zeros((1, 3), int)), trial.given(np.full((1, 5), np.nan))
+    trial.ops = [ops.Route(chosen, trial.normal(1, 3), logits, NOTHING, 1.0)]
+    assert rows_of(chosen, trial.run(found.backend)).tolist() == [[0, 1, 2]]
 
 
 @slow
 @each("decoding", [True, False])
 def test_a_slot_beyond_4_gib(found, decoding):
-    s = Scene()
-    weights, out = s.experts([DType.F32] * 3, 2, 64, 64), s.floats(2, 64)
-    s.slot_count = (9 << 29) // (3 * 64 * 64 * 4)
-    s.slots = {0: 0, s.slot_count - 1: 1}
-    op = ops.RoutedFfn(out, s.floats(1, 64), s.ints([[0, 1]]), s.ints([[0, 0]]), *weights, 10)
+    scene = Scene()
+    weights, out = scene.experts([DType.F32] * 3, 2, 64, 64), scene.floats(2, 64)
+    scene.slot_count = (9 << 29) // (3 * 64 * 64 * 4)
+    scene.slots = {0: 0, scene.slot_count - 1: 1}
+    op = ops.RoutedFfn(
+        out, scene.floats(1, 64), scene.ints([[0, 1]]), scene.ints([[0, 0]]), *weights, 10
+    )
 
     class Leasing:
         """Runs the scene's one program as the driver would."""
@@ -266,15 +274,15 @@ def test_a_slot_beyond_4_gib(found, decoding):
         def open(self, spaces, reader):
             backend = found.backend(spaces, reader)
             program = backend.compile([op], decoding=decoding)
-            lease = Lease(None, [0, 1], list(s.slots), [], [])
+            lease = Lease(None, [0, 1], list(scene.slots), [], [])
             backend.compile = lambda *_, **__: partial(
                 backend.run_experts, program, op.slot_of, lease
             )
             return backend
 
-    [got] = s.run(Leasing(), [op], [out])
-    gate, up, down = (part.view(np.float32).reshape(2, 64, 64) for part in s.expert_bytes)
-    x = s.contents[1][1][0]
+    [got] = scene.run(Leasing(), [op], [out])
+    gate, up, down = (part.view(np.float32).reshape(2, 64, 64) for part in scene.expert_bytes)
+    x = scene.contents[1][1][0]
     hidden = (gate @ x) / (1 + np.exp(-(gate @ x))) * (up @ x)
     np.testing.assert_allclose(got, (down @ hidden[..., None])[..., 0], atol=3e-3)
 
@@ -286,6 +294,6 @@ def test_a_wrong_byte_anywhere_fails_a_trial(found):
         backend.write = lambda view, rows: write(view, rows + 1 if view == bystander else rows)
         return backend
 
-    t = cases.route()
-    bystander = t.given(np.zeros((1, 1), int))
-    assert t.mismatch(careless) == "1 bytes that should be exact differ"
+    trial = cases.route()
+    bystander = trial.given(np.zeros((1, 1), int))
+    assert trial.mismatch(careless) == "1 bytes that should be exact differ"

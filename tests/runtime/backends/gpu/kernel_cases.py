@@ -1,0 +1,258 @@
+"""Small inputs for every kernel. Sizes are ragged, so that tiles end partly filled."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.gpu.trial import (
+    EXPERTS,
+    FLOAT,
+    HALF,
+    INT8,
+    Trial,
+    product_tolerance,
+)
+from dsv41_stream.runtime.backends.reference_formats import pack
+from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space, View
+
+EPS = 1e-20
+CACHE_DTYPES = (DType.F32, DType.F16, DType.Q8_0, DType.FP8, DType.FP4_16, DType.FP4_32)
+PUBLISHED_EXPERTS = (DType.IQ2_XXS, DType.IQ2_XXS, DType.Q2_K)
+
+
+def matmul(
+    dtype: DType, decoding: bool, rows: int = 5, height: int = 21, cols: int = 768, groups: int = 2
+) -> Trial:
+    trial = Trial(decoding=decoding)
+    out = trial.result(trial.normal(rows, groups * height), product_tolerance(decoding, dtype))
+    sizes = 10.0 ** trial.rng.integers(-12, 12, (rows, 1))  # far outside float16, both ways
+    x = trial.given(trial.rng.normal(size=(rows, groups * cols)) * sizes)
+    trial.ops = [ops.Matmul(out, x, trial.matrix(dtype, groups * height, cols), groups)]
+    return trial
+
+
+def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0) -> Trial:
+    trial = Trial(decoding=True, position=3)
+    x = trial.normal(rows, 96)
+    kv = trial.result(trial.normal(rows, 32), INT8)
+    query = trial.result(trial.normal(rows, 45), INT8)
+    cache = trial.result(trial.normal(9, 32, Space.STATE), INT8)
+    trial.ops = [
+        ops.Matmul(kv, x, trial.matrix(DType.Q8_0, 32, 96)),
+        ops.WriteCache(cache, kv, NOTHING, NOTHING, 0, 32, EPS),
+        ops.Matmul(query, x, trial.matrix(second, 45, 96)),
+    ]
+    return trial
+
+
+def ffn(decoding: bool, dtype: DType = DType.Q8_0, rows: int = 5) -> Trial:
+    trial = Trial(decoding=decoding)
+    out = trial.result(trial.normal(rows, 64), 2 * product_tolerance(decoding, dtype))
+    gate = trial.matrix(dtype, 96, 64)
+    up = trial.matrix(dtype, 96, 64)
+    down = trial.matrix(dtype, 64, 96)
+    trial.ops = [ops.Ffn(out, trial.normal(rows, 64), gate, up, down, 1.0)]
+    return trial
+
+
+def routed_ffn(
+    decoding: bool, dtypes: tuple[DType, ...] = PUBLISHED_EXPERTS, rows: int = 2, width: int = 256
+) -> Trial:
+    trial = Trial(decoding=decoding)
+    out = trial.result(trial.normal(3 * rows, width), 2 * product_tolerance(decoding, DType.Q8_0))
+    chosen = trial.given(np.sort(np.arange(3 * rows).reshape(rows, 3) % EXPERTS))
+    slot_of = trial.given(np.zeros((1, EXPERTS), int))
+    trial.result(slot_of, np.inf)  # each backend's own affair
+    gate, up, down = trial.experts(dtypes, width, width)
+    x = trial.normal(rows, width)
+    trial.ops = [ops.RoutedFfn(out, x, chosen, slot_of, gate, up, down, 2.0)]
+    return trial
+
+
+def streams(count: int = 4, width: int = 1100, rows: int = 2) -> Trial:
+    trial = Trial()
+    residual = trial.result(trial.normal(rows, count * width), FLOAT)
+    y = trial.result(trial.normal(rows, width), FLOAT)
+    x = trial.result(trial.normal(rows, width), FLOAT)
+    mixing = trial.result(trial.normal(rows, count * (count + 2)), FLOAT)
+    final = trial.result(trial.normal(rows, width), FLOAT)
+    norm = trial.normal(1, width)
+    gate = trial.normal(1, count * width)
+    logits = trial.normal(rows, mixing.cols)
+    scale = trial.normal(1, 3)
+    base = trial.normal(1, mixing.cols)
+    keys = trial.normal(rows, (count + 1) * width)
+    trial.ops = [
+        ops.EngramGate(residual, keys, gate, trial.normal(1, count * width), EPS),
+        ops.EngramGate(residual, keys, gate, NOTHING, EPS),
+        ops.ReadStreams(x, mixing, residual, norm, logits, scale, base, 20, EPS, 1e-6),
+        ops.WriteStreams(residual, x, mixing),
+        ops.Accumulate(y, trial.normal(3 * rows, width), trial.normal(rows, 3), 0.5),
+        ops.WriteStreams(residual, y, mixing),
+        ops.ReadStreams(final, mixing, residual, norm, NOTHING, NOTHING, NOTHING, 20, EPS, 1e-6),
+        ops.Accumulate(final, x, scale=0.25),
+        ops.Norm(final, final, norm, EPS),
+        ops.Sinkhorn(trial.result(trial.normal(rows, 15), FLOAT), 3, 4, 1e-6),
+    ]
+    return trial
+
+
+def _angles(trial: Trial, rows: int, pairs: int) -> View:
+    turns = trial.rng.uniform(0, 7, (rows, pairs))
+    return trial.given(np.concatenate([np.cos(turns), np.sin(turns)], 1))
+
+
+def _cache(trial: Trial, dtype: DType, rows: int, cols: int, ratio: int = 1) -> View:
+    view = trial.layouts[Space.STATE].add(rows, cols, dtype)._replace(ratio=ratio)
+    values = torch.from_numpy(trial.rng.normal(size=(rows, cols)).astype(np.float32))
+    trial.inputs.append((view, pack(dtype, values).numpy()))
+    return view
+
+
+def _awkward(trial: Trial, rows: int, cols: int) -> View:
+    """Rows of ties between codes, of zeros, and of magnitudes from tiny to huge."""
+    x = trial.rng.normal(size=(rows, cols)) * 10.0 ** trial.rng.integers(-6, 7, (rows, 1))
+    x[0] = trial.rng.integers(-24, 25, cols) / 4
+    x[0, ::16] = 6
+    x[1] = trial.rng.integers(-254, 255, cols) / 2
+    x[1, ::32] = 127
+    x[2, :32] = 0
+    return trial.given(x)
+
+
+def packing(dtype: DType, rows: int = 8) -> Trial:
+    trial = Trial(position=5)
+    cache = _cache(trial, dtype, 9, 192)
+    trial.ops = [ops.WriteCache(cache, _awkward(trial, rows, 192), NOTHING, NOTHING, 1, 96, EPS)]
+    return trial
+
+
+def compressor(head_dim: int = 40, rows: int = 4) -> Trial:
+    trial = Trial(position=4)
+    pooled = trial.result(trial.normal(rows, 2 * head_dim), FLOAT)
+    pending = _cache(trial, DType.F32, 7, 4 * head_dim)
+    cache = trial.result(_cache(trial, DType.F32, 6, 2 * head_dim, ratio=2), FLOAT)
+    norm = trial.normal(1, pooled.cols)
+    trial.ops = [
+        ops.CompressGroup(pooled, pending, 1, 2),
+        ops.WriteCache(cache, pooled, norm, _angles(trial, rows, 6), 1, head_dim, EPS),
+    ]
+    return trial
+
+
+def attend(
+    window_dtype: DType, extra_dtype: DType, head_dim: int = 96, position: int = 75, rows: int = 2
+) -> Trial:
+    trial = Trial(position=position)
+    q = trial.result(trial.normal(rows, 20 * head_dim), HALF)
+    window_cache = _cache(trial, window_dtype, 73, head_dim)
+    selected = np.sort([trial.rng.permutation(99)[:70] for _ in range(rows)])
+    selected[0, 9:] = -1
+    op = ops.Attend(
+        q,
+        keys=window_cache,
+        values=window_cache,
+        extra=_cache(trial, extra_dtype, 99, head_dim),
+        selected=trial.given(selected),
+        angles=_angles(trial, rows, 8),
+        sinks=trial.normal(1, 20),
+        at=1,
+        head_dim=head_dim,
+        window=70,
+        turn_back=True,
+        scale=head_dim**-0.5,
+    )
+    trial.ops = [op]
+    return trial
+
+
+def grouped_attend(dtype: DType = DType.F16, head_dim: int = 64, rows: int = 2) -> Trial:
+    trial = Trial(position=63)
+    q = trial.result(trial.normal(rows, 6 * head_dim), HALF)
+    angles = _angles(trial, rows, head_dim // 2)
+    keys = _cache(trial, dtype, 80, 2 * head_dim)
+    values = _cache(trial, dtype, 80, 2 * head_dim)
+    trial.ops = [
+        ops.Attend(q, keys, values, angles, NOTHING, NOTHING, NOTHING, 0, head_dim, 80, False, 0.1)
+    ]
+    return trial
+
+
+def index_query() -> Trial:
+    trial = Trial()
+    # Quarter turns are exact, however the kernel rounds.
+    quarter_turns = trial.given(np.tile([[0.0, -1, 0, 1, 0, -1]], (4, 1)))
+    awkward = _awkward(trial, 4, 3 * 96)
+    q = trial.result(trial.normal(2, 3 * 40), FLOAT)
+    trial.ops = [
+        ops.IndexQuery(awkward, quarter_turns, 96, DType.FP4_32),
+        ops.IndexQuery(q, _angles(trial, 2, 8), 40, DType.F32),
+    ]
+    return trial
+
+
+def index_scores(
+    dtype: DType = DType.FP4_32, heads: int = 5, position: int = 170, rows: int = 2
+) -> Trial:
+    trial = Trial(position=position)
+    q = trial.normal(rows, heads * 96)
+    weights = trial.normal(rows, heads)
+    keys = _cache(trial, dtype, 90, 96, ratio=2)
+    visible = (position + 2) // 2
+    blocks = trial.given(np.array([[1, 4, 5, (visible - 1) // 4]] * rows))
+    for candidates in (NOTHING, blocks):
+        scores = trial.result(trial.given(np.zeros((rows, 90))), HALF)
+        trial.ops.append(ops.IndexScores(scores, q, weights, keys, candidates, 1, 4, 0.1))
+    return trial
+
+
+def top(position: int = 1500, wanted: int = 40, rows: int = 3) -> Trial:
+    trial = Trial(position=position)
+    cols = position + 40
+    scores = trial.rng.integers(-9, 9, (rows, cols)) * trial.rng.choice([-0.5, 0.5], cols)
+    scores[2] = 1 + trial.rng.integers(0, 70000, cols) * 2.0**-23  # decided by the last bytes
+    selected = trial.given(np.zeros((rows, wanted), int))
+    narrowed = trial.given(np.zeros((rows, wanted), int))
+    blocks = trial.given(np.zeros((rows, 20), int))
+    trial.ops = [
+        ops.TopGroups(selected, trial.given(scores), NOTHING, 0, 1, 3),
+        ops.TopBlocks(blocks, trial.given(scores), 0, 1, 3),
+        ops.TopGroups(narrowed, trial.given(scores), blocks, 0, 1, 3),
+    ]
+    return trial
+
+
+def route(experts: int = 70, routes: int = 6, rows: int = 4) -> Trial:
+    trial = Trial()
+    sizes = np.resize([4.0, 0.25, 0, 1], (rows, 1))
+    logits = trial.rng.integers(-9, 9, (rows, experts)) * sizes
+    logits[3] -= 30
+    for bias in (trial.given(trial.rng.integers(0, 3, (1, experts)) * 0.3), NOTHING):
+        chosen = trial.given(np.zeros((rows, routes), int))
+        weights = trial.result(trial.normal(rows, routes), FLOAT)
+        trial.ops.append(ops.Route(chosen, weights, trial.given(logits), bias, 1.5))
+    return trial
+
+
+CASES: dict[str, Callable[[], Trial]] = {
+    **{f"gemv {dtype.name}": partial(matmul, dtype, True) for dtype in WEIGHT_DTYPES},
+    **{f"gemm {dtype.name}": partial(matmul, dtype, False) for dtype in WEIGHT_DTYPES},
+    "gemv of two matrices": joined_matmuls,
+    "gated_gemv": partial(ffn, True),
+    "gated_gemv routed": partial(routed_ffn, True),
+    "gemm gated": partial(ffn, False),
+    "gemm routed": partial(routed_ffn, False),
+    "streams": streams,
+    **{f"store {dtype.name}": partial(packing, dtype) for dtype in CACHE_DTYPES},
+    "pool": compressor,
+    "attention native": partial(attend, DType.FP8, DType.FP4_16),
+    "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
+    "attention grouped F16": grouped_attend,
+    "index_query": index_query,
+    "index_scores": index_scores,
+    "top": top,
+    "route": route,
+}
