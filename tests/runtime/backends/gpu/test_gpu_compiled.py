@@ -15,6 +15,8 @@ KERNELS = {
     *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
 }
 QUANTIZED = {dtype.name for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1}
+# Dense matrices keep up with the bus at 8 rows, except in these types, which are meant for experts.
+DENSE_ROWS = {"IQ1_S": 4, "IQ2_XXS": 4, "IQ2_XS": 4}
 
 
 @pytest.mark.slow
@@ -38,7 +40,7 @@ def test_every_kernel_compiles_without_spills(cli, target):
         if name.endswith("gemv") and words[0] in QUANTIZED:
             assert kernel["dot_instructions"], kernel
             if target != "sm_90":
-                rows = 1 if "routed" in words else 8
+                rows = 1 if "routed" in words else DENSE_ROWS.get(words[0], 8)
                 passes = rows / kernel["rows_per_pass"]
                 assert 0.25 < passes * kernel["per_weight"] < kernel["per_weight_limit"], kernel
     assert all(found == {dtype.name for dtype in WEIGHT_DTYPES} for found in types.values())
