@@ -127,8 +127,9 @@ def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(verb, small):
 )
 def test_bad_input_exits_2_with_one_message(verb, small, flags, cause):
     done = verb("run", small, *flags)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
-    assert cause in done.stderr
+    (message,) = [line for line in done.stderr.splitlines() if not line.startswith("Device: ")]
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in message
 
 
 def test_eval_gives_the_perplexity(verb, small, tmp_path):
