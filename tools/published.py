@@ -1,5 +1,6 @@
 """The published V4.1 files that `pull` fetches, and where it has put them."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,7 +103,7 @@ def default_path(published: Published) -> Path:
 def pulled_path(published: Published) -> Path:
     """Where the file is, or will be."""
     path = default_path(published)
-    return path.parent / path.readlink() if path.is_symlink() else path
+    return path.parent / path.readlink() if os.path.islink(path) else path
 
 
 def partial_path(path: Path) -> Path:
@@ -115,7 +116,7 @@ def pulled_model(unfinished: bool = False) -> Path | None:
     paths = [pulled_path(file) for file in PUBLISHED.values() if file.role == "model"]
     if unfinished:
         paths += [partial_path(path) for path in paths]
-    return next((path for path in paths if path.is_file()), None)
+    return next((path for path in paths if os.path.isfile(path)), None)
 
 
 def how_to_get_a_model() -> str:
@@ -124,8 +125,8 @@ def how_to_get_a_model() -> str:
         if published.role != "model":
             continue
         path = pulled_path(published)
-        if partial_path(path).is_file():
+        if os.path.isfile(partial_path(path)):
             return f"The download of V4.1 is unfinished: `dsv41-stream pull {name}` continues it."
-        if default_path(published).is_symlink():
+        if os.path.islink(default_path(published)):
             return f"V4.1 was pulled to {path}, and is not there now. Is its drive mounted?"
     return "For V4.1, run `dsv41-stream pull q2`, or name its GGUF file."

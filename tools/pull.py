@@ -104,11 +104,14 @@ def _remember(published: Published, path: Path) -> None:
     link = default_path(published)
     if path == pulled_path(published):
         return
-    if link.exists() and not (link.is_symlink() and path.exists()):
+    if os.path.exists(link) and not (link.is_symlink() and path.exists()):
         return  # a whole copy is never given up for an unfinished one, and never deleted
-    link.parent.mkdir(parents=True, exist_ok=True)
-    link.unlink(missing_ok=True)
-    link.symlink_to(path)
+    try:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(path)
+    except OSError as error:
+        notice(f"{link.parent}: {error.strerror}. Commands will find the file only if you name it.")
 
 
 def _verify_existing(published: Published, path: Path) -> None:

@@ -202,3 +202,10 @@ def test_a_folder_that_has_gone_is_not_made_again(pull, tmp_path):
     assert status == 2 and "Mount its drive" in message
     assert pull("q2", "--dir", tmp_path / "other")[0] == 0
     assert pulled_model() == tmp_path / "other" / Q2.file_name
+
+
+@pytest.mark.slow
+def test_a_cache_folder_that_cannot_be_written_costs_only_the_link(pull, tmp_path, private_cache):
+    (private_cache / "dsv41-stream").write_text("in the way")
+    status, message = pull("q2", "--dir", tmp_path)
+    assert status == 0 and message.endswith(f"dsv41-stream run {tmp_path / Q2.file_name}")
