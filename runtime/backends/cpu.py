@@ -6,7 +6,7 @@ import os
 import struct
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import gguf.quants
 import numpy as np
@@ -21,44 +21,59 @@ from dsv41_stream.runtime.views import Space, View
 from . import _kernels
 from .base import BackendSpec, HostBackend, Program, Spaces
 
-VECTOR_PATHS = ("avx512", "avx2", "portable")  # fastest first
+VECTOR_PATHS = ("avx512", "avx512bw", "avx2", "portable")  # fastest first
 THREAD_SCRATCH = 1 << 20
 SHARED_SCRATCH = 16 << 20
 
 
-def _packer(op: type) -> tuple[struct.Struct, int]:
-    fields = list(get_type_hints(op).values())
-    codes = ["7q" if kind is View else "d" if kind is float else "q" for kind in fields]
-    return struct.Struct("=q" + "".join(codes)), fields.count(View)
+class _Packer(NamedTuple):
+    """How an operation is laid out as its struct of kernels.h, after its code."""
+
+    code: int
+    layout: struct.Struct
+    views: int
 
 
-_PACKERS = {op: (code, *_packer(op)) for code, op in enumerate(get_args(Op))}
+def _packer(code: int, op: type) -> _Packer:
+    formats = {View: "7q", float: "d"}
+    field_types = list(get_type_hints(op).values())
+    layout = "=q" + "".join(formats.get(field_type, "q") for field_type in field_types)
+    return _Packer(code, struct.Struct(layout), field_types.count(View))
+
+
+_PACKERS = {op: _packer(code, op) for code, op in enumerate(get_args(Op))}
 
 
 def _pack(op: Op) -> bytes:
-    code, layout, views = _PACKERS[type(op)]
+    packer = _PACKERS[type(op)]
     fields: Sequence[Any] = op
-    return layout.pack(code, *[n for view in fields[:views] for n in view], *fields[views:])
+    view_numbers = [number for view in fields[: packer.views] for number in view]
+    return packer.layout.pack(packer.code, *view_numbers, *fields[packer.views :])
 
 
 def _level_numbers(name: str) -> NDArray[np.intp]:
-    kind = getattr(gguf.quants, name)
-    kind.init_grid()
-    return np.asarray(np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape)))
+    """A codebook, `[entries, 4 or 8]`, with each value's place among the levels."""
+    quant = getattr(gguf.quants, name)
+    quant.init_grid()
+    return np.asarray(np.searchsorted(quant.grid_map, quant.grid.reshape(quant.grid_shape)))
 
 
 @cache
 def _grids() -> bytes:
     """`Grids` of kernels.h."""
-    tables = [
-        levels[:, :4] | levels[:, 4:] << 4 if levels.shape[1] == 8 else levels
-        for levels in map(_level_numbers, ("IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"))
-    ]
-    values = _level_numbers("IQ2_XXS")[:, [[0, 1, 4, 5], [2, 3, 6, 7]]]
-    planes = (values << [0, 2, 4, 6]).sum(axis=2).T
-    steps = planes.reshape(4, 8, 16).copy()
+    tables = []
+    for name in ("IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"):
+        levels = _level_numbers(name)
+        if levels.shape[1] == 8:
+            levels = levels[:, :4] | levels[:, 4:] << 4
+        tables.append(levels)
+    values = _level_numbers("IQ2_XXS")[:, [[0, 1, 4, 5], [2, 3, 6, 7]]]  # [256, planes, 4]
+    words = (values << [0, 2, 4, 6]).sum(axis=2)  # [256, planes]
+    planes = words.T
+    steps = planes.reshape(4, 8, 16).copy()  # [planes * halves, sixteens, 16]
     steps[:, 1:] ^= steps[:, :-1].copy()
-    return b"".join(table.astype(np.uint8).tobytes() for table in (*tables, planes, steps))
+    tables += [planes, steps, words]
+    return b"".join(table.astype(np.uint8).tobytes() for table in tables)
 
 
 def vector_path() -> str:
@@ -73,7 +88,9 @@ class CpuBackend(HostBackend):
     def __init__(self, spaces: Spaces, reader: FileReader, threads: int, path: str) -> None:
         super().__init__(spaces, reader)
         scratch = allocate(threads * THREAD_SCRATCH + SHARED_SCRATCH)
-        work, dense, slots = (self.memory[s] for s in (Space.WORK, Space.DENSE, Space.SLOTS))
+        work = self.memory[Space.WORK]
+        dense = self.memory[Space.DENSE]
+        slots = self.memory[Space.SLOTS]
         self._runner = _kernels.create(
             path, threads, work, dense, slots, self.slot_table, _grids(), scratch
         )

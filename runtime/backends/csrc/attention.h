@@ -65,10 +65,10 @@ static void score_chunk(const Chunk *chunk, float *scores, const float *queries,
     for (int first = 0; transpose && first < CHUNK; first += LANES) {
         const uint8_t *rows[LANES];
         UNROLL for (int r = 0; r < LANES; r++) rows[r] = (const uint8_t *)(chunk->rows + (first + r) * chunk->pitch);
-        for (i64 at = 0; at < chunk->width; at += 4) {
-            vu four[4];
-            columns4(four, rows, at * sizeof(float));
-            UNROLL for (int i = 0; i < 4; i++) store(chunk->columns + (at + i) * CHUNK + first, (vf)four[i]);
+        for (i64 at = 0; at < chunk->width; at += 8) {
+            vu eight[8];
+            columns(eight, 8, rows, at * sizeof(float));
+            UNROLL for (int i = 0; i < 8; i++) store(chunk->columns + (at + i) * CHUNK + first, (vf)eight[i]);
         }
     }
     dense_product(scores, CHUNK, queries, pitch, chunk->columns, CHUNK, count, chunk->width, CHUNK, false);
@@ -114,6 +114,16 @@ static void add_values(Softmax *s, i64 low, i64 high) {
                   s->count, high - low, chunk->pitch - 16, true);
 }
 
+/* One head's part of consecutive rows lies too far apart for the processor to fetch it unasked. */
+static void prefetch_chunk(const View *cache, i64 position, i64 end, i64 head, i64 width) {
+    if (cache->cols == width || cache->dtype >= FP8) return;
+    i64 bytes = row_bytes(cache->dtype, width), row = position % cache->rows;
+    for (i64 i = 0; i < least(CHUNK, end - position); i++) {
+        for (i64 at = 0; at < bytes; at += 64) __builtin_prefetch(bytes_at(cache, row) + head * bytes + at, 0, 2);
+        if (++row == cache->rows) row = 0;
+    }
+}
+
 static void attend_window(const Attend *op, Softmax *s, i64 position, i64 tokens, i64 key_head) {
     i64 oldest = most(0, position - op->window + 1), end = position + tokens, heads = s->count / tokens;
     for (i64 first = oldest - oldest % CHUNK; first < end; first += CHUNK) {
@@ -124,10 +134,12 @@ static void attend_window(const Attend *op, Softmax *s, i64 position, i64 tokens
             if (row == op->keys.rows) row = 0;
         }
         unpack_chunk(&s->chunk, &op->keys, index, key_head);
+        prefetch_chunk(&op->values, first, end, key_head, op->head_dim);
         score_chunk(&s->chunk, s->weights[0], s->queries, s->chunk.pitch, s->count, true);
         for (i64 t = 0, seen = position + 1 - first; t < tokens; t++, seen++)
             for (i64 h = 0; h < heads; h++) weigh(s, t * heads + h, seen - op->window, seen);
         if (op->values.data != op->keys.data) unpack_chunk(&s->chunk, &op->values, index, key_head);
+        prefetch_chunk(&op->keys, first + CHUNK, end, key_head, op->head_dim);
         add_values(s, low, high);
     }
 }

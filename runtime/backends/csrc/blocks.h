@@ -38,24 +38,36 @@ INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed
     }
 }
 
-/* Where decoded runs go: against one token at once, or into a panel that many tokens share. */
+/* Where decoded runs go. A few tokens meet each run while it is in registers, which keeps the reads
+ * from memory steady. Many share a panel of runs. */
 typedef struct {
     const Grids *grids;
     int form;
-    bool direct;
-    const Packed *x;
-    vf total[1][TILE_TOKENS];
+    enum { TO_ONE_TOKEN, TO_FEW_TOKENS, TO_PANEL } target;
+    const Packed *x; /* the first token's next run */
+    i64 x_stride, tokens;
+    vf *totals; /* [tokens] */
     Run *panel;
     const uint8_t *ahead; /* the rows that come next, fetched at the pace these are used */
     int ahead_step;
 } Sink;
 
+INLINE void multiply_token(Sink *sink, const Run *run, i64 token) {
+    vf total[1][TILE_TOKENS] = {{sink->totals[token]}};
+    multiply_runs(total, run, sink->x + token * sink->x_stride, 0, sink->form, 1, 1);
+    sink->totals[token] = total[0][0];
+}
+
 INLINE void emit(Sink *sink, Run *run) {
     if (!(sink->form & MINS)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
-    if (sink->direct) {
+    if (sink->target != TO_PANEL) {
         UNROLL for (int at = 0; at < sink->ahead_step; at += 64) __builtin_prefetch(sink->ahead + at, 0, 2);
         sink->ahead += sink->ahead_step;
-        return multiply_runs(sink->total, run, sink->x++, 0, sink->form, 1, 1);
+        i64 token = 0;
+        _Pragma("GCC unroll 1") do multiply_token(sink, run, token);
+        while (sink->target == TO_FEW_TOKENS && ++token < sink->tokens);
+        sink->x++;
+        return;
     }
     UNROLL for (int c = 0; c < 8; c++) sink->panel->codes[c] = run->codes[c];
     UNROLL for (int part = 0; part <= (sink->form & HALVES); part++) {
@@ -69,7 +81,11 @@ INLINE void emit(Sink *sink, Run *run) {
 #define EACH_CODE(c) UNROLL for (int c = 0; c < 8; c++)
 
 INLINE void columns(vu *out, int words, Rows rows, i64 at) {
-    UNROLL for (int i = 0; i < words; i += 4) columns4(out + i, rows, at + 4 * i);
+    int i = 0;
+#ifdef HAS_COLUMNS8
+    UNROLL for (; i + 8 <= words; i += 8) columns8(out + i, rows, at + 4 * i);
+#endif
+    UNROLL for (; i < words; i += 4) columns4(out + i, rows, at + 4 * i);
 }
 INLINE vu field(vu word, int shift, int bits) { return word >> shift & ((1u << bits) - 1); }
 INLINE vf field_float(vu word, int shift, int bits) { return to_float((vi)field(word, shift, bits)); }

@@ -66,6 +66,7 @@ typedef struct {
     /* Values 0, 1, 4, 5 and 2, 3, 6, 7 of each entry, two bits apiece. In the steps, each byte is
      * XORed with the one 16 before it, within each half of the table. */
     uint8_t iq2_xxs_planes[2][256], iq2_xxs_steps[2][256];
+    uint16_t iq2_xxs_words[256]; /* both planes of an entry */
 } Grids;
 
 #define THREAD_SCRATCH (1 << 20)
@@ -92,7 +93,7 @@ typedef struct {
 typedef const char *Kernel(const Machine *machine, const void *op);
 #define REQUIRE(condition) do { if (!(condition)) return #condition; } while (0)
 
-extern Kernel *const portable_kernels[], *const avx2_kernels[], *const avx512_kernels[];
+extern Kernel *const portable_kernels[], *const avx2_kernels[], *const avx512bw_kernels[], *const avx512_kernels[];
 
 typedef void Task(const Machine *machine, const void *job, i64 index, void *scratch);
 

@@ -48,9 +48,9 @@ static Kernel *const *kernels_for(const char *path) {
 #define HAS(feature) __builtin_cpu_supports(feature)
     bool avx2 = HAS("avx2") && HAS("fma"); /* and so F16C */
     if (!strcmp(path, "avx2") && avx2) return avx2_kernels;
-    if (!strcmp(path, "avx512") && avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") &&
-        HAS("avx512dq") && HAS("avx512vnni") && HAS("avx512vbmi"))
-        return avx512_kernels;
+    bool avx512bw = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512vl") && HAS("avx512dq");
+    if (!strcmp(path, "avx512bw") && avx512bw) return avx512bw_kernels;
+    if (!strcmp(path, "avx512") && avx512bw && HAS("avx512vnni") && HAS("avx512vbmi")) return avx512_kernels;
 #endif
     return strcmp(path, "portable") ? NULL : portable_kernels;
 }

@@ -11,6 +11,7 @@
 #define LANES 8
 #define PANEL_VECTORS 1 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
 #define TILE_TOKENS 4
+#define FEW_TOKENS 3    /* up to this many tokens can do without a panel */
 #define FLOAT_ROWS 3    /* the float-weight tile: this many rows, by TILE_TOKENS */
 #define QUERY_ROWS 4    /* the attention tile: this many queries, by two vectors */
 #define SIGN_FLIP 0     /* XORed into signed weights, where dot4 takes only unsigned ones */

@@ -3,6 +3,7 @@
 #define LANES 4
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 2
+#define FEW_TOKENS 1
 #define FLOAT_ROWS 4
 #define QUERY_ROWS 4
 #define SIGN_FLIP 0

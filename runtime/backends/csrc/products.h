@@ -27,12 +27,14 @@ static void pack_activations(Packed *out, const float *x, i64 count) {
     enum { VECTORS = 32 / LANES };
     for (; count; count -= 32, x += 32, out++) {
         vf top = magnitude(load(x)), halves[2] = {0};
+        vu bytes[VECTORS]; /* a code in each lane */
         UNROLL for (int v = 1; v < VECTORS; v++) top = larger(top, magnitude(load(x + v * LANES)));
         float largest = max_lanes(top), scale = largest / 127, inverse = largest > 1e-30f ? 127 / largest : 0;
         UNROLL for (int v = 0; v < VECTORS; v++) {
             vf scaled = load(x + v * LANES) * inverse;
             vi codes = nearest(scaled);
             store_bytes((int8_t *)out->codes[0] + v * LANES, codes);
+            bytes[v] = (vu)codes & 255;
             halves[2 * v / VECTORS] += fused(scaled, splat(0), to_float(codes)); /* a NaN survives */
         }
         float sums[3] = {sum_lanes(halves[0]), sum_lanes(halves[1])};
@@ -40,9 +42,11 @@ static void pack_activations(Packed *out, const float *x, i64 count) {
         bool finite = sums[2] == sums[2];
         out->scale = finite ? scale : NAN;
         UNROLL for (int i = 0; i < 3; i++) out->sum[i] = sums[i] * scale, out->offset[i] = finite ? -128 * (int32_t)sums[i] : 0;
-        const uint8_t *restrict plain = (uint8_t *)out->codes[0];
-        uint8_t *restrict crossed = (uint8_t *)out->codes[1];
-        for (int c = 0; c < 8; c++) UNROLL for (int e = 0; e < 4; e++) crossed[4 * c + e] = plain[8 * e + c];
+        typedef uint32_t eight __attribute__((vector_size(32)));
+        eight quarters[4];
+        memcpy(quarters, bytes, sizeof quarters);
+        eight crossed = quarters[0] | quarters[1] << 8 | quarters[2] << 16 | quarters[3] << 24;
+        memcpy(out->codes[1], &crossed, sizeof crossed);
     }
 }
 
@@ -51,32 +55,45 @@ INLINE void point_at_rows(const uint8_t *rows[LANES], const View *weight, i64 fi
     UNROLL for (int r = 0; r < LANES; r++) rows[r] = bytes_at(weight, least(first + r, weight->rows - 1));
 }
 
+/* Each takes the LANES rows of `weight` from `first_row` on. */
 typedef vf OneToken(const Grids *grids, const View *weight, i64 first_row, const Packed *x);
+typedef void FewTokens(const Grids *grids, const View *weight, i64 first_row, const Packed *x, i64 x_stride,
+                       i64 tokens, vf *totals);
 typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i64 first_run, i64 runs, Run *panel);
 
-#define X(name, values, bytes, run_form)                                                                  \
-    static vf one_token_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x) {   \
-        const uint8_t *rows[LANES];                                                                       \
-        point_at_rows(rows, weight, first_row);                                                           \
-        Sink sink = {grids, run_form, .direct = true, .x = x, .ahead = bytes_at(weight, first_row + LANES), \
-                     .ahead_step = LANES * bytes * 32 / values};                                          \
-        for (i64 at = 0, end = weight->cols / values * bytes; at < end; at += bytes)                      \
-            decode_##name(&sink, rows, at);                                                               \
-        return sink.total[0][0];                                                                          \
-    }                                                                                                     \
-    static void fill_panel_##name(const Grids *grids, const View *weight, i64 first_row, i64 first_run,    \
-                                  i64 runs, Run *panel) {                                                 \
-        const uint8_t *rows[LANES];                                                                       \
-        point_at_rows(rows, weight, first_row);                                                           \
-        Sink sink = {grids, run_form, .panel = panel};                                                    \
-        for (i64 run = first_run; run < first_run + runs; run += values / 32)                             \
-            decode_##name(&sink, rows, run / (values / 32) * bytes);                                      \
+#define X(name, values, bytes, form)                                                                        \
+    INLINE void stream_##name(Sink *sink, const View *weight, i64 first_row) {                              \
+        const uint8_t *rows[LANES];                                                                         \
+        point_at_rows(rows, weight, first_row);                                                             \
+        sink->ahead = bytes_at(weight, first_row + LANES);                                                  \
+        sink->ahead_step = LANES * bytes * 32 / values;                                                     \
+        for (i64 at = 0, end = weight->cols / values * bytes; at < end; at += bytes)                        \
+            decode_##name(sink, rows, at);                                                                  \
+    }                                                                                                       \
+    static vf one_token_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x) {    \
+        vf total = {0};                                                                                     \
+        stream_##name(&(Sink){grids, form, TO_ONE_TOKEN, x, .totals = &total}, weight, first_row);          \
+        return total;                                                                                       \
+    }                                                                                                       \
+    static void few_tokens_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x,   \
+                                  i64 x_stride, i64 tokens, vf *restrict totals) {                          \
+        stream_##name(&(Sink){grids, form, TO_FEW_TOKENS, x, x_stride, tokens, totals}, weight, first_row); \
+    }                                                                                                       \
+    static void fill_panel_##name(const Grids *grids, const View *weight, i64 first_row, i64 first_run,     \
+                                  i64 runs, Run *panel) {                                                   \
+        const uint8_t *rows[LANES];                                                                         \
+        point_at_rows(rows, weight, first_row);                                                             \
+        Sink sink = {grids, form, TO_PANEL, .panel = panel};                                                \
+        for (i64 run = first_run; run < first_run + runs; run += values / 32)                               \
+            decode_##name(&sink, rows, run / (values / 32) * bytes);                                        \
     }
 QUANTIZED_DTYPES(X)
 #undef X
 
-static const struct { OneToken *one_token; FillPanel *fill_panel; int form; } DECODERS[DTYPES] = {
-#define X(name, values, bytes, run_form) [name] = {one_token_##name, fill_panel_##name, run_form},
+/* Only short blocks gain from `few_tokens`: they decode so fast that memory sets their pace. */
+static const struct { OneToken *one_token; FewTokens *few_tokens; FillPanel *fill_panel; int form; } DECODERS[DTYPES] = {
+#define X(name, values, bytes, form) \
+    [name] = {one_token_##name, FEW_TOKENS > 1 && values == 32 ? few_tokens_##name : NULL, fill_panel_##name, form},
     QUANTIZED_DTYPES(X)
 #undef X
 };
@@ -130,8 +147,17 @@ static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 en
             store_some(output_of(p, token) + row, DECODERS[dtype].one_token(grids, weight, row, x), end - row);
         return;
     }
-    i64 tiles = tokens / TILE_TOKENS + divide_up(tokens % TILE_TOKENS, 2);
     panel->x_stride = p->x_stride / sizeof *x;
+    if (tokens <= FEW_TOKENS && DECODERS[dtype].few_tokens) {
+        for (; row < end; row += LANES) {
+            vf totals[FEW_TOKENS];
+            for (i64 t = 0; t < tokens; t++) totals[t] = splat(0);
+            DECODERS[dtype].few_tokens(grids, weight, row, x, panel->x_stride, tokens, totals);
+            for (i64 t = 0; t < tokens; t++) store_some(output_of(p, token + t) + row, totals[t], end - row);
+        }
+        return;
+    }
+    i64 tiles = tokens / TILE_TOKENS + divide_up(tokens % TILE_TOKENS, 2);
     panel->ahead_step = divide_up(PANEL_ROWS * weight->stride, runs * tiles);
     for (; row < end; row += PANEL_ROWS) {
         memset(panel->totals, 0, tokens * sizeof *panel->totals);
@@ -168,12 +194,13 @@ INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const 
 
 /* Float weights need no decoding, so here the lanes run along a row. */
 INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int dtype, int tokens) {
+    bool fetches = token == 0; /* later tokens find the rows in cache */
     const uint8_t *rows[FLOAT_ROWS], *ahead = bytes_at(&p->weight, row + FLOAT_ROWS);
     UNROLL for (int r = 0; r < FLOAT_ROWS; r++) rows[r] = bytes_at(&p->weight, least(row + r, end - 1));
     vf sum[FLOAT_ROWS][TILE_TOKENS] = {0};
     i64 at = 0, cols = p->weight.cols, step = FLOAT_ROWS * LANES * (dtype == F32 ? 4 : 2);
     for (; at + LANES <= cols; at += LANES, ahead += step) {
-        if (tokens == 1) UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        if (fetches) UNROLL for (int line = 0; line < step; line += 64) __builtin_prefetch(ahead + line, 0, 2);
         float_step(sum, rows, p, token, at, LANES, dtype, tokens);
     }
     if (at < cols) float_step(sum, rows, p, token, at, cols - at, dtype, tokens);
@@ -186,7 +213,8 @@ INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens
     for (; row < end; row += FLOAT_ROWS) {
         i64 t = 0;
         for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) float_tile(p, row, end, token + t, dtype, TILE_TOKENS);
-        for (; t < tokens; t++) float_tile(p, row, end, token + t, dtype, 1);
+        for (; t + 2 <= tokens; t += 2) float_tile(p, row, end, token + t, dtype, 2);
+        if (t < tokens) float_tile(p, row, end, token + t, dtype, 1);
     }
 }
 

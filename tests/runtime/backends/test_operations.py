@@ -93,18 +93,17 @@ def test_matmul_in_groups_and_many_rows(dtype):
 
 
 @each("dtype", WEIGHT_DTYPES)
-def test_a_row_has_the_same_bits_alone_and_in_a_prompt(dtype):
+def test_a_row_has_the_same_bits_alone_and_among_others(dtype):
     s = Scene()
-    together, apart, x, weight = (
-        s.floats(9, 45),
-        s.floats(9, 45),
-        s.floats(9, 1280),
-        s.weight(dtype, 45, 1280),
-    )
-    program = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight) for i in range(9)]
+    x, weight = s.floats(19, 1280), s.weight(dtype, 45, 1280)
+    apart = s.floats(19, 45)
+    together = [s.floats(rows, 45) for rows in (2, 3, 4, 5, 7, 16, 19)]  # each way to tile them
+    program = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight) for i in range(19)]
+    program += [ops.Matmul(out, x.first(out.rows), weight) for out in together]
     for path in PATHS:
-        a, b = s.run(on_cpu(path), [ops.Matmul(together, x, weight), *program], [together, apart])
-        np.testing.assert_array_equal(a, b)
+        alone, *batches = s.run(on_cpu(path), program, [apart, *together])
+        for batch in batches:
+            np.testing.assert_array_equal(batch, alone[: len(batch)])
 
 
 def test_norm_and_accumulate():
