@@ -4,99 +4,201 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import closing
+from multiprocessing.connection import Connection
 
+import psutil
 import pytest
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.backends.gpu import cases, discovery, selfcheck, targets
-from dsv41_stream.runtime.backends.gpu.device import Interpreter
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck
+from dsv41_stream.runtime.backends.gpu.check_process import Failure
 from dsv41_stream.runtime.backends.gpu.spec import backend_spec
-
-
-class Broken(Interpreter):
-    """Skips the router's kernel, always or only while intrinsics are on."""
-
-    always, opened = False, 0
-
-    def launch(self, launches):
-        Broken.opened += 1
-        if not (self.always or self.target.intrinsics):
-            super().launch(launches)
-
-
-@pytest.fixture
-def device(interpreted, monkeypatch):
-    found = discovery.Found("Test GPU", targets.Target.named("gfx1151"), True, Broken)
-    monkeypatch.setattr(selfcheck, "CASES", {"route": cases.route})
-    monkeypatch.setattr(discovery, "find", lambda: found)
-    monkeypatch.setattr(discovery, "interpreting", lambda: False)
-    monkeypatch.setattr(discovery, "DEVICE_NODES", (os.devnull,))
-    return found
+from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
+from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.runtime.network import Sizes
+from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.published_geometry import workload
 
 
 def test_without_a_device_node_torch_is_not_imported():
     code = (
-        "import sys; from dsv41_stream.runtime.backends.gpu import discovery;"
+        "import sys; from dsv41_stream.runtime.backends.gpu import discovery, spec;"
         "discovery.DEVICE_NODES = ();"
-        "from dsv41_stream.runtime.backends.gpu.spec import backend_spec;"
-        "assert backend_spec(False) is None; assert not {'torch', 'triton'} & set(sys.modules)"
+        "assert spec.backend_spec(False) is None; assert not {'torch', 'triton'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_the_interpreter_is_used_only_when_asked_for(interpreted):
+def test_the_interpreter_is_used_only_when_asked_for(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     assert backend_spec(required=False) is None
-    assert backend_spec(required=True).name == "triton"
+    assert backend_spec(required=True).device == "Triton's interpreter"
 
 
-def test_no_gpu_is_refused_with_a_remedy(interpreted, monkeypatch, narrow_granite):
-    monkeypatch.delenv("TRITON_INTERPRET")
+def test_no_gpu_is_refused_with_a_remedy(monkeypatch, narrow_granite):
     monkeypatch.setattr(discovery, "DEVICE_NODES", ("/no/such/node",))
     with pytest.raises(InputError, match=r"needs a GPU.*cpu backend"):
         Engine.open(narrow_granite, backend="triton")
 
 
-def test_a_gpu_that_torch_cannot_see_gives_a_note(interpreted, monkeypatch, narrow_granite):
-    monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr(discovery, "DEVICE_NODES", (os.devnull,))
+def test_a_gpu_that_torch_cannot_see_gives_a_note(monkeypatch, narrow_granite):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     with Engine.open(narrow_granite) as engine:
         assert engine.plan.backend == "cpu"
         assert "sees no GPU" in engine.plan.notes[0]
 
 
-def test_plain_variants_take_over_and_are_remembered(device, private_cache):
-    said = []
-    assert "Slower kernels" in backend_spec(False, said.append).notes[0]
-    before = Broken.opened
-    assert not selfcheck.trusted(device, said.append).target.intrinsics
-    assert Broken.opened == before
-    assert len(said) == 1 and "Checking the kernels on Test GPU" in said[0]
-    selfcheck.trusted(device._replace(name="Another GPU"))
-    assert Broken.opened > before
+@pytest.fixture
+def router_only(monkeypatch):
+    """The check then has one binary to compile."""
+    whole = Workload.of
+
+    def of(networks):
+        load = whole(networks)
+        route = next(op for s in load.stretches for op in s.ops if isinstance(op, ops.Route))
+        return load._replace(stretches=[Stretch([route], True)])
+
+    monkeypatch.setattr(Workload, "of", of)
 
 
-def test_a_failed_check_falls_to_the_cpu_and_names_the_kernel(device, monkeypatch, narrow_granite):
-    monkeypatch.setattr(Broken, "always", True)
-    with Engine.open(narrow_granite) as engine:
-        assert engine.plan.backend == "cpu"
-        assert "On Test GPU, the kernel `route` failed" in engine.plan.notes[0]
-    with pytest.raises(discovery.Unusable, match="`route`"):
-        Engine.open(narrow_granite, backend="triton")
+@pytest.fixture
+def children(monkeypatch):
+    """Stands in for the child: it gives the next of `verdicts`, and notes what it was asked."""
+
+    def first_failure(load, target, wanted):
+        units = load.units(target)
+        first_failure.asked.append((target.intrinsics, [units[index].name for index in wanted]))
+        return first_failure.verdicts.pop(0) if first_failure.verdicts else None
+
+    first_failure.asked = []
+    first_failure.verdicts = []
+    monkeypatch.setattr(check_process, "first_failure", first_failure)
+    return first_failure
 
 
-def test_the_record_is_read_back_unless_it_is_damaged(device, private_cache, request):
-    selfcheck.check(device)
-    [path] = private_cache.rglob("gfx1151-*.json")
-    sample = json.loads((request.path.parents[3] / "samples" / "gpu-check-v1.json").read_text())
-    path.write_text(json.dumps(sample))
-    assert selfcheck.remembered(device).target.tiles.gemv_depth == 8
-    for damaged in (
-        "{",
-        "[]",
-        json.dumps(sample | {"version": 2}),
-        json.dumps(sample | {"tiles": sample["tiles"] | {"keys": 48}}),
-    ):
-        path.write_text(damaged)
-        assert selfcheck.remembered(device) is None
+def notes_of(path, context_length=64, **options):
+    with Engine.open(path, context_length=context_length, **options) as engine:
+        return engine.plan.backend, " ".join(engine.plan.notes)
+
+
+def test_only_new_binaries_are_checked(children, narrow_granite):
+    for length in (64, 64, 128):
+        assert notes_of(narrow_granite, length)[0] == "triton"
+    [(_, first), (_, later)] = children.asked
+    assert len(first) > 10
+    assert later and all(name.startswith("attention") for name in later)
+
+
+def test_plain_variants_take_over_and_are_remembered(children, narrow_granite, found):
+    children.verdicts = [Failure("the kernel `gemv` failed its check")]
+    for _ in range(2):
+        backend, notes = notes_of(narrow_granite)
+        assert backend == "triton" and "slower ones are in use" in notes
+    assert [intrinsics for intrinsics, _ in children.asked] == [True, False]
+    selfcheck.forget_verdicts(found)
+    assert "slower" not in notes_of(narrow_granite)[1]
+
+
+def test_a_failure_is_remembered_until_linux_changes(children, narrow_granite, monkeypatch):
+    children.verdicts = [Failure("the kernel `gemv` failed its check")] * 2
+    backend, notes = notes_of(narrow_granite)
+    assert backend == "cpu" and "the kernel `gemv` failed" in notes
+    with pytest.raises(discovery.Unusable, match="at an earlier start, the kernel `gemv`"):
+        notes_of(narrow_granite, backend="triton")
+    assert len(children.asked) == 2
+    monkeypatch.setattr("platform.release", lambda: "9.9")
+    assert notes_of(narrow_granite)[0] == "triton"
+
+
+def test_a_passing_trouble_is_not_remembered(children, narrow_granite):
+    children.verdicts = [Failure("no space left", lasting=False)]
+    assert notes_of(narrow_granite)[0] == "cpu"
+    assert notes_of(narrow_granite)[0] == "triton"
+    assert [intrinsics for intrinsics, _ in children.asked] == [True, True]
+
+
+def test_a_time_limit_that_is_no_number_is_refused(narrow_granite, monkeypatch):
+    monkeypatch.setenv("DSV41_CHECK_SECONDS", "soon")
+    with pytest.raises(InputError, match="DSV41_CHECK_SECONDS"):
+        notes_of(narrow_granite)
+
+
+@pytest.mark.slow
+def test_a_child_passes_a_sound_kernel(router_only, narrow_granite, found):
+    assert notes_of(narrow_granite)[0] == "triton"
+    assert len(selfcheck.read_record(found).passed) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("skip", "the kernel `route` failed its check: a relative error"),
+        ("abort", "the kernel `route` ended its process (Aborted"),
+        ("hang", "the kernel `route` did not finish in"),
+    ],
+)
+def test_a_faulty_gpu_becomes_a_message_and_the_cpu(
+    hip, router_only, narrow_granite, monkeypatch, capsys, fault, words
+):
+    monkeypatch.setenv("EMULATOR_KERNELS", f"{fault}:route")
+    if fault == "hang":  # a short limit for the kernel alone, or a busy machine would fail earlier
+        recv = Connection.recv
+        poll = Connection.poll
+
+        def receive(self):
+            self.last = recv(self)
+            return self.last
+
+        def wait(self, seconds):
+            return poll(self, 2 if "`route`" in str(getattr(self, "last", "")) else seconds)
+
+        monkeypatch.setattr(Connection, "recv", receive)
+        monkeypatch.setattr(Connection, "poll", wait)
+    others = set(psutil.Process().children())
+    assert main(["run", str(narrow_granite), "-p", "Hi", "-n", "2", "--context-length", "64"]) == 0
+    said = capsys.readouterr().err
+    assert f"Running on the CPU. On Emulator, {words}" in said
+    assert "Device: CPU. Backend: cpu." in said
+    assert set(psutil.Process().children()) <= others
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_records_open_unless_they_are_damaged(found, request, version):
+    sample = (request.path.parents[3] / "samples" / f"gpu-check-v{version}.json").read_text()
+    path = selfcheck.record_path(found)
+    os.makedirs(path.parent)
+    path.write_text(sample)
+    record = selfcheck.read_record(found)
+    assert selfcheck.remembered(found).target.tiles.gemv_depth == 8
+    assert (len(record.passed), len(record.failed)) == ((0, 0) if version == 1 else (2, 1))
+    stored = json.loads(sample)
+    odd_tiles = stored["tiles"] | {"keys": 48}
+    for damaged in ([], stored | {"version": 3}, stored | {"tiles": odd_tiles}):
+        for text in (json.dumps(damaged), sample[:-9]):
+            path.write_text(text)
+            assert selfcheck.read_record(found) == selfcheck.Record(found.target.tiles)
+
+
+def assert_trials_launch_every_binary(load, target):
+    launched = set()
+    for unit in load.units(target):
+        trial = unit_trial(unit)
+        launched.update(load._replace(stretches=[(trial.ops, unit.decoding)]).variants(target))
+    assert launched == set(load.variants(target))
+
+
+@pytest.mark.parametrize("context_length", [1, 2048])
+def test_the_trials_launch_a_models_own_binaries(found, small, context_length):
+    with closing(open_model(small)) as model:
+        load = Workload.of([model.network(Sizes("q8_0", context_length, 8))])
+    assert_trials_launch_every_binary(load, found.target)
+
+
+@pytest.mark.slow
+def test_the_trials_launch_the_published_binaries(found):
+    assert_trials_launch_every_binary(workload(), found.target)

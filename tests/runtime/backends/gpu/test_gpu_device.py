@@ -7,24 +7,35 @@ from functools import partial
 
 import numpy as np
 import pytest
+from tiny_trials import experts
 
 from dsv41_stream import Engine, StreamError
-from dsv41_stream.runtime.backends.gpu import cases, discovery, transfers
-from dsv41_stream.runtime.backends.gpu.device import Interpreter
-from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER
-from dsv41_stream.runtime.views import DType
+from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck, transfers
+from dsv41_stream.runtime.backends.gpu.pinning import Pin
+from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.backends.gpu.trial import Trial
+from dsv41_stream.runtime.backends.gpu.vendor import Gpu, loaded_runtime
+from dsv41_stream.tools.synth import write_model
 
-pytestmark = pytest.mark.usefixtures("interpreted")
-KINDS = (DType.F32,) * 3
+pytestmark = pytest.mark.usefixtures("hip")
+TARGET = Target.named("gfx1151")
 
 
-class Lazy(Interpreter):
+class Lazy(Gpu):
     """The slowest device there can be: it does nothing until someone waits for it."""
 
-    def __init__(self, target=INTERPRETER):
-        super().__init__(target)
-        self.log, self.buffers = [], []
-        self._queue, self._running = deque(), threading.Lock()
+    shares_memory = True
+
+    def __init__(self):
+        super().__init__(TARGET, self.shares_memory, loaded_runtime(amd=True))
+        self.log = []
+        self.buffers = []
+        self.variants = set()
+        self._pending = deque()
+        self._running = threading.Lock()
+
+    def pin(self, memory):
+        return Pin()
 
     def allocate(self, size):
         buffer = super().allocate(size)
@@ -38,7 +49,7 @@ class Lazy(Interpreter):
 
     def copy(self, *arguments):
         self.log.append("copy")
-        self._queue.append(partial(super().copy, *arguments))
+        self._pending.append(partial(super().copy, *arguments))
 
     def upload(self, *arguments):
         self.log.append("upload")
@@ -46,7 +57,8 @@ class Lazy(Interpreter):
 
     def launch(self, launches, how="eager"):
         self.log += [how] * len(launches)
-        self._queue.append(partial(self.execute, launches))
+        self.variants.update(launch.variant for launch in launches)
+        self._pending.append(partial(self.execute, launches))
 
     def execute(self, launches):
         super().launch(launches)
@@ -57,12 +69,12 @@ class Lazy(Interpreter):
 
     def _run_until(self, reached):
         with self._running:
-            while self._queue and not reached():
-                self._queue.popleft()()
+            while self._pending and not reached():
+                self._pending.popleft()()
 
     def mark(self):
         event = threading.Event()
-        self._queue.append(event.set)
+        self._pending.append(event.set)
         return partial(self._run_until, event.is_set)
 
     def wait(self):
@@ -97,16 +109,15 @@ class SlowMapping(Lazy):
 
 
 def on(device):
-    return discovery.Found(
-        "a test device", INTERPRETER, device.shares_memory, lambda target: device
-    )
+    return discovery.Found("a test device", TARGET, device.shares_memory, lambda target: device)
 
 
 @pytest.fixture
 def engine_on(monkeypatch):
     def open_engine(device, path, **options):
         monkeypatch.setattr(discovery, "find", lambda: on(device))
-        return Engine.open(path, backend="triton", context_length=64, **options)
+        monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
+        return Engine.open(path, backend="triton", **{"context_length": 64} | options)
 
     return open_engine
 
@@ -125,7 +136,7 @@ def step_logs(engine, device, steps):
 
 
 @pytest.mark.slow
-def test_a_decoded_layer_has_20_launches_and_one_wait(engine_on, deep):
+def test_a_decoded_layer_has_26_launches_and_one_wait(engine_on, deep):
     device = Routing()
     with engine_on(device, deep) as engine:
         first, second, third = step_logs(engine, device, 3)
@@ -137,8 +148,24 @@ def test_a_decoded_layer_has_20_launches_and_one_wait(engine_on, deep):
     assert len(pieces) == 40 + 3  # and the logits, the commit, and nothing after it
     special = {0, 1, 14, *range(20, 40, 4), 2, 8}  # the start, Engram, compressors and indexers
     for layer in set(range(40)) - special:
-        assert pieces[layer].count("replayed") == 20
+        assert pieces[layer].count("replayed") == 26
         assert pieces[layer].count("copy") == 2  # expert offsets in, expert ids out
+
+
+@pytest.mark.slow
+def test_every_binary_that_runs_was_checked(engine_on, small, narrow_granite, tmp_path):
+    draft = tmp_path / "draft.gguf"
+    write_model(draft, "small", draft=True)
+    for path, options in [(small, {"draft": draft}), (narrow_granite, {"draft": "copy"})]:
+        device = Routing()
+        with engine_on(device, path, context_length=512, wave=300, **options) as engine:
+            context = engine.context()
+            context.feed([5, 6] * 170, all_logits=True)
+            context.feed([7] * 11)
+            list(context.generate(max_tokens=12, temperature=0, ignore_eos=True))
+        launched = set(map(selfcheck._variant_key, device.variants))
+        assert len(launched) > 15
+        assert launched <= selfcheck.read_record(on(device)).passed
 
 
 def test_a_failed_capture_leaves_eager_launches(engine_on, narrow_granite):
@@ -165,7 +192,7 @@ def test_graphs_can_be_turned_off(engine_on, narrow_granite, monkeypatch):
 @pytest.mark.parametrize("kind", [Lazy, Discrete, Unregistering, SlowMapping])
 def test_a_slot_is_not_refilled_until_the_device_has_read_it(kind, decoding):
     device = kind()
-    trial = cases.routed_ffn(decoding, KINDS, width=16)
+    trial = experts(decoding)
     assert trial.mismatch(on(device).backend, times=2) is None
     assert ("upload" in device.log) == (kind is not Lazy)  # staged, unless the arena is good
     assert ("replayed" in device.log) == decoding
@@ -176,18 +203,18 @@ def test_a_slot_is_not_refilled_until_the_device_has_read_it(kind, decoding):
 def test_that_check_fails_without_events(kind):
     device = kind()
     device.mark = lambda: lambda: None
-    assert "relative error" in cases.routed_ffn(True, KINDS, width=16).mismatch(on(device).backend)
+    assert "relative error" in experts().mismatch(on(device).backend)
 
 
 @pytest.mark.slow
 def test_transfers_larger_than_their_pinned_buffers(monkeypatch):
     monkeypatch.setattr(transfers, "RING_BYTES", 1024)
     monkeypatch.setattr(transfers, "STAGE_BYTES", 8192)
-    assert cases.routed_ffn(False, KINDS, width=70).mismatch(on(Discrete()).backend) is None
+    assert experts(width=70).mismatch(on(Discrete()).backend) is None
 
 
 def test_a_strided_view_is_read_and_written_alone():
-    trial = cases.Trial()
+    trial = Trial()
     whole = trial.normal(3, 8)
     with trial.opened(on(Lazy()).backend) as (backend, _):
         backend.write(whole.columns(2, 3), np.array([[1, 2, 3]], np.float32))

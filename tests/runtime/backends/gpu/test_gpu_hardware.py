@@ -4,23 +4,33 @@ import json
 
 import numpy as np
 import pytest
+from tiny_trials import two_norms
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.backends.gpu import cases, selfcheck
+from dsv41_stream.runtime.backends.gpu import selfcheck
+from dsv41_stream.tools.published_geometry import workload
 
 pytestmark = pytest.mark.usefixtures("gpu", "remembered_check")
 
 
 def test_the_self_check_passes_with_intrinsics(gpu):
-    assert selfcheck.first_failure(gpu) is None
+    assert selfcheck.check(gpu, workload()).target.intrinsics
 
 
-def test_graphs_are_captured(gpu):
-    trial = cases.ffn(True)
+def test_graphs_are_captured_and_replayed(gpu, monkeypatch):
+    monkeypatch.delenv("DSV41_GRAPHS", raising=False)
+    trial = two_norms()
     with trial.opened(gpu.backend) as (backend, _):
         program = backend.compile(trial.ops, decoding=True)
-        program(), program()
-        assert backend.use_graphs
+        program()
+        program()
+        for view, rows in trial.inputs:
+            backend.write(view, rows)
+        out = trial.ops[0].out
+        before = backend.read(out)
+        monkeypatch.setattr(backend.device, "launch", lambda launches: pytest.fail("eager"))
+        program()
+        assert not np.array_equal(backend.read(out), before)
 
 
 def test_auto_picks_it_and_memory_changes_no_bit(deep):

@@ -1,0 +1,53 @@
+"""`doctor` on the stand-in HIP library. Kernels are launched and compute nothing."""
+
+import json
+
+import pytest
+
+from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.gpu import check_process, selfcheck, timing
+from dsv41_stream.runtime.backends.gpu.check_process import Failure
+from dsv41_stream.runtime.backends.gpu.workload import Stretch
+from dsv41_stream.tools import doctor_gpu
+from dsv41_stream.tools.cli import main
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hip")]
+
+
+@pytest.fixture(autouse=True)
+def only_the_experts(monkeypatch):
+    whole = doctor_gpu.workload()
+
+    def workload(decoding=(True, False), rows=None):
+        routed = {s.decoding: s.ops for s in whole.stretches if type(s.ops[0]) is ops.RoutedFfn}
+        return whole._replace(stretches=[Stretch(routed[phase], phase) for phase in decoding])
+
+    monkeypatch.setattr(doctor_gpu, "workload", workload)
+    monkeypatch.setattr(timing.rigged.__wrapped__, "__defaults__", (1 << 20,))
+    monkeypatch.setenv("EMULATOR_KERNELS", "skip")
+
+
+def test_it_times_kernels_tries_the_arena_and_remembers_tiles(found, small, monkeypatch, capsys):
+    monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
+    monkeypatch.setattr(timing, "CHOICES", {"gemv_depth": (2, 4)})
+    monkeypatch.setattr(timing, "WORTHWHILE", 1e9)  # so the other tile always wins
+    assert main(["doctor", str(small), "--tune", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["gpu"]["tiles"]["gemv_depth"] == 2
+    assert selfcheck.remembered(found).target.tiles.gemv_depth == 2
+    assert all(time > 0 for time in report["gpu"]["microseconds"].values())
+    products = [kernel for kernel in report["kernels"] if "gem" in kernel["name"]]
+    assert {kernel["phase"] for kernel in products} == {"decode", "prompt"}
+    for kernel in products:  # the emulator's memory reads 1 GB/s
+        assert kernel["bandwidth_share"] == pytest.approx(kernel["gb_s"], abs=0.06)
+    assert (report["arena"]["slots"], report["arena"]["memory"]) == (96, "host")
+    text = "\n".join(doctor_gpu.describe(report))
+    assert "of limit" in text and "launch in graph" in text and "GPU arena: " in text
+
+
+def test_after_a_failed_check_it_launches_nothing(hip, monkeypatch, capsys):
+    monkeypatch.setattr(check_process, "first_failure", lambda *_: Failure("`gemv` hung"))
+    with hip.recording() as launches:
+        assert main(["doctor"]) == 0
+    assert "GPU kernels: On Emulator, `gemv` hung" in capsys.readouterr().out
+    assert not launches
