@@ -21,9 +21,10 @@ from dsv41_stream.runtime.network import Model
 from dsv41_stream.runtime.weight_store import streamed_tables
 
 from . import doctor_gpu, doctor_report, doctor_system, drive
+from .console import Progress, notice
 from .demo import demo_path
-from .options import Progress, notice
 from .plan import describe_limits
+from .published import pulled_model
 
 SLOW_EXPERT_READS = 2 << 30  # bytes a second; any NVMe drive on four PCIe 3 lanes is faster
 SLOW_ROW_READS = 5000  # a second: the 48 Engram rows of a token then take 10 ms
@@ -50,7 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="its drive is measured (default: $DSV41_MODEL, then the demo model if it is there)",
+        help="its drive is measured (default: $DSV41_MODEL, then the model that `pull` fetched, "
+        "then the demo if it is there)",
     )
     parser.add_argument("--sha256", metavar="HEX", help="verify that the file has this digest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -72,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     named = args.model if args.model is not None else os.environ.get("DSV41_MODEL") or None
-    model = None if named is None else Path(os.path.expanduser(named))
+    model = pulled_model() if named is None else Path(os.path.expanduser(named))
     if args.mem_budget is not None:
         parse_size(args.mem_budget, host.probe(gpu=False).total)  # refuse it before the long part
     if args.target is not None:

@@ -25,7 +25,7 @@ from dsv41_stream.runtime.backends.gpu.targets import Target
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import MAX_TILE
 
-from .options import Progress, notice
+from .console import Progress, notice
 from .published_geometry import published_model, workload
 
 if TYPE_CHECKING:

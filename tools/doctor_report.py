@@ -20,7 +20,7 @@ import psutil
 from dsv41_stream.expert_store.atomic import replacing
 
 from . import doctor_gpu
-from .options import notice
+from .console import notice
 
 REPORT_VERSION = 1
 SECONDS = 570  # for all of it

@@ -6,14 +6,11 @@ import argparse
 import dataclasses
 import os
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn, Self
-
-from tqdm import tqdm
+from typing import Any
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.config import CHOICES, EngineConfig
@@ -21,6 +18,11 @@ from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.sizes import format_size
+
+from .console import Progress as Progress
+from .console import notice as notice
+from .demo import demo_model
+from .published import how_to_get_a_model, pulled_model
 
 WATCH_SECONDS = 2.0
 NOTICEABLE_STALL_MS = 100
@@ -44,10 +46,6 @@ _HELP = {
 _METAVARS = {"mem_budget": "SIZE", "telemetry": "FILE", "draft": "FILE"}
 
 
-def notice(text: str) -> None:
-    tqdm.write(text, file=sys.stderr)
-
-
 def count(text: str) -> int:
     """A whole number as people type it: 32768, 32,768 or 32K."""
     match = re.fullmatch(
@@ -58,45 +56,13 @@ def count(text: str) -> int:
     return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
 
 
-class Progress:
-    """A bar on a terminal's stderr, for work that lasts long enough to need one."""
-
-    def __init__(self, label: str, unit: str = "B") -> None:
-        self._label = label
-        self._unit = unit
-        self._bar: tqdm[NoReturn] | None = None
-
-    def __call__(self, done: int, total: int) -> None:
-        if self._bar is None:
-            self._bar = tqdm(
-                desc=self._label,
-                total=total,
-                unit=self._unit,
-                unit_scale=self._unit == "B",
-                unit_divisor=1024,
-                delay=0.5,
-                leave=False,
-                disable=None,
-            )
-        self._bar.update(done - self._bar.n)
-        if done >= total:
-            self.__exit__()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._bar is not None:
-            self._bar.close()
-            self._bar = None
-
-
 def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True) -> None:
     parser.add_argument(
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the demo model)",
+        help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the model that "
+        "`pull` fetched, then the demo)",
     )
     parser.set_defaults(serving=False)
     group = parser.add_argument_group("engine")
@@ -124,16 +90,17 @@ def engine_options(args: argparse.Namespace) -> EngineConfig:
     )
 
 
-def model_path(args: argparse.Namespace) -> Path:
+def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:
     if args.model == "":
         raise InputError("MODEL is empty. Give the path of a GGUF file, or leave it out.")
     if named := args.model or os.environ.get("DSV41_MODEL"):
         return Path(os.path.expanduser(named))
-    from .demo import demo_model
-
+    if pulled := pulled_model(unfinished):
+        notice(f"Using {pulled}.")
+        return pulled
     notice(
-        "This is the demo model, Granite 3.1 1B-A400M, and not DeepSeek-V4.1. To run V4.1, name "
-        "its GGUF file or set DSV41_MODEL=/path/to/DeepSeek-V4.1-Flash-Q2.gguf."
+        "This is the demo model, Granite 3.1 1B-A400M, and not DeepSeek-V4.1. "
+        + how_to_get_a_model()
     )
     return demo_model()
 

@@ -42,7 +42,8 @@ def _machine(options: EngineConfig, host_memory: str | None) -> tuple[BackendSpe
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
     spec, machine = _machine(options, args.host_memory)
-    model = open_model(model_path(args), options.draft_file, options.revision)
+    path = model_path(args, unfinished=True)
+    model = open_model(path, options.draft_file, options.revision, allow_truncated=True)
     with closing(model):
         plan = make_plan(model, options, spec, machine)
     for note in plan.notes:

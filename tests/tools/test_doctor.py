@@ -1,12 +1,19 @@
 import errno
+import grp
 import hashlib
 import json
 import os
+import platform
+import re
+import resource
+import socket
+from pathlib import Path
 
 import pytest
 from hosts import HOSTS, write_tree
 
 from dsv41_stream.memory import host
+from dsv41_stream.tools import doctor_report, doctor_system, drive
 from dsv41_stream.tools.cli import main
 
 
@@ -58,3 +65,56 @@ def test_it_verifies_a_digest(small, narrow_granite, capsys):
     for wrong, cause in [(digest, f"{small} has the sha256"), ("abc", "64 hexadecimal")]:
         assert main(["doctor", str(small), "--sha256", wrong]) == 2
         assert cause in capsys.readouterr().err
+
+
+def test_it_checks_the_kernel_firmware_groups_and_limits(tmp_path, monkeypatch):
+    def problems(kernel="6.18.4-1", firmware="0x00000086", memlock=resource.RLIM_INFINITY):
+        files = {"sys/class/drm/card1/device/fw_version/mes_fw_version": firmware, "dev/kfd": ""}
+        monkeypatch.setattr(platform, "release", lambda: kernel)
+        monkeypatch.setattr(resource, "getrlimit", lambda which: (memlock, memlock))
+        system = doctor_system.facts(write_tree(tmp_path, HOSTS["stock GTT"] | files))
+        found = doctor_system.findings(system | {"io_uring": True}, 125 << 30)
+        return " ".join(problem + fix for problem, fix in found)
+
+    assert problems() == problems(kernel="7.0") == ""
+    assert "6.18.4 or later" in problems(kernel="6.8.0-90-generic")
+    assert "20251125" in problems(firmware="0x00000083")
+    assert "RLIMIT_MEMLOCK is 8" in problems(memlock=8 << 20)
+    monkeypatch.setattr(os, "access", lambda path, mode: False)
+    assert f"usermod -aG {grp.getgrgid(os.getegid()).gr_name} " in problems()
+
+
+def test_a_report_names_nobody(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/Ada L")
+    monkeypatch.setenv("LOGNAME", "ada")
+    monkeypatch.setattr(socket, "gethostname", lambda: "halo.example")
+    model = Path("/mnt/my disk/private name.gguf")
+    said = f"{model}: no. ada@halo: '/home/Ada L/.triton/x' and /opt/a.so read 5 GB/s"
+    assert doctor_report.anonymous({"model": "x", "notes": [said], "n": 3}, model) == {
+        "notes": ["[path]: no. [name]@[name]: '[path]' and [path] read 5 GB/s"],
+        "n": 3,
+    }
+
+
+@pytest.mark.slow
+def test_a_report_has_a_benchmark_and_no_path(small, tmp_path):
+    path = tmp_path / "report.json"
+    assert main(["doctor", str(small), "--report", str(path)]) == 0
+    written = json.loads(path.read_text())
+    assert written["version"] == 1 and written["system"]["kernel"] and written["drive"]
+    assert written["bench"]["decode_tok_s"] > 0
+    assert not re.search(r'[" ]/\w|small\.gguf', path.read_text())
+
+
+def test_a_report_is_written_when_time_runs_out(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(doctor_report, "SECONDS", 0)
+    monkeypatch.setattr(drive, "SECONDS", 0.01)
+    assert main(["doctor", str(small), "--report", str(tmp_path / "report.json")]) == 0
+    written = json.loads((tmp_path / "report.json").read_text())
+    assert written["gpu"]["problem"] == written["bench"]["problem"] == "stopped after 0 seconds"
+
+
+def test_a_report_that_cannot_be_written_is_refused_first(small, tmp_path, capsys):
+    for path in (tmp_path, tmp_path / "absent" / "report.json", small):
+        assert main(["doctor", "--report", str(path)]) == 2
+        assert str(path) in capsys.readouterr().err

@@ -112,11 +112,13 @@ def check(found: Found, load: Workload, announce: Announce | None = None) -> Fou
     if not failure:
         record.tiles = target.tiles
         record.intrinsics = target.intrinsics
-    if record != read_record(found):
+    is_news = record != read_record(found)
+    if is_news:
         _write_record(found, record)
     if failure:
+        when = " at an earlier start" if failure.lasting and not is_news else ""
         raise Unusable(
-            f"On {found.name}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks for the "
+            f"On {found.name}{when}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks for the "
             "cause and checks again; until then, use the cpu backend."
         )
     return found._replace(target=target)
@@ -132,10 +134,10 @@ def _attempt(
     if not unproven:
         return None
     if reason := record.failed.get(_attempt_key(binaries)):
-        return Failure(f"at an earlier start, {reason}")
+        return Failure(reason)
     if announce:
         kind = "kernels" if target.intrinsics else "slower kernels"
-        announce(f"Checking {len(unproven)} {kind} on {device}. This can take minutes, once.")
+        announce(f"Checking the {kind} on {device} ({len(unproven)} new). This can take minutes.")
     wanted = [index for index, keys in enumerate(units) if keys & unproven]
     failure = check_process.first_failure(load, target, wanted)
     if not failure:

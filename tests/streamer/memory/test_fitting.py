@@ -91,12 +91,25 @@ def test_a_discrete_gpu_is_filled_from_a_smaller_host(published):
         make_plan(published, EngineConfig(), spec._replace(device_bytes=8 * GIB), LARGE_HOST)
 
 
-def test_96g_of_128g_leaves_9000_slots(published, cli):
-    flags = "--mem-budget 96G --host-memory 128G --context-length 32K --json --backend cpu"
-    plan = json.loads(cli("plan", published.files.path, *flags.split()).stdout)
+@pytest.mark.parametrize(("backend", "least"), [("cpu", 9000), ("triton", 8900)])
+def test_96g_of_128g_leaves_enough_slots(published, capsys, backend, least):
+    flags = f"--mem-budget 96G --host-memory 128G --context-length 32K --json --backend {backend}"
+    assert main(["plan", str(published.files.path), *flags.split()]) == 0
+    plan = json.loads(capsys.readouterr().out)
     assert (plan["budget_bytes"], plan["binding"]) == (96 * GIB, "requested budget")
-    assert plan["slots"] >= 9000
-    assert sum(plan["parts"].values()) == plan["total_bytes"] <= 96 * GIB
+    assert (plan["backend"], plan["slot_memory"]) == (backend, "host")
+    assert plan["slots"] >= least
+    # The parts against the published sizes: 9,953,280 bytes an expert, 8.74 GB dense.
+    assert plan["parts"]["slots"] / plan["slots"] == pytest.approx(9_953_280, rel=0.002)
+    assert plan["parts"]["dense weights"] == pytest.approx(8.74e9, rel=0.002)
+    assert 96 * GIB - 10e6 < plan["total_bytes"] <= 96 * GIB
+
+
+def test_a_discrete_gpu_cannot_keep_the_slots_on_the_host(published):
+    spec = CPU._replace(device_bytes=78 * GIB)
+    assert make_plan(published, EngineConfig(), spec, LARGE_HOST).slot_memory == "device"
+    with pytest.raises(InputError, match="slot_memory"):
+        make_plan(published, EngineConfig(slot_memory="host"), spec, LARGE_HOST)
 
 
 @settings(max_examples=25)

@@ -250,7 +250,7 @@ def test_a_failed_step_leaves_no_trace_and_closing_frees_everything(engine_on, n
 
 
 def test_a_refused_allocation_frees_the_earlier_ones(engine_on, narrow_granite):
-    class Full(Discrete):
+    class Full(Lazy):
         def allocate(self, size):
             if len(self.buffers) > 3:
                 raise StreamError("The GPU refused.")

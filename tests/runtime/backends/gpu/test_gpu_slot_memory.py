@@ -1,9 +1,11 @@
 """Where the slots lie, through the stand-in HIP library. Linux's own pins and limits are real."""
 
+import argparse
 import ctypes
 import os
 import re
 import resource
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +20,22 @@ from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.gpu import pinning, selfcheck, vendor
+from dsv41_stream.tools.options import add_engine_options
+from dsv41_stream.tools.options import open_engine as open_from_flags
 from dsv41_stream.tools.published_geometry import published_model
 
 pytestmark = pytest.mark.usefixtures("hip")
 CAP_IPC_LOCK = 1 << 14
 
 
-def status_bytes(name):
-    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+def pinned_bytes():
+    """Of io_uring's fixed buffers. Linux leaves them out of a privileged process's VmPin."""
+    total = 0
+    for descriptor in Path("/proc/self/fdinfo").iterdir():
+        with suppress(FileNotFoundError):
+            sizes = re.findall(r"^ +\d+: 0x\w+/(\d+)$", descriptor.read_text(), re.M)
+            total += sum(map(int, sizes))
+    return total
 
 
 def mapping(address):
@@ -73,7 +83,7 @@ def registered(monkeypatch):
         if for_kernels:
             seen["size"] = memory.size
             seen["resident"], seen["flags"] = mapping(memory.ctypes.data)
-            seen["pinned"] = status_bytes("VmPin")
+            seen["pinned"] = pinned_bytes()
         return register(self, memory, for_kernels=for_kernels)
 
     monkeypatch.setattr(vendor.Gpu, "register", spy)
@@ -102,24 +112,24 @@ def test_the_arena_is_resident_locked_and_pinned_before_it_is_registered(
     open_engine, pins_allowed, registered, hip
 ):
     descriptors = len(os.listdir("/proc/self/fd"))
-    before = status_bytes("VmPin")
+    before = pinned_bytes()
     with open_engine() as engine:
         assert (engine.plan.slot_memory, engine.plan.notes) == ("host", ())
         assert hip.counter("last_register_flags") == vendor.MAPPED | vendor.COARSE_GRAINED
     assert registered["resident"] >= registered["size"] > engine.plan.parts["slots"]
     assert {"lo", "dc"} <= set(registered["flags"])  # locked, and not copied by a fork
     assert registered["pinned"] - before >= registered["size"] + pinning.PINNED_BYTES
-    assert status_bytes("VmPin") == before
+    assert pinned_bytes() == before
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
 def test_memory_is_pinned_in_pieces(pins_allowed, monkeypatch):
     monkeypatch.setattr(pinning, "_LARGEST_BUFFER", 4 * PAGE)
-    before = status_bytes("VmPin")
+    before = pinned_bytes()
     pin = pinning.LongTermPin(allocate(10 * PAGE, huge=False))
-    assert (pin.remedies, status_bytes("VmPin") - before) == ([], 10 * PAGE)
+    assert (pin.remedies, pinned_bytes() - before) == ([], 10 * PAGE)
     del pin
-    assert status_bytes("VmPin") == before
+    assert pinned_bytes() == before
 
 
 def test_a_refused_pin_moves_the_slots_to_the_device_if_they_fit(
@@ -159,13 +169,13 @@ def test_device_memory_can_be_asked_for(open_engine, registered):
 @pytest.mark.parametrize("call", ["hipHostRegister", "hipHostGetDevicePointer"])
 def test_an_arena_that_cannot_be_mapped(open_engine, pins_allowed, found, monkeypatch, call):
     monkeypatch.setenv("EMULATOR_FAIL", call)
-    before = status_bytes("VmPin")
+    before = pinned_bytes()
     with open_engine() as engine:
         assert engine.plan.slot_memory == "device"
         assert "refused to map" in engine.plan.notes[0]
     with pytest.raises(StreamError, match="--slot-memory device"):
         open_engine(tight=True)
-    assert status_bytes("VmPin") == before
+    assert pinned_bytes() == before
     assert experts().mismatch(found.backend) is None
 
 
@@ -188,10 +198,19 @@ def test_stock_gtt_leaves_8900_slots_at_96g(tmp_path):
     assert on_device.total_bytes <= 62 * GIB and "ttm.pages_limit" in on_device.notes[-1]
 
 
-def test_stalls_are_counted_from_the_load(open_engine, monkeypatch, tmp_path):
+def test_stalls_are_counted_from_the_load_and_announced(
+    open_engine, small, monkeypatch, tmp_path, capsys
+):
     counter = f"sys/class/kfd/kfd/proc/{os.getpid()}/stats_4711/evicted_ms"
     monkeypatch.setattr(host.evicted_ms, "__defaults__", (write_tree(tmp_path, {counter: 30}),))
-    with open_engine() as engine:
+    parser = argparse.ArgumentParser()
+    add_engine_options(parser, warm_start=False)
+    args = parser.parse_args([str(small), "--context-length=64", "--slot-memory=device"])
+    with open_from_flags(args) as engine:
         assert engine.stats().evicted_ms == 0
         write_tree(tmp_path, {counter: 17030})
         assert engine.stats().evicted_ms == 17000
+    said = capsys.readouterr().err
+    assert said.startswith("Device: Emulator. Backend: triton. Slots: 96 in device memory. Budget")
+    assert "Context: 64 tokens" in said
+    assert said.count("stopped its work for 17.0 s") == 1
