@@ -76,6 +76,11 @@ def mask_cases() -> dict[str, tuple[dict[str, Any], str]]:
     }
 
 
+def wide(number: int) -> dict[str, Any]:
+    properties = {f"p{number}_{i}": {"type": "string"} for i in range(500)}
+    return {"type": "object", "properties": properties}
+
+
 def heavy_grammars() -> list[Grammar]:
     """The heaviest that were found, on both sides of the limits."""
     words = {"enum": [str(i) for i in range(5000)]}
@@ -83,11 +88,12 @@ def heavy_grammars() -> list[Grammar]:
     pattern = r"^[\p{L}\p{N}_]{1,%d}$"
     doubling = "".join(f"A{i}: A{i + 1} A{i + 1}\n" for i in range(40))
     schemas = [
-        {"type": "object", "properties": {f"p{i}": {"type": "string"} for i in range(3000)}},
+        {"type": "object", "properties": {f"o{i}": wide(i) for i in range(6)}},
+        {"enum": [f"value {i}" for i in range(7000)]},
         {"properties": {f"p{i}": {"pattern": pattern % (i + 64)} for i in range(100)}},
         words | {"allOf": [words]},
         {"allOf": either},
-        {"type": "string", "minLength": 2000, "maxLength": 2000},
+        {"type": "string", "minLength": 4096, "maxLength": 4096},
         {"type": "string", "pattern": "^[a-z]*a[a-z]{20}$", "minLength": 2000},
     ]
     lark = Grammar("gbnf", f'start: A0\n{doubling}A40: "a"')
@@ -131,7 +137,7 @@ def report_memory(frontend: Frontend, room: int) -> bool:
         outcome = "followed"
         try:
             sampler = sampler_for(frontend, grammar=grammar)
-            for _ in range(300):
+            for _ in range(700):
                 sampler.sample(logits)
         except InputError as error:
             outcome = str(error)[:110]

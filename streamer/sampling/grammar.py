@@ -8,8 +8,9 @@ from __future__ import annotations
 import json
 import re
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from array import array
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -20,11 +21,13 @@ from dsv41_stream.tokenizer import Tokenizer
 if TYPE_CHECKING:
     import llguidance
 
+T = TypeVar("T")
+
 # These bound the memory and the time that one grammar takes. The plan has room for them.
 _LIMITS: dict[str, Any] = {
     "max_grammar_size": 50_000,
-    "initial_lexer_fuel": 250_000,
-    "max_lexer_states": 8_000,
+    "initial_lexer_fuel": 200_000,
+    "max_lexer_states": 16_000,
     "max_items_in_row": 10_000,
     "precompute_large_lexemes": False,
     "verbose_errors": False,
@@ -134,34 +137,49 @@ class Matcher:
     """Follows one text through a grammar."""
 
     def __init__(self, vocabulary: MaskVocabulary, grammar: str) -> None:
-        import llguidance
-
-        limits = llguidance.LLParserLimits(**_LIMITS)
-        self._matcher = llguidance.LLMatcher(vocabulary.trie(), grammar, log_level=0, limits=limits)
-        if self._matcher.is_error():
-            raise _compile_error(self._matcher.get_error())
+        self._vocabulary = vocabulary
+        self._grammar = grammar
+        self._consumed = array("i")
+        self._matcher = self._compile()
 
     def mask(self, logits: Floats) -> Floats:
         """Sets the logits of the forbidden tokens to -inf. `logits` is [vocab]."""
-        allowed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)  # [vocab / 8]
-        self._raise_error()
+        bitmask = self._run(lambda: self._matcher.compute_bitmask())
+        allowed = np.frombuffer(bitmask, np.uint8)  # [vocab / 8]
         logits += _BIAS_OF_BYTE.take(allowed, axis=0).ravel()[: len(logits)]
         return logits
 
     def consume(self, tokens: Sequence[int]) -> None:
-        self._matcher.consume_tokens(list(tokens))
-        self._raise_error()
+        self._run(lambda: self._matcher.consume_tokens(list(tokens)))
+        self._consumed.extend(tokens)
 
     def num_allowed(self, tokens: Sequence[int]) -> int:
-        return self._matcher.validate_tokens(list(tokens))
+        return self._run(lambda: self._matcher.validate_tokens(list(tokens)))
 
-    def _raise_error(self) -> None:
+    def _compile(self) -> llguidance.LLMatcher:
+        import llguidance
+
+        limits = llguidance.LLParserLimits(**_LIMITS)
+        trie = self._vocabulary.trie()
+        matcher = llguidance.LLMatcher(trie, self._grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise _compile_error(matcher.get_error())
+        return matcher
+
+    def _run(self, step: Callable[[], T]) -> T:
+        result = step()
+        if "too many states" in self._matcher.get_error():
+            # Most of the lexer's states are for tokens that were not drawn, so start afresh.
+            self._matcher = self._compile()
+            self._matcher.consume_tokens(self._consumed.tolist())
+            result = step()
         if self._matcher.is_error():
             reason = _first_line(self._matcher.get_error())
             raise InputError(
                 f"The answer cannot go on under its grammar or schema: {reason}. "
                 "Give a simpler one."
             )
+        return result
 
 
 def can_start_with(vocabulary: MaskVocabulary, grammar: str, tokens: Sequence[int]) -> bool:

@@ -20,6 +20,8 @@ Schema = dict[str, Any]
 # llguidance recurses on the native stack, so no limit on nesting can be left to it.
 MAX_DEPTH = 64  # of a schema, with each $ref followed
 MAX_BRANCHES = 1_000  # a schema's parts that hold other parts; a grammar's rules and groups
+MAX_PROPERTIES = 500  # of one object
+MAX_LENGTH = 4_096  # for minLength and maxLength: the lexer keeps a state for each byte so far
 MAX_SIZE = 100_000  # characters of one request's schemas, without their annotations
 MAX_PATTERN = 1_000  # characters, and a grammar's Unicode classes: each takes 6 KB to parse
 MAX_SECONDS = 3.0  # of processor time
@@ -230,6 +232,8 @@ class _Copier:
         if keyword in _MAPS_OF_SCHEMAS and isinstance(value, dict):
             if keyword == "patternProperties" and any(len(key) > MAX_PATTERN for key in value):
                 raise _Unenforceable
+            if len(value) > MAX_PROPERTIES:
+                raise too_complex(f"an object has over {MAX_PROPERTIES} properties")
             return {key: self._copy(item, depth) for key, item in value.items()}
         if keyword in _LISTS_OF_SCHEMAS and isinstance(value, list):
             return [self._copy(item, depth) for item in value]
@@ -239,6 +243,9 @@ class _Copier:
 
     def _checked(self, keyword: str, value: Any) -> Any:
         if keyword == "pattern" and len(str(value)) > MAX_PATTERN:
+            raise _Unenforceable
+        is_length = keyword in ("minLength", "maxLength")
+        if is_length and isinstance(value, int | float) and value > MAX_LENGTH:
             raise _Unenforceable
         if self._keep is not _Keep.ALL:
             try:
