@@ -17,7 +17,7 @@ def run(cache: ExpertCache, tokens: list[list[list[int]]]) -> float:
     began, counts = process_time(), [1] * PER_TOKEN
     for token in tokens:
         for layer, experts in enumerate(token):
-            for _ in ExpertFetch(cache, layer, experts, counts, 1):
+            for _ in ExpertFetch(cache, layer, experts, counts, 1, decoding=True):
                 pass
     return process_time() - began
 

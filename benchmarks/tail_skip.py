@@ -18,11 +18,11 @@ def main() -> None:
     tokens = np.random.default_rng(0).integers(512, size=args.tokens)
     with Engine.open(args.model, context_length=args.tokens) as engine:
         engine.preload()
-        runner = engine._core.runner
-        skipping, ratios = runner._tails, []
+        runner = engine._core.executor.runner
+        skipping, ratios = runner.tails, []
         for _ in range(args.repeats):
             seconds, logits = [], []
-            for runner._tails in (skipping, [None] * len(skipping)):
+            for runner.tails in (skipping, [None] * len(skipping)):
                 with engine.context() as context:
                     began = perf_counter()
                     logits.append(context.feed(tokens))

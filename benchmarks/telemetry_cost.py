@@ -17,7 +17,7 @@ from dsv41_stream.tools.demo import demo_model
 def costs(model: Path, path: Path, rounds: int, tokens: int) -> tuple[list[float], float]:
     with Engine.open(model, context_length=1024, telemetry=path) as engine:
         engine.preload()
-        recorder, context = engine._core.recorder, engine.context()
+        recorder, context = engine._core.loaded.recorder, engine.context()
         assert recorder._file
         context.feed(range(100, 132))
 

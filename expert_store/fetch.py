@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from .arena import ExpertId
 from .cache import ExpertCache, Lease
 
-DECODE_ROWS = 8  # up to this many tokens count as decoding, for the policy and the read depth
-DECODE_DEPTH = 16
+SHORT_PROMPT = 8  # up to this many tokens, a prompt uses the cache as decoding does
+DECODE_DEPTH = 16  # leases held at once, of one expert each
 SWEEP_GROUP = 4
 SWEEP_DEPTH = 3  # a sweep recycles SWEEP_GROUP * SWEEP_DEPTH slots, and leaves the rest alone
 
@@ -15,9 +15,8 @@ class ExpertFetch:
     """Starts reading on creation. Iterating gives leases, each valid until the next is taken.
 
     `experts` are distinct and ascending; `counts` says how many of `tokens` chose each one.
+    A longer prompt is a sweep: it only hints to the policy, and passes through a few slots.
     """
-
-    __slots__ = ("_cache", "_depth", "_leases", "_request", "_served", "_waiting", "missed")
 
     def __init__(
         self,
@@ -26,25 +25,37 @@ class ExpertFetch:
         experts: Sequence[ExpertId],
         counts: Sequence[int],
         tokens: int,
+        decoding: bool,
     ) -> None:
-        self._cache, self._request, self._served = cache, (layer, experts, counts, tokens), 0
+        self._cache = cache
+        self._layer = layer
+        self._experts = experts
+        self._counts = counts
+        self._tokens = tokens
+        self._decoding = decoding
+        self._served = 0
+        self._waiting: list[list[ExpertId]] = []  # groups without a lease; the next is the last
         self.missed: list[ExpertId] = []
-        self._waiting: list[list[ExpertId]] = []  # the next group is the last
-        if tokens <= DECODE_ROWS:
-            cache.policy.use(layer * cache.per_layer, experts)
+
+        sweep = not decoding and tokens > SHORT_PROMPT
+        self._depth = SWEEP_DEPTH if sweep else DECODE_DEPTH
+        if sweep:
+            shares = [count / tokens for count in counts]
+            cache.policy.hint(layer * cache.per_layer, experts, shares)
         else:
-            cache.policy.hint(layer * cache.per_layer, experts, [n / tokens for n in counts])
+            cache.policy.use(layer * cache.per_layer, experts)
+
         resident = cache.lease_resident(layer, experts)
         self._leases = [resident] if resident.slots else []
         if len(resident.slots) == len(experts):
             return
-        size, self._depth = 1, DECODE_DEPTH
-        if tokens > DECODE_ROWS:
-            size = max(1, min(SWEEP_GROUP, cache.capacity(layer) // SWEEP_DEPTH))
-            self._depth = SWEEP_DEPTH
         try:
+            group_size = 1
+            if sweep:
+                group_size = max(1, min(SWEEP_GROUP, cache.capacity(layer) // SWEEP_DEPTH))
             absent = sorted(set(experts).difference(resident.experts))
-            self._waiting = [absent[i : i + size] for i in range(0, len(absent), size)][::-1]
+            for first in reversed(range(0, len(absent), group_size)):
+                self._waiting.append(absent[first : first + group_size])
             self._lease_ahead()
         except BaseException:
             self.close()
@@ -52,7 +63,7 @@ class ExpertFetch:
 
     def _lease_ahead(self) -> None:
         while self._waiting and len(self._leases) < self._depth:
-            lease = self._cache.lease(self._request[0], self._waiting[-1], wait=not self._leases)
+            lease = self._cache.lease(self._layer, self._waiting[-1], wait=not self._leases)
             if lease is None:
                 return
             self._leases.append(lease)
@@ -70,12 +81,19 @@ class ExpertFetch:
 
     def close(self) -> None:
         """Give up whatever has not been served."""
-        if self._leases or self._waiting:
-            layer, experts, counts, batch = self._request
-            fields = {"counts": list(counts), "batch": batch, "served": self._served}
-            self._waiting = []
-            try:
-                self._cache.note("abort", layer=layer, experts=list(experts), **fields)
-            finally:
-                while self._leases:
-                    self._leases.pop().release()
+        if not self._leases and not self._waiting:
+            return
+        self._waiting = []
+        try:
+            self._cache.note(
+                "abort",
+                layer=self._layer,
+                experts=list(self._experts),
+                counts=list(self._counts),
+                batch=self._tokens,
+                decoding=self._decoding,
+                served=self._served,
+            )
+        finally:
+            while self._leases:
+                self._leases.pop().release()

@@ -9,59 +9,70 @@ import numpy as np
 from dsv41_stream.engram.tables import Floats, dequantize
 
 from . import ops
-from .backends.base import BoundSegment
+from .backends.base import State
+from .batch import Batch, Phase, Segment
 from .model_runner import ModelRunner, Step
 from .models.deepseek_v41.draft import BlockNetwork
-from .network import Tile, Wave
+from .stages import compile_stages
 from .views import View
 
 
 class Block(NamedTuple):
-    tokens: list[int]
-    confidence: Floats  # before the sigmoid
-    logits: Floats
+    tokens: list[int]  # [block]
+    confidence: Floats  # [block], before the sigmoid
+    logits: Floats  # [block, vocab]
 
 
 class DraftRunner:
     def __init__(self, runner: ModelRunner, network: BlockNetwork) -> None:
-        self._runner, self._backend, self._network = runner, runner.backend, network
+        self._runner = runner
+        self._backend = backend = runner.backend
+        self._network = network
         self._draft = draft = network.model
-        self.size = draft.block
-        whole = Wave(draft.block, (0,) * (len(draft.layers) + 1), 0)
-        self._stages = list(runner.compile(network.forward(whole), decoding=True))
+        steps = network.forward(network.whole_wave(draft.block))
+        self._stages = list(compile_stages(backend, steps, decoding=True))
         markov = ops.Matmul(network.markov_logits, network.markov_row, draft.markov_out)
-        self._markov = self._backend.compile([markov], decoding=True)
-        self._backend.write(network.everyone, np.arange(draft.block, dtype=np.int32)[None])
+        self._markov = backend.compile([markov], decoding=True)
+        backend.write(network.everyone, np.arange(draft.block, dtype=np.int32)[None])
 
-    def guess(self, step: Step) -> Block:
-        """The anchor is the token at `step.record.position`. All before it have been run."""
-        network, at = self._network, step.record.position
-        with self._runner.accounted(step):
-            self._backend.bind([BoundSegment(step.state, at - 1)])
-            ids = [step.tokens[at], *[self._draft.noise] * (self.size - 1)]
-            for view, rows in network.inputs(Tile(0, self.size), self._runner.embed(step, ids)):
-                self._backend.write(view, rows)
-            for rope, view in network.ropes.items():
-                self._backend.write(view, rope.angles(at, self.size))
-            self._runner.run_stages(step, at, self.size, self._stages)
-            with np.errstate(all="ignore"):  # a draft's NaN is only a wrong guess
-                return self._chain(ids[0])
+    def propose(self, kv_id: int, state: State, position: int, anchor: int) -> Block:
+        """What may follow `anchor`, the token at `position`. All before it have been run."""
+        ids = [anchor] + [self._draft.noise] * (self._draft.block - 1)
+        step = Step.of(Batch(Phase.DRAFT, (Segment(kv_id, position, ids),)), [state])
+        step.bound = [step.bound[0]._replace(position=position - 1)]  # the memory ends there
+        try:
+            with self._runner.running(step):
+                self._runner.write_inputs(step, self._network)
+                for _ in self._runner.run_stages(step, self._stages):
+                    pass
+                with np.errstate(all="ignore"):  # a draft's NaN is only a wrong guess
+                    block = self._chain(anchor)
+            step.record.segments[0].committed = True
+            return block
+        finally:
+            self._runner.finish(step)
 
     def _values(self, view: View) -> Floats:
         return dequantize(self._backend.read(view), view.dtype.name)
 
     def _chain(self, token: int) -> Block:
-        network, draft = self._network, self._draft
-        logits, tokens, rows = self._values(network.logits), [], []
-        for own in logits:
-            rows.append(self._values(draft.markov_in.span(token, 1)))
-            self._backend.write(network.markov_row, rows[-1])
+        """The Markov head corrects each slot's logits by the token before it."""
+        network = self._network
+        draft = self._draft
+        logits = self._values(network.logits)  # [block, vocab]
+        tokens = []
+        markov_rows = []
+        for slot_logits in logits:
+            markov_rows.append(self._values(draft.markov_in.span(token, 1)))  # [1, markov_rank]
+            self._backend.write(network.markov_row, markov_rows[-1])
             self._markov()
-            own += self._values(network.markov_logits)[0]
-            tokens.append(token := int(own.argmax()))
+            slot_logits += self._values(network.markov_logits)[0]
+            token = int(slot_logits.argmax())
+            tokens.append(token)
         if not draft.confidence.rows:
-            return Block(tokens, np.zeros(self.size, np.float32), logits)
-        streams = self._values(network.streams).reshape(self.size, -1, draft.width)
-        carry = self._values(network.mixing)[:, : streams.shape[1], None]
-        inputs = np.concatenate([(carry * streams).sum(1), np.concatenate(rows)], 1)
+            return Block(tokens, np.zeros(draft.block, np.float32), logits)
+        streams = self._values(network.streams).reshape(draft.block, -1, draft.width)
+        carry = self._values(network.mixing)[:, : streams.shape[1], None]  # [block, streams, 1]
+        hidden = (carry * streams).sum(1)  # [block, hidden]
+        inputs = np.concatenate([hidden, np.concatenate(markov_rows)], 1)
         return Block(tokens, (inputs * self._values(draft.confidence)).sum(1), logits)

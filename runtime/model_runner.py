@@ -1,199 +1,228 @@
-"""Runs a forward pass: compiles its stretches, and serves its hand-offs from the store."""
+"""Runs a batch through the forward pass, and serves its hand-offs from the weight store."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream.engram.tables import Floats
-from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.telemetry import Recorder, StepRecord
+from dsv41_stream.expert_store.rows import RowIds
+from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 
 from . import ops
-from .backends.base import Backend, BoundSegment, Program, State
-from .network import SPARE_ROWS, Network, Steps, Tile, Wave
+from .backends.base import Backend, BoundSegment, State
+from .batch import Batch, Phase
+from .network import Network, Networks
+from .stages import Experts, Stage, compile_stages
 from .views import View
-from .weight_store import Progress, WeightStore
+from .wave import Tile, Wave
+from .weight_store import WeightStore
 
-MAX_STRETCH = 64  # operations between two polls for cancellation
 HOST_ROWS = 32  # tokens whose rows the host decodes at once
+GATHER_ROWS = 4096  # table rows fetched at once: a decode step's wait behind a prompt's
+ROW_WAIT_SECONDS = 0.02  # between two pauses of a prompt that waits for its table rows
 
 Poll = Callable[[], object]  # raises to cancel
-TakeLogits = Callable[[Floats], object]
+TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
+SaveRing = Callable[[View, int], object]  # a ring, and the length of its checkpoint
+Pauses = Generator[None, None, None]  # it runs when it is iterated
 
 
-class Experts(NamedTuple):
-    """`NeedExperts`, compiled."""
-
-    program: Program
-    slot_of: View
-
-
-Stage = Program | ops.NeedRows | ops.Routed | Experts | ops.Logits
+def ignore(*arguments: object) -> None:
+    pass
 
 
 @dataclass
 class Step:
-    """Run `tokens` from `record.position` on, and give the logits of the last `logit_rows`."""
+    """A batch in progress."""
 
-    state: State
-    tokens: Sequence[int]
+    batch: Batch
+    bound: list[BoundSegment]
     record: StepRecord
-    poll: Poll
-    logit_rows: int = 0
-    take_logits: TakeLogits = lambda rows: None
-    progress: Progress | None = None
-    rows: list[futures.Future[Bytes]] = field(default_factory=list)  # of each Engram table
+    poll: Poll = ignore
+    take_logits: TakeLogits = ignore
+    save_ring: SaveRing = ignore
+    share_done: float = 0.0
+    table_rows: list[futures.Future[Bytes]] = field(default_factory=list)  # by Engram table
+
+    @classmethod
+    def of(cls, batch: Batch, states: Sequence[State]) -> Step:
+        bound = []
+        records = []
+        for segment, state in zip(batch.segments, states, strict=True):
+            rows = len(segment.token_ids)
+            bound.append(BoundSegment(state, segment.position, rows))
+            records.append(
+                SegmentRecord(segment.kv_id, segment.position, rows, segment.num_draft_tokens)
+            )
+        return cls(batch, bound, StepRecord(batch.phase.value, records))
 
 
 class ModelRunner:
-    def __init__(self, network: Network, backend: Backend, store: WeightStore, recorder: Recorder):
-        self.network, self.backend, self.store, self.recorder = network, backend, store, recorder
-        self._model, self._tails = network.model, network.tails()
-        self._decode_stages: dict[Wave, list[Stage]] = {}
+    def __init__(
+        self, networks: Networks, backend: Backend, store: WeightStore, recorder: Recorder
+    ) -> None:
+        self.networks = networks
+        self.backend = backend
+        self.store = store
+        self.tails = networks.prefill.tails()
+        self._model = networks.prefill.model
+        self._recorder = recorder
+        self._decode_stages: dict[int, list[Stage]] = {}  # by the number of rows
+        self._recorded_row_hits = 0
+        self._recorded_row_misses = 0
 
-    def run(self, step: Step) -> None:
-        with self.accounted(step):
-            for start, wave in self._waves(step):
-                self._run_wave(step, start, wave)
+    def forward(self, step: Step) -> Pauses:
+        """Yields wherever it holds no lease. Advance it inside `running`, then call `finish`."""
+        batch = step.batch
+        network = self.networks.prefill if batch.can_pause else self.networks.decode
+        for table in range(len(self._model.engrams)):
+            step.table_rows.append(self._fetch_table_rows(batch, table))
+        self.write_inputs(step, network)
+        yield from self.run_stages(step, self._stages(batch, network))
 
     @contextmanager
-    def accounted(self, step: Step) -> Iterator[None]:
-        """However the block ends, the backend is then idle and the step is recorded."""
-        record, before, started = step.record, self._counters(), perf_counter()
+    def running(self, step: Step) -> Iterator[None]:
+        """One stay of a step on the backend, which other steps use while it pauses."""
+        record = step.record
+        bytes_before = self.store.reader.bytes_read
+        evictions_before = self.store.experts.evictions
+        began = record.lap = perf_counter()
         try:
+            self.backend.bind(step.bound)
             yield
-            self.backend.finish()
-            record.committed = True
         finally:
-            try:
-                futures.wait([rows for rows in step.rows if not rows.cancel()])
-                if not record.committed:
-                    self.backend.finish()
-            finally:
-                self.backend.bind([])
-                record.seconds += perf_counter() - started
-                changes = (now - then for now, then in zip(self._counters(), before, strict=True))
-                record.bytes_read, record.evictions, record.row_hits, record.row_misses = changes
-                self.recorder.step(record)
+            record.seconds += perf_counter() - began
+            record.bytes_read += self.store.reader.bytes_read - bytes_before
+            record.evictions += self.store.experts.evictions - evictions_before
 
-    def _counters(self) -> tuple[int, int, int, int]:
-        store = self.store
-        hits, misses = sum(c.hits for c in store.rows), sum(c.misses for c in store.rows)
-        return store.reader.bytes_read, store.experts.evictions, hits, misses
+    def finish(self, step: Step) -> None:
+        """Records a step, however it ended. Nothing of it is under way afterwards."""
+        futures.wait([rows for rows in step.table_rows if not rows.cancel()])
+        hits = sum(cache.hits for cache in self.store.rows)
+        misses = sum(cache.misses for cache in self.store.rows)
+        step.record.row_hits = hits - self._recorded_row_hits
+        step.record.row_misses = misses - self._recorded_row_misses
+        self._recorded_row_hits = hits
+        self._recorded_row_misses = misses
+        self._recorder.step(step.record)
 
-    def _waves(self, step: Step) -> Iterator[tuple[int, Wave]]:
-        """The tail skip keeps what the wanted logits need, and a rewind by SPARE_ROWS after it."""
-        end, size = step.record.position + step.record.tokens, self.network.sizes.wave
-        first_logits = end - step.logit_rows
-        exact_from = min(first_logits, end - 1 - SPARE_ROWS)
-        firsts = [0 if tail is None else exact_from - tail for tail in self._tails]
-        for start in range(step.record.position, end, size):
-            count = min(size, end - start)
-            first = tuple(min(max(at - start, 0), count) for at in (*firsts, first_logits))
-            yield start, Wave(count, first, first[-1])
+    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage]:
+        size = batch.num_rows
+        if batch.phase is Phase.PREFILL:
+            [segment] = batch.segments
+            logits_from = segment.logits_from - segment.position
+            checkpoints = [length - segment.position for length in segment.checkpoints]
+            wave = Wave.of_prompt(size, self.tails, logits_from, checkpoints)
+            return compile_stages(self.backend, network.forward(wave), decoding=False)
+        if size not in self._decode_stages:  # whose rows they are is data, bound at run time
+            steps = network.forward(network.whole_wave(size))
+            self._decode_stages[size] = list(compile_stages(self.backend, steps, decoding=True))
+        return self._decode_stages[size]
 
-    def _run_wave(self, step: Step, start: int, wave: Wave) -> None:
-        step.poll()
-        self.backend.bind([BoundSegment(step.state, start)])
-        step.rows.clear()  # first: the plan has room for one wave's
-        for table in range(len(self._model.engrams)):
-            step.rows.append(self._fetch_rows(step, table, start, wave))
-        self._write_inputs(step, start, wave.size)
-        stages: Iterable[Stage]
-        if step.record.phase != "decode":
-            stages = self.compile(self.network.forward(wave), decoding=False)
-        elif (stages := self._decode_stages.get(wave, ())) == ():
-            stages = list(self.compile(self.network.forward(wave), decoding=True))
-            self._decode_stages[wave] = stages
-        self.run_stages(step, start, wave.size, stages)
+    def run_stages(self, step: Step, stages: Iterable[Stage]) -> Pauses:
+        remaining = iter(stages)
+        for stage in remaining:
+            if isinstance(stage, ops.Routed):
+                self._run_moe(step, stage, remaining)
+                step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
+            elif isinstance(stage, ops.NeedRows):
+                yield from self._write_table_rows(step, stage)
+            elif isinstance(stage, ops.SaveRing):
+                step.save_ring(stage.ring, step.bound[0].position + stage.end)
+            elif isinstance(stage, ops.Logits):
+                logits = self.backend.read(stage.rows).view(np.float32)  # [rows, vocab]
+                logits *= self._model.logit_scale
+                step.take_logits(stage.at, logits)
+            else:
+                assert callable(stage)
+                yield
+                stage()
+        self.backend.finish()
 
-    def compile(self, steps: Steps, *, decoding: bool) -> Iterator[Stage]:
-        stretch: list[ops.Op] = []
-        for item in steps:
-            if not isinstance(item, ops.Handoff):
-                stretch.append(item)
-                if len(stretch) < MAX_STRETCH:
-                    continue
-            if stretch:
-                yield self.backend.compile(stretch, decoding=decoding)
-                stretch = []
-            if isinstance(item, ops.NeedExperts):
-                yield Experts(self.backend.compile([item.ffn], decoding=decoding), item.ffn.slot_of)
-            elif isinstance(item, ops.NeedRows | ops.Routed | ops.Logits):
-                yield item
-        if stretch:
-            yield self.backend.compile(stretch, decoding=decoding)
-
-    def run_stages(self, step: Step, start: int, size: int, stages: Iterable[Stage]) -> None:
-        record, visit = step.record, None
+    def _run_moe(self, step: Step, routed: ops.Routed, remaining: Iterator[Stage]) -> None:
+        """From the routes to the last expert. Slots are leased throughout, so it cannot pause."""
+        rows, expert_ids = self._read_routes(routed)
+        experts, counts = _tally(expert_ids)
+        decoding = step.batch.phase is not Phase.PREFILL
+        fetch = ExpertFetch(self.store.experts, routed.layer, experts, counts, len(rows), decoding)
         try:
-            for stage in stages:
-                if isinstance(stage, ops.Routed):
-                    routed, chosen = stage, self.backend.read(stage.experts).view(np.int32)
-                    experts, counts = _tally(chosen)
-                    visit = ExpertFetch(
-                        self.store.experts, stage.layer, experts, counts, len(chosen)
-                    )
-                elif isinstance(stage, Experts):
-                    assert visit
-                    self._run_experts(step, stage, visit)
-                    at, layer = start + routed.at, routed.layer
-                    self.recorder.route(record, at, layer, chosen, visit.missed)
-                    if step.progress:
-                        done = start + size * (layer + 1) // (len(self._tails) + 1)
-                        step.progress(done - record.position, record.tokens)
-                elif isinstance(stage, ops.NeedRows):
-                    self._write_rows(step, stage)
-                elif isinstance(stage, ops.Logits):
-                    step.take_logits(self._read_logits(stage))
-                else:
+            while not isinstance(stage := next(remaining), Experts):
+                assert callable(stage)
+                stage()
+            for lease in fetch:
+                if lease.reads:
                     step.poll()
-                    stage()
+                    began = perf_counter()
+                    lease.wait()
+                    step.record.expert_wait_seconds += perf_counter() - began
+                for program in stage.programs:
+                    self.backend.run_experts(program, stage.slot_of, lease)
         finally:
-            if visit:
-                visit.close()
+            fetch.close()
+        self._recorder.route(step.record, rows, routed.layer, expert_ids, fetch.missed)
 
-    def _run_experts(self, step: Step, stage: Experts, visit: ExpertFetch) -> None:
-        for lease in visit:
-            if lease.reads:
-                step.poll()
-                began = perf_counter()
-                lease.wait()
-                step.record.expert_wait_seconds += perf_counter() - began
-            self.backend.run_experts(stage.program, stage.slot_of, lease)
+    def _read_routes(self, routed: ops.Routed) -> tuple[Sequence[int], NDArray[np.int32]]:
+        """The batch's rows that were routed, and their experts: [rows, top_k]."""
+        parts = [self.backend.read(tile.of(routed.experts)) for tile in routed.rows]
+        if len(parts) == 1:
+            return range(routed.rows[0].at, routed.rows[0].end), parts[0].view(np.int32)
+        rows = [row for tile in routed.rows for row in range(tile.at, tile.end)]
+        return rows, np.concatenate(parts).view(np.int32)
 
-    def _fetch_rows(self, step: Step, table: int, start: int, wave: Wave) -> futures.Future[Bytes]:
-        ids = self._model.engrams[table].hash.rows(step.tokens, start, start + wave.size)
-        return self.store.reader.row_pool.submit(self.store.rows[table].gather, ids.reshape(-1))
+    def _fetch_table_rows(self, batch: Batch, table: int) -> futures.Future[Bytes]:
+        ngrams = self._model.engrams[table].hash
+        ids = []
+        for segment in batch.segments:
+            tokens = [*segment.earlier_ids, *segment.token_ids]
+            ids.append(ngrams.rows(tokens, len(segment.earlier_ids), len(tokens)).reshape(-1))
+        reader = self.store.reader
+        pool = reader.row_pool if batch.can_pause else reader.pool  # never behind a paused prompt
+        return pool.submit(self._gather, table, np.concatenate(ids))
 
-    def _write_rows(self, step: Step, need: ops.NeedRows) -> None:
-        engram, began = self._model.engrams[need.table], perf_counter()
-        raw = step.rows[need.table].result()[need.at * engram.columns :]
-        step.record.row_wait_seconds += perf_counter() - began
+    def _gather(self, table: int, ids: RowIds) -> Bytes:
+        rows = np.empty((len(ids), self._model.engrams[table].table.row_bytes), np.uint8)
+        order = np.argsort(ids, kind="stable")  # so that neighbours on disk are read together
+        for at in range(0, len(ids), GATHER_ROWS):
+            part = order[at : at + GATHER_ROWS]
+            rows[part] = self.store.rows[table].gather(ids[part])
+        return rows
+
+    def _write_table_rows(self, step: Step, need: ops.NeedRows) -> Pauses:
+        engram = self._model.engrams[need.table]
+        fetched = step.table_rows[need.table]
+        while not fetched.done():
+            yield
+            began = perf_counter()
+            futures.wait([fetched], ROW_WAIT_SECONDS)
+            step.record.row_wait_seconds += perf_counter() - began
+        raw = fetched.result()[need.at * engram.columns :]  # [rows * columns, row_bytes]
         for tile in Tile(0, need.out.rows).split(HOST_ROWS):
-            own = raw[tile.at * engram.columns : (tile.at + tile.size) * engram.columns]
-            self.backend.write(tile.of(need.out), engram.table.decode(own).reshape(tile.size, -1))
+            values = engram.table.decode(raw[tile.at * engram.columns : tile.end * engram.columns])
+            self.backend.write(tile.of(need.out), values.reshape(tile.size, -1))
 
-    def _write_inputs(self, step: Step, start: int, size: int) -> None:
-        for tile in Tile(0, size).split(HOST_ROWS):
-            tokens = step.tokens[start + tile.at : start + tile.at + tile.size]
-            for view, rows in self.network.inputs(tile, self.embed(step, tokens)):
+    def write_inputs(self, step: Step, network: Network) -> None:
+        segments = step.batch.segments
+        tokens = [token for segment in segments for token in segment.token_ids]
+        positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
+        for tile in Tile(0, len(tokens)).split(HOST_ROWS):
+            embedded = self._embed(step, tokens[tile.at : tile.end])
+            for view, rows in network.inputs(tile, embedded):
                 self.backend.write(view, rows)
-            for rope, view in self.network.ropes.items():
-                self.backend.write(tile.of(view), rope.angles(start + tile.at, tile.size))
+            for rope, view in network.ropes.items():
+                self.backend.write(tile.of(view), rope.angles(positions[tile.at : tile.end]))
 
-    def embed(self, step: Step, tokens: Sequence[int]) -> Floats:
+    def _embed(self, step: Step, tokens: Sequence[int]) -> Floats:
+        """[tokens, hidden]"""
         if tied := self._model.tied_embedding:
             raw = np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
         else:
@@ -202,20 +231,10 @@ class ModelRunner:
             step.record.row_wait_seconds += perf_counter() - began
         return self._model.embedding.decode(raw)
 
-    def _read_logits(self, stage: ops.Logits) -> Floats:
-        logits: Floats = self.backend.read(stage.rows).view(np.float32)
-        if not np.isfinite(logits).all():
-            raise StreamError(
-                f"{self._model.files.path} gave logits that are not finite. The file may be "
-                "damaged: check it with `dsv41-stream doctor --sha256`."
-            )
-        logits *= self._model.logit_scale
-        return logits
 
-
-def _tally(chosen: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
+def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
     """The distinct experts, ascending, and how many tokens chose each."""
-    if len(chosen) == 1:
-        return chosen[0].tolist(), [1] * chosen.size
-    experts, counts = np.unique(chosen, return_counts=True)
+    if len(expert_ids) == 1:
+        return expert_ids[0].tolist(), [1] * expert_ids.size
+    experts, counts = np.unique(expert_ids, return_counts=True)
     return experts.tolist(), counts.tolist()

@@ -1,4 +1,4 @@
-"""What every architecture gives the driver and the planner."""
+"""What every architecture gives the model runner and the planner."""
 
 from __future__ import annotations
 
@@ -8,22 +8,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsv41_stream.engram.tables import Engram, Floats, RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 
+from .batch import MAX_DECODE_ROWS
 from .model_files import ModelFiles
-from .ops import Handoff, Logits, Matmul, Op
+from .ops import Handoff, Logits, Matmul, NeedExperts, Op, RoutedFfn
 from .views import BLOCKS, DType, Layout, Space, View
+from .wave import SPARE_ROWS, Ranges, Tile, Wave
 from .weights import Weights
 
 KV_FORMATS = ("native", "q8_0", "f16", "f32")
-SPARE_ROWS = 8  # how far back a context can go at once, and its most rows in a decode step
-MAX_DECODE_ROWS = 16  # of all the contexts in a decode step
 MAX_TILE = 256
 MAX_HEAD_DIM = 1024
-LOGIT_ROWS = 16
+LOGIT_ROWS = MAX_DECODE_ROWS
 
 Steps = Iterator[Op | Handoff]
 
@@ -34,34 +35,11 @@ class Sizes(NamedTuple):
     wave: int
 
 
-class Tile(NamedTuple):
-    """Adjacent rows of a wave."""
+class Networks(NamedTuple):
+    """Two workspaces in one space, over one KV layout: decoding goes on while a prompt pauses."""
 
-    at: int
-    size: int
-
-    def of(self, view: View) -> View:
-        """Its rows of a buffer that is as long as the wave."""
-        return view.span(self.at, self.size) if view.rows else view
-
-    def scratch(self, view: View) -> View:
-        """Its rows of a buffer that every tile reuses."""
-        return view.first(self.size)
-
-    def split(self, size: int) -> Iterator[Tile]:
-        end = self.at + self.size
-        return (Tile(at, min(size, end - at)) for at in range(self.at, end, size))
-
-
-class Wave(NamedTuple):
-    """`size` tokens. Layer `l` takes rows from `first[l]` on, and gives from `first[l + 1]` on."""
-
-    size: int
-    first: tuple[int, ...]
-    first_logits: int
-
-    def rows_from(self, row: int) -> Tile:
-        return Tile(row, self.size - row)
+    prefill: Network
+    decode: Network
 
 
 @dataclass(frozen=True)
@@ -80,9 +58,10 @@ class Rope:
     frequencies: tuple[float, ...]
     lag: int = 0
 
-    def angles(self, start: int, count: int) -> Floats:
-        positions = np.arange(start - self.lag, start - self.lag + count, dtype=np.float32)
-        turns = np.outer(positions, np.array(self.frequencies, np.float32)).astype(np.float64)
+    def angles(self, positions: NDArray[np.int64]) -> Floats:
+        """[positions, 2 * frequencies]: the cosines, then the sines."""
+        lagged = (positions - self.lag).astype(np.float32)
+        turns = np.outer(lagged, np.array(self.frequencies, np.float32)).astype(np.float64)
         return np.concatenate([np.cos(turns), np.sin(turns)], axis=1, dtype=np.float32)
 
 
@@ -110,31 +89,44 @@ class Model(ABC):
     engrams: Sequence[Engram] = ()
 
     @abstractmethod
-    def network(self, sizes: Sizes) -> Network: ...
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network: ...
+
+    def networks(self, sizes: Sizes) -> Networks:
+        prefill = self.network(sizes)
+        decode = self.network(sizes._replace(wave=MAX_DECODE_ROWS), beside=prefill)
+        return Networks(prefill, decode)
 
     def close(self) -> None:
         self.files.close()
 
 
 class Network(ABC):
-    """A model with its workspace and state laid out. It holds no memory."""
+    """A model with its workspace and KV cache laid out. It holds no memory.
+
+    One that is `beside` another has its workspace after that one's, and the same caches.
+    """
 
     def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
-        self.model, self.sizes = model, sizes
+        self.model = model
+        self.sizes = sizes
         self.tile = min(sizes.wave, MAX_TILE)
-        self.work, self.state = Layout(Space.WORK), Layout(Space.STATE)
-        if beside:
-            self.work, self.state = beside.work, beside.state
+        self.work: Layout = beside.work if beside else Layout(Space.WORK)
+        self.state: Layout = beside.state if beside else Layout(Space.STATE)
         self.caches: list[Cache] = []
         self.ropes: dict[Rope, View] = {}
-        wave, routes = sizes.wave, model.experts.per_token
-        self.x = self.work.add(wave, model.width)
-        self.router_logits = self.work.add(self.tile, model.experts.counts[0])
-        self.chosen = self.work.add(wave, routes, DType.I32)
-        self.route_weights = self.work.add(wave, routes)
-        self.route_outputs = self.work.add(wave * routes, model.width)
-        self.slot_of = self.work.add(1, model.experts.counts[0], DType.I32)
-        self.logits = self.work.add(min(wave, LOGIT_ROWS), model.vocab_size)
+        self._beside = beside
+
+        add = self.work.add
+        wave = sizes.wave
+        top_k = model.experts.per_token
+        num_experts = model.experts.counts[0]
+        self.x = add(wave, model.width)  # [wave, hidden]: a sublayer's normed input
+        self.router_logits = add(self.tile, num_experts)  # [tile, experts]
+        self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.route_weights = add(wave, top_k)  # [wave, top_k]
+        self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
+        self.slot_of = add(1, num_experts, DType.I32)  # [1, experts]
+        self.logits = add(min(wave, LOGIT_ROWS), model.vocab_size)  # [a few rows, vocab]
 
     @abstractmethod
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
@@ -147,30 +139,36 @@ class Network(ABC):
     @abstractmethod
     def forward(self, wave: Wave) -> Steps: ...
 
+    def whole_wave(self, size: int) -> Wave:
+        return Wave.whole(size, len(self.tails()))
+
     def angles(self, rope: Rope) -> View:
         if rope not in self.ropes:
             width = 2 * len(rope.frequencies)
             self.ropes[rope] = self.work.add(self.sizes.wave, width, part="positions")
         return self.ropes[rope]
 
-    def window_cache(self, part: str, dtype: DType, width: int, window: int) -> View:
-        """Room for a whole tile beyond the window, since a tile is stored before it attends."""
-        return self._cache(
-            part, dtype, width, window + SPARE_ROWS + max(self.tile, SPARE_ROWS), window
-        )
+    def window_cache(
+        self, part: str, dtype: DType, width: int, window: int, for_draft: bool = False
+    ) -> View:
+        """A ring with room for a tile beyond the window: a tile is written before it attends."""
+        rows = window + SPARE_ROWS + max(self.tile, MAX_DECODE_ROWS)
+        view = self._cache_view(part, dtype, width, rows)
+        self.caches.append(Cache(view, window, for_draft))
+        return view
 
     def full_cache(self, part: str, dtype: DType, width: int, ratio: int = 1) -> View:
-        return self._cache(
-            part, dtype, width, max(self.sizes.context_length // ratio, 1), None, ratio
-        )
-
-    def _cache(
-        self, part: str, dtype: DType, width: int, rows: int, window: int | None, ratio: int = 1
-    ) -> View:
-        self.check_packs(dtype, width)
-        view = self.state.add(rows, width, dtype, part)._replace(ratio=ratio)
-        self.caches.append(Cache(view, window))
+        """One row for each `ratio` positions of the whole context."""
+        rows = max(self.sizes.context_length // ratio, 1)
+        view = self._cache_view(part, dtype, width, rows)._replace(ratio=ratio)
+        self.caches.append(Cache(view, window=None))
         return view
+
+    def _cache_view(self, part: str, dtype: DType, width: int, rows: int) -> View:
+        if self._beside:
+            return self._beside.caches[len(self.caches)].view
+        self.check_packs(dtype, width)
+        return self.state.add(rows, width, dtype, part)
 
     def check_packs(self, dtype: DType, width: int) -> None:
         if width % BLOCKS[dtype][0]:
@@ -179,12 +177,25 @@ class Network(ABC):
                 f"{width}. Use the f16 or f32 cache."
             )
 
-    def routes_of(self, tile: Tile) -> View:
-        routes = self.model.experts.per_token
-        return self.route_outputs.span(tile.at * routes, tile.size * routes)
+    def routes_of(self, rows: Tile) -> View:
+        """[rows * top_k, hidden]: what each of a token's experts gave."""
+        top_k = self.model.experts.per_token
+        return self.route_outputs.span(rows.at * top_k, rows.size * top_k)
+
+    def routed_experts(self, ranges: Ranges, weights: Sequence[View], limit: float) -> NeedExperts:
+        """From `x` to `route_outputs`. An expert is read once for all the ranges."""
+        gate, up, down = weights
+        ffns = []
+        for rows in ranges:
+            out = self.routes_of(rows)
+            hidden = rows.of(self.x)
+            expert_ids = rows.of(self.expert_ids)
+            ffns.append(RoutedFfn(out, hidden, expert_ids, self.slot_of, gate, up, down, limit))
+        return NeedExperts(tuple(ffns))
 
     def project(self, rows: Tile) -> Steps:
         """Logits of the normed rows in `x`."""
         for tile in rows.split(LOGIT_ROWS):
-            yield Matmul(tile.scratch(self.logits), tile.of(self.x), self.model.output)
-            yield Logits(tile.scratch(self.logits))
+            logits = tile.scratch(self.logits)
+            yield Matmul(logits, tile.of(self.x), self.model.output)
+            yield Logits(logits, tile.at)

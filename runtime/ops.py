@@ -10,6 +10,7 @@ same fields in the same order.
 from typing import Any, NamedTuple
 
 from .views import NOTHING, DType, View
+from .wave import Ranges
 
 
 class Matmul(NamedTuple):
@@ -269,23 +270,31 @@ class NeedRows(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """Hand-off: these experts are chosen, from wave row `at` on. Their reads can start."""
+    """Hand-off: the experts of these rows are chosen. Their reads can start."""
 
     layer: int
-    experts: View
-    at: int
+    experts: View  # [wave, top_k]
+    rows: Ranges
 
 
 class NeedExperts(NamedTuple):
-    """Hand-off: run `ffn` until every routed expert has had a slot."""
+    """Hand-off: run `ffns`, one for each range of rows, until every routed expert had a slot."""
 
-    ffn: RoutedFfn
+    ffns: tuple[RoutedFfn, ...]
+
+
+class SaveRing(NamedTuple):
+    """Hand-off: copy this ring for the checkpoint after `end` rows, before it is overwritten."""
+
+    ring: View
+    end: int
 
 
 class Logits(NamedTuple):
-    """Hand-off: take these before the buffer is used again."""
+    """Hand-off: take the logits of the wave's rows from `at` on, before the buffer is reused."""
 
     rows: View
+    at: int
 
 
-Handoff = NeedRows | Routed | NeedExperts | Logits
+Handoff = NeedRows | Routed | NeedExperts | SaveRing | Logits

@@ -26,9 +26,10 @@ PRELOAD_GROUP = 4 * THREADS
 
 def streamed_tables(model: Model) -> list[RowTable]:
     """Engram's tables, then the token embedding unless it is resident anyway."""
-    return [engram.table for engram in model.engrams] + [model.embedding][
-        bool(model.tied_embedding) :
-    ]
+    tables = [engram.table for engram in model.engrams]
+    if model.tied_embedding is None:
+        tables.append(model.embedding)
+    return tables
 
 
 def row_capacity(table: RowTable, room: int) -> int:
@@ -48,7 +49,9 @@ class WeightStore:
         row_room: int,
         note: Note,
     ) -> None:
-        self._model, self._backend, self.reader = model, backend, reader
+        self._model = model
+        self._backend = backend
+        self.reader = reader
         experts = model.experts
         ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
         self.experts = ExpertCache(slots, experts.per_layer, ranking, backend.fill, note)
@@ -59,7 +62,8 @@ class WeightStore:
 
     def load_dense(self, progress: Progress) -> None:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
-        total, done = sum(extent.size for extent, _ in pieces), 0
+        total = sum(extent.size for extent, _ in pieces)
+        done = 0
         reading: deque[tuple[int, Future[None]]] = deque()
         with self._timed("dense"):
             for number, (extent, room) in enumerate(pieces, 1):
@@ -71,29 +75,39 @@ class WeightStore:
                     progress(done, total)
 
     def load_experts(self, progress: Progress) -> None:
-        """Read every expert. For a cache that has room for all."""
+        """Read the experts that are not in memory yet. For a cache that has room for all."""
         files = self._model.experts
-        sizes = [sum(tensor.size for tensor in layer) for layer in files.layers]
+        groups: list[tuple[int, list[ExpertId], int]] = []  # layer, experts, bytes
+        for layer, count in enumerate(files.counts):
+            expert_bytes = sum(tensor.size for tensor in files.layers[layer]) // count
+            everyone = [ExpertId(expert) for expert in range(count)]
+            absent = sorted(set(everyone) - set(self.experts.resident(layer, everyone)))
+            for first in range(0, len(absent), PRELOAD_GROUP):
+                group = absent[first : first + PRELOAD_GROUP]
+                groups.append((layer, group, len(group) * expert_bytes))
+        total = sum(size for _, _, size in groups)
+        done = 0
         with self._timed("preload"):
-            for layer, size in enumerate(sizes):
-                count = files.counts[layer]
-                for first in range(0, count, PRELOAD_GROUP):
-                    group = [ExpertId(e) for e in range(first, min(first + PRELOAD_GROUP, count))]
-                    for read in self.experts.load(layer, group, PRELOAD):
-                        read.result()
-                    progress(sum(sizes[:layer]) + size * (group[-1] + 1) // count, sum(sizes))
+            for layer, group, size in groups:
+                for read in self.experts.load(layer, group, PRELOAD):
+                    read.result()
+                done += size
+                progress(done, total)
 
     @contextmanager
     def _timed(self, reason: str) -> Iterator[None]:
         """A recording without a miss has only these to tell the drive's speed by."""
-        before, began = self.reader.bytes_read, perf_counter()
+        before = self.reader.bytes_read
+        began = perf_counter()
         yield
-        size, seconds = self.reader.bytes_read - before, round(perf_counter() - began, 6)
+        size = self.reader.bytes_read - before
+        seconds = round(perf_counter() - began, 6)
         self.experts.note("transfer", reason=reason, bytes_read=size, seconds=seconds)
 
 
 def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:
     """Cut at page boundaries, so that no two reads write the same page."""
     for at in range(0, extent.room, LOAD_PIECE):
-        start, end = max(at - extent.lead, 0), min(at + LOAD_PIECE - extent.lead, extent.size)
+        start = max(at - extent.lead, 0)
+        end = min(at + LOAD_PIECE - extent.lead, extent.size)
         yield extent.part(start, end - start), room + at

@@ -3,12 +3,15 @@
 if __name__ != "dsv41_stream":  # a second copy would have its own classes and errors
     raise ImportError("This package is imported as `dsv41_stream`. Install it: pip install .")
 
+from .api.async_engine import AsyncContext, AsyncEngine
 from .api.context import Context
 from .api.engine import Engine
 from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
 
 __all__ = [
+    "AsyncContext",
+    "AsyncEngine",
     "BudgetError",
     "Cancelled",
     "Context",

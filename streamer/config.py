@@ -19,6 +19,7 @@ from .errors import InputError
 
 MAX_THREADS = 256
 MAX_WAVE = 1 << 16
+DEFAULT_STATE_SIZE = "8G"
 UNLIMITED = 1 << 62
 CHOICES: dict[str, Collection[str]] = {
     "kv": KV_FORMATS,
@@ -87,9 +88,13 @@ class EngineConfig:
     draft: str | os.PathLike[str] | None = None
     revision: str = "auto"
     slot_memory: str = "auto"
+    state_dir: str | os.PathLike[str] | None = None
+    state_size: str | int = DEFAULT_STATE_SIZE
     serving: bool = False  # the plan then has room for requests
 
     def __post_init__(self) -> None:
+        if not isinstance(self.state_dir, str | os.PathLike | None):
+            raise InputError(f"state_dir is {self.state_dir!r}. Give the name of a folder.")
         if self.backend in (None, "auto"):
             self.backend = os.environ.get("DSV41_BACKEND") or "auto"
         for name, allowed in CHOICES.items():

@@ -17,5 +17,9 @@ class ReadError(StreamError):
     """The model file could not be read while running."""
 
 
+class DeviceError(StreamError):
+    """The GPU failed. What it holds can no longer be trusted, so the engine stops."""
+
+
 class Cancelled(StreamError):
     """The caller's `cancel` stopped a step."""

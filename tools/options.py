@@ -14,7 +14,7 @@ from typing import Any
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.config import CHOICES, EngineConfig
-from dsv41_stream.core.engine_core import EngineCore
+from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.sizes import format_size
@@ -30,7 +30,7 @@ NOTICEABLE_STALL_MS = 100
 _HELP = {
     "mem_budget": "most memory to use, such as 96G or 80%% (default: what the host can spare)",
     "context_length": "most tokens in a context, such as 32768 or 32K (default: suits the budget)",
-    "contexts": "how many contexts may be open (default: 4, fewer under a tight budget)",
+    "contexts": "how many contexts may be open (default: 4, or 8 for serve, as the budget allows)",
     "kv": "format of the attention cache",
     "backend": "what computes",
     "cache_slots": "experts held in memory (default: as many as fit)",
@@ -41,9 +41,17 @@ _HELP = {
     "io": "how the model file is read",
     "threads": "threads of the cpu backend (default: one for each core)",
     "telemetry": "record routes and timings in this JSON Lines file; .zst compresses it",
+    "state_dir": "keep conversations in this folder when they leave memory",
+    "state_size": "that folder's cap (default: %(default)s)",
     "draft": "decode with this DSpark draft file, or `copy` for drafts copied from the context",
 }
-_METAVARS = {"mem_budget": "SIZE", "telemetry": "FILE", "draft": "FILE"}
+_METAVARS = {
+    "mem_budget": "SIZE",
+    "telemetry": "FILE",
+    "draft": "FILE",
+    "state_dir": "FOLDER",
+    "state_size": "SIZE",
+}
 
 
 def count(text: str) -> int:
@@ -150,7 +158,7 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     options = engine_options(args)  # checked before any download
     path = model_path(args)
     with Progress("Loading") as progress:
-        engine = Engine(EngineCore(path, options, progress, announce=notice))
+        engine = Engine(path, options, Callbacks(progress, on_record=None, announce=notice))
     try:
         with engine, _warning_of_stalls(engine.plan):
             notice(_starting_line(engine.plan))

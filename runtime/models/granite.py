@@ -17,11 +17,10 @@ from dsv41_stream.runtime.network import (
     Rope,
     Sizes,
     Steps,
-    Tile,
-    Wave,
     rope_frequencies,
 )
 from dsv41_stream.runtime.views import NOTHING, DType, View
+from dsv41_stream.runtime.wave import Ranges, Tile, Wave
 from dsv41_stream.runtime.weights import Weights
 
 CACHE_DTYPES = {"native": DType.F16, "f16": DType.F16, "q8_0": DType.Q8_0, "f32": DType.F32}
@@ -98,84 +97,90 @@ class Granite(Model):
             self.embedding = RowTable(tensor.extent, self.vocab_size, self.width, tensor.type)
         weights.finish()
 
-    def network(self, sizes: Sizes) -> Network:
-        return GraniteNetwork(self, sizes)
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
+        return GraniteNetwork(self, sizes, beside)
 
 
 class GraniteNetwork(Network):
     model: Granite
 
-    def __init__(self, model: Granite, sizes: Sizes) -> None:
-        super().__init__(model, sizes)
+    def __init__(self, model: Granite, sizes: Sizes, beside: Network | None = None) -> None:
+        super().__init__(model, sizes, beside)
         dtype = CACHE_DTYPES[sizes.kv]
         self.check_packs(dtype, model.head_dim)
+        # [context, kv_heads * head_dim] for each layer
         self.keys = [self.full_cache("window", dtype, model.kv_width) for _ in model.layers]
         self.values = [self.full_cache("window", dtype, model.kv_width) for _ in model.layers]
-        self.turns = self.angles(model.rope)
-        self.h = self.work.add(sizes.wave, model.width)
-        self.q = self.work.add(self.tile, model.q_width)
-        self.row = self.work.add(self.tile, model.kv_width)
+        self.rope_angles = self.angles(model.rope)  # [wave, head_dim]
+        self.residual = self.work.add(sizes.wave, model.width)  # [wave, hidden]
+        self.q = self.work.add(self.tile, model.q_width)  # [tile, heads * head_dim]
+        self.kv = self.work.add(self.tile, model.kv_width)  # [tile, kv_heads * head_dim]
 
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
-        yield tile.of(self.h), embedded * self.model.embedding_scale
+        yield tile.of(self.residual), embedded * self.model.embedding_scale
 
     def tails(self) -> list[int | None]:
         return [None] * len(self.model.layers)
 
     def forward(self, wave: Wave) -> Steps:
-        m = self.model
-        for n, layer in enumerate(m.layers):
-            for tile in wave.rows_from(0).split(self.tile):
-                yield from self.remember(n, layer, tile)
-            rows = wave.rows_from(wave.first[n + 1])
-            for tile in rows.split(self.tile):
-                yield from self.attention(n, layer, tile)
-                yield from self.route(layer, tile)
-            if rows.size:
-                x, chosen, outputs = rows.of(self.x), rows.of(self.chosen), self.routes_of(rows)
-                yield ops.Routed(n, chosen, rows.at)
-                yield ops.NeedExperts(
-                    ops.RoutedFfn(outputs, x, chosen, self.slot_of, *layer.experts, math.inf)
-                )
-                weights = rows.of(self.route_weights)
-                yield ops.Accumulate(rows.of(self.h), outputs, weights, m.residual_scale)
-        rows = wave.rows_from(wave.first_logits)
-        if rows.size:
-            yield ops.Norm(rows.of(self.x), rows.of(self.h), m.output_norm, m.eps)
+        model = self.model
+        for number, layer in enumerate(model.layers):
+            for tile, given in wave.tiles(number, self.tile):
+                yield from self.write_kv(number, layer, tile)
+                if given:
+                    yield from self.attention(number, layer, tile)
+                    yield from self.route(layer, tile)
+            if ranges := wave.rows[number + 1]:
+                yield from self.experts(number, layer, ranges)
+        for rows in wave.rows[-1]:
+            yield ops.Norm(rows.of(self.x), rows.of(self.residual), model.output_norm, model.eps)
             yield from self.project(rows)
 
-    def remember(self, n: int, layer: Layer, tile: Tile) -> Steps:
-        m, x, row = self.model, tile.of(self.x), tile.scratch(self.row)
-        yield ops.Norm(x, tile.of(self.h), layer.attn_norm, m.eps)
-        yield ops.Matmul(row, x, layer.k)
-        yield ops.WriteCache(
-            self.keys[n], row, NOTHING, tile.of(self.turns), tile.at, m.head_dim, m.eps
-        )
-        yield ops.Matmul(row, x, layer.v)
-        yield ops.WriteCache(self.values[n], row, NOTHING, NOTHING, tile.at, m.head_dim, m.eps)
+    def write_kv(self, number: int, layer: Layer, tile: Tile) -> Steps:
+        eps = self.model.eps
+        head_dim = self.model.head_dim
+        x = tile.of(self.x)
+        kv = tile.scratch(self.kv)
+        angles = tile.of(self.rope_angles)
+        yield ops.Norm(x, tile.of(self.residual), layer.attn_norm, eps)
+        yield ops.Matmul(kv, x, layer.k)
+        yield ops.WriteCache(self.keys[number], kv, NOTHING, angles, tile.at, head_dim, eps)
+        yield ops.Matmul(kv, x, layer.v)
+        yield ops.WriteCache(self.values[number], kv, NOTHING, NOTHING, tile.at, head_dim, eps)
 
-    def attention(self, n: int, layer: Layer, tile: Tile) -> Steps:
-        m, x, q = self.model, tile.of(self.x), tile.scratch(self.q)
+    def attention(self, number: int, layer: Layer, tile: Tile) -> Steps:
+        model = self.model
+        x = tile.of(self.x)
+        q = tile.scratch(self.q)
         yield ops.Matmul(q, x, layer.q)
         yield ops.Attend(
             q,
-            keys=self.keys[n],
-            values=self.values[n],
-            angles=tile.of(self.turns),
+            keys=self.keys[number],
+            values=self.values[number],
+            angles=tile.of(self.rope_angles),
             sinks=NOTHING,
             extra=NOTHING,
             selected=NOTHING,
             at=tile.at,
-            head_dim=m.head_dim,
+            head_dim=model.head_dim,
             window=self.sizes.context_length,
             turn_back=False,
-            scale=m.attention_scale,
+            scale=model.attention_scale,
         )
         yield ops.Matmul(x, q, layer.output)
-        yield ops.Accumulate(tile.of(self.h), x, scale=m.residual_scale)
+        yield ops.Accumulate(tile.of(self.residual), x, scale=model.residual_scale)
 
     def route(self, layer: Layer, tile: Tile) -> Steps:
-        x, logits = tile.of(self.x), tile.scratch(self.router_logits)
-        yield ops.Norm(x, tile.of(self.h), layer.ffn_norm, self.model.eps)
+        x = tile.of(self.x)
+        logits = tile.scratch(self.router_logits)
+        yield ops.Norm(x, tile.of(self.residual), layer.ffn_norm, self.model.eps)
         yield ops.Matmul(logits, x, layer.router)
-        yield ops.Route(tile.of(self.chosen), tile.of(self.route_weights), logits, NOTHING, 1.0)
+        yield ops.Route(tile.of(self.expert_ids), tile.of(self.route_weights), logits, NOTHING, 1.0)
+
+    def experts(self, number: int, layer: Layer, ranges: Ranges) -> Steps:
+        yield ops.Routed(number, self.expert_ids, ranges)
+        yield self.routed_experts(ranges, layer.experts, math.inf)
+        for rows in ranges:
+            weights = rows.of(self.route_weights)
+            scale = self.model.residual_scale
+            yield ops.Accumulate(rows.of(self.residual), self.routes_of(rows), weights, scale)

@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from functools import partial
+from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
-from dsv41_stream.config import EngineConfig, checked_tokens
-from dsv41_stream.core.engine_core import EngineCore
+from dsv41_stream.config import DEFAULT_STATE_SIZE, EngineConfig, checked_tokens
+from dsv41_stream.core.engine_core import Callbacks, EngineCore, no_context_left
+from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
+from dsv41_stream.core.job import Cancel, Command
+from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.core.sequence import SequenceState
-from dsv41_stream.errors import InputError
+from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.expert_store.telemetry import OnRecord, Stats
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.weight_store import Progress
-from dsv41_stream.tokenizer import Tokenizer
 
-from .chats import Cancel, Chats
 from .context import Context
+from .context_jobs import ContextJobs
 from .frontend import Frontend
-from .options import ChatOptions, split_chat_options
+from .options import ChatOptions, PromptOptions, split_chat_options
+from .waiting import blocking, outputs_of, run
+
+_log = logging.getLogger("dsv41_stream")
+_log.addHandler(logging.NullHandler())  # the library prints nothing unless its host asks
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
 
 
 def _silent(done: int, total: int) -> None:
@@ -32,14 +48,20 @@ def _silent(done: int, total: int) -> None:
 
 
 class Engine:
-    """Made by `Engine.open`. Steps from several threads take turns."""
+    """Made by `Engine.open`. Any thread may call it, and their decode steps run as one batch."""
 
-    def __init__(self, core: EngineCore) -> None:
-        self._core = core
-        self._transcripts: weakref.WeakSet[SequenceState] = weakref.WeakSet()
+    def __init__(
+        self, path: str | os.PathLike[str], config: EngineConfig, callbacks: Callbacks
+    ) -> None:
+        self._thread = thread = EngineThread(path, config, callbacks)
+        weakref.finalize(self, _close_dropped, thread)  # at exit, too
+        loaded = thread.core.loaded
+        self._plan = loaded.plan
+        self._recorder = loaded.recorder
+        self._reader = loaded.reader
+        self._evicted_ms = 0
         self._lock = threading.RLock()
         self._text: Frontend | None = None
-        self._conversations: Chats | None = None
 
     @classmethod
     def open(
@@ -61,11 +83,13 @@ class Engine:
         draft: str | os.PathLike[str] | None = None,
         revision: str = "auto",
         slot_memory: str = "auto",
+        state_dir: str | os.PathLike[str] | None = None,
+        state_size: str | int = DEFAULT_STATE_SIZE,
         progress: Progress | None = None,
         on_record: OnRecord | None = None,
     ) -> Self:
         """Validate the file, plan the memory, and load the dense weights."""
-        options = EngineConfig(
+        config = EngineConfig(
             mem_budget=mem_budget,
             context_length=context_length,
             contexts=contexts,
@@ -81,95 +105,77 @@ class Engine:
             draft=draft,
             revision=revision,
             slot_memory=slot_memory,
+            state_dir=state_dir,
+            state_size=state_size,
         )
         if not (telemetry is None or isinstance(telemetry, str | os.PathLike)):
             raise InputError("telemetry is the name of a file. Give a callback as on_record.")
         if not (on_record is None or callable(on_record)):
             raise InputError("on_record cannot be called. Give a function that takes a record.")
-        return cls(EngineCore(path, options, progress or _silent, on_record))
+        return cls(path, config, Callbacks(progress or _silent, on_record, _log.warning))
 
     @property
     def plan(self) -> Plan:
-        return self._core.plan
+        return self._plan
 
     def stats(self) -> Stats:
         """A snapshot of the counters. It never waits for a step."""
-        return replace(self._core.recorder.stats, bytes_read=self._core.reader.bytes_read)
+        with contextlib.suppress(InputError):  # a closed engine keeps its last figures
+            self._evicted_ms = self._core.loaded.evicted_ms()
+        bytes_read = self._reader.bytes_read
+        return replace(self._recorder.stats, bytes_read=bytes_read, evicted_ms=self._evicted_ms)
 
     @property
     def telemetry_error(self) -> str | None:
         """Why recording stopped early, if it did. A full disk or a callback ends no step."""
-        return self._core.recorder.error
+        return self._recorder.error
 
     def preload(self, progress: Progress | None = None) -> bool:
         """Read every expert now, if all of them fit. Says whether they do."""
-        core = self._core
-        with core.turns.take():
-            self._check_open()
-            if fits := self.plan.slots == core.model.experts.count:
-                core.store.load_experts(core.guarded(progress or _silent))
-        return fits
+        command = self._preload_command(progress)
+        if command:
+            run(self._thread, command)
+        return command is not None
 
     def context(self) -> Context:
         """A new, empty context."""
-        while True:
-            with self._lock:
-                self._check_open()
-                if sum(not other.closed for other in self._transcripts) < self.plan.contexts:
-                    transcript = SequenceState(self._core)
-                    self._transcripts.add(transcript)
-                    return Context(transcript, self.context)
-            if not (self._conversations and self._conversations.release_idle()):
-                raise InputError(
-                    f"All {self.plan.contexts} contexts that the plan has room for are open. "
-                    "Close one, or open the engine with more `contexts`."
-                )
+        return Context(self._context_jobs())
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text`, with nothing added. A marker such as `<think>` is its one token."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, and this is {type(text).__name__}.")
-        return self._tokenizer.encode(text)
+        return self._frontend.tokenizer.encode(text)
 
     @property
     def prefix(self) -> list[int]:
         """What the model expects ahead of plain text: its beginning-of-sentence token, if any."""
-        return [] if (bos := self._tokenizer.bos) is None else [bos]
+        bos = self._frontend.tokenizer.bos
+        return [] if bos is None else [bos]
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return self._tokenizer.decode(checked_tokens(tokens, self._core.model.vocab_size))
+        ids = checked_tokens(tokens, self._core.loaded.model.vocab_size)
+        return self._frontend.tokenizer.decode(ids)
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Messages,
         *,
         cancel: Cancel = None,
         progress: Progress | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Iterator[Event]:
-        """Answer a conversation, reading only what no earlier one has read."""
-        for_prompt, params = split_chat_options(options)
-        request = self._frontend.read_chat(messages, **for_prompt)
-        return self._answer(self._frontend.chat(request, params), cancel, progress)
-
-    def _answer(
-        self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> Generator[Event, None, None]:
-        return self.chats.answer(generation, cancel, progress)
+        """Answer a conversation, reading only what no earlier one has read."""
+        return self._answer(self._prepare(messages, options), cancel, progress)
+
+    def count_tokens(self, messages: Messages, **options: Unpack[PromptOptions]) -> int:
+        """How long `chat`'s prompt for these messages is, whether or not it fits the context."""
+        return self._frontend.count_tokens(self._frontend.read_chat(messages, **options))
 
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
-        with self._lock:
-            chats, self._conversations = self._conversations, None
-        try:
-            if chats:
-                chats.close()
-        finally:
-            self._core.close()
-            with self._lock:
-                self._text = None
-                for transcript in self._transcripts:
-                    transcript.close()
+        self._text = None
+        self._thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,24 +183,63 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_open(self) -> None:
-        if self._core.closed:
-            raise InputError("The engine is closed. Open another.")
+    # For `AsyncEngine` and the command line. Not part of the public surface.
 
     @property
-    def _tokenizer(self) -> Tokenizer:
-        return self._frontend.tokenizer
+    def _core(self) -> EngineCore:
+        return self._thread.core
 
     @property
     def _frontend(self) -> Frontend:
         with self._lock:
-            self._check_open()
-            self._text = self._text or Frontend(self._core.model, self.plan.context_length)
-            return self._text
+            model = self._core.loaded.model
+            self._text = frontend = self._text or Frontend(model, self.plan.context_length)
+            return frontend
 
-    @property
-    def chats(self) -> Chats:
+    def _prepare(self, messages: Messages, options: ChatOptions) -> Generation:
+        for_prompt, params = split_chat_options(options)
+        return self._frontend.chat(self._frontend.read_chat(messages, **for_prompt), params)
+
+    def _answer(
+        self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
+    ) -> Generator[Event, None, None]:
+        request = ChatRequest(generation, cancel, progress)
+        yield from blocking(self._thread, partial(outputs_of, self._thread, request))
+
+    def _context_jobs(self) -> ContextJobs:
         with self._lock:
-            self._check_open()
-            self._conversations = self._conversations or Chats(self, self._core.model)
-            return self._conversations
+            core = self._core
+            sequences = [sequence for sequence in core.host_sequences if not sequence.closed]
+            if len(sequences) >= self.plan.contexts:
+                raise no_context_left(self.plan.contexts)
+            jobs = ContextJobs(self._thread, SequenceState(core.kv_ids), self._context_jobs)
+            core.host_sequences = [*sequences, jobs.sequence]
+            return jobs
+
+    def _preload_command(self, progress: Progress | None) -> Command | None:
+        """None if the experts do not fit."""
+        loaded = self._core.loaded
+        thread = self._thread
+        if self.plan.slots < loaded.model.experts.count:
+            return None
+
+        def report(done: int, total: int) -> None:
+            with command.guarded():
+                (progress or _silent)(done, total)
+            if thread.closing or command.has_failed():
+                raise Cancelled("The preload was cancelled.")
+
+        command = Command(lambda _: loaded.store.load_experts(loaded.guarded(report)))
+        return command
+
+    def _load(self) -> Load:
+        return Load(len(self._core.stepper.running), len(self._core.waiting))
+
+    def _health(self) -> str | None:
+        """Why the engine has stopped, or why its latest step could not run."""
+        return self._core.failure or self._core.stepper.last_error
+
+
+def _close_dropped(thread: EngineThread) -> None:
+    """The collector may run on a reader thread, which closing waits for."""
+    thread.close(wait=threading.current_thread() is threading.main_thread())

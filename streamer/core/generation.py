@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dsv41_stream.chat.prompts import Prompt
 from dsv41_stream.engram.tables import Floats
@@ -11,6 +11,16 @@ from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.sampler import Sampler
 
 from .output_processor import OutputProcessor
+
+
+@dataclass
+class Timings:
+    """Filled in by the engine as the answer runs."""
+
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    cached_tokens: int = 0
 
 
 @dataclass
@@ -23,3 +33,4 @@ class Generation:
     # thread. Such a prompt is read from its start.
     take_prompt_logits: Callable[[Floats], object] | None = None
     notices: tuple[str, ...] = ()  # what the request asked for that is not enforced
+    timings: Timings = field(default_factory=Timings)

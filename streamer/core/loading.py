@@ -39,7 +39,7 @@ class LoadedModel:
             plan = make_plan(model, config, spec, machine)
             self._lay_out(plan)
             if spec.check:  # before anything is allocated, so that the check has the budget
-                spec = spec.check([self.network])
+                spec = spec.check(self.networks)
                 if spec.name == plan.backend:
                     plan = replace(plan, notes=plan.notes + spec.notes)
                 else:
@@ -54,9 +54,9 @@ class LoadedModel:
 
             self.reader = FileReader(config.io)
             spaces = Spaces(
-                work=self.network.work.size,
+                work=self.networks.prefill.work.size,
                 dense=model.weights.dense_bytes,
-                state=self.network.state.size,
+                state=self.networks.prefill.state.size,
                 slots=plan._layout,
                 experts=model.experts,
                 slot_memory=_allowed_slot_memory(config, plan, machine),
@@ -85,7 +85,7 @@ class LoadedModel:
             self._stack = stack.pop_all()
 
     def _lay_out(self, plan: Plan) -> None:
-        self.network = self.model.network(Sizes(plan.kv, plan.context_length, plan.wave))
+        self.networks = self.model.networks(Sizes(plan.kv, plan.context_length, plan.wave))
 
     def evicted_ms(self) -> int:
         """How long the GPU's driver has stalled this process since the load. For any thread."""

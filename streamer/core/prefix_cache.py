@@ -1,191 +1,173 @@
-"""Prefix reuse: which context reads a prompt, and which conversation makes room for it."""
+"""Who has the plan's contexts: the host's own, and conversations kept for their next turn."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+import itertools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
 from dsv41_stream.chat.prompts import Prompt, shared_length
-from dsv41_stream.errors import Cancelled, InputError
+from dsv41_stream.executor.base import Executor
 
 from .disk_cache import DiskPrefixCache
+from .sequence import SequenceState
 
-if TYPE_CHECKING:
-    from dsv41_stream.api.context import Context
-    from dsv41_stream.api.engine import Engine
 
-_POLL_SECONDS = 0.05
+class PausedPrompt(NamedTuple):
+    """How far a prompt had got when its client left."""
+
+    num_computed: int
+    checkpoints: tuple[int, ...]
 
 
 @dataclass(eq=False)
-class _Entry:
-    context: Context
+class Conversation:
+    sequence: SequenceState
     prompt: Prompt  # the last one that it was given
-    thread: int | None  # who is answering on it
+    busy: bool = True
+    paused: PausedPrompt | None = None
+    priority: int = 0  # the lowest is evicted first
 
+    def shared_with(self, prompt: Prompt) -> int:
+        """The prompt's last token is always read, for its logits."""
+        return shared_length(np.array(self.sequence.tokens, np.int32), prompt.tokens[:-1])
 
-def _shared(context: Context, prompt: Prompt) -> int:
-    """The prompt's last token is always read, for its logits."""
-    return shared_length(np.array(context.tokens, np.int32), prompt.tokens[:-1])
+    def continues_as(self, prompt: Prompt) -> bool:
+        repeated = shared_length(self.prompt.tokens, prompt.tokens)
+        return not self.busy and repeated >= self.prompt.stem
 
 
 class PrefixCache:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.shelf: DiskPrefixCache | None = None
-        self._entries: list[_Entry] = []  # least recently used first
-        # The engine calls `release_idle` under its own lock, so this one is never held while
-        # calling the engine. One thread at a time chooses a context, outside it.
-        self._changed = threading.Condition()
-        self._choosing = False
-        self._source: _Entry | None = None  # being copied, and so not to be closed
+    """Evicts by GreedyDual. A conversation's priority is the tokens that it would cost to read
+    again, on top of a floor that rises with each eviction. So a long one outlives many short ones,
+    until reading those again has cost as much as it would.
+    """
 
-    @contextlib.contextmanager
-    def lease(
-        self, prompt: Prompt, reuse: bool, cancelled: Callable[[], bool]
-    ) -> Iterator[Context]:
-        """A context that holds a start of the prompt. Waits while other chats use them all."""
-        entry = None
-        while entry is None:
-            entry = self._try_lease(prompt, reuse, cancelled)
-        try:
-            yield entry.context
-        finally:
-            empty = not entry.context.reusable(len(prompt.tokens))  # cancelled early: first to go
-            with self._changed:
-                entry.thread = None
-                if entry in self._entries:
-                    self._entries.remove(entry)
-                    self._entries.insert(0 if empty else len(self._entries), entry)
-                self._changed.notify_all()
+    def __init__(
+        self,
+        executor: Executor,
+        capacity: int,
+        kv_ids: itertools.count[int],
+        disk: DiskPrefixCache | None,
+    ) -> None:
+        self._executor = executor
+        self._capacity = capacity
+        self._kv_ids = kv_ids
+        self._disk = disk
+        self._host_ids: set[int] = set()
+        self._conversations: dict[int, Conversation] = {}  # by kv_id, least recently used first
+        self._floor = 0
 
-    def release_idle(self) -> bool:
-        with self._changed:
-            idle = [entry for entry in self._idle() if entry is not self._source]
-            if not idle:
+    def open_for_host(self, sequence: SequenceState) -> bool:
+        """Gives it a KV cache, unless it has one. False while running chats use them all."""
+        if sequence.kv_id not in self._host_ids:
+            if not self._make_room():
                 return False
-            self._entries.remove(idle[0])
-        self._retire(idle[0])
+            self._executor.allocate(sequence.kv_id)
+            self._host_ids.add(sequence.kv_id)
         return True
 
-    def close(self) -> None:
-        with self._changed:
-            entries, self._entries = self._entries, []
-            self._changed.notify_all()
-        for entry in entries:
-            self._retire(entry)
+    def close_for_host(self, sequence: SequenceState) -> None:
+        if sequence.kv_id in self._host_ids:
+            self._host_ids.remove(sequence.kv_id)
+            self._executor.free(sequence.kv_id)
 
-    def _idle(self) -> list[_Entry]:
-        return [entry for entry in self._entries if entry.thread is None]
+    def acquire(self, prompt: Prompt, reuse: bool) -> Conversation | None:
+        """A context that holds a start of the prompt. None while running chats use them all."""
+        if self._full and not self._idle():
+            return None
+        conversation = self._resume(prompt) if reuse else self._empty(prompt)
+        conversation.prompt = prompt
+        conversation.busy = True
+        if not conversation.paused:
+            conversation.sequence.rewind(self._executor, conversation.shared_with(prompt))
+        return conversation
 
-    def _retire(self, entry: _Entry) -> None:
-        with contextlib.closing(entry.context):
-            self._shelve(entry)
+    def release(self, kv_id: int, paused: PausedPrompt | None = None) -> None:
+        conversation = self._conversations[kv_id] = self._conversations.pop(kv_id)
+        conversation.busy = False
+        conversation.paused = paused
+        sequence = conversation.sequence
+        cost = sequence.reusable(self._executor, len(sequence.tokens))
+        conversation.priority = self._floor + (paused.num_computed if paused else cost)
 
-    def _shelve(self, entry: _Entry) -> None:
-        if self.shelf:
-            self.shelf.save(entry.context, entry.prompt)
+    def save_all(self) -> None:
+        for conversation in self._conversations.values():
+            self._save(conversation)
 
-    def _try_lease(
-        self, prompt: Prompt, reuse: bool, cancelled: Callable[[], bool]
-    ) -> _Entry | None:
-        if cancelled():
-            raise Cancelled("The chat was cancelled while it waited for a context.")
-        with self._changed:
-            if self._choosing:
-                self._changed.wait(_POLL_SECONDS)
-                return None
-            self._choosing = True
-        try:
-            return self._choose(prompt, reuse)
-        except _NoRoom as full:
-            with self._changed:
-                # Waiting for the host's contexts, or for this thread's own chats, would never end.
-                if all(entry.thread == threading.get_ident() for entry in self._entries):
-                    raise full.error from None
-        finally:
-            with self._changed:
-                self._choosing, self._source = False, None
-        with self._changed:
-            self._changed.wait_for(self._idle, _POLL_SECONDS)
-        return None
+    @property
+    def _full(self) -> bool:
+        return len(self._host_ids) + len(self._conversations) >= self._capacity
 
-    def _choose(self, prompt: Prompt, reuse: bool) -> _Entry:
-        saved, source = self._best(prompt) if reuse else (0, None)
-        shelved, path = self.shelf.find(prompt.tokens[:-1]) if reuse and self.shelf else (0, None)
-        if self.shelf and path and shelved > saved:
-            self._source = None
-            context = self._open(self._engine.context)
-            with _closed_on_failure(context):
-                self.shelf.load(path, context)
-        elif source:
-            context = self._branch(source, prompt)
-        else:
-            context = self._open(self._engine.context)
-        with _closed_on_failure(context):
-            context.rewind(_shared(context, prompt))
-        entry = _Entry(context, prompt, threading.get_ident())
-        with self._changed:
-            self._entries.append(entry)
-        return entry
+    def _idle(self) -> list[Conversation]:
+        return [each for each in self._conversations.values() if not each.busy]
 
-    def _best(self, prompt: Prompt) -> tuple[int, _Entry | None]:
-        """The conversation that saves the most tokens, busy or not. It is left as `_source`."""
-        with self._changed:
-            entries = list(self._entries)
-        best, source = (0, False), None
-        for entry in entries:
-            saved = entry.context.reusable(_shared(entry.context, prompt))
-            if saved and (rank := (saved, _continues(entry, prompt))) > best:
-                best, source = rank, entry
-        with self._changed:
-            self._source = source if source in self._entries else None
-            return (best[0], source) if self._source else (0, None)
+    def _resume(self, prompt: Prompt) -> Conversation:
+        for conversation in self._idle():
+            if conversation.paused and np.array_equal(conversation.prompt.tokens, prompt.tokens):
+                return conversation
+        saved, source = self._best_source(prompt)
+        while self._disk and (path := self._disk.find(prompt.tokens[:-1], longer_than=saved)):
+            conversation = self._empty(prompt)
+            if self._disk.load(path, conversation.sequence):
+                return conversation
+            self._discard(conversation)
+            saved, source = self._best_source(prompt)
+        return self._branch(source, saved, prompt) if source else self._empty(prompt)
 
-    def _branch(self, source: _Entry, prompt: Prompt) -> Context:
+    def _best_source(self, prompt: Prompt) -> tuple[int, Conversation | None]:
+        """The conversation that saves the most tokens, busy or not, and how many."""
+        best = (0, False)
+        source = None
+        for conversation in self._conversations.values():
+            saved = conversation.sequence.reusable(self._executor, conversation.shared_with(prompt))
+            if saved and (rank := (saved, conversation.continues_as(prompt))) > best:
+                best = rank
+                source = conversation
+        return best[0], source
+
+    def _branch(self, source: Conversation, saved: int, prompt: Prompt) -> Conversation:
         """The source itself for its own next turn, or if it is the next to go. Else a copy."""
-        if not _continues(source, prompt):
-            with self._changed:
-                full = len(self._entries) >= self._engine.plan.contexts
-                next_to_go = full and self._idle()[:1] == [source]
-            try:
-                if not next_to_go:
-                    return self._open(source.context.fork)
-            except _NoRoom:
-                if source.thread is not None:
-                    raise
-            self._shelve(source)
-        with self._changed:
-            if source in self._entries:
-                self._entries.remove(source)
-        return source.context
 
-    def _open(self, make: Callable[[], Context]) -> Context:
-        try:
-            return make()
-        except InputError as error:
-            raise _NoRoom(error) from error
+        def loss(conversation: Conversation) -> int:
+            return conversation.priority - (saved if conversation is source else 0)
 
+        if not source.continues_as(prompt):
+            victim = min(self._idle(), key=loss) if self._full else None
+            if victim is not source:
+                if victim:
+                    self._evict(victim)
+                copy = self._empty(prompt)
+                copy.sequence.copy_from(self._executor, source.sequence, source.shared_with(prompt))
+                return copy
+            self._floor = max(self._floor, loss(source))
+            self._save(source)
+        source.paused = None
+        return source
 
-class _NoRoom(Exception):
-    def __init__(self, error: InputError) -> None:
-        self.error = error
+    def _empty(self, prompt: Prompt) -> Conversation:
+        self._make_room()
+        conversation = Conversation(SequenceState(self._kv_ids), prompt, busy=False)
+        self._executor.allocate(conversation.sequence.kv_id)
+        self._conversations[conversation.sequence.kv_id] = conversation
+        return conversation
 
+    def _make_room(self) -> bool:
+        if self._full and (idle := self._idle()):
+            self._evict(min(idle, key=lambda conversation: conversation.priority))
+        return not self._full
 
-def _continues(entry: _Entry, prompt: Prompt) -> bool:
-    repeated = shared_length(entry.prompt.tokens, prompt.tokens)
-    return entry.thread is None and repeated >= entry.prompt.stem
+    def _evict(self, conversation: Conversation) -> None:
+        self._floor = max(self._floor, conversation.priority)
+        self._save(conversation)
+        self._discard(conversation)
 
+    def _discard(self, conversation: Conversation) -> None:
+        del self._conversations[conversation.sequence.kv_id]
+        self._executor.free(conversation.sequence.kv_id)
 
-@contextlib.contextmanager
-def _closed_on_failure(context: Context) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        context.close()
-        raise
+    def _save(self, conversation: Conversation) -> None:
+        if self._disk:
+            self._disk.save(conversation.sequence, conversation.prompt)

@@ -40,7 +40,7 @@ def header(model: Model, options: EngineConfig, spec: BackendSpec, plan: Plan) -
 def _budget_steps(model: Model, options: EngineConfig, spec: BackendSpec) -> list[tuple[int, int]]:
     """From each budget on, the bytes beside slots and page tables. Contexts widen in steps."""
     model = copy.copy(model)
-    model.network = functools.cache(model.network)  # type: ignore[method-assign]
+    model.networks = functools.cache(model.networks)  # type: ignore[method-assign]
     machine, spec = host.of_size(UNLIMITED), spec._replace(device_bytes=None)
 
     @functools.cache

@@ -1,84 +1,62 @@
-"""A context's tokens and attention state, and the transaction in which a step changes them."""
+"""A context as the engine sees it: its tokens, and how far its KV cache can be trusted."""
 
 from __future__ import annotations
 
-import threading
+import itertools
 from array import array
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
+from dsv41_stream.config import whole_number
 from dsv41_stream.engram.tables import Floats
-from dsv41_stream.errors import Cancelled, InputError
-from dsv41_stream.kv_cache.cache import KVCache
-from dsv41_stream.runtime.model_runner import Step
-
-from .engine_core import EngineCore
-
-Cancel = threading.Event | Callable[[], object] | None
+from dsv41_stream.errors import InputError
+from dsv41_stream.executor.base import Executor, FilePath
 
 
 class SequenceState:
-    """The state may lag behind the tokens, or run ahead on guesses. Each step first lines it up."""
+    """The KV cache may lag behind the tokens, or run ahead. Each request first lines it up.
 
-    def __init__(self, core: EngineCore) -> None:
-        self.core, self.number = core, next(core.context_numbers)
+    The engine thread never changes a caller's `tokens` in place: it puts a new array there. So the
+    reader of `generate`, who alone appends, can tell that another call has come between.
+    """
+
+    def __init__(self, kv_ids: itertools.count[int]) -> None:
+        self.kv_id = next(kv_ids)
         self.tokens = array("i")
-        self.logits: Floats | None = None  # of the last token, if it has been run
         self.prompt_end = 0  # later tokens were generated
+        self.prompt_logits: Floats | None = None  # [vocab], of the prompt's last token
         self.closed = False
-        self._state: KVCache | None = None
 
-    def state(self) -> KVCache:
-        """Allocated by the first turn that needs it."""
-        self._state = self._state or KVCache(self.core.network, self.core.backend)
-        return self._state
-
-    def reusable(self, length: int) -> int:
-        state = self._state
-        return state.nearest(min(length, len(self.tokens))) if state else 0
-
-    def replace(self, tokens: array[int], logits: Floats | None, prompt_end: int) -> None:
-        self.tokens, self.logits, self.prompt_end = tokens, logits, prompt_end
-
-    @contextmanager
-    def turn(self, cancel: Cancel = None) -> Iterator[KVCache]:
-        self.check_open()
-        with self.core.turns.take(lambda: self.poll(cancel)):
-            self.check_open()
-            try:
-                yield self.state()
-            finally:
-                self.core.backend.bind([])
-                if self.closed:
-                    self.close()
-
-    def run(self, state: KVCache, step: Step) -> None:
-        end = step.record.position + step.record.tokens
-        state.begin(end)
-        self.core.runner.run(step)
-        state.length = end
-
-    def poll(self, cancel: Cancel) -> None:
-        asked = cancel is not None and (cancel() if callable(cancel) else cancel.is_set())
-        if asked or self.closed or self.core.closed:
-            raise Cancelled("The step was cancelled.")
+    @property
+    def last_logits(self) -> Floats | None:
+        return self.prompt_logits if len(self.tokens) == self.prompt_end else None
 
     def check_open(self) -> None:
-        if self.closed or self.core.closed:
-            what = "engine" if self.core.closed else "context"
-            raise InputError(f"The {what} is closed. Open another.")
+        if self.closed:
+            raise InputError("The context is closed. Open another.")
 
-    def check_not_empty(self) -> None:
-        if not self.tokens:
-            raise InputError("The context is empty. Feed it a prompt before generating.")
+    def reusable(self, executor: Executor, length: int) -> int:
+        return executor.reusable(self.kv_id, min(length, len(self.tokens)))
 
-    def check_room(self, count: int) -> None:
-        self.check_open()
-        if len(self.tokens) + count > (limit := self.core.plan.context_length):
-            raise InputError(
-                f"{len(self.tokens) + count:,} tokens do not fit a context length of {limit:,}. "
-                "Shorten the text, or raise the context length (--context-length)."
-            )
+    def rewind(self, executor: Executor, length: int) -> None:
+        length = whole_number("The length to rewind to", length, 0, len(self.tokens))
+        executor.truncate(self.kv_id, length)
+        if length < len(self.tokens):
+            self.tokens = self.tokens[:length]
+            self.prompt_end = min(self.prompt_end, length)
+            self.prompt_logits = None
 
-    def close(self) -> None:
-        self.closed, self._state, self.logits = True, None, None
+    def copy_from(self, executor: Executor, source: SequenceState, length: int) -> None:
+        executor.copy(source.kv_id, self.kv_id, length)
+        self.tokens = source.tokens[:length]
+        self.prompt_end = min(source.prompt_end, length)
+        self.prompt_logits = source.prompt_logits if length >= source.prompt_end else None
+
+    def save(self, executor: Executor, path: FilePath) -> None:
+        tokens = self.tokens[:]
+        executor.truncate(self.kv_id, len(tokens))
+        executor.save(self.kv_id, path, tokens, self.prompt_end)
+
+    def load(self, executor: Executor, path: FilePath) -> None:
+        if self.tokens:
+            raise InputError("Only an empty context can load. Reset it, or open another.")
+        self.tokens, self.prompt_end = executor.load(self.kv_id, path)
+        self.prompt_logits = None

@@ -8,21 +8,18 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 from pathlib import Path
 
-from dsv41_stream.errors import Cancelled, StreamError
+from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.cache import WARM_START, ExpertCache
 from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.expert_store.memory import PAGE
 from dsv41_stream.expert_store.readers import THREADS
-
-from .turns import Turns
 
 VERSION = 1
 BATCH = (THREADS - 1) // 3  # three reads each, and a reader is left for a step's own
@@ -34,72 +31,72 @@ Hot = list[tuple[int, ExpertId]]
 class WarmStart:
     """Loads begin only between steps, a batch at a time: a step never queues behind many.
 
-    `check_room(bytes)` raises if the host can no longer spare that much.
+    `check_room(bytes)` raises if the host can no longer spare that much. `wake` is called when a
+    read ends, for an idle engine to call `advance` again.
     """
 
     def __init__(
         self,
         files: ExpertFiles,
         cache: ExpertCache,
-        turns: Turns,
         check_room: Callable[[int], object],
+        wake: Callable[[], object],
     ) -> None:
-        self._files, self._cache, self._turns, self._check_room = files, cache, turns, check_room
+        self._cache = cache
+        self._check_room = check_room
+        self._wake = wake
         self._path = _path_for(files)
         self._hot = _read(self._path, files)
-        self._stopping = threading.Event()
+        self._waiting = iter(self._hot)
+        self._reads: list[futures.Future[None]] = []
+        self.loading = bool(self._hot)
         self._tell_policy()
-        self._thread = threading.Thread(target=self._load, name="dsv41-warm", daemon=True)
-        self._thread.start()
 
     def _tell_policy(self) -> None:
         """So that a prompt which comes before the loads keeps the hot experts that it reads."""
         shares: dict[int, dict[ExpertId, float]] = defaultdict(dict)
         for place, (layer, expert) in enumerate(self._hot):
             shares[layer][expert] = max(round(1 - place / len(self._hot), 6), 1e-6)
-        for layer, own in sorted(shares.items()):
-            experts, values = list(own), list(own.values())
+        for layer, by_expert in sorted(shares.items()):
+            experts = list(by_expert)
+            values = list(by_expert.values())
             self._cache.policy.hint(layer * self._cache.per_layer, experts, values)
             self._cache.note("hint", layer=layer, experts=experts, shares=values)
 
-    def _poll(self) -> None:
-        if self._stopping.is_set():
-            raise Cancelled("The warm start was stopped.")
+    def advance(self) -> None:
+        """Starts the next batch, if the last one has ended."""
+        if not self.loading or not all(read.done() for read in self._reads):
+            return
+        try:
+            for read in self._reads:
+                read.result()
+            self._check_room(BATCH * max(self._cache.layout.sizes))
+            self._reads = self._start_batch()
+        except (StreamError, OSError):  # a step meets a failed read again, and reports it
+            self._reads = []
+        self.loading = bool(self._reads)
+        for read in self._reads:
+            read.add_done_callback(lambda _: self._wake())
 
-    def _load(self) -> None:
-        waiting = iter(self._hot)
-        # A step meets a failed read again, and reports it. RuntimeError: Python is exiting.
-        with contextlib.suppress(StreamError, OSError, RuntimeError):
-            while self._hot and (reads := self._start_batch(waiting)):
-                for read in reads:
-                    read.result()
-
-    def _start_batch(self, waiting: Iterator[tuple[int, ExpertId]]) -> list[futures.Future[None]]:
-        self._check_room(BATCH * max(self._cache.layout.sizes))
-        cache, started = self._cache, []
-        with self._turns.take(self._poll):
-            self._poll()
-            full: set[int] = set()
-            for layer, expert in waiting:
-                if layer in full or cache.resident(layer, [expert]):
-                    continue
-                if reads := cache.load(layer, [expert], WARM_START):
-                    started.append(reads)
-                else:
-                    full.add(layer)
-                if len(started) == BATCH:
-                    break
+    def _start_batch(self) -> list[futures.Future[None]]:
+        started = []
+        full_layers: set[int] = set()
+        for layer, expert in self._waiting:
+            if layer in full_layers or self._cache.resident(layer, [expert]):
+                continue
+            if reads := self._cache.load(layer, [expert], WARM_START):
+                started.append(reads)
+            else:
+                full_layers.add(layer)
+            if len(started) == BATCH:
+                break
         return [read for reads in started for read in reads]
-
-    def stop(self) -> None:
-        self._stopping.set()
-        if self._thread is not threading.current_thread():
-            self._thread.join()
 
     def remember(self) -> None:
         """This run's order, then what it did not use. Failing only makes the next start cold."""
-        heat, per_layer = self._cache.policy.heat().tolist(), self._cache.per_layer
-        used = [number for number, own in enumerate(heat) if own > 0]
+        heat = self._cache.policy.heat().tolist()
+        per_layer = self._cache.per_layer
+        used = [number for number, value in enumerate(heat) if value > 0]
         used.sort(key=heat.__getitem__, reverse=True)
         order = [(number // per_layer, ExpertId(number % per_layer)) for number in used]
         hot = list(dict.fromkeys(order + self._hot))

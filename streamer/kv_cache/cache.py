@@ -2,67 +2,53 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment
-from dsv41_stream.runtime.network import SPARE_ROWS, Network
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Segment
+from dsv41_stream.runtime.network import Network
 from dsv41_stream.runtime.views import View
+from dsv41_stream.runtime.wave import SPARE_ROWS
 
-MAX_CHECKPOINTS = 8
+from .checkpoints import Checkpoint, checkpoint_bytes, make_room, rings, unwrapped, up_to
+
 # Logits after a rewind come from running the last token again, so state goes one further back.
 REACH = SPARE_ROWS + 1
+RING_SLACK = MAX_DECODE_ROWS + REACH  # how far behind its newest row a ring can go on from
 COPY_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """The rings as they were at `end`. They serve any length from `floor` to `top`."""
-
-    end: int
-    floor: int
-    top: int
-    rings: list[Bytes]
-
-
-def checkpoint_bytes(network: Network) -> int:
-    return sum(rows * view.stride for view, rows in rings(network, 1 << 62))
-
-
-def rings(network: Network, end: int) -> list[tuple[View, int]]:
-    """Each ring, and how many of its rows a checkpoint at `end` holds."""
-    return [(c.view, min(c.window + SPARE_ROWS, end)) for c in network.caches if c.window]
-
-
-def _unwrapped(ring: View, rows: int, end: int) -> list[View]:
-    """The last `rows` before `end`, oldest first."""
-    first = (end - rows) % ring.rows
-    before_wrap = min(rows, ring.rows - first)
-    return [ring.span(first, before_wrap), ring.first(rows - before_wrap)][
-        : 1 + (rows > before_wrap)
-    ]
 
 
 def history_spans(network: Network, end: int) -> Iterator[View]:
     """The append-only rows of the first `end` positions, in pieces that are cheap to copy."""
     for cache in network.caches:
         if not cache.window:
-            rows, step = end // cache.view.ratio, max(COPY_BYTES // cache.view.stride, 1)
+            rows = end // cache.view.ratio
+            step = max(COPY_BYTES // cache.view.stride, 1)
             yield from (cache.view.span(at, min(step, rows - at)) for at in range(0, rows, step))
 
 
 class KVCache:
-    """Valid for `length` positions, and at once for any shorter length down to `floor`."""
+    """Valid for `length` positions, and at once for any shorter length down to `floor`.
+
+    In the middle of a long prompt the rings serve no length at all, and only checkpoints do.
+    """
 
     def __init__(self, network: Network, backend: Backend) -> None:
-        self.network, self._backend = network, backend
+        self.network = network
         self.memory = backend.new_state()
-        self.length = self.floor = 0
+        self.length = 0
+        self.floor = 0
         self.checkpoints: list[Checkpoint] = []
-        self.has_rings = any(cache.window for cache in network.caches)
+        self._backend = backend
+        self._has_rings = any(cache.window for cache in network.caches)
+        # Of the long prompt in progress:
+        self._prompt_floor = 0
+        self._wave_start: Checkpoint | None = None  # lets a wave that was dropped run again
+        self._saved_rings: dict[int, dict[View, Bytes]] = defaultdict(dict)  # by length
 
     def read(self, view: View) -> Bytes:
         self._backend.bind([BoundSegment(self.memory)])
@@ -72,65 +58,116 @@ class KVCache:
         self._backend.bind([BoundSegment(self.memory)])
         self._backend.write(view, rows)
 
-    def snapshot(self) -> Checkpoint:
-        held = [
-            np.concatenate([self.read(span) for span in _unwrapped(view, rows, self.length)])
-            for view, rows in rings(self.network, self.length)
-        ]
-        floor = max(self.floor, self.length - REACH) if self.has_rings else 0
-        return Checkpoint(self.length, floor, self.length, held)
+    @property
+    def num_bytes(self) -> int:
+        """What a saved copy holds, before it is compressed."""
+        history = sum(view.rows * view.stride for view in history_spans(self.network, self.length))
+        return history + (len(self.checkpoints) + 1) * checkpoint_bytes(self.network)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.length = self.floor = 0  # should this fail half-way, everything is replayed
-        for (view, rows), held in zip(
-            rings(self.network, checkpoint.end), checkpoint.rings, strict=True
-        ):
-            for span in _unwrapped(view, rows, checkpoint.end):
-                self.write(span, held[: span.rows])
-                held = held[span.rows :]
-        self.length, self.floor = checkpoint.top, checkpoint.floor
+    # Going forward
+
+    def begin(self, segment: Segment) -> None:
+        """Before a step. Whatever becomes of it, `go_back` and `nearest` are then right."""
+        if not self._has_rings:
+            return
+        end = max((segment.end, *segment.checkpoints))
+        if segment.position == self.length and end - self.length <= SPARE_ROWS:
+            self.floor = max(self.floor, segment.end - RING_SLACK)  # no live row is lost
+            return
+        self._saved_rings.clear()
+        if self._wave_start:
+            self._write_rings(self._wave_start)
+        else:
+            if segment.position == self.length:
+                self.keep_checkpoint()
+                self._prompt_floor = self.floor
+            self._wave_start = self.snapshot(segment.position)
+        make_room(self.checkpoints, sum(length < segment.end for length in segment.checkpoints))
+        self.length = self.floor = 0
+
+    def save_ring(self, ring: View, end: int) -> None:
+        """For a checkpoint inside the running wave, which has this cache bound."""
+        rows = dict(rings(self.network, end))[ring]
+        spans = unwrapped(ring, rows, end)
+        self._saved_rings[end][ring] = np.concatenate([self._backend.read(s) for s in spans])
+
+    def commit(self, segment: Segment, length: int) -> None:
+        """After a step, of which the positions before `length` are kept."""
+        if not self._wave_start:
+            self.length = length
+            return
+        for end, saved in sorted(self._saved_rings.items()):
+            held = [saved[ring] for ring, _ in rings(self.network, end)]
+            floor = max(self._prompt_floor, end - REACH)
+            self.checkpoints.append(Checkpoint(end, floor, end, held))
+        self._saved_rings.clear()
+        self._wave_start = None
+        if length in segment.checkpoints:  # at any other length, the tail skip has left gaps
+            self.length = length
+            self.floor = max(self._prompt_floor, length - REACH)
 
     def keep_checkpoint(self) -> None:
-        """At the limit, drop the one whose neighbours are closest: never the first or last two."""
-        kept = self.checkpoints
-        if not self.has_rings or not self.length or (kept and kept[-1].top == self.length):
+        if not self._has_rings or not self.length:
             return
-        if len(kept) == MAX_CHECKPOINTS:
-            del kept[min(range(1, len(kept) - 2), key=lambda i: kept[i + 1].top - kept[i - 1].top)]
-        kept.append(self.snapshot())
+        if not self.checkpoints or self.checkpoints[-1].top != self.length:
+            make_room(self.checkpoints, 1)
+            self.checkpoints.append(self.snapshot(self.length))
+
+    # Going back
 
     def nearest(self, length: int) -> int:
         """The most positions, up to `length`, that need not be run again."""
-        spans = [(self.floor, self.length), *((c.floor, c.top) for c in self.checkpoints)]
+        spans = [(self.floor, self.length)]
+        spans += [(checkpoint.floor, checkpoint.top) for checkpoint in self.checkpoints]
         return max((min(top, length) for floor, top in spans if floor <= length), default=0)
 
     def go_back(self, length: int) -> None:
-        """To `nearest(length)`."""
+        """To `nearest(length)`. A prompt in progress ends here."""
         target = self.nearest(length)
-        usable = [replace(c, top=min(c.top, target)) for c in self.checkpoints if c.floor <= target]
-        if target < self.floor or target > self.length:
-            if target:
-                self.restore(next(c for c in usable if c.top == target))
-            else:
-                self.floor = 0
+        self._wave_start = None
+        self._saved_rings.clear()
+        if not target:
+            self.floor = 0
+        elif not self.floor <= target <= self.length:
+            self.restore(self._serving(target))
         self.length = target
-        self.checkpoints = [
-            c for i, c in enumerate(usable) if c.top > (usable[i - 1].top if i else 0)
-        ]
+        self.checkpoints = up_to(self.checkpoints, target)
 
-    def begin(self, end: int) -> None:
-        """Before a step to `end`. Whatever becomes of it, `go_back(length)` is then right."""
-        if not self.has_rings:
+    def copy_from(self, source: KVCache, length: int) -> None:
+        """Take `source.nearest(length)` positions. The source may be in the middle of a prompt."""
+        target = source.nearest(length)
+        self.go_back(0)
+        if not target:
             return
-        if end - self.length <= SPARE_ROWS:
-            self.floor = max(self.floor, end - SPARE_ROWS - REACH)
+        for view in history_spans(self.network, target):
+            self.write(view, source.read(view))
+        if source.floor <= target <= source.length:
+            self.restore(source.snapshot(target))
         else:
-            self.keep_checkpoint()
-            self.floor = end - REACH
+            self.restore(source._serving(target))
+        self.length = target
+        self.checkpoints = up_to(source.checkpoints, target)
 
-    def copy_from(self, other: KVCache) -> None:
-        for view in history_spans(self.network, other.length):
-            self.write(view, other.read(view))
-        if other.length:
-            self.restore(other.snapshot())
-        self.checkpoints = list(other.checkpoints)
+    def snapshot(self, end: int) -> Checkpoint:
+        held = [
+            np.concatenate([self.read(span) for span in unwrapped(ring, rows, end)])
+            for ring, rows in rings(self.network, end)
+        ]
+        floor = max(self.floor, end - REACH) if self._has_rings else 0
+        return Checkpoint(end, floor, end, held)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.length = self.floor = 0  # should this fail half-way, everything is replayed
+        self._write_rings(checkpoint)
+        self.length = checkpoint.top
+        self.floor = checkpoint.floor
+
+    def _serving(self, length: int) -> Checkpoint:
+        return next(c for c in self.checkpoints if c.floor <= length <= c.top)
+
+    def _write_rings(self, checkpoint: Checkpoint) -> None:
+        layout = rings(self.network, checkpoint.end)
+        for (ring, rows), held in zip(layout, checkpoint.rings, strict=True):
+            for span in unwrapped(ring, rows, checkpoint.end):
+                self.write(span, held[: span.rows])
+                held = held[span.rows :]

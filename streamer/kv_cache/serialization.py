@@ -25,9 +25,11 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing, settle
 from dsv41_stream.expert_store.memory import PAGE, Bytes
 from dsv41_stream.runtime.gguf_header import Strings
-from dsv41_stream.runtime.network import SPARE_ROWS, Model
+from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.wave import SPARE_ROWS
 
-from .cache import COPY_BYTES, MAX_CHECKPOINTS, Checkpoint, KVCache, history_spans, rings
+from .cache import COPY_BYTES, KVCache, history_spans
+from .checkpoints import MAX_CHECKPOINTS, Checkpoint, rings
 
 MAGIC = b"DSV41CTX"
 VERSION = 2
@@ -61,7 +63,7 @@ def fingerprint(model: Model) -> str:
 
 def _contents(model: str, tokens: array[int], prompt_end: int, state: KVCache) -> Iterator[Any]:
     network = state.network
-    checkpoints = [*state.checkpoints, state.snapshot()] if state.length else []
+    checkpoints = [*state.checkpoints, state.snapshot(state.length)] if state.length else []
     header = {
         "model": model,
         "revision": network.model.revision,
@@ -121,7 +123,11 @@ def read(path: str | os.PathLike[str], model: str, state: KVCache) -> tuple[arra
     except OSError as error:
         raise InputError(f"{path} could not be read: {error.strerror}. Check the path.") from error
     except (_Damaged, zstandard.ZstdError) as error:
-        raise InputError(f"{path} is damaged. Feed the tokens again, and save anew.") from error
+        raise DamagedFile(f"{path} is damaged. Feed the tokens again, and save anew.") from error
+
+
+class DamagedFile(InputError):
+    """No engine can load it, whatever its model and options."""
 
 
 class _Damaged(Exception):
@@ -140,7 +146,7 @@ def _drop_pages(file: BinaryIO) -> None:
 def _verify(path: Path, file: BinaryIO) -> None:
     start = file.read(len(MAGIC) + _WORD.size)
     if not start.startswith(MAGIC):
-        raise InputError(f"{path} is not a saved context. Name a file that `save` wrote.")
+        raise DamagedFile(f"{path} is not a saved context. Name a file that `save` wrote.")
     left, digest = (
         os.fstat(file.fileno()).st_size - len(start) - _DIGEST_BYTES,
         hashlib.sha256(start),

@@ -11,9 +11,11 @@ from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.readers import PAGE_CACHE_BYTES
 from dsv41_stream.expert_store.rows import BATCH_BYTES, TAG_BYTES
-from dsv41_stream.kv_cache.cache import MAX_CHECKPOINTS, checkpoint_bytes
+from dsv41_stream.kv_cache.checkpoints import MAX_CHECKPOINTS, checkpoint_bytes
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.network import SPARE_ROWS, Model, Network, Sizes
+from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
+from dsv41_stream.runtime.network import Model, Network, Sizes
+from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
 
 from .host import FREE_THE_GPU, GPU_LIMITS, GPU_MEMORY, Host, Limit
@@ -98,14 +100,20 @@ class _Planner:
         )
 
     def parts(self, length: int, contexts: int, wave: int) -> Counter[str]:
-        parts = _fixed_parts(self.model.network(self.sizes(length, wave)), contexts, self.spec)
+        parts = _fixed_parts(self.network(length, wave), contexts, self.spec)
         parts["process"] += TELEMETRY_BYTES if self.options.telemetry else 0
         if self.options.serving:
             parts["requests"] = max(REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN * length)
         return parts
 
+    def network(self, length: int, wave: int) -> Network:
+        """Its `work` includes the decode workspace."""
+        return self.model.networks(self.sizes(length, wave)).prefill
+
     def sizes(self, length: int, wave: int) -> Sizes:
-        return Sizes(self.options.kv, length, max(min(wave, length), SPARE_ROWS))
+        return Sizes(
+            self.options.kv, length, max(min(wave, length, CHECKPOINT_SPACING), SPARE_ROWS)
+        )
 
     @property
     def smallest(self) -> tuple[int, int, int]:
@@ -117,7 +125,7 @@ class _Planner:
 
     def beside_device(self, length: int, contexts: int, wave: int) -> int:
         """What stays in the host's memory when a discrete GPU holds the rest."""
-        network = self.model.network(self.sizes(length, wave))
+        network = self.network(length, wave)
         held = self.model.weights.dense_bytes + network.work.size + contexts * network.state.size
         return self.parts(length, contexts, wave).total() - held
 

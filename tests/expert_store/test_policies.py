@@ -25,7 +25,7 @@ def no_read(layer, expert, slot):
 
 
 def visit(cache, layer, experts, count=1, batch=1):
-    made = ExpertFetch(cache, layer, experts, [count] * len(experts), batch)
+    made = ExpertFetch(cache, layer, experts, [count] * len(experts), batch, decoding=batch == 1)
     assert sorted(expert for lease in made for expert in lease.experts) == experts
     return made.missed
 
@@ -96,11 +96,18 @@ def test_a_long_prompt_leaves_the_hot_set(policy):
     assert [visit(cache, layer, hot) for layer in range(4)] == [[]] * 4
 
 
+@pytest.mark.parametrize("decoding", [True, False])
+def test_sixteen_rows_count_as_uses_only_while_decoding(decoding):
+    cache = cache_of("lru", 1, 8, 8)
+    list(ExpertFetch(cache, 0, [2, 5], [16, 16], 16, decoding))
+    assert np.flatnonzero(cache.policy.heat()).tolist() == ([2, 5] if decoding else [])
+
+
 def test_frequency_keeps_what_a_prompt_used_most():
     cache = cache_of("frequency", 2, 64, 8 + SWEEP_GROUP * SWEEP_DEPTH)
     for layer in range(2):
         counts = [90 if expert % 16 == 3 else 2 for expert in range(64)]
-        list(ExpertFetch(cache, layer, list(range(64)), counts, 100))
+        list(ExpertFetch(cache, layer, list(range(64)), counts, 100, decoding=False))
     assert [visit(cache, layer, [3, 19, 35, 51]) for layer in range(2)] == [[], []]
 
 

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.expert_store.telemetry import Recorder, Stats, StepRecord
+from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
 from dsv41_stream.tools import metrics
 
 each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
@@ -48,7 +48,7 @@ def test_the_file_the_callback_and_the_counters_agree(small, answer, tmp_path, n
         assert converse(e) == answer
     stats, routes, steps = e.stats(), records(path, "route"), records(path, "step")
     assert records(path) == seen and e.telemetry_error is None
-    assert (seen[0]["type"], seen[0]["version"], seen[0]["plan"]["slots"]) == ("header", 1, 20)
+    assert (seen[0]["type"], seen[0]["version"], seen[0]["plan"]["slots"]) == ("header", 2, 20)
     misses = sum(len(route["missed"]) for route in routes)
     assert counted(e) == (sum(len(route["experts"]) for route in routes) - misses, misses)
     assert all(set(route["missed"]) <= set(route["experts"]) for route in routes)
@@ -68,14 +68,43 @@ def test_a_recording_holds_no_text_token_or_path(narrow_granite, tmp_path):
         engine.context().feed(engine.encode("a secret"))
     assert "secret" not in path.read_text() and str(narrow_granite.parent) not in path.read_text()
     lists = {key for r in records(path)[2:] for key, value in r.items() if isinstance(value, list)}
-    assert lists == {"experts", "missed"}
+    assert lists == {"experts", "missed", "segments"}
 
 
-def long_prompt(recorder, waves):
+def test_each_row_of_a_batch_is_recorded_under_its_own_context():
+    seen = []
+    recorder = Recorder(on_record=seen.append)
+    prompt = StepRecord("prefill", [SegmentRecord(9, 100, 50, committed=True)], seconds=2)
+    drafting = SegmentRecord(4, 70, 3, drafted=2, accepted=1, committed=True)
+    failed = SegmentRecord(2, 10, 1)
+    batch = StepRecord("decode", [drafting, failed, SegmentRecord(7, 0, 1, committed=True)], 1)
+    chosen = np.array([[0, 1], [1, 2], [0, 2], [3, 4], [4, 5]], np.int32)
+    recorder.route(prompt, [3, 4, 47, 48, 49], 0, chosen, [])
+    recorder.route(batch, range(5), 0, chosen, [2, 4])  # while the prompt is paused
+    recorder.step(batch)
+    recorder.route(prompt, range(49, 50), 1, chosen[:1], [0])
+    recorder.step(prompt)
+
+    routes = [(r["context"], r["position"], r["missed"]) for r in seen if r["type"] == "route"]
+    assert routes[:5] == [(9, position, []) for position in (103, 104, 147, 148, 149)]
+    assert routes[5:10] == [(4, 70, []), (4, 71, [2]), (4, 72, []), (2, 10, [4]), (7, 0, [])]
+    assert routes[10:] == [(9, 149, [0])]
+    decode, prefill = (record for record in seen if record["type"] == "step")
+    assert [SegmentRecord(**segment) for segment in decode["segments"]] == batch.segments
+    assert (decode["context"], decode["tokens"], decode["committed"]) == (None, 5, False)
+    assert (prefill["context"], prefill["position"], prefill["committed"]) == (9, 100, True)
+    stats = recorder.stats
+    assert (stats.decode_tokens, stats.decode_rows, stats.decode_steps) == (3, 5, 1)
+    assert (stats.prefill_tokens, stats.drafted_tokens, stats.accepted_tokens) == (50, 2, 1)
+    assert (stats.decode_expert_hits, stats.decode_expert_misses) == (8, 2)
+
+
+def long_prompt(recorder, layers):
     chosen = np.tile(np.arange(6, dtype=np.int32), (4096, 1))
-    step = StepRecord(0, "prefill", 0, waves * len(chosen), committed=True, bytes_read=7)
-    for wave in range(waves):
-        recorder.route(step, wave * len(chosen), 0, chosen, chosen[0].tolist())
+    segment = SegmentRecord(0, 0, len(chosen), committed=True)
+    step = StepRecord("prefill", [segment], bytes_read=7)
+    for layer in range(layers):
+        recorder.route(step, range(len(chosen)), layer, chosen, chosen[0].tolist())
     recorder.step(step)
 
 
@@ -86,7 +115,7 @@ def test_pandas_and_duckdb_read_it_as_it_is(small, tmp_path, name):
 
     path = tmp_path / name
     with Engine.open(small, cache_slots=20, telemetry=path, **OPTIONS) as engine:
-        long_prompt(engine._core.recorder, 6)  # more lines than DuckDB samples
+        long_prompt(engine._core.loaded.recorder, 6)  # more lines than DuckDB samples
         converse(engine)
     frame, misses = pandas.read_json(path, lines=True), engine.stats().expert_misses
     assert frame[frame.type == "route"].missed.map(len).sum() == misses

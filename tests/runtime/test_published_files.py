@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from drafting import block_after
 from mock_files import ds4_draft, ds4_draft_entries, edited, write
-from test_drafts import block_after
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.runtime.models.deepseek_v41.revisions import SOURCE_COMMITS

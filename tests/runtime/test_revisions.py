@@ -4,9 +4,9 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from drafting import block_after
 from mock_files import edited
 from paths import SAMPLES
-from test_drafts import block_after
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.runtime.models.registry import open_model

@@ -6,8 +6,6 @@ import argparse
 import contextlib
 import ipaddress
 import os
-import shutil
-from pathlib import Path
 
 from dsv41_stream.api.engine import Engine
 from dsv41_stream.errors import InputError
@@ -32,8 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=("off", "low", "high"),
         help="for requests that do not say (default: high, but off for Anthropic's API)",
     )
-    add("--state-dir", metavar="FOLDER", help="keep conversations here when they leave memory")
-    add("--state-size", metavar="SIZE", default="8G", help="that folder's cap (default: 8G)")
     add("--no-reuse", action="store_true", help="read every prompt from its start")
     add(
         "--queue",
@@ -66,19 +62,6 @@ def _api_key(args: argparse.Namespace) -> str | None:
     return key and key.strip()
 
 
-def _state_folder(args: argparse.Namespace) -> tuple[Path, int]:
-    folder = Path(os.path.expanduser(args.state_dir))
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
-            raise PermissionError(0, "Permission denied")
-        return folder, parse_size(args.state_size, shutil.disk_usage(folder).total)
-    except OSError as error:
-        raise InputError(
-            f"Conversations cannot be kept in {folder}: {error.strerror}. Name another folder."
-        ) from error
-
-
 def _log(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not fail a request
         notice(line)
@@ -99,10 +82,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
     api_key = _api_key(args)
     max_body = args.max_body and parse_size(args.max_body, 0)
-    state = _state_folder(args) if args.state_dir else None
     with listen(args.host, args.port) as listener, open_engine(args) as engine:
-        if state:
-            engine.chats.keep_on_disk(*state, _log)
         _warm_up(engine)
         plan = engine.plan
         options = Options(

@@ -105,17 +105,18 @@ class Recording:
             totals = self.prefill if record["phase"] == "prefill" else self.decode
             for key in STEP_SUMS:
                 totals[key] += _amount(record[key])
-            if record["committed"] and record["phase"] != "draft":
-                totals["tokens"] += _whole(
-                    record["tokens"] - record["drafted"] + record["accepted"]
-                )
+            for segment in record.get("segments", [record]):  # version 1: a step is its segment
+                if segment["committed"] and record["phase"] != "draft":
+                    kept = segment["tokens"] - segment["drafted"] + segment["accepted"]
+                    totals["tokens"] += _whole(kept)
         elif kind == "transfer":
             for key in ("bytes_read", "seconds"):
                 self.transfers[key] += _amount(record[key])
         elif kind == "abort":
             self.served[len(self.layers)] = _whole(record["served"])
             counts = dict(zip(record["experts"], record["counts"], strict=True))
-            self._add_visit(record["layer"], counts, _whole(record["batch"], 1), False)
+            decoding = bool(record.get("decoding"))
+            self._add_visit(record["layer"], counts, _whole(record["batch"], 1), decoding)
         elif kind in ("load", "hint", "drop"):
             self._add_note(record)
 
@@ -206,10 +207,10 @@ def _header(path: Path, line: bytes) -> Record:
         header = None
     if not isinstance(header, dict) or header.get("format") != FORMAT:
         raise InputError(f"{path} is not a recording. Name a file that --telemetry wrote.")
-    if header["version"] != VERSION:
+    if header["version"] not in range(1, VERSION + 1):
         raise InputError(
             f"{path} is in format {str(header['version'])[:20]}, and this release reads "
-            f"{VERSION}. Upgrade dsv41-stream."
+            f"up to {VERSION}. Upgrade dsv41-stream."
         )
     return header
 

@@ -62,7 +62,7 @@ def replay(
             _apply(note, cache, all_fit)
         own = slice(r.starts[n], r.starts[n + 1])
         experts, counts = cast(list[ExpertId], r.experts[own].tolist()), r.counts[own]
-        visit = ExpertFetch(cache, layer, experts, counts, r.batches[n])
+        visit = ExpertFetch(cache, layer, experts, counts, r.batches[n], bool(r.decoding[n]))
         served = r.served.get(n)
         for taken, _ in enumerate(visit):
             if taken == served:

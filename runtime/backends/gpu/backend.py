@@ -19,7 +19,7 @@ from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
-from dsv41_stream.runtime.network import MAX_DECODE_ROWS
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.ops import Op, RoutedFfn
 from dsv41_stream.runtime.views import Space, View, row_bytes
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from dsv41_stream.errors import BudgetError, StreamError
+from dsv41_stream.errors import BudgetError, DeviceError, StreamError
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.runtime.backends.base import Program
 
@@ -79,7 +79,7 @@ class Gpu(Device):
     def _check(self, name: str, status: int) -> None:
         if status:
             reason = self._function("GetErrorString")(status).decode()
-            raise StreamError(
+            raise DeviceError(
                 f"The GPU failed in {self._prefix}{name}: {reason}. Run `dsv41-stream doctor`, or "
                 "use the cpu backend."
             )
@@ -165,7 +165,7 @@ class Gpu(Device):
             cause: BaseException = error
             if isinstance(error, SystemError):  # its launcher can return with an error set
                 cause = error.__cause__ or error
-            raise StreamError(
+            raise DeviceError(
                 f"Triton could not run a kernel ({type(cause).__name__}: {cause}). Run "
                 "`dsv41-stream doctor`, or use the cpu backend."
             ) from error

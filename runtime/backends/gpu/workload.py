@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
-from dsv41_stream.runtime.network import Network, Steps, Wave
+from dsv41_stream.runtime.models.deepseek_v41.draft import BlockNetwork, DraftedNetwork
+from dsv41_stream.runtime.network import Network, Steps
 from dsv41_stream.runtime.views import Space, View
 
 from . import products
@@ -57,8 +57,8 @@ class Workload(NamedTuple):
         for network in networks:
             stretches += _cut(_forward(network, rows or ROWS), decoding=True)
             stretches += _cut(_forward(network, rows or ROWS), decoding=False)
-            if isinstance(network, DraftedNetwork):
-                stretches += _cut(_draft(network), decoding=True)
+            if isinstance(network, DraftedNetwork) and network.block:
+                stretches += _cut(_draft(network.block), decoding=True)
         return cls(
             stretches,
             work=max(network.work.size for network in networks),
@@ -98,12 +98,11 @@ class Workload(NamedTuple):
 def _forward(network: Network, rows: int) -> Steps:
     """A wave in which every layer takes every row."""
     rows = min(rows, network.sizes.wave, network.sizes.context_length)
-    return network.forward(Wave(rows, (0,) * (len(network.tails()) + 1), 0))
+    return network.forward(network.whole_wave(rows))
 
 
-def _draft(network: DraftedNetwork) -> Steps:
-    block = network.block
-    yield from block.forward(Wave(block.model.block, (0,) * (len(block.model.layers) + 1), 0))
+def _draft(block: BlockNetwork) -> Steps:
+    yield from block.forward(block.whole_wave(block.model.block))
     yield ops.Matmul(block.markov_logits, block.markov_row, block.model.markov_out)
 
 
@@ -114,7 +113,7 @@ def _cut(steps: Steps, *, decoding: bool) -> list[Stretch]:
             pieces[-1].append(step)
             continue
         if isinstance(step, ops.NeedExperts):
-            pieces.append([step.ffn])
+            pieces += [[ffn] for ffn in step.ffns]
         pieces.append([])
     return [Stretch(piece, decoding) for piece in pieces if piece]
 

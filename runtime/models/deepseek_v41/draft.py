@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -11,9 +10,18 @@ from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import SPARE_ROWS, Model, Network, Sizes, Steps, Tile, Wave
+from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
 from dsv41_stream.runtime.views import NOTHING, DType, View
+from dsv41_stream.runtime.wave import (
+    MAX_WAVE_CHECKPOINTS,
+    SPARE_ROWS,
+    Ranges,
+    Tile,
+    Wave,
+    ranges_within,
+)
 from dsv41_stream.runtime.weights import Weights
 
 from .draft_config import MAINLINE_ARCHITECTURE, another_models_draft, read_draft_config
@@ -81,8 +89,8 @@ class Drafted(V41):
             )
         self.notices = tuple(notices)
 
-    def network(self, sizes: Sizes) -> Network:
-        return DraftedNetwork(self, sizes)
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
+        return DraftedNetwork(self, sizes, beside)
 
     def close(self) -> None:
         self.draft.close()
@@ -94,24 +102,24 @@ class DraftedNetwork(V41Network):
 
     model: Drafted
 
-    def __init__(self, model: Drafted, sizes: Sizes) -> None:
-        super().__init__(model, sizes)
-        draft, config = model.draft, model.draft.config
-        self.memories = [
-            self.window_cache("window", self.window_dtype, config.head_dim, config.window)
+    def __init__(self, model: Drafted, sizes: Sizes, beside: Network | None = None) -> None:
+        super().__init__(model, sizes, beside)
+        draft = model.draft
+        config = draft.config
+        self.memories = [  # [ring, head_dim] for each of the draft's layers
+            self.window_cache(
+                "window", self.window_dtype, config.head_dim, config.window, for_draft=True
+            )
             for _ in config.ratios
         ]
-        self.caches[-config.layers :] = [
-            replace(own, for_draft=True) for own in self.caches[-config.layers :]
-        ]
         self.memory_angles = self.angles(config.rope(0))
-        kept = min(sizes.wave, config.window + SPARE_ROWS + 1)
-        self.features = self.work.add(kept, len(draft.taps) * config.width)
-        self.context, self.memory_row = (
-            self.work.add(kept, config.width),
-            self.work.add(kept, config.head_dim),
-        )
-        self.block = BlockNetwork(self)
+        # The memory needs only this many rows before each checkpoint, and before the wave's end.
+        self._kept = max(config.window + SPARE_ROWS + 1, MAX_DECODE_ROWS)
+        rows = min(sizes.wave, (MAX_WAVE_CHECKPOINTS + 1) * self._kept)
+        self.features = self.work.add(rows, len(draft.taps) * config.width)  # [rows, taps * hidden]
+        self.context = self.work.add(self.tile, config.width)  # [tile, hidden]
+        self.memory_row = self.work.add(self.tile, config.head_dim)  # [tile, head_dim]
+        self.block = BlockNetwork(self) if beside else None  # it runs between decode steps
 
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
         yield from super().inputs(tile, embedded)
@@ -124,28 +132,50 @@ class DraftedNetwork(V41Network):
 
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         yield from super().enter(layer, wave)
-        taps, width, count = self.model.draft.taps, self.config.width, self.config.streams
-        rows = wave.rows_from(max(wave.first[max(taps)], wave.size - self.features.rows))
-        for place in (i for i, tap in enumerate(taps) if tap == layer.number and rows.size):
-            mean = rows.scratch(self.features).columns(place * width, width)
-            for s in range(count):
-                yield ops.Accumulate(
-                    mean, rows.of(self.streams).columns(s * width, width), scale=1 / count
-                )
-        if layer.number == max(taps) and rows.size:
-            yield from self._fill_memory(rows)
+        taps = self.model.draft.taps
+        if layer.number not in taps:
+            return
+        packed = 0  # the ranges lie end to end in `features`
+        for rows in self._tapped_rows(wave):
+            for tile in rows.split(self.tile, wave.checkpoints):
+                features = self.features.span(packed, tile.size)
+                packed += tile.size
+                yield from self._tap(layer, tile, features)
+                if layer.number == max(taps):
+                    yield from self._fill_memory(tile, features)
+                    if tile.end in wave.checkpoints:
+                        yield from (ops.SaveRing(memory, tile.end) for memory in self.memories)
 
-    def _fill_memory(self, rows: Tile) -> Steps:
-        draft, config = self.model.draft, self.model.draft.config
-        context, row = rows.scratch(self.context), rows.scratch(self.memory_row)
-        yield ops.Matmul(context, rows.scratch(self.features), draft.fc)
-        yield ops.Norm(context, context, draft.fc_norm, config.eps)
+    def _tapped_rows(self, wave: Wave) -> Ranges:
+        spans = [
+            (max(end - self._kept, rows.at), min(end, rows.end))
+            for end in (*wave.checkpoints, wave.size)
+            for rows in wave.rows[max(self.model.draft.taps)]
+        ]
+        return ranges_within(spans, wave.size)
+
+    def _tap(self, layer: Layer, tile: Tile, features: View) -> Steps:
+        """The mean of the streams, into this layer's columns of `features`."""
+        width = self.config.width
+        count = self.config.streams
+        for place, tap in enumerate(self.model.draft.taps):
+            if tap == layer.number:
+                mean = features.columns(place * width, width)  # [tile, hidden]
+                for number in range(count):
+                    stream = tile.of(self.streams).columns(number * width, width)
+                    yield ops.Accumulate(mean, stream, scale=1 / count)
+
+    def _fill_memory(self, tile: Tile, features: View) -> Steps:
+        draft = self.model.draft
+        eps = draft.config.eps
+        context = tile.scratch(self.context)
+        row = tile.scratch(self.memory_row)
+        angles = tile.of(self.memory_angles)
+        yield ops.Matmul(context, features, draft.fc)
+        yield ops.Norm(context, context, draft.fc_norm, eps)
         for stage, memory in zip(draft.layers, self.memories, strict=True):
             yield ops.Matmul(row, context, stage.kv)
-            angles = rows.of(self.memory_angles)
-            yield ops.WriteCache(
-                memory, row, stage.kv_norm, angles, rows.at, config.head_dim, config.eps
-            )
+            yield ops.WriteCache(memory, row, stage.kv_norm, angles, tile.at, row.cols, eps)
 
 
 class BlockNetwork(V41Network):
@@ -156,21 +186,25 @@ class BlockNetwork(V41Network):
     def __init__(self, target: DraftedNetwork) -> None:
         draft = target.model.draft
         super().__init__(draft, Sizes(target.sizes.kv, 1, draft.block), beside=target)
-        self.first_layer, self.memories = target.config.layers, target.memories
+        self.first_layer = target.config.layers
+        self.memories = target.memories
         self.everyone = self.work.add(1, draft.block, DType.I32)  # holds 0, 1, ...
-        self.markov_row = self.work.add(1, draft.markov_in.cols)
-        self.markov_logits = self.work.add(1, draft.vocab_size)
+        self.markov_row = self.work.add(1, draft.markov_in.cols)  # [1, markov_rank]
+        self.markov_logits = self.work.add(1, draft.vocab_size)  # [1, vocab]
 
-    def window_cache(self, part: str, dtype: DType, width: int, window: int) -> View:
+    def window_cache(
+        self, part: str, dtype: DType, width: int, window: int, for_draft: bool = False
+    ) -> View:
         return self.work.add(self.model.block, width, dtype)
 
     def attend(self, layer: Layer, tile: Tile, q: View) -> Iterator[ops.Attend]:
         """Every slot sees the same memory, and the whole block."""
-        own, memory = self.windows[layer.number], self.memories[layer.number]
+        block = self.windows[layer.number]
+        memory = self.memories[layer.number]
         for slot in tile.split(1):
             for op in super().attend(layer, slot, slot.of(q)):
                 yield op._replace(
-                    keys=memory, values=memory, extra=own, selected=self.everyone, at=0
+                    keys=memory, values=memory, extra=block, selected=self.everyone, at=0
                 )
 
     def project(self, rows: Tile) -> Steps:

@@ -11,8 +11,9 @@ from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import Model, Network, Sizes, Steps, Tile, Wave
+from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
 from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
+from dsv41_stream.runtime.wave import Ranges, Tile, Wave
 from dsv41_stream.runtime.weights import Weights
 
 from .config import BlockConfig, Config, nearest
@@ -66,8 +67,8 @@ class V41(Model):
             f"revision {self.revision} needs heads whose width is a multiple of {run}",
         )
 
-    def network(self, sizes: Sizes) -> Network:
-        return V41Network(self, sizes)
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
+        return V41Network(self, sizes, beside)
 
 
 class V41Network(Network):
@@ -82,43 +83,57 @@ class V41Network(Network):
 
     def _lay_out_state(self) -> None:
         config = self.config
-        self.window_dtype, compressed, keys, self.query_dtype = CACHE_DTYPES[self.sizes.kv]
-        self.windows = [
-            self.window_cache("window", self.window_dtype, config.head_dim, config.window)
+        head_dim = config.head_dim
+        dtypes = CACHE_DTYPES[self.sizes.kv]
+        self.window_dtype, compressed_dtype, key_dtype, self.query_dtype = dtypes
+        self.windows = [  # [ring, head_dim]: a row is both the key and the value
+            self.window_cache("window", self.window_dtype, head_dim, config.window)
             for _ in config.ratios
         ]
-        self.compressed, self.keys, self.pending, self.group_angles = {}, {}, {}, {}
+        # These are by layer, for the KV sources alone.
+        self.compressed: dict[int, View] = {}  # [context / ratio, head_dim]
+        self.keys: dict[int, View] = {}  # [context / ratio, index_dim]
+        self.pending: dict[int, View] = {}  # [ring, 2 * head_dim]: the unfinished group
+        self.group_angles: dict[int, View] = {}  # [wave, rope_dim]
         for layer in config.kv_sources:
             ratio = config.ratios[layer]
             self.compressed[layer] = self.full_cache(
-                "compressed rows", compressed, config.head_dim, ratio
+                "compressed rows", compressed_dtype, head_dim, ratio
             )
-            self.keys[layer] = self.full_cache("index keys", keys, config.index_dim, ratio)
+            self.keys[layer] = self.full_cache("index keys", key_dtype, config.index_dim, ratio)
             self.group_angles[layer] = self.angles(config.rope(layer, lag=ratio - 1))
             if ratio > 1:
-                self.pending[layer] = self.window_cache(
-                    "carry", DType.F32, 2 * config.head_dim, ratio
-                )
+                self.pending[layer] = self.window_cache("carry", DType.F32, 2 * head_dim, ratio)
         self.layer_angles = [self.angles(config.rope(layer)) for layer in range(config.layers)]
 
     def _lay_out_workspace(self) -> None:
-        config, add, wave, tile = self.config, self.work.add, self.sizes.wave, self.tile
-        context, mixes = self.sizes.context_length, config.streams * (config.streams + 2)
+        config = self.config
+        add = self.work.add  # (rows, columns)
+        wave = self.sizes.wave
+        tile = self.tile
+        context = self.sizes.context_length
+        mixes = config.streams * (config.streams + 2)  # pre, post, and a square matrix
         looked_up = max((e.columns * e.table.width for e in self.model.engrams), default=0)
+        top_groups = min(config.top_groups, context)
+        top_blocks = min(config.top_blocks, math.ceil(context / config.block))
+
+        # What a token carries from layer to layer.
         self.streams = add(wave, config.streams * config.width)
         self.mixing = add(wave, mixes, part="carry")
-        self.y = add(wave, config.width)
+        self.y = add(wave, config.width)  # a sublayer's output
         self.engram_rows = add(wave, looked_up)
-        self.selected = add(wave, min(config.top_groups, context), DType.I32, "candidates")
-        self.candidates = add(
-            wave, min(config.top_blocks, -(-context // config.block)), DType.I32, "candidates"
-        )
+        self.selected = add(wave, top_groups, DType.I32, "candidates")
+        self.candidates = add(wave, top_blocks, DType.I32, "candidates")
+
+        # What each tile uses and leaves.
         self.scores = add(min(tile, SCORE_ROWS), context, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)
-        self.r, self.q = add(tile, config.q_rank), add(tile, config.heads * config.head_dim)
-        self.row, self.row_and_gate = add(tile, config.head_dim), add(tile, 2 * config.head_dim)
-        self.joined = add(tile, config.o_groups * config.o_rank)
+        self.q_latent = add(tile, config.q_rank)
+        self.q = add(tile, config.heads * config.head_dim)
+        self.kv = add(tile, config.head_dim)
+        self.kv_and_gate = add(tile, 2 * config.head_dim)
+        self.o_latent = add(tile, config.o_groups * config.o_rank)
         self.index_key = add(tile, config.index_dim)
         self.index_q = add(tile, config.index_heads * config.index_dim)
         self.index_weights = add(tile, config.index_heads)
@@ -138,38 +153,36 @@ class V41Network(Network):
 
     def forward(self, wave: Wave) -> Steps:
         for layer in self.model.layers:
-            taken, given = wave.first[layer.number : layer.number + 2]
             yield from self.enter(layer, wave)
-            for tile in Tile(taken, given - taken).split(self.tile):
+            for tile, given in wave.tiles(layer.number, self.tile):
                 yield from self.read_streams(layer.attn_site, tile)
-                yield from self.remember(layer, tile)
-            rows = wave.rows_from(given)
-            for tile in rows.split(self.tile):
-                yield from self.read_streams(layer.attn_site, tile)
-                yield from self.remember(layer, tile)
-                yield from self.attention(layer, tile)
-                yield self.write_streams(tile)
-                yield from self.read_streams(layer.ffn_site, tile)
-                yield from self.route(layer, tile)
-            if rows.size:
-                yield from self.experts(layer, rows)
-                yield self.write_streams(rows)
-        rows = wave.rows_from(wave.first_logits)
-        if rows.size:
+                yield from self.write_kv(layer, tile)
+                if given:
+                    yield from self.attention(layer, tile)
+                    yield self.write_streams(tile)
+                    yield from self.read_streams(layer.ffn_site, tile)
+                    yield from self.route(layer, tile)
+                if tile.end in wave.checkpoints:
+                    yield from self.save_rings(layer, tile.end)
+            if ranges := wave.rows[layer.number + 1]:
+                yield from self.experts(layer, ranges)
+        for rows in wave.rows[-1]:
             yield self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
             yield from self.project(rows)
 
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         """Add the layer's Engram, if it has one."""
-        rows = wave.rows_from(wave.first[layer.number])
-        if layer.number not in self.config.engram_layers or not rows.size:
+        if layer.number not in self.config.engram_layers:
             return
         table = self.config.engram_layers.index(layer.number)
-        yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
-        for tile in rows.split(self.tile):
-            keys = tile.scratch(self.engram_keys)
-            yield ops.Matmul(keys, tile.of(self.engram_rows), layer.engram_kv)
-            yield ops.EngramGate(tile.of(self.streams), keys, *layer.engram_gate, self.config.eps)
+        q_weight, k_weight = layer.engram_gate
+        for rows in wave.rows[layer.number]:
+            yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
+            for tile in rows.split(self.tile):
+                keys = tile.scratch(self.engram_keys)  # [tile, (streams + 1) * hidden]
+                streams = tile.of(self.streams)
+                yield ops.Matmul(keys, tile.of(self.engram_rows), layer.engram_kv)
+                yield ops.EngramGate(streams, keys, q_weight, k_weight, self.config.eps)
 
     def read_streams(self, site: Site, tile: Tile) -> Steps:
         logits = tile.scratch(self.mixing_logits)
@@ -177,75 +190,91 @@ class V41Network(Network):
         yield self.collapse(tile, site.norm, logits, site.scale, site.base)
 
     def collapse(self, tile: Tile, norm: View, logits: View, scale: View, base: View) -> ops.Op:
-        config = self.config
-        x, mixing, streams = tile.of(self.x), tile.of(self.mixing), tile.of(self.streams)
         return ops.ReadStreams(
-            x,
-            mixing,
-            streams,
-            norm,
-            logits,
-            scale,
-            base,
-            config.sinkhorn_iterations,
-            config.eps,
-            config.mixing_eps,
+            out=tile.of(self.x),  # [tile, hidden]
+            mixing=tile.of(self.mixing),
+            streams=tile.of(self.streams),  # [tile, streams * hidden]
+            norm=norm,
+            logits=logits,
+            scale=scale,
+            base=base,
+            iterations=self.config.sinkhorn_iterations,
+            eps=self.config.eps,
+            mixing_eps=self.config.mixing_eps,
         )
 
     def write_streams(self, tile: Tile) -> ops.Op:
         return ops.WriteStreams(tile.of(self.streams), tile.of(self.y), tile.of(self.mixing))
 
-    def remember(self, layer: Layer, tile: Tile) -> Steps:
-        """What later tokens need of these: window rows, and a source's compressed rows and keys."""
-        config, n = self.config, layer.number
-        x, row, hd = tile.of(self.x), tile.scratch(self.row), config.head_dim
-        yield ops.Matmul(row, x, layer.kv)
-        angles = tile.of(self.layer_angles[n])
-        yield ops.WriteCache(self.windows[n], row, layer.kv_norm, angles, tile.at, hd, config.eps)
-        if n not in config.kv_sources:
-            return
+    def write_kv(self, layer: Layer, tile: Tile) -> Steps:
+        """What later tokens need of these: their window rows, and what a KV source compresses."""
+        config = self.config
+        kv = tile.scratch(self.kv)  # [tile, head_dim]
+        window = self.windows[layer.number]
+        angles = tile.of(self.layer_angles[layer.number])
+        yield ops.Matmul(kv, tile.of(self.x), layer.kv)
+        yield ops.WriteCache(window, kv, layer.kv_norm, angles, tile.at, kv.cols, config.eps)
+        if layer.number in config.kv_sources:
+            yield from self.compress(layer, tile)
+
+    def compress(self, layer: Layer, tile: Tile) -> Steps:
+        """One compressed row and one index key for each group of `ratio` tokens."""
+        eps = self.config.eps
+        x = tile.of(self.x)
+        kv = tile.scratch(self.kv)  # [tile, head_dim]
         if layer.ratio == 1:
-            yield ops.Matmul(row, x, layer.compressor_kv)
+            yield ops.Matmul(kv, x, layer.compressor_kv)
         else:
-            both = tile.scratch(self.row_and_gate)
-            yield ops.Matmul(both.columns(0, hd), x, layer.compressor_kv)
-            yield ops.Matmul(both.columns(hd, hd), x, layer.compressor_gate)
-            yield ops.WriteCache(
-                self.pending[n], both, NOTHING, NOTHING, tile.at, 2 * hd, config.eps
-            )
-            yield ops.CompressGroup(row, self.pending[n], tile.at, layer.ratio)
-        key, angles = tile.scratch(self.index_key), tile.of(self.group_angles[n])
-        yield ops.Norm(row, row, layer.compressor_norm, config.eps)
-        yield ops.WriteCache(self.compressed[n], row, NOTHING, angles, tile.at, hd, config.eps)
-        yield ops.Matmul(key, row, layer.index_k)
-        yield ops.WriteCache(
-            self.keys[n], key, layer.index_k_norm, angles, tile.at, config.index_dim, config.eps
-        )
+            both = tile.scratch(self.kv_and_gate)  # [tile, 2 * head_dim]
+            pending = self.pending[layer.number]
+            yield ops.Matmul(both.columns(0, kv.cols), x, layer.compressor_kv)
+            yield ops.Matmul(both.columns(kv.cols, kv.cols), x, layer.compressor_gate)
+            yield ops.WriteCache(pending, both, NOTHING, NOTHING, tile.at, both.cols, eps)
+            yield ops.CompressGroup(kv, pending, tile.at, layer.ratio)
+        key = tile.scratch(self.index_key)  # [tile, index_dim]
+        angles = tile.of(self.group_angles[layer.number])
+        compressed = self.compressed[layer.number]
+        keys = self.keys[layer.number]
+        yield ops.Norm(kv, kv, layer.compressor_norm, eps)
+        yield ops.WriteCache(compressed, kv, NOTHING, angles, tile.at, kv.cols, eps)
+        yield ops.Matmul(key, kv, layer.index_k)
+        yield ops.WriteCache(keys, key, layer.index_k_norm, angles, tile.at, key.cols, eps)
+
+    def save_rings(self, layer: Layer, end: int) -> Steps:
+        yield ops.SaveRing(self.windows[layer.number], end)
+        if layer.number in self.pending:
+            yield ops.SaveRing(self.pending[layer.number], end)
 
     def attention(self, layer: Layer, tile: Tile) -> Steps:
-        config, n = self.config, layer.number
-        r, q, joined = tile.scratch(self.r), tile.scratch(self.q), tile.scratch(self.joined)
-        yield ops.Matmul(r, tile.of(self.x), layer.q_a)
-        yield ops.Norm(r, r, layer.q_a_norm, config.eps)
-        yield ops.Matmul(q, r, layer.q_b)
-        if n in config.index_sources and (source := nearest(config.kv_sources, n)) is not None:
+        config = self.config
+        q_latent = tile.scratch(self.q_latent)  # [tile, q_rank]
+        q = tile.scratch(self.q)  # [tile, heads * head_dim]; then the attention's output
+        o_latent = tile.scratch(self.o_latent)  # [tile, o_groups * o_rank]
+        yield ops.Matmul(q_latent, tile.of(self.x), layer.q_a)
+        yield ops.Norm(q_latent, q_latent, layer.q_a_norm, config.eps)
+        yield ops.Matmul(q, q_latent, layer.q_b)
+        source = nearest(config.kv_sources, layer.number)
+        if layer.number in config.index_sources and source is not None:
             yield from self.select(layer, tile, self.keys[source])
         yield from self.attend(layer, tile, q)
-        yield ops.Matmul(joined, q, layer.output_a, config.o_groups)
-        yield ops.Matmul(tile.of(self.y), joined, layer.output_b)
+        yield ops.Matmul(o_latent, q, layer.output_a, config.o_groups)
+        yield ops.Matmul(tile.of(self.y), o_latent, layer.output_b)
 
     def attend(self, layer: Layer, tile: Tile, q: View) -> Iterator[ops.Attend]:
-        config, n = self.config, layer.number
-        extra = selected = NOTHING
-        if layer.ratio and (source := nearest(config.kv_sources, n)) is not None:
-            extra, selected = self.compressed[source], tile.of(self.selected)
+        config = self.config
+        compressed = NOTHING
+        selected = NOTHING
+        source = nearest(config.kv_sources, layer.number)
+        if layer.ratio and source is not None:
+            compressed = self.compressed[source]
+            selected = tile.of(self.selected)  # [tile, top_groups]
         yield ops.Attend(
             q,
-            keys=self.windows[n],
-            values=self.windows[n],
-            angles=tile.of(self.layer_angles[n]),
+            keys=self.windows[layer.number],
+            values=self.windows[layer.number],
+            angles=tile.of(self.layer_angles[layer.number]),
             sinks=layer.sinks,
-            extra=extra,
+            extra=compressed,
             selected=selected,
             at=tile.at,
             head_dim=config.head_dim,
@@ -256,39 +285,42 @@ class V41Network(Network):
         )
 
     def select(self, layer: Layer, tile: Tile, keys: View) -> Steps:
-        config, n = self.config, layer.number
-        q, weights = tile.scratch(self.index_q), tile.scratch(self.index_weights)
-        yield ops.Matmul(q, tile.scratch(self.r), layer.index_q)
-        yield ops.IndexQuery(q, tile.of(self.layer_angles[n]), config.index_dim, self.query_dtype)
+        """The indexer: which compressed rows each token attends to."""
+        config = self.config
+        block = config.block
+        q = tile.scratch(self.index_q)  # [tile, index_heads * index_dim]
+        weights = tile.scratch(self.index_weights)  # [tile, index_heads]
+        angles = tile.of(self.layer_angles[layer.number])
+        yield ops.Matmul(q, tile.scratch(self.q_latent), layer.index_q)
+        yield ops.IndexQuery(q, angles, config.index_dim, self.query_dtype)
         yield ops.Matmul(weights, tile.of(self.x), layer.index_proj)
-        narrowed = config.candidate_source is not None and n > config.candidate_source
+        narrowed = config.candidate_source is not None and layer.number > config.candidate_source
         scale = 1 / math.sqrt(config.index_dim * config.index_heads)
         for part in tile.split(SCORE_ROWS):
-            own, scores = Tile(part.at - tile.at, part.size), part.scratch(self.scores)
+            in_tile = Tile(part.at - tile.at, part.size)
+            scores = part.scratch(self.scores)  # [part, context]
             among = part.of(self.candidates) if narrowed else NOTHING
             yield ops.IndexScores(
-                scores, own.of(q), own.of(weights), keys, among, part.at, config.block, scale
+                scores, in_tile.of(q), in_tile.of(weights), keys, among, part.at, block, scale
             )
-            yield ops.TopGroups(
-                part.of(self.selected), scores, among, part.at, layer.ratio, config.block
-            )
-            if n == config.candidate_source:
-                yield ops.TopBlocks(
-                    part.of(self.candidates), scores, part.at, layer.ratio, config.block
-                )
+            yield ops.TopGroups(part.of(self.selected), scores, among, part.at, layer.ratio, block)
+            if layer.number == config.candidate_source:
+                yield ops.TopBlocks(part.of(self.candidates), scores, part.at, layer.ratio, block)
 
     def route(self, layer: Layer, tile: Tile) -> Steps:
-        logits, weights = tile.scratch(self.router_logits), tile.of(self.route_weights)
+        logits = tile.scratch(self.router_logits)  # [tile, experts]
+        expert_ids = tile.of(self.expert_ids)  # [tile, top_k]
+        weights = tile.of(self.route_weights)  # [tile, top_k]
         yield ops.Matmul(logits, tile.of(self.x), layer.router)
-        scale = self.config.route_scale
-        yield ops.Route(tile.of(self.chosen), weights, logits, layer.router_bias, scale)
+        yield ops.Route(expert_ids, weights, logits, layer.router_bias, self.config.route_scale)
 
-    def experts(self, layer: Layer, rows: Tile) -> Steps:
-        config, n = self.config, layer.number
-        x, y, chosen, outputs = *map(rows.of, (self.x, self.y, self.chosen)), self.routes_of(rows)
-        yield ops.Routed(self.first_layer + n, chosen, rows.at)
-        yield ops.Ffn(y, x, *layer.shared, config.shared_limits[n])  # while the misses load
-        yield ops.NeedExperts(
-            ops.RoutedFfn(outputs, x, chosen, self.slot_of, *layer.experts, config.limits[n])
-        )
-        yield ops.Accumulate(y, outputs, rows.of(self.route_weights))
+    def experts(self, layer: Layer, ranges: Ranges) -> Steps:
+        gate, up, down = layer.shared
+        shared_limit = self.config.shared_limits[layer.number]
+        yield ops.Routed(self.first_layer + layer.number, self.expert_ids, ranges)
+        for rows in ranges:  # the shared expert runs while the misses load
+            yield ops.Ffn(rows.of(self.y), rows.of(self.x), gate, up, down, shared_limit)
+        yield self.routed_experts(ranges, layer.experts, self.config.limits[layer.number])
+        for rows in ranges:
+            yield ops.Accumulate(rows.of(self.y), self.routes_of(rows), rows.of(self.route_weights))
+            yield self.write_streams(rows)

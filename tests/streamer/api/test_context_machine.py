@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from dsv41_stream import Cancelled, Engine, InputError, ReadError
-from dsv41_stream.core import prefill
+from dsv41_stream.core import scheduler
 from dsv41_stream.tools.synth import write_model
 
 LENGTH = 400
@@ -118,10 +118,10 @@ def machine(engine, cold, folder):
                         )
             except (Cancelled, ReadError):
                 if (committed := len(self.context.tokens) - len(self.tokens)) > 0:
-                    assert len(self.context.tokens) >= prefill.CHECKPOINT_SPACING  # a whole step
+                    assert len(self.context.tokens) >= scheduler.CHECKPOINT_SPACING  # a whole step
                     self.tokens += new[:committed]
             assert self.context.tokens == self.tokens
-            assert engine._core.store.experts.pinned == 0
+            assert engine._core.loaded.store.experts.pinned == 0
 
         @rule()
         def be_refused(self):
@@ -154,7 +154,7 @@ def machine(engine, cold, folder):
     ],
 )
 def test_a_context_equals_a_cold_read(request, tmp_path, monkeypatch, model, kv, draft):
-    monkeypatch.setattr(prefill, "CHECKPOINT_SPACING", 30)
+    monkeypatch.setattr(scheduler, "CHECKPOINT_SPACING", 30)
     path, common = (
         request.getfixturevalue(model),
         {"kv": kv, "backend": "cpu", "context_length": LENGTH},
@@ -162,7 +162,7 @@ def test_a_context_equals_a_cold_read(request, tmp_path, monkeypatch, model, kv,
     if draft == "dspark":
         draft = write_model(tmp_path / "draft.gguf", "small", draft=True)
     with (
-        Engine.open(path, cache_slots=12, wave=16, draft=draft, threads=1, **common) as engine,
+        Engine.open(path, cache_slots=12, wave=24, draft=draft, threads=1, **common) as engine,
         Engine.open(path, threads=1, **common) as plain,
     ):
         run_state_machine_as_test(

@@ -1,6 +1,8 @@
 """Prefix reuse: what is read again, and that it never changes an answer."""
 
+import errno
 import gc
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +11,7 @@ from chatting import Answer, assistant, prose, system, user
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.errors import Cancelled
+from dsv41_stream.expert_store import atomic
 
 
 def open_engine(model, **options):
@@ -26,10 +29,15 @@ def cold(model):
         yield engine
 
 
-def ask(engine, messages, **options):
+def ask(engine, messages, watch=bool, **options):
     options = {"think": "off", "max_tokens": 14, "seed": 1, "ignore_eos": True} | options
     read = [0]
-    answer = Answer(engine.chat(messages, progress=lambda _, total: read.append(total), **options))
+
+    def progress(done, total):
+        read.append(total)
+        watch(done)
+
+    answer = Answer(engine.chat(messages, progress=progress, **options))
     assert read[-1] == answer.end.prompt_tokens - answer.end.cached_tokens
     return answer
 
@@ -117,11 +125,42 @@ def test_an_abandoned_answer_frees_its_context(small):
     with open_engine(small, contexts=1) as engine:
         events = engine.chat([user(prose(0, 40))], think="off", seed=1, ignore_eos=True)
         next(events)
-        with pytest.raises(StreamError, match="contexts"):  # waiting for itself would never end
-            ask(engine, [user("x")])
         del events
         gc.collect()
         assert ask(engine, [user(prose(0, 40))]).end.cached_tokens >= 40
+        assert engine.stats().decode_tokens < 1500  # it did not run to the end of the context
+
+
+def test_one_thread_reads_two_chats_in_turn_on_one_context(small):
+    def chat(text):
+        return engine.chat([user(text)], think="off", max_tokens=12, seed=1, ignore_eos=True)
+
+    with open_engine(small, contexts=1) as engine:
+        alone = [list(chat(text))[-1].tokens for text in ("One", "Two")]
+        both = zip(*itertools.zip_longest(chat("One"), chat("Two")), strict=True)
+        assert [Answer(events).end.tokens for events in both] == alone
+
+
+def test_short_chats_evict_each_other_before_a_long_one_but_not_for_ever(small):
+    long = [user(prose(0, 400))]
+    with open_engine(small, contexts=3) as engine:
+        first = ask(engine, long).end
+        for seed in range(1, 6):
+            ask(engine, [user(prose(seed, 10))], max_tokens=1)
+        assert ask(engine, long).end.cached_tokens == first.prompt_tokens - 1
+        for seed in range(6, 20):
+            ask(engine, [user(prose(seed, 100))], max_tokens=1)
+        assert ask(engine, long).end.cached_tokens < 10
+
+
+def test_checkpoints_cost_no_second_sweep(model, checked):
+    rules = system(prose(0, 100))
+    earlier = [rules, user(prose(1, 100)), assistant(prose(2, 100))]
+    with open_engine(model, cache_slots=8, wave=1024) as engine:
+        ask(engine, [*earlier, user(prose(3, 100))], max_tokens=0)
+        assert engine.stats().expert_misses <= engine._core.loaded.model.experts.count
+        assert checked(engine, [*earlier, user("Edited")]).end.cached_tokens > 300
+        assert checked(engine, [rules, user("Another")]).end.cached_tokens > 100
 
 
 def test_a_chat_can_be_cancelled_while_it_waits(small):
@@ -135,14 +174,43 @@ def test_a_chat_can_be_cancelled_while_it_waits(small):
         assert isinstance(waiting.exception(30), Cancelled)
 
 
-def test_a_cancelled_prompt_resumes_from_its_checkpoint(small):
-    chat, cancel = [system(prose(0, 100)), user(prose(1, 300))], threading.Event()
-    with open_engine(small, wave=64) as engine:
-        with pytest.raises(Cancelled):
-            progress = lambda done, _: done > 200 and cancel.set()  # noqa: E731
-            list(engine.chat(chat, think="off", cancel=cancel, progress=progress))
-        resumed, cold = ask(engine, chat).end, ask(engine, chat, reuse=False).end
-    assert resumed.cached_tokens > 100 and resumed.tokens == cold.tokens
+def hang_up(engine, chat, after):
+    """Leaves once `after` tokens have been read."""
+    cancel = threading.Event()
+    with pytest.raises(Cancelled):
+        ask(engine, chat, cancel=cancel, watch=lambda done: done > after and cancel.set())
+
+
+@pytest.mark.parametrize("disturbed", [False, True], ids=["paused", "workspace taken"])
+def test_a_retry_takes_over_the_prompt_that_was_left(model, checked, disturbed):
+    chat = [system(prose(0, 100)), user(prose(1, 700))]
+    with open_engine(model, wave=300) as engine:
+        hang_up(engine, chat, after=680)
+        if disturbed:
+            ask(engine, [user(prose(2, 100))])
+        assert checked(engine, chat).end.cached_tokens == 600
+
+
+def test_a_client_that_never_waits_for_a_whole_wave_still_gets_its_answer(small):
+    chat = [user(prose(1, 700))]
+    records = []
+    with open_engine(small, on_record=records.append) as engine:
+        for layers in (1, 2, 3):
+            hang_up(engine, chat, after=layers * 700 // 5 - 10)
+        resumed = ask(engine, chat).end
+        waves = [r for r in records if r["type"] == "step" and r["phase"] == "prefill"]
+        assert len(waves) == 1
+        assert resumed.tokens == ask(engine, chat, reuse=False).end.tokens
+
+
+def test_another_prompt_resumes_from_the_checkpoint_of_one_that_was_left(small):
+    rules = system(prose(0, 100))
+    other = [rules, user("Another")]
+    with open_engine(small, wave=64, contexts=1) as engine:
+        hang_up(engine, [rules, user(prose(1, 300))], after=200)
+        resumed = ask(engine, other).end
+        assert resumed.cached_tokens > 100
+        assert resumed.tokens == ask(engine, other, reuse=False).end.tokens
 
 
 @pytest.mark.slow
@@ -153,50 +221,86 @@ def test_more_threads_than_contexts_all_get_their_own_answers(model, cold):
     assert answers == [ask(cold, chat, reuse=False).end.tokens for chat in chats]
 
 
-def shelved(model, folder, warnings, cap=1 << 30, **options):
-    engine = open_engine(model, contexts=1, **options)
-    engine.chats.keep_on_disk(folder, cap, warnings.append)
-    return engine
+def shelved(model, folder, cap=1 << 30, **options):
+    options = {"context_length": 2048, "threads": 1, "contexts": 1} | options
+    return Engine.open(model, state_dir=folder, state_size=cap, **options)
 
 
-def test_conversations_beyond_the_contexts_go_on_from_disk(model, checked, tmp_path):
-    warnings = []
-    with shelved(model, tmp_path, warnings) as engine:
+def test_conversations_beyond_the_contexts_go_on_from_disk(model, checked, tmp_path, caplog):
+    with shelved(model, tmp_path) as engine:
         chats, read = take_turns(engine, checked, 3, rounds=2, think="high")
     assert len(list(tmp_path.iterdir())) == 3  # earlier turns are replaced
-    with shelved(model, tmp_path, warnings) as engine:
+    with shelved(model, tmp_path) as engine:
         follow_up = checked(engine, [*chats[0], user("More")], think="high").end
         edit = checked(engine, [*chats[1][:2], user("Other")], think="high").end
     assert follow_up.cached_tokens >= read[0] - 4 and edit.cached_tokens >= read[1] - 60 - 16
-    assert not warnings
+    assert not caplog.messages
 
 
 def test_the_oldest_conversations_leave_the_disk_first(small, tmp_path):
-    with shelved(small, tmp_path, []) as engine:
+    with shelved(small, tmp_path) as engine:
         ask(engine, [user(prose(0, 100))])
     cap = int(next(tmp_path.iterdir()).stat().st_size * 2.5)
     (tmp_path / "mine.context").write_text("not the engine's")
-    with shelved(small, tmp_path, [], cap) as engine:
+    with shelved(small, tmp_path, cap) as engine:
         for seed in (1, 2):
             ask(engine, [user(prose(seed, 100))])
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= cap
     assert (tmp_path / "mine.context").exists()
-    with shelved(small, tmp_path, []) as engine:
+    with shelved(small, tmp_path) as engine:
         reused = [ask(engine, [user(prose(seed, 100))]).end.cached_tokens for seed in range(3)]
     assert [count > 99 for count in reused] == [False, True, True]
 
 
-def test_a_bad_state_folder_costs_only_the_reuse(model, checked, tmp_path):
-    chat, warnings, folder = [user(prose(0, 60))], [], tmp_path / "state"
-    folder.mkdir()
-    with shelved(model, folder, warnings) as engine:
+def test_a_bad_state_folder_costs_only_the_reuse(model, checked, tmp_path, caplog):
+    chat = [user(prose(0, 60))]
+    folder = tmp_path / "state"
+    with shelved(model, folder) as engine:
         ask(engine, chat)
-    with shelved(model, folder, warnings, kv="f32") as engine:  # not its file: left alone
+    with shelved(model, folder, kv="f32") as engine:  # not its file: left alone
         assert ask(engine, chat).end.cached_tokens == 0
-    assert (len(list(folder.iterdir())), warnings) == (2, [])
+    assert (len(list(folder.iterdir())), caplog.messages) == (2, [])
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
-    with shelved(model, folder, warnings) as engine:
+    with shelved(model, folder) as engine:
         assert checked(engine, chat).end.cached_tokens == 0
         folder.rename(tmp_path / "gone")
-    assert ["dropped" in warnings[0], "not saved" in warnings[1]] == [True, True]
+        folder.touch()
+    dropped, unsaved = caplog.messages
+    assert "dropped" in dropped and "not saved" in unsaved
+
+
+def test_a_deleted_state_folder_is_made_again(small, tmp_path):
+    chat = [user(prose(0, 60))]
+    with shelved(small, tmp_path / "state") as engine:
+        ask(engine, chat)
+        (tmp_path / "state").rmdir()
+    with shelved(small, tmp_path / "state") as engine:
+        assert ask(engine, chat).end.cached_tokens > 60
+
+
+def test_a_drive_smaller_than_the_cap_loses_its_oldest(small, tmp_path, monkeypatch, caplog):
+    def settle(file):
+        if len(list(tmp_path.glob("*.context"))) >= 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(atomic, "settle", settle)
+    with shelved(small, tmp_path) as engine:
+        for seed in range(3):
+            ask(engine, [user(prose(seed, 100))])
+    assert not caplog.messages
+    monkeypatch.undo()
+    with shelved(small, tmp_path) as engine:
+        reused = [ask(engine, [user(prose(seed, 100))]).end.cached_tokens for seed in range(3)]
+    assert [count > 99 for count in reused] == [False, True, True]
+
+
+def test_a_shorter_context_deletes_no_conversation(small, tmp_path):
+    rules = system(prose(0, 60))
+    long = [rules, user(prose(1, 400))]
+    with shelved(small, tmp_path) as engine:
+        first = ask(engine, long).end
+    with shelved(small, tmp_path, context_length=256) as engine:
+        ask(engine, [rules, user("Short")])
+    with shelved(small, tmp_path) as engine:
+        assert ask(engine, long).end.cached_tokens == first.prompt_tokens - 1

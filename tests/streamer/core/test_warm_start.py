@@ -1,12 +1,13 @@
 import json
 import shutil
 import threading
-import time
 
 import pytest
+from chatting import wait_for
 from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, ReadError
+from dsv41_stream.core.warm_start import WarmStart
 from dsv41_stream.expert_store import readers
 
 
@@ -14,17 +15,28 @@ def warm(model, slots=24, **options):
     return Engine.open(model, warm_start=True, cache_slots=slots, **OPTIONS | options)
 
 
-def loading():
-    return [thread for thread in threading.enumerate() if thread.name == "dsv41-warm"]
+def finish_loading(engine):
+    wait_for(lambda: not engine._core.warm_start.loading)
+
+
+def background_reads(monkeypatch, submit):
+    """Gives the warm start's reads, and no others, to `submit(reader, extent, room)`."""
+    start_batch = WarmStart._start_batch
+
+    def patched(warm_start):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(readers.FileReader, "submit", submit)
+            return start_batch(warm_start)
+
+    monkeypatch.setattr(WarmStart, "_start_batch", patched)
 
 
 def loaded(model, **options):
     """The experts that an engine reads if it is left alone."""
     seen = []
     with warm(model, on_record=seen.append, **options) as engine:
-        for thread in loading():
-            thread.join()
-        assert engine._core.store.experts.evictions == 0
+        finish_loading(engine)
+        assert engine._core.loaded.store.experts.evictions == 0
     return [[r["layer"], e] for r in seen if r["type"] == "load" for e in r["read"]]
 
 
@@ -53,8 +65,7 @@ def test_the_next_start_misses_less(small, policy):
     misses = []
     for _ in range(2):
         with warm(small, slots=60, policy=policy) as engine:
-            for thread in loading():
-                thread.join()
+            finish_loading(engine)
             context = engine.context()
             context.feed([5])
             generate(context, 3)
@@ -85,39 +96,29 @@ def test_loads_between_steps_replay_exactly(small, learned, tmp_path, policy):
 
 
 def test_a_step_and_closing_wait_for_one_batch_at_most(small, learned, monkeypatch):
-    stuck, release, submit = [], threading.Event(), readers.FileReader.submit
+    stuck = []
+    release = threading.Event()
 
-    def slow_in_the_background(reader, *read):
-        if threading.current_thread().name != "dsv41-warm":
-            return submit(reader, *read)
+    def slow(reader, *read):
         stuck.append(read)
         return reader.pool.submit(lambda: release.wait(20) and reader.read(*read))
 
-    monkeypatch.setattr(readers.FileReader, "submit", slow_in_the_background)
+    background_reads(monkeypatch, slow)
     with warm(small, slots=60) as engine:
-        while not stuck:
-            time.sleep(0.01)
-        with engine._core.turns.take():
-            assert len(stuck) < readers.THREADS
-            assert engine._core.reader.pool.submit(lambda: "free").result(5) == "free"
+        wait_for(lambda: stuck)
+        engine.context().reset()  # the engine answers, and starts no more loads meanwhile
+        assert engine._core.loaded.reader.pool.submit(lambda: "free").result(5) == "free"
         threading.Timer(0.2, release.set).start()
-    assert len(stuck) < readers.THREADS and not loading()
+    assert len(stuck) < readers.THREADS
 
 
 def test_a_failed_load_costs_no_step(small, learned, monkeypatch, tmp_path):
-    submit = readers.FileReader.submit
-
     def fail():
         raise ReadError("Check the drive.")
 
-    def broken_in_the_background(reader, *read):
-        background = threading.current_thread().name == "dsv41-warm"
-        return reader.pool.submit(fail) if background else submit(reader, *read)
-
-    monkeypatch.setattr(readers.FileReader, "submit", broken_in_the_background)
+    background_reads(monkeypatch, lambda reader, *read: reader.pool.submit(fail))
     with warm(small, telemetry=tmp_path / "run.jsonl") as engine:
-        for thread in loading():
-            thread.join()
+        finish_loading(engine)
         assert converse(engine) == learned[1]
     assert records(tmp_path / "run.jsonl", "drop")
     assert replayed(tmp_path / "run.jsonl") == counted(engine)

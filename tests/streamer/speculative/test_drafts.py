@@ -2,12 +2,13 @@ from array import array
 
 import numpy as np
 import pytest
+from drafting import always_verify, block_after
 from paths import SAMPLES
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.expert_store.telemetry import StepRecord
-from dsv41_stream.runtime.model_runner import Step
-from dsv41_stream.speculative.controller import DraftController, DraftToken, copied
+from dsv41_stream.speculative.controller import DraftController, DraftToken
+from dsv41_stream.speculative.ngram import copied
+from dsv41_stream.speculative.proposer import Proposer
 from dsv41_stream.tools.synth import write_model
 
 GOLDEN = np.load(SAMPLES / "small_draft.npz")
@@ -17,14 +18,6 @@ PROMPT = (GOLDEN["tokens"][:30] % 500).tolist()
 @pytest.fixture(scope="module")
 def draft(models):
     return write_model(models / "draft.gguf", "small", draft=True)
-
-
-def block_after(engine, context, anchor):
-    own = context._transcript
-    with own.turn() as state:
-        record = StepRecord(0, "draft", len(own.tokens), 5)
-        step = Step(state.memory, [*own.tokens, anchor], record, lambda: None)
-        return engine._core.drafting.model.guess(step)
 
 
 @pytest.mark.parametrize("kv", ["f32", "native"])
@@ -91,36 +84,37 @@ def generated(engine, **sampling):
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5, "top_p": 0.9}], ids=str)
 @pytest.mark.parametrize("model", ["small", "narrow_granite"])
-def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(request, model, sampling):
+def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(
+    request, monkeypatch, model, sampling
+):
     path = request.getfixturevalue(model)
     with Engine.open(path, context_length=128) as engine:
         want = generated(engine, **sampling)
     text = PROMPT + want[0]
     with Engine.open(path, draft="copy", context_length=128, cache_slots=9) as engine:
-        drafting = engine._core.drafting
-        drafting.pacer.should_draft, drafting.pacer.choose = lambda: True, len
+        always_verify(monkeypatch)
         for spoiled in range(6):
 
-            def guess(tokens, *_, spoiled=spoiled):
+            def guess(proposer, kv_id, tokens, spoiled=spoiled):
                 ahead = text[len(tokens) : len(tokens) + 5]
                 return [
                     DraftToken(abs(t - 1) if i == spoiled else t, 0.5) for i, t in enumerate(ahead)
                 ]
 
-            drafting.guess, before = guess, engine.stats()
+            monkeypatch.setattr(Proposer, "guess", guess)
+            before = engine.stats()
             assert generated(engine, **sampling) == want
             drafted = engine.stats().drafted_tokens - before.drafted_tokens
             accepted = engine.stats().accepted_tokens - before.accepted_tokens
             assert accepted / drafted == pytest.approx(spoiled / 5, abs=0.15)
 
 
-def test_a_draft_file_changes_no_text_and_is_in_the_plan(small, draft):
+def test_a_draft_file_changes_no_text_and_is_in_the_plan(small, draft, monkeypatch):
     with (
         Engine.open(small, context_length=128) as plain,
         Engine.open(small, draft=draft, context_length=128) as drafted,
     ):
-        drafted._core.drafting.pacer.should_draft = lambda: True
-        drafted._core.drafting.pacer.choose = len
+        always_verify(monkeypatch)
         assert generated(drafted, seed=3) == generated(plain, seed=3)
         assert drafted.stats().drafted_tokens > 100
         assert drafted.plan.slots == plain.plan.slots + 3 * 8
@@ -141,14 +135,20 @@ def test_copies_follow_the_longest_and_latest_match():
 @pytest.mark.parametrize(
     "right, extra, verified", [(True, 0.2, 5), (False, 0.2, 0), (True, 1.0, 0)]
 )
-def test_the_pacer_verifies_only_what_pays(right, extra, verified):
-    pacer, guesses, seconds, tokens, counts = DraftController(), [DraftToken(1, 0.7)] * 5, 0, 0, []
+def test_the_controller_verifies_only_what_pays(right, extra, verified):
+    controller, guesses, seconds, tokens, counts = (
+        DraftController(),
+        [DraftToken(1, 0.7)] * 5,
+        0,
+        0,
+        [],
+    )
     for _ in range(1000):
-        drafts = pacer.should_draft()
-        count = pacer.choose(guesses) if drafts else 0
+        drafts = controller.should_draft()
+        count = controller.choose(guesses) if drafts else 0
         chosen = [1] * (count + 1) if right else [2]
-        pacer.judge(guesses * drafts, chosen)
-        pacer.account(0.3 * drafts, 1 + extra * count, count, len(chosen) - 1)
+        controller.judge(guesses * drafts, chosen)
+        controller.account(0.3 * drafts, 1 + extra * count, count, len(chosen) - 1)
         seconds, tokens = seconds + 0.3 * drafts + 1 + extra * count, tokens + len(chosen)
         counts.append(count)
     assert np.median(counts) == verified

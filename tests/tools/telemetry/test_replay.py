@@ -8,6 +8,7 @@ import os
 import random
 
 import pytest
+from drafting import always_verify
 from recordings import OPTIONS, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import BudgetError, Cancelled, Engine, ReadError
@@ -50,11 +51,10 @@ def test_one_recording_foretells_runs_at_other_settings(request, model, path):
     assert len(found) >= 4
 
 
-def test_a_drafts_layers_and_its_verification_replay_exactly(small, tmp_path, path):
+def test_a_drafts_layers_and_its_verification_replay_exactly(small, tmp_path, path, monkeypatch):
     draft = write_model(tmp_path / "draft.gguf", "small", draft=True)
     with Engine.open(small, draft=draft, cache_slots=30, telemetry=path, **OPTIONS) as engine:
-        engine._core.drafting.pacer.should_draft = lambda: True
-        engine._core.drafting.pacer.choose = len
+        always_verify(monkeypatch)
         converse(engine)
     several = {route["phase"] for route in records(path, "route") if route["batch"] > 1}
     assert several == {"prefill", "decode", "draft"}

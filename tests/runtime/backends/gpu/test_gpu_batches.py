@@ -12,7 +12,7 @@ from dsv41_stream.runtime.backends.base import BoundSegment
 from dsv41_stream.runtime.backends.gpu.arguments import Binder, Reserved
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.targets import Target
-from dsv41_stream.runtime.network import MAX_DECODE_ROWS
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.views import DType, Space, View
 
 ROWS = MAX_DECODE_ROWS

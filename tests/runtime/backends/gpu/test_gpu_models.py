@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from drafting import block_after
 from narrow_granite import write_narrow_granite
-from test_drafts import block_after
 
 from dsv41_stream import Engine
 from dsv41_stream.runtime.model_runner import ModelRunner

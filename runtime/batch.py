@@ -1,0 +1,49 @@
+"""What one step computes. It holds ids and lengths, and no tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+MAX_DECODE_ROWS = 16  # of all the contexts in a decode step
+CHECKPOINT_SPACING = 16384  # each multiple is a checkpoint, and no wave crosses one
+
+
+class Phase(StrEnum):
+    """A batch never mixes them: `triton` picks its kernels by phase."""
+
+    PREFILL = "prefill"
+    DECODE = "decode"
+    DRAFT = "draft"
+
+
+class Segment(NamedTuple):
+    """Adjacent rows of one context."""
+
+    kv_id: int
+    position: int  # of the first row
+    token_ids: Sequence[int]  # one for each row
+    earlier_ids: Sequence[int] = ()  # the few before them, for Engram's n-grams
+    num_draft_tokens: int = 0  # the last rows, which are only guesses
+    # Of a prompt, whose later waves these may lie in. Every row of a decode step gives logits.
+    logits_from: int = 0  # the first position whose logits are wanted
+    checkpoints: tuple[int, ...] = ()  # lengths to keep the state at; the last is the prompt's
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.token_ids)
+
+
+class Batch(NamedTuple):
+    phase: Phase
+    segments: tuple[Segment, ...]  # PREFILL and DRAFT have one
+
+    @property
+    def num_rows(self) -> int:
+        return sum(len(segment.token_ids) for segment in self.segments)
+
+    @property
+    def can_pause(self) -> bool:
+        """A long wave has a workspace of its own. All else runs at once, in the decode one."""
+        return self.num_rows > MAX_DECODE_ROWS

@@ -1,0 +1,186 @@
+"""`AsyncEngine` and `AsyncContext`: the same engine for asyncio. Cancelling a task aborts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from typing import Any, ParamSpec, Self, Unpack
+
+from dsv41_stream.chat.events import Event
+from dsv41_stream.core.generation import Generation
+from dsv41_stream.core.job import Cancel
+from dsv41_stream.core.request import ChatRequest
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.memory.plan import Plan
+from dsv41_stream.runtime.weight_store import Progress
+from dsv41_stream.sampling.params import SamplingParams
+
+from .context_jobs import ContextJobs
+from .engine import Engine, Messages
+from .options import ChatOptions, GenerateOptions, PromptOptions
+from .waiting import awaiting, outputs_of, run_async
+
+Arguments = ParamSpec("Arguments")
+
+
+def _in_a_thread(
+    open_engine: Callable[Arguments, Engine],
+) -> Callable[Arguments, Coroutine[Any, Any, AsyncEngine]]:
+    @functools.wraps(open_engine, assigned=("__name__", "__doc__"))
+    async def opened(*args: Arguments.args, **options: Arguments.kwargs) -> AsyncEngine:
+        return AsyncEngine(await asyncio.to_thread(open_engine, *args, **options))
+
+    return opened
+
+
+class AsyncEngine:
+    """`await AsyncEngine.open(...)` takes the arguments of `Engine.open`."""
+
+    open = staticmethod(_in_a_thread(Engine.open))
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine  # blocking callers may share it, and its batches
+        self._thread = engine._thread
+
+    @property
+    def plan(self) -> Plan:
+        return self.engine.plan
+
+    def stats(self) -> Stats:
+        return self.engine.stats()
+
+    @property
+    def telemetry_error(self) -> str | None:
+        return self.engine.telemetry_error
+
+    @property
+    def prefix(self) -> list[int]:
+        return self.engine.prefix
+
+    def encode(self, text: str) -> list[int]:
+        return self.engine.encode(text)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.engine.decode(tokens)
+
+    def count_tokens(self, messages: Messages, **options: Unpack[PromptOptions]) -> int:
+        return self.engine.count_tokens(messages, **options)
+
+    def context(self) -> AsyncContext:
+        return AsyncContext(self.engine._context_jobs())
+
+    async def preload(self, progress: Progress | None = None) -> bool:
+        command = self.engine._preload_command(progress)
+        if command:
+            await run_async(self._thread, command)
+        return command is not None
+
+    async def chat(
+        self,
+        messages: Messages,
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Event, None]:
+        """Tokenizes off the event loop, so bad input raises when the first event is asked for."""
+        generation = await asyncio.to_thread(self.engine._prepare, messages, options)
+        async with contextlib.aclosing(self._answer(generation, cancel, progress)) as events:
+            async for event in events:
+                yield event
+
+    def _answer(
+        self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
+    ) -> AsyncGenerator[Event, None]:
+        request = ChatRequest(generation, cancel, progress)
+        return awaiting(functools.partial(outputs_of, self._thread, request))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.engine.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncContext:
+    """`Context`, with whatever waits for the engine awaited. `AsyncEngine.context` makes one."""
+
+    def __init__(self, jobs: ContextJobs) -> None:
+        self._jobs = jobs
+        self._thread = jobs.thread
+
+    @property
+    def tokens(self) -> list[int]:
+        return self._jobs.sequence.tokens.tolist()
+
+    async def feed(
+        self,
+        tokens: Iterable[int],
+        all_logits: bool = False,
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        checkpoints: Iterable[int] = (),
+    ) -> Floats:
+        request, logits = self._jobs.feed(tokens, all_logits, cancel, progress, checkpoints)
+        await run_async(self._thread, request)
+        return logits
+
+    async def score(
+        self, tokens: Iterable[int], *, cancel: Cancel = None, progress: Progress | None = None
+    ) -> Floats:
+        request, scores = self._jobs.score(tokens, cancel, progress)
+        await run_async(self._thread, request)
+        return scores
+
+    def generate(
+        self, *, cancel: Cancel = None, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[int, None]:
+        return awaiting(self._jobs.generate(SamplingParams(**options), cancel))
+
+    def reusable(self, length: int) -> int:
+        return self._jobs.reusable(length)
+
+    async def rewind(self, length: int) -> None:
+        await run_async(self._thread, self._jobs.rewind(length))
+
+    async def reset(self) -> None:
+        await self.rewind(0)
+
+    async def fork(self) -> AsyncContext:
+        command, copy = self._jobs.fork()
+        try:
+            await run_async(self._thread, command)
+        except BaseException:
+            copy.close()
+            raise
+        return AsyncContext(copy)
+
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        await run_async(self._thread, self._jobs.save(path))
+
+    async def load(self, path: str | os.PathLike[str]) -> None:
+        await run_async(self._thread, self._jobs.load(path))
+
+    def close(self) -> None:
+        """It never waits, so both `with` and `async with` work."""
+        self._jobs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,176 @@
+"""A context's calls as jobs for the engine thread. `Context` and `AsyncContext` wait for them."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from array import array
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+
+from dsv41_stream.config import UNLIMITED, checked_tokens, whole_number
+from dsv41_stream.core.engine_thread import EngineThread
+from dsv41_stream.core.job import Cancel, Command, Wake
+from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
+from dsv41_stream.core.sequence import SequenceState
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.errors import InputError
+from dsv41_stream.executor.base import FilePath
+from dsv41_stream.runtime.weight_store import Progress
+from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.sampling.processors import make_processors
+from dsv41_stream.sampling.sampler import Sampler
+
+from .waiting import Stream, Wait, outputs_of
+
+
+class ContextJobs:
+    """Bad input raises here, on the caller's thread. Dropping this object closes the context."""
+
+    def __init__(
+        self, thread: EngineThread, sequence: SequenceState, open_another: Callable[[], ContextJobs]
+    ) -> None:
+        self.thread = thread
+        self.sequence = sequence
+        self.open_another = open_another  # it also keeps the engine alive
+        self.close = weakref.finalize(self, _close, thread, sequence)
+        self._vocab_size = thread.core.loaded.model.vocab_size
+        self._context_length = thread.core.plan.context_length
+
+    def reusable(self, length: int) -> int:
+        with contextlib.suppress(InputError):  # a closed engine keeps nothing
+            return self.sequence.reusable(self.thread.core.executor, length)
+        return 0
+
+    def feed(
+        self,
+        tokens: Iterable[int],
+        all_logits: bool,
+        cancel: Cancel,
+        progress: Progress | None,
+        checkpoints: Iterable[int],
+    ) -> tuple[FeedRequest, Floats]:
+        """The request, and the array that it fills."""
+        new = self._checked(tokens)
+        logits = np.empty((len(new) if all_logits else 1, self._vocab_size), np.float32)
+        filled = 0
+
+        def take(rows: Floats) -> None:
+            nonlocal filled
+            logits[filled : filled + len(rows)] = rows
+            filled += len(rows)
+
+        request = FeedRequest(self.sequence, new, len(logits), take, cancel, progress)
+        request.marks = {whole_number("A checkpoint", mark, 0) for mark in checkpoints}
+        return request, logits if all_logits else logits[0]
+
+    def score(
+        self, tokens: Iterable[int], cancel: Cancel, progress: Progress | None
+    ) -> tuple[FeedRequest, Floats]:
+        new = self._checked(tokens)
+        scores = np.empty(len(new) - 1, np.float32)
+        places = iter(range(len(scores)))
+
+        def take(rows: Floats) -> None:
+            for row, place in zip(rows, places, strict=False):
+                shifted = row - row.max()
+                log_total = np.log(np.exp(shifted).sum(dtype=np.float64))
+                scores[place] = shifted[new[place + 1]] - log_total
+
+        return FeedRequest(self.sequence, new, len(new), take, cancel, progress), scores
+
+    def generate(self, params: SamplingParams, cancel: Cancel) -> Callable[[Wake], Stream[int]]:
+        self._check_open()
+        check_fits(len(self.sequence.tokens) + (params.max_tokens != 0), self._context_length)
+        self._check_not_empty()
+        make_processors(params, (), self._vocab_size)  # refuses a bias for a token that is not one
+        return partial(self._generated, params, cancel)
+
+    def _generated(self, params: SamplingParams, cancel: Cancel, wake: Wake) -> Stream[int]:
+        """Any other call on the context ends the request, and the next token takes a new one."""
+        sequence = self.sequence
+        limit = UNLIMITED if params.max_tokens is None else params.max_tokens
+        stops = frozenset() if params.ignore_eos else self.thread.core.end_tokens
+        generated = array("i")
+        tokens = None  # the context's, as this generator left them
+        length = 0
+        while len(generated) < limit and len(sequence.tokens) < self._context_length:
+            self._check_open()
+            if sequence.tokens is not tokens or len(tokens) != length:
+                self._check_not_empty()
+                tokens = sequence.tokens
+                length = len(tokens)
+                sampler = self._sampler(params, generated)
+            request = GenerateRequest(sequence, sampler, limit - len(generated), stops, cancel)
+            with contextlib.closing(outputs_of(self.thread, request, wake)) as outputs:
+                for token in outputs:
+                    if isinstance(token, Wait):
+                        yield token
+                        continue
+                    if sequence.tokens is not tokens or len(tokens) != length:
+                        break  # what was drawn ahead follows other tokens
+                    tokens.append(token)
+                    generated.append(token)
+                    length += 1
+                    request.num_read += 1
+                    self.thread.wake()
+                    yield token
+                    if token in stops or len(generated) == limit:
+                        return
+                    self._check_open()
+                    if length == self._context_length:
+                        break
+
+    def _sampler(self, params: SamplingParams, generated: array[int]) -> Sampler:
+        """One that has seen just the tokens that were given out, however many were drawn."""
+        prompt = self.sequence.tokens[:]
+        sampler = Sampler(params, make_processors(params, prompt, self._vocab_size))
+        for token in generated:
+            sampler.accept(token)
+        return sampler
+
+    def rewind(self, length: int) -> Command:
+        self._check_open()
+        sequence = self.sequence
+        return Command(lambda executor: sequence.rewind(executor, length), sequence)
+
+    def fork(self) -> tuple[Command, ContextJobs]:
+        self._check_open()
+        copy = self.open_another()
+        source = self.sequence
+        target = copy.sequence
+        command = Command(
+            lambda executor: target.copy_from(executor, source, len(source.tokens)), source, target
+        )
+        return command, copy
+
+    def save(self, path: FilePath) -> Command:
+        self._check_open()
+        return Command(partial(self.sequence.save, path=path), self.sequence)
+
+    def load(self, path: FilePath) -> Command:
+        self._check_open()
+        return Command(partial(self.sequence.load, path=path), self.sequence)
+
+    def _checked(self, tokens: Iterable[int]) -> array[int]:
+        self._check_open()
+        new = checked_tokens(tokens, self._vocab_size)
+        if not new:
+            raise InputError("There is nothing to feed. Give at least one token.")
+        check_fits(len(self.sequence.tokens) + len(new), self._context_length)
+        return new
+
+    def _check_open(self) -> None:
+        self.thread.check_open()
+        self.sequence.check_open()
+
+    def _check_not_empty(self) -> None:
+        if not self.sequence.tokens:
+            raise InputError("The context is empty. Feed it a prompt before generating.")
+
+
+def _close(thread: EngineThread, sequence: SequenceState) -> None:
+    sequence.closed = True
+    thread.post(sequence)

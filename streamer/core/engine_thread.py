@@ -1,0 +1,148 @@
+"""The one thread that opens, runs and closes an engine. Other threads only post to its inbox."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.errors import Cancelled, InputError, StreamError
+from dsv41_stream.executor.base import FilePath
+
+from .engine_core import Callbacks, EngineCore
+from .job import Job
+from .sequence import SequenceState
+
+POLL_SECONDS = 0.05  # how often an idle engine asks a waiting job's `cancel`
+
+
+class EngineThread:
+    """It takes no lock, so a signal handler or a finalizer may call `post` and `close`."""
+
+    def __init__(self, path: FilePath, config: EngineConfig, callbacks: Callbacks) -> None:
+        self.closing = False
+        self._core: EngineCore | None = None
+        self._inbox: queue.SimpleQueue[Job | SequenceState | None] = queue.SimpleQueue()
+        self._stopped = False
+        self._close_error: Exception | None = None
+
+        def progress(done: int, total: int) -> None:
+            if self.closing:
+                raise Cancelled("The engine was closed.")
+            callbacks.progress(done, total)
+
+        def load() -> EngineCore:
+            guarded = callbacks._replace(progress=progress)
+            return EngineCore(path, config, guarded, lambda: self.closing, self.wake)
+
+        opened: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._run, args=(load, opened), name="dsv41-engine", daemon=True
+        )
+        self._thread.start()
+        try:
+            if error := opened.get():
+                raise error
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def core(self) -> EngineCore:
+        """For what may be read from any thread."""
+        core = self._core
+        self.check_open()
+        assert core
+        return core
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise InputError("The engine is closed. Open another.")
+
+    def submit(self, job: Job) -> None:
+        if failure := self.core.failure:
+            raise StreamError(failure)
+        if not self._thread.is_alive() and not self._stopped:
+            raise StreamError("An engine does not survive a fork. Open it in the child process.")
+        self.post(job)
+
+    def check_may_wait(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise InputError("A callback cannot run the engine. Call it once the step has ended.")
+
+    def abort(self, job: Job) -> None:
+        """The job is `finished` soon after, whether or not it was ever submitted."""
+        job.aborted = True
+        self.post(job)
+
+    def wake(self) -> None:
+        self._inbox.put(None)
+
+    def post(self, message: Job | SequenceState) -> None:
+        self._inbox.put(message)
+        if self._stopped:
+            self._refuse_the_rest()
+
+    def close(self, wait: bool = True) -> None:
+        """On the engine thread, as from a callback, it only asks."""
+        self.closing = True
+        self.wake()
+        if wait and threading.current_thread() is not self._thread:
+            self._thread.join()
+            error = self._close_error
+            self._close_error = None
+            if error:
+                raise error
+
+    def _run(
+        self, load: Callable[[], EngineCore], opened: queue.SimpleQueue[BaseException | None]
+    ) -> None:
+        try:
+            self._core = core = load()
+        except BaseException as error:
+            opened.put(error)
+            return
+        opened.put(None)
+        try:
+            self._loop(core)
+            core.close()
+        except Exception as error:
+            self._close_error = None if core.failure else error
+        finally:
+            self._core = None  # so that a caller who keeps the engine keeps none of its memory
+            self._stopped = True
+            self._refuse_the_rest()
+
+    def _loop(self, core: EngineCore) -> None:
+        busy = True
+        while not self.closing:
+            try:
+                if not busy:
+                    self._sleep(core)
+                while not self._inbox.empty():
+                    self._deliver(core, self._inbox.get())
+                busy = not (core.failure or self.closing) and core.step()
+            except BaseException as error:
+                core.stop(error)
+
+    def _sleep(self, core: EngineCore) -> None:
+        timeout = POLL_SECONDS if core.waiting else None
+        try:
+            message = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            return
+        self._deliver(core, message)
+
+    def _deliver(self, core: EngineCore, message: Job | SequenceState | None) -> None:
+        if message is not None and not core.failure:
+            core.receive(message)
+        elif isinstance(message, Job):
+            message.finish(StreamError(core.failure))
+
+    def _refuse_the_rest(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                if isinstance(message := self._inbox.get_nowait(), Job):
+                    message.finish(Cancelled("The engine was closed."))

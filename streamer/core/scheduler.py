@@ -1,0 +1,136 @@
+"""Which rows run next. It holds ids and lengths: no tensor, no backend and no clock."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+
+from dsv41_stream.runtime.batch import CHECKPOINT_SPACING, MAX_DECODE_ROWS, Batch, Phase, Segment
+from dsv41_stream.runtime.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
+
+# A prompt with this little left does not wait for the prefill workspace. It takes the decode one,
+# a few rows at a time.
+SHORT_PROMPT = 128
+
+
+class Schedulable:
+    """What the scheduler knows of a request."""
+
+    def __init__(self) -> None:
+        self.kv_id = -1
+        self.tokens = array("i")  # the prompt, and then what has been generated
+        self.num_computed = 0  # of `tokens`, those that the KV cache has
+        self.logits_from = 0  # the first position of the prompt whose logits are wanted
+        self.checkpoints: tuple[int, ...] = ()  # ascending; the last is the prompt's end
+
+    @property
+    def room(self) -> int:
+        """How many tokens it could take now."""
+        raise NotImplementedError
+
+
+# (kv_id, most tokens, requests in the batch) -> draft tokens
+Propose = Callable[[int, int, int], Sequence[int]]
+
+
+def prompt_checkpoints(start: int, end: int, marks: Iterable[int]) -> tuple[int, ...]:
+    """For a prompt that is read from `start` to `end`. The one at its end serves the last few."""
+    lengths = {end, *range(0, end, CHECKPOINT_SPACING)}
+    lengths.update(mark for mark in marks if mark < end - SPARE_ROWS)
+    return tuple(sorted(length for length in lengths if length > start))
+
+
+class Scheduler:
+    """`lookback` is how many earlier tokens a segment needs."""
+
+    def __init__(self, wave: int, lookback: int, propose: Propose | None = None) -> None:
+        self._wave = wave
+        self._lookback = lookback
+        self._propose = propose
+        # Both by `kv_id`, longest wait first.
+        self._prefilling: dict[int, Schedulable] = {}
+        self._decoding: dict[int, Schedulable] = {}
+        self._paused: Batch | None = None  # the wave that holds the prefill workspace
+        self._decode_seconds_owed = 0.0
+
+    def add_prompt(self, request: Schedulable) -> None:
+        self._prefilling[request.kv_id] = request
+
+    def add_decode(self, request: Schedulable) -> None:
+        self._prefilling.pop(request.kv_id, None)
+        self._decoding[request.kv_id] = request
+
+    def remove(self, request: Schedulable) -> None:
+        self._prefilling.pop(request.kv_id, None)
+        self._decoding.pop(request.kv_id, None)
+        if self._paused and self._paused.segments[0].kv_id == request.kv_id:
+            self._paused = None
+
+    def schedule(self) -> Batch | None:
+        """While there are both, prompts and decoding each get half of the time."""
+        ready = [request for request in self._decoding.values() if request.room > 0]
+        if not (ready and self._prefilling):
+            self._decode_seconds_owed = 0.0
+        if ready and (self._decode_seconds_owed > 0 or not self._prefilling):
+            return self._decode_batch(ready[:MAX_DECODE_ROWS])
+        return self._prefill_batch()
+
+    def update(self, batch: Batch, seconds: float, done: bool) -> None:
+        """`batch` has run for that long. Its requests go to the back of their queue."""
+        prefill = batch.phase is Phase.PREFILL
+        self._decode_seconds_owed += seconds if prefill else -seconds
+        if batch.can_pause:
+            self._paused = None if done else batch
+        queue = self._prefilling if prefill else self._decoding
+        for segment in batch.segments:
+            if segment.kv_id in queue:
+                queue[segment.kv_id] = queue.pop(segment.kv_id)
+
+    def _prefill_batch(self) -> Batch | None:
+        for request in self._prefilling.values():
+            if not self._paused:
+                return self._wave_of(request, self._wave)
+            if self._paused.segments[0].kv_id == request.kv_id:
+                return self._paused
+            if request.checkpoints[-1] - request.num_computed <= SHORT_PROMPT:
+                return self._wave_of(request, MAX_DECODE_ROWS)
+        return None
+
+    def _wave_of(self, request: Schedulable, most_rows: int) -> Batch:
+        start = request.num_computed
+        ahead = tuple(length for length in request.checkpoints if length > start)
+        end = min(
+            start + most_rows,
+            (start // CHECKPOINT_SPACING + 1) * CHECKPOINT_SPACING,
+            ahead[min(MAX_WAVE_CHECKPOINTS, len(ahead) - 1)],
+        )
+        segment = self._segment(request, end, draft=())
+        segment = segment._replace(logits_from=request.logits_from, checkpoints=ahead)
+        return Batch(Phase.PREFILL, (segment,))
+
+    def _decode_batch(self, requests: list[Schedulable]) -> Batch:
+        """One row each. The spare ones go to catching up with known tokens, and to drafts."""
+        spare = MAX_DECODE_ROWS - len(requests)
+        segments = []
+        for served, request in enumerate(requests):
+            share = min(math.ceil(spare / (len(requests) - served)), SPARE_ROWS - 1)
+            unread = len(request.tokens) - request.num_computed
+            most_drafted = min(share, request.room - 1)
+            draft: Sequence[int] = ()
+            if self._propose and unread == 1 and most_drafted > 0:
+                draft = self._propose(request.kv_id, most_drafted, len(requests))
+            end = request.num_computed + min(unread, 1 + share)
+            segments.append(self._segment(request, end, draft))
+            spare -= len(segments[-1].token_ids) - 1
+        return Batch(Phase.DECODE, tuple(segments))
+
+    def _segment(self, request: Schedulable, end: int, draft: Sequence[int]) -> Segment:
+        start = request.num_computed
+        return Segment(
+            kv_id=request.kv_id,
+            position=start,
+            token_ids=request.tokens[start:end] + array("i", draft),
+            earlier_ids=request.tokens[max(start - self._lookback, 0) : start],
+            num_draft_tokens=len(draft),
+        )

@@ -1,0 +1,240 @@
+"""Takes running requests through their steps: schedule, execute, sample, commit, publish."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from time import perf_counter
+
+import numpy as np
+
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.errors import Cancelled, DeviceError, StreamError
+from dsv41_stream.executor.base import Executor
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
+from dsv41_stream.runtime.model_runner import TakeLogits
+from dsv41_stream.runtime.network import Network
+from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.speculative.proposer import Proposer
+
+from .prefix_cache import PausedPrompt
+from .request import GenerateRequest, Request
+from .scheduler import Scheduler, prompt_checkpoints
+
+
+class Stepper:
+    """It leaves a request's failure in its `error`. What it raises is the whole engine's."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        network: Network,
+        proposer: Proposer | None,
+        closing: Callable[[], bool],
+    ) -> None:
+        self.running: dict[int, Request] = {}  # by kv_id
+        self.last_error: str | None = None  # of the latest step, if it could not run
+        self._executor = executor
+        self._proposer = proposer
+        self._closing = closing
+        self._model_path = network.model.files.path
+        self._has_rings = any(cache.window for cache in network.caches)
+        lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
+        propose = self._propose if proposer else None
+        self._scheduler = Scheduler(network.sizes.wave, lookback, propose)
+
+    def add(self, request: Request, paused: PausedPrompt | None = None) -> None:
+        self.running[request.kv_id] = request
+        if paused:
+            request.num_computed = paused.num_computed
+            request.checkpoints = paused.checkpoints
+        elif isinstance(request, GenerateRequest) and self._needs_no_prompt(request):
+            self._begin_decoding(request, request.sequence.last_logits)
+            return
+        else:
+            self._plan_prompt(request)
+        request.num_cached = request.num_computed
+        self._scheduler.add_prompt(request)
+
+    def remove(self, request: Request) -> None:
+        del self.running[request.kv_id]
+        self._scheduler.remove(request)
+
+    def step(self) -> bool:
+        """Runs a batch, or a prompt up to its next pause. False if there is nothing to run."""
+        batch = self._scheduler.schedule()
+        if batch is None:
+            return False
+        began = perf_counter()
+        done = True
+        if batch.phase is Phase.PREFILL:
+            done = self._prefill(batch)
+        else:
+            self._decode(batch)
+        self._scheduler.update(batch, perf_counter() - began, done)
+        return True
+
+    def _execute(self, batch: Batch, take_logits: TakeLogits) -> float:
+        requests = [self.running[segment.kv_id] for segment in batch.segments]
+
+        def poll() -> None:
+            # A long wave is only ever stopped at a pause, where a retry can take it over.
+            nobody_left = not batch.can_pause and all(each.has_failed() for each in requests)
+            if nobody_left or self._closing():
+                raise Cancelled("The step was cancelled.")
+
+        try:
+            share_done = self._executor.execute(batch, poll, take_logits)
+        except StreamError as error:
+            if not isinstance(error, Cancelled):
+                self.last_error = str(error)
+            raise
+        self.last_error = None
+        return share_done
+
+    def _check_finite(self, logits: Floats) -> None:
+        if not np.isfinite(logits).all():
+            raise StreamError(
+                f"{self._model_path} gave logits that are not finite. The file may be "
+                "damaged: check it with `dsv41-stream doctor --sha256`."
+            )
+
+    # Prompts
+
+    def _needs_no_prompt(self, request: GenerateRequest) -> bool:
+        """Whether all that the cache lacks is a few generated tokens, for decode steps to run."""
+        sequence = request.sequence
+        length = len(request.tokens)
+        if sequence.last_logits is not None:
+            request.num_computed = self._executor.truncate(request.kv_id, length)
+            return request.num_computed == length
+        request.num_computed = self._executor.truncate(request.kv_id, length - 1)
+        return request.num_computed >= max(sequence.prompt_end, length - 1 - MAX_DECODE_ROWS)
+
+    def _plan_prompt(self, request: Request) -> None:
+        end = len(request.tokens)
+        known = min(len(request.sequence.tokens), request.logits_from)
+        start = request.num_computed = self._executor.truncate(request.kv_id, known)
+        if start in request.marks:
+            self._executor.checkpoint(request.kv_id)
+        marks = request.marks if self._has_rings else ()  # without rings, any length is free
+        request.checkpoints = prompt_checkpoints(start, end, marks)
+
+    def _prefill(self, batch: Batch) -> bool:
+        [segment] = batch.segments
+        request = self.running[segment.kv_id]
+
+        def take_logits(row: int, logits: Floats) -> None:
+            with request.guarded():
+                self._check_finite(logits)
+                request.last_logits = logits[-1].copy()
+                wanted = logits[max(request.logits_from - segment.position - row, 0) :]
+                if len(wanted) and not request.error:
+                    request.take_prompt_logits(wanted)
+
+        try:
+            share_done = self._execute(batch, take_logits)
+        except DeviceError:
+            raise
+        except StreamError as error:
+            request.error = request.error or error
+            return True
+        if share_done < 1:
+            request.report(segment.position + int(share_done * batch.num_rows))
+            return False
+        self._executor.commit([None if request.error else segment.end])
+        if not request.error:
+            self._end_wave(request, segment)
+        return True
+
+    def _end_wave(self, request: Request, segment: Segment) -> None:
+        sequence = request.sequence
+        prompt_end = segment.checkpoints[-1]
+        request.num_computed = segment.end
+        passed = max((length for length in segment.checkpoints if length <= segment.end), default=0)
+        if passed and passed >= len(sequence.tokens):
+            if passed > len(sequence.tokens):
+                sequence.tokens = request.tokens[:passed]
+            sequence.prompt_end = passed
+            sequence.prompt_logits = request.last_logits if passed == prompt_end else None
+        is_long = prompt_end - request.num_cached > SPARE_ROWS
+        if passed == segment.end and (is_long or passed in request.marks or passed < prompt_end):
+            self._executor.checkpoint(request.kv_id)
+        request.report(segment.end)
+        if segment.end == prompt_end:
+            with request.guarded():
+                request.prompt_read()
+            self._begin_decoding(request, request.last_logits)
+
+    # Decoding
+
+    def _begin_decoding(self, request: Request, logits: Floats | None) -> None:
+        """`logits` are those of the last token, if a prompt has run it."""
+        self._scheduler.add_decode(request)
+        request.is_decoding = True
+        if logits is not None and not (request.ended or request.error):
+            self._executor.checkpoint(request.kv_id)
+            with request.guarded():
+                request.sample(logits)
+        request.publish()
+
+    def _propose(self, kv_id: int, most: int, batch_size: int) -> Sequence[int]:
+        assert self._proposer
+        request = self.running[kv_id]
+        try:
+            draft = self._proposer.propose(kv_id, request.tokens, batch_size)[:most]
+        except DeviceError:
+            raise
+        except StreamError as error:
+            request.error = error
+            return ()
+        with request.guarded():
+            return draft[: request.sampler.num_allowed(draft)]
+        return ()
+
+    def _decode(self, batch: Batch) -> None:
+        requests = [self.running[segment.kv_id] for segment in batch.segments]
+        sampled: dict[int, list[int]] = {}
+
+        def take_logits(row: int, logits: Floats) -> None:
+            for segment, request in zip(batch.segments, requests, strict=True):
+                rows = len(segment.token_ids)
+                sampled[segment.kv_id] = self._sample(request, segment, logits[row : row + rows])
+                row += rows
+
+        began = perf_counter()
+        try:
+            self._execute(batch, take_logits)
+        except DeviceError:
+            raise
+        except StreamError as error:
+            if len(requests) == 1:
+                requests[0].error = requests[0].error or error
+                return
+            for segment in batch.segments:  # to find whose failure it is
+                self._decode(Batch(Phase.DECODE, (segment,)))
+            return
+        if self._proposer:
+            self._proposer.observe(batch, perf_counter() - began, sampled)
+
+        lengths: list[int | None] = []
+        for segment, request in zip(batch.segments, requests, strict=True):
+            length = min(segment.end, len(request.tokens) - 1)
+            lengths.append(length if length > request.num_computed else None)
+            request.num_computed = length
+        self._executor.commit(lengths)
+        for request in requests:
+            request.publish()
+
+    def _sample(self, request: Request, segment: Segment, logits: Floats) -> list[int]:
+        """Row by row, as plain decoding would, for as long as the draft agrees."""
+        newest = len(request.tokens) - 1 - segment.position  # the row of the newest token
+        sampled: list[int] = []
+        if request.error:
+            return sampled
+        with request.guarded():
+            for row in range(newest, len(logits)):
+                self._check_finite(logits[row])
+                sampled.append(request.sample(logits[row]))
+                if request.ended or sampled[-1] not in segment.token_ids[row + 1 : row + 2]:
+                    break
+        return sampled

@@ -1,0 +1,1 @@
+"""Where batches run. The engine above it deals in ids, and holds no device memory."""

@@ -1,0 +1,70 @@
+"""The seam between the engine and the machines that compute. Only ids and host arrays cross it."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Sequence
+
+from dsv41_stream.runtime.batch import Batch
+from dsv41_stream.runtime.draft_runner import Block
+from dsv41_stream.runtime.model_runner import Poll, TakeLogits
+
+FilePath = str | os.PathLike[str]
+
+
+class Executor(ABC):
+    """Holds one KV cache for each `kv_id`. Only `reusable` may be called off the engine thread."""
+
+    @abstractmethod
+    def execute(self, batch: Batch, poll: Poll, take_logits: TakeLogits) -> float:
+        """Run a batch, and say what share of it is done. Once that is 1, call `commit`.
+
+        A batch that can pause returns early, and goes on when it is given again. It is dropped if
+        another such batch comes first, or if its cache is changed. An error leaves no trace.
+        """
+
+    @abstractmethod
+    def commit(self, lengths: Sequence[int | None]) -> None:
+        """End the batch that is done: each segment's new length, or None to keep none of it."""
+
+    @abstractmethod
+    def draft(self, kv_id: int, position: int, anchor: int) -> Block:
+        """The draft model's guess at what follows `anchor`, the token at `position`."""
+
+    @abstractmethod
+    def allocate(self, kv_id: int) -> None: ...
+
+    @abstractmethod
+    def free(self, kv_id: int) -> None: ...
+
+    @abstractmethod
+    def reusable(self, kv_id: int, length: int) -> int:
+        """The most positions, up to `length`, that the cache could go on from."""
+
+    @abstractmethod
+    def truncate(self, kv_id: int, length: int) -> int:
+        """Go back to `reusable(length)`, and return that."""
+
+    @abstractmethod
+    def copy(self, source_id: int, kv_id: int, length: int) -> None:
+        """Take `reusable(length)` positions of the source, which is left as it is."""
+
+    @abstractmethod
+    def checkpoint(self, kv_id: int) -> None:
+        """Let the cache come back to its present length later."""
+
+    @abstractmethod
+    def num_bytes(self, kv_id: int) -> int:
+        """The most that `save` writes of the cache."""
+
+    @abstractmethod
+    def save(self, kv_id: int, path: FilePath, tokens: array[int], prompt_end: int) -> None: ...
+
+    @abstractmethod
+    def load(self, kv_id: int, path: FilePath) -> tuple[array[int], int]:
+        """Fill an empty cache. Returns the tokens, and where their prompt ends."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,65 @@
+"""Copies of a context's rings, which let it go back further than the rings themselves do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.runtime.network import Network
+from dsv41_stream.runtime.views import View
+from dsv41_stream.runtime.wave import SPARE_ROWS
+
+MAX_CHECKPOINTS = 8
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The rings as they were at `end`. They serve any length from `floor` to `top`."""
+
+    end: int
+    floor: int
+    top: int
+    rings: list[Bytes]  # each is [rows, row bytes], oldest first
+
+
+def rings(network: Network, end: int) -> list[tuple[View, int]]:
+    """Each ring, and how many of its rows a checkpoint at `end` holds."""
+    return [
+        (cache.view, min(cache.window + SPARE_ROWS, end))
+        for cache in network.caches
+        if cache.window
+    ]
+
+
+def checkpoint_bytes(network: Network) -> int:
+    return sum(rows * view.stride for view, rows in rings(network, 1 << 62))
+
+
+def unwrapped(ring: View, rows: int, end: int) -> list[View]:
+    """The ring's last `rows` before the position `end`, oldest first."""
+    first = (end - rows) % ring.rows
+    before_wrap = min(rows, ring.rows - first)
+    spans = [ring.span(first, before_wrap)]
+    if rows > before_wrap:
+        spans.append(ring.first(rows - before_wrap))
+    return spans
+
+
+def up_to(checkpoints: list[Checkpoint], length: int) -> list[Checkpoint]:
+    """Those that are still of use once the context has gone back to `length`."""
+    kept: list[Checkpoint] = []
+    for checkpoint in checkpoints:
+        top = min(checkpoint.top, length)
+        if checkpoint.floor <= length and top > (kept[-1].top if kept else 0):
+            kept.append(replace(checkpoint, top=top))
+    return kept
+
+
+def make_room(checkpoints: list[Checkpoint], count: int) -> None:
+    """For `count` more, drop those whose neighbours are closest: never the first or last two."""
+
+    def gap_without(index: int) -> int:
+        return checkpoints[index + 1].top - checkpoints[index - 1].top
+
+    while len(checkpoints) + count > MAX_CHECKPOINTS:
+        del checkpoints[min(range(1, len(checkpoints) - 2), key=gap_without)]
