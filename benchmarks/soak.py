@@ -1,9 +1,9 @@
-"""Eight clients hold conversations with `dsv41-stream serve`, and some of them hang up.
+"""Clients hold conversations with `dsv41-stream serve`, and some of them hang up.
 
 Every answer must equal that of a cold read, and the server's memory must stay flat and inside
 its budget. Exits with 1 otherwise. Needs the `openai` and `anthropic` packages.
 
-    python benchmarks/soak.py small.gguf --seconds 600
+    python benchmarks/soak.py small.gguf --seconds 600 --clients 16
 """
 
 import argparse
@@ -30,7 +30,10 @@ from dsv41_stream import Engine
 from dsv41_stream.chat.events import Text
 from dsv41_stream.memory.sizes import parse_size
 
-CLIENTS, CONVERSATIONS, TURNS, TOKENS, CONTEXT_LENGTH = 8, 24, 4, 32, 4096
+CONVERSATIONS = 24
+TURNS = 4
+TOKENS = 32
+CONTEXT_LENGTH = 4096
 HANG_UPS = 0.25
 MOST_GROWTH_MIB = 8
 SAMPLING = {"temperature": 1.0, "seed": 7, "ignore_eos": True}
@@ -46,10 +49,12 @@ def cold_answers(model: str) -> list[list[Turn]]:
     def text(words: int) -> str:
         return " ".join(rng.choices(WORDS, k=words))
 
-    rules, conversations = [text(60) for _ in range(3)], []
+    rules = [text(60) for _ in range(3)]
+    conversations = []
     with Engine.open(model, context_length=CONTEXT_LENGTH, backend="cpu", threads=1) as engine:
         for _ in range(CONVERSATIONS):
-            messages, turns = [{"role": "system", "content": rng.choice(rules)}], []
+            messages = [{"role": "system", "content": rng.choice(rules)}]
+            turns = []
             for _ in range(TURNS):
                 messages = [*messages, {"role": "user", "content": text(rng.randint(3, 120))}]
                 events = engine.chat(
@@ -106,14 +111,17 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Soak the server with clients that hang up.")
     parser.add_argument("model")
     parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--mem-budget", default="400M")
     args = parser.parse_args()
     conversations = cold_answers(args.model)
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as threads:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as threads:
         command = [sys.executable, "-m", "dsv41_stream"]
         command += ["serve", args.model, "--port", "0", "--threads", "1", "--backend", "cpu"]
         command += ["--mem-budget", args.mem_budget, "--context-length", str(CONTEXT_LENGTH)]
         command += ["--think", "off", "--state-dir", f"{folder}/state", "--state-size", "8M"]
+        # A client that has hung up can be back before its last request has left the queue.
+        command += ["--queue", str(2 * args.clients)]
         log = Path(folder, "log")
         with log.open("w") as out, subprocess.Popen(command, stderr=out) as server:
             try:
@@ -121,8 +129,9 @@ def main() -> int:
                     if server.poll() is not None:
                         sys.exit(log.read_text())
                     time.sleep(0.1)
-                until, resident = time.monotonic() + args.seconds, []
-                clients = [Client(url[1], seed) for seed in range(CLIENTS)]
+                until = time.monotonic() + args.seconds
+                resident = []
+                clients = [Client(url[1], seed) for seed in range(args.clients)]
                 jobs = [threads.submit(client.run, conversations, until) for client in clients]
                 while time.monotonic() < until:
                     resident.append(memory_mib(server.pid, "VmRSS"))

@@ -12,6 +12,8 @@ COUNTERS = {
     "prefill_tokens": "Prompt tokens computed.",
     "prefill_seconds": "Time spent on prompts.",
     "decode_tokens": "Tokens decoded.",
+    "decode_steps": "Steps that decoded, each a batch of rows.",
+    "decode_rows": "Rows in those steps. Over the steps, it is the mean batch size.",
     "decode_seconds": "Time spent decoding.",
     "expert_hits": "Routes to an expert that did not have to be read for them.",
     "expert_misses": "Experts read from disk for a route.",
@@ -33,10 +35,13 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        stats, plan = self._engine.stats(), self._engine.plan
+        stats = self._engine.stats()
+        plan = self._engine.plan
         for field, meaning in COUNTERS.items():
             name = "read_bytes" if field == "bytes_read" else field  # the unit comes last
             yield CounterMetricFamily(f"dsv41_{name}", meaning, getattr(stats, field))
+        meaning = "Time that the GPU's driver has kept the engine's work stopped."
+        yield CounterMetricFamily("dsv41_gpu_evicted_seconds", meaning, stats.evicted_ms / 1000)
         yield GaugeMetricFamily("dsv41_cache_slots", "Experts that fit in memory.", plan.slots)
         yield GaugeMetricFamily("dsv41_budget_bytes", "The memory budget.", plan.budget_bytes)
         planned = GaugeMetricFamily("dsv41_planned_bytes", "The memory plan.", labels=["part"])
@@ -47,8 +52,11 @@ class _EngineCollector(Collector):
         yield GaugeMetricFamily("dsv41_telemetry_stopped", "1 if recording failed.", int(stopped))
 
 
-def render(engine: Engine) -> tuple[bytes, str]:
+def render(engine: Engine, more: CollectorRegistry | None = None) -> tuple[bytes, str]:
     """The body of `/metrics`, and its content type. It never waits for a step."""
     registry = CollectorRegistry()
     registry.register(_EngineCollector(engine))
-    return generate_latest(registry), CONTENT_TYPE_LATEST
+    body = generate_latest(registry)
+    if more is not None:
+        body += generate_latest(more)
+    return body, CONTENT_TYPE_LATEST

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import deepseek_recipe as recipe
 import numpy as np
@@ -13,8 +12,8 @@ from numpy.typing import NDArray
 from dsv41_stream.errors import InputError
 from dsv41_stream.tokenizer import Tokenizer
 
-from .messages import Request, with_messages
-from .parser import Parser
+from .formats.base import Format
+from .messages import with_messages
 
 Ids = NDArray[np.int32]
 
@@ -23,14 +22,6 @@ _OPENING_TOKENS = 4  # every prompt starts with a few markers, which are not wor
 
 class PromptTooLong(InputError):
     """The prompt leaves no room in the context for an answer."""
-
-
-class Format(Protocol):
-    temperature: float
-
-    def render(self, conversation: recipe.Conversation) -> list[str]: ...
-
-    def parser(self, request: Request) -> Parser: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +43,8 @@ def shared_length(a: Ids, b: Ids) -> int:
 
 def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
     """Joins the runs, giving up as soon as they leave no room for an answer."""
-    arrays, count = [], 0
+    arrays = []
+    count = 0
     for run in runs:
         count += len(run)
         if count >= context_length:

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import ipaddress
 import os
+import re
 
 from dsv41_stream.api.engine import Engine
 from dsv41_stream.errors import InputError
@@ -14,6 +15,7 @@ from dsv41_stream.memory.sizes import parse_size
 from ..options import add_engine_options, notice, open_engine, preload
 
 BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 _LIMITS = {"port": (0, 65535), "queue": (0, 1024), "keep_alive": (0.01, 3600), "drain": (0, 86400)}
 
 
@@ -29,6 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=str.lower,
         choices=("off", "low", "high"),
         help="for requests that do not say (default: high, but off for Anthropic's API)",
+    )
+    add(
+        "--cors",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let pages of this origin call, such as https://chat.example, or * (repeatable)",
     )
     add("--no-reuse", action="store_true", help="read every prompt from its start")
     add(
@@ -62,6 +71,15 @@ def _api_key(args: argparse.Namespace) -> str | None:
     return key and key.strip()
 
 
+def _origins(args: argparse.Namespace) -> tuple[str, ...]:
+    """As browsers send them: in lower case, with no path."""
+    origins = tuple(origin.strip().rstrip("/").lower() for origin in args.cors)
+    for origin in origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise InputError(f"--cors {origin} is no origin. Give one like https://chat.example.")
+    return origins
+
+
 def _log(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not fail a request
         notice(line)
@@ -74,13 +92,14 @@ def _warm_up(engine: Engine) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .exchange import Options
+    from .options import Options
     from .server import Server, listen
 
     for name, (low, high) in _LIMITS.items():
         if not low <= getattr(args, name) <= high:
             raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
     api_key = _api_key(args)
+    origins = _origins(args)
     max_body = args.max_body and parse_size(args.max_body, 0)
     with listen(args.host, args.port) as listener, open_engine(args) as engine:
         _warm_up(engine)
@@ -95,6 +114,7 @@ def run(args: argparse.Namespace) -> None:
             api_key=api_key,
             think=args.think,
             reuse=not args.no_reuse,
+            cors=origins,
         )
         if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             notice("Anyone who can reach this address can use the model. Set --api-key.")

@@ -1,141 +1,172 @@
-"""The routes, and who may use them."""
+"""The routes."""
 
 from __future__ import annotations
 
-import hmac
-import re
+import contextlib
 import time
 from collections.abc import Callable
 
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
-from dsv41_stream.api.engine import Engine
 from dsv41_stream.chat.messages import Json
 
 from ..metrics import render
 from . import responses
-from .completions import ChatCompletion, Completion
-from .exchange import Exchanges, Options, as_refusal
+from .chat_completions import ChatCompletion
+from .completions import Completion
+from .encoding import append_json
+from .exchange import Exchanges
+from .guard import Guard, json_response, refusal_of_caller
+from .health import Health
 from .messages import Message
-from .replies import Refusal, Reply, to_json
+from .refusals import Refusal
+from .replies import Reply
+from .tokens import TokenRoutes
+from .wire import NOTICE_HEADER, Wire
 
-_LOCAL_PAGE = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 _APIS: dict[str, type[Reply]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": Completion,
-    "/v1/responses": responses.Response,
-    "/v1/messages": Message,
+    "/chat/completions": ChatCompletion,
+    "/completions": Completion,
+    "/responses": responses.Response,
+    "/messages": Message,
 }
 
 
-def _json(value: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(to_json(value), status, headers, "application/json")
-
-
-class _Guard:
-    """Checks the caller, and gives every error the shape of the API that was called."""
-
-    def __init__(self, app: ASGIApp, api_key: str | None, log: Callable[[str], None]) -> None:
-        self._app, self._api_key, self._log = app, api_key, log
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        try:
-            if scope["path"] != "/health":
-                self._check(headers)
-            await self._app(scope, receive, send)
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            refusal = as_refusal(error)
-            self._log(f"{scope['path'][:80]!a}: {refusal.status} {refusal.message[:300]!a}")
-            anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in headers
-            extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
-            body = (Message if anthropic else Reply).error(refusal)
-            await _json(body, refusal.status, extra.get(refusal.status))(scope, receive, send)
-
-    def _check(self, headers: Headers) -> None:
-        if self._api_key is None:
-            # Any page in the user's browser can post to loopback.
-            if not _LOCAL_PAGE.fullmatch(headers.get("origin", "http://localhost")):
-                raise Refusal(403, "Web pages of other sites need a server that has --api-key.")
-            return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-        wanted = self._api_key.encode()
-        if not any(hmac.compare_digest(key.strip().encode("latin-1"), wanted) for key in offered):
-            message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
-            raise Refusal(401, message, "invalid_api_key")
-
-
 class _Answer:
+    """A route that runs the model."""
+
     def __init__(self, exchanges: Exchanges, kind: type[Reply]) -> None:
-        self._exchanges, self._kind = exchanges, kind
+        self._exchanges = exchanges
+        self._kind = kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        with self._exchanges.admit(request) as size:
-            reply = await self._exchanges.read(request, size, self._kind)
+        async with self._exchanges.admit(request, self._kind.bytes_per_value, self._read) as reply:
             await self._exchanges.answer(reply, receive, send)
+
+    def _read(self, body: Json) -> Reply:
+        return self._kind(body, self._exchanges.engine.engine._frontend, self._exchanges.options)
+
+
+class _Convert:
+    """A route that turns one JSON object into another."""
+
+    def __init__(
+        self, exchanges: Exchanges, convert: Callable[[Json], Json], bytes_per_value: int
+    ) -> None:
+        self._exchanges = exchanges
+        self._convert = convert
+        self._bytes_per_value = bytes_per_value
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchanges = self._exchanges
+        wire = Wire(send, streamed=False)
+
+        def read(body: Json) -> None:
+            append_json(wire.unsent, self._convert(body))
+
+        async with exchanges.admit(Request(scope, receive), self._bytes_per_value, read):
+            with exchanges.holding(wire), contextlib.suppress(TimeoutError):
+                exchanges.charge(wire)
+                await wire.flush(last=True)
+
+
+class _Status:
+    """The routes that take no body."""
+
+    def __init__(self, exchanges: Exchanges) -> None:
+        self._exchanges = exchanges
+        self._engine = exchanges.engine.engine
+        self._health = Health(exchanges)
+        name = exchanges.options.model
+        # The fields of OpenAI's, Anthropic's and vLLM's listings, which do not clash.
+        self._card = {
+            "id": name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": "dsv41-stream",
+            "type": "model",
+            "display_name": name,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "context_length": self._engine.plan.context_length,
+            "max_model_len": self._engine.plan.context_length,
+        }
+
+    async def health(self, request: Request) -> Response:
+        problem = await self._health.problem()
+        body = {"status": "error" if problem else "ok", "requests": self._exchanges.active}
+        if problem and not refusal_of_caller(request.headers, self._exchanges.options):
+            body["error"] = Refusal(503, problem).message  # it names files
+        return json_response(body, 503 if problem else 200)
+
+    async def metrics(self, _: Request) -> Response:
+        body, kind = render(self._engine, self._exchanges.metrics.registry)
+        return Response(body, headers={"content-type": kind})
+
+    async def models(self, _: Request) -> Response:
+        ends = {"first_id": self._card["id"], "last_id": self._card["id"]}
+        return json_response({"object": "list", "data": [self._card], "has_more": False, **ends})
+
+    async def model(self, _: Request) -> Response:
+        return json_response(self._card)
+
+    async def tokenizer_info(self, _: Request) -> Response:
+        """vLLM's. lm-eval needs it before it will use `/tokenize`."""
+        engine = self._engine
+        end = min(engine._frontend._ends, default=None)
+        bos = engine.decode(engine.prefix) or None
+        eos = None if end is None else engine.decode([end])
+        return json_response({"bos_token": bos, "eos_token": eos, "pad_token": eos})
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 404
     asked = f"{request.method} {request.scope['path'][:80]}"
-    raise Refusal(status, f"Nothing answers {asked}. POST to one of {', '.join(_APIS)}.")
+    paths = ", ".join(f"/v1{path}" for path in _APIS)
+    raise Refusal(status, f"Nothing answers {asked}. POST to one of {paths}.")
 
 
-def make_app(
-    engine: Engine, exchanges: Exchanges, options: Options, log: Callable[[str], None]
-) -> Starlette:
-    # The fields of both vendors' listings, which do not clash.
-    card = {
-        "id": options.model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "dsv41-stream",
-        "type": "model",
-        "display_name": options.model,
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "context_length": engine.plan.context_length,
+def make_app(exchanges: Exchanges) -> Starlette:
+    engine = exchanges.engine.engine
+    options = exchanges.options
+    status = _Status(exchanges)
+    tokens = TokenRoutes(engine._frontend, options, engine.plan.context_length)
+    posts: dict[str, _Answer | _Convert] = {
+        "/messages/count_tokens": _Convert(exchanges, tokens.count_tokens, Reply.bytes_per_value),
+        "/apply-template": _Convert(exchanges, tokens.apply_template, Reply.bytes_per_value),
+        "/tokenize": _Convert(exchanges, tokens.tokenize, Reply.bytes_per_value),
+        "/detokenize": _Convert(exchanges, tokens.detokenize, Completion.bytes_per_value),
     }
-
-    async def health(_: Request) -> Response:
-        return _json({"status": "ok", "requests": exchanges.active})
-
-    async def metrics(_: Request) -> Response:
-        body, kind = render(engine)
-        return Response(body, headers={"content-type": kind})
-
-    async def models(_: Request) -> Response:
-        ends = {"first_id": options.model, "last_id": options.model}
-        return _json({"object": "list", "data": [card], "has_more": False, **ends})
-
-    async def model(_: Request) -> Response:
-        return _json(card)
-
-    async def count_tokens(request: Request) -> Response:
-        with exchanges.admit(request) as size:
-            reply = await exchanges.read(request, size, Message)
-        return _json({"input_tokens": len(reply.generation.prompt.tokens)})
-
-    routes = [
-        *(Route(path, _Answer(exchanges, kind), methods=["POST"]) for path, kind in _APIS.items()),
-        Route("/v1/messages/count_tokens", count_tokens, methods=["POST"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", model),
-        Route("/health", health),
-        Route("/metrics", metrics),
-    ]
+    for path, kind in _APIS.items():
+        posts[path] = _Answer(exchanges, kind)
+    gets = {
+        "/models": status.models,
+        "/models/{name:path}": status.model,
+        "/health": status.health,
+        "/metrics": status.metrics,
+        "/tokenizer_info": status.tokenizer_info,
+    }
+    routes = []
+    for prefix in ("/v1", ""):
+        routes += [Route(prefix + path, app, methods=["POST"]) for path, app in posts.items()]
+        routes += [Route(prefix + path, handler) for path, handler in gets.items()]
+    middleware = [Middleware(Guard, exchanges)]
+    if options.cors:  # outermost, so that errors get its headers too
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=options.cors,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=(NOTICE_HEADER, "retry-after"),
+        )
+        middleware.insert(0, cors)
     return Starlette(
-        routes=routes,
-        middleware=[Middleware(_Guard, options.api_key, log)],
-        exception_handlers={HTTPException: _no_route},
+        routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_route}
     )

@@ -1,122 +1,141 @@
-"""OpenAI's Chat Completions and Completions."""
+"""OpenAI's Completions."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from dsv41_stream.api.frontend import Frontend
-from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
-from dsv41_stream.chat.messages import Json, read_chat
+from dsv41_stream.chat.events import Event, Finished, Text, TokenLogprobs
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages.checks import whole
+from dsv41_stream.chat.messages.conversation import ResponseFormat
+from dsv41_stream.chat.prompts import Ids
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.errors import InputError
+from dsv41_stream.sampling.params import Grammar, SamplingParams
 
-from .replies import Reply, flag, refuse_keys
+from .choices import MAX_CHOICES, Choices, ChoiceSettings
+from .logprobs import Columns, PromptScorer, echo_size
+from .settings import refuse_keys
+from .tokens import decode_at_most
 
 COMPLETION_TOKENS = 16  # that API's default
 
 
-def _usage(end: Finished) -> Json:
-    return {
-        "prompt_tokens": end.prompt_tokens,
-        "completion_tokens": len(end.tokens),
-        "total_tokens": end.prompt_tokens + len(end.tokens),
-        "prompt_tokens_details": {"cached_tokens": end.cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-    }
+class _Settings(ChoiceSettings, kw_only=True):
+    prompt: Any = None
+    echo: bool | None = None
+    logprobs: bool | int | float | None = None
+    response_format: ResponseFormat | None = None  # vLLM
 
 
-class _Choices(Reply):
-    last_frame = b"data: [DONE]\n\n"
-    _end: Finished
-    _streams_usage: bool
-
-    def _envelope(self, kind: str, choice: Json, reason: str | None = None) -> Json:
-        choice = {"index": 0, **choice, "logprobs": None, "finish_reason": reason}
-        head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-        return head | {"choices": [choice]}
-
-    def _finish(self, kind: str, choice: Json, end: Finished) -> Iterator[Json]:
-        self._end = end
-        yield (last := self._envelope(kind, choice, end.reason))
-        if self._streams_usage:
-            yield last | {"choices": [], "usage": _usage(end)}
-
-    def _whole(self, kind: str, choice: Json) -> Json:
-        return self._envelope(kind, choice, self._end.reason) | {"usage": _usage(self._end)}
+class _Prompt(NamedTuple):
+    tokens: Ids
+    text: bytes | None  # as it was sent, in UTF-8, if it was text and is to be echoed
 
 
-class ChatCompletion(_Choices):
-    id_prefix = "chatcmpl-"
+def _prompts_in(prompt: object) -> list[Any]:
+    def is_one(value: object) -> bool:
+        if isinstance(value, list):
+            return all(type(token) is int for token in value)
+        return isinstance(value, str)
 
-    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
-        refuse_keys(body, ("functions",), "Use tools.")
-        self._streams_usage = flag(body.get("stream_options"), "include_usage")
-        self._text: list[str] = []
-        self._reasoning: list[str] = []
-        self._calls: list[Json] = []
-        return frontend.chat(read_chat(body, think or "high"), self.settings)
-
-    def start(self) -> Iterator[Json]:
-        yield self._chunk({"role": "assistant", "content": ""})
-
-    def add(self, event: Event) -> Iterator[Json]:
-        match event:
-            case Text(text):
-                self._text.append(text)
-                yield self._chunk({"content": text})
-            case Reasoning(text):
-                self._reasoning.append(text)
-                yield self._chunk({"reasoning_content": text})
-            case ToolCall():
-                function = {"name": event.name, "arguments": event.arguments}
-                call = {"id": event.id, "type": "function", "function": function}
-                yield self._chunk({"tool_calls": [{"index": len(self._calls), **call}]})
-                self._calls.append(call)
-            case Finished():
-                yield from self._finish("chat.completion.chunk", {"delta": {}}, event)
-
-    def whole(self) -> Json:
-        message: Json = {"role": "assistant", "content": "".join(self._text)}
-        if self._reasoning:
-            message["reasoning_content"] = "".join(self._reasoning)
-        if self._calls:
-            message |= {"content": message["content"] or None, "tool_calls": self._calls}
-        return self._whole("chat.completion", {"message": message})
-
-    def _chunk(self, delta: Json) -> Json:
-        return self._envelope("chat.completion.chunk", {"delta": delta})
+    if is_one(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(is_one, prompt)):
+        return prompt
+    raise InputError("prompt must be a string or a list of token ids, or a list of such prompts.")
 
 
-class Completion(_Choices):
+def _grammar_of(form: ResponseFormat | None) -> Grammar | None:
+    if form is None or form.type == "text":
+        return None
+    if form.type == "regex":
+        return Grammar("regex", form.regex or "")
+    return Grammar("json", form.given_schema or {"type": "object"})
+
+
+class Completion(Choices):
     id_prefix = "cmpl-"
+    chunk_object = "text_completion"
+    whole_object = "text_completion"
     bytes_per_value = 10  # room for a whole context of token ids
 
-    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
+    def read(self, body: Json) -> Generation:
         refuse_keys(body, ("suffix",))
-        prompt = body.get("prompt")
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if prompt is None or not (ids or isinstance(prompt, str)):
-            raise InputError("prompt must be one string, or one list of token ids.")
-        if self.settings.max_tokens is None and body.get("max_tokens") is None:
-            self.settings = dataclasses.replace(self.settings, max_tokens=COMPLETION_TOKENS)
-        if flag(body, "echo") and ids:
-            raise InputError("echo needs a prompt that is text.")
-        self._streams_usage = flag(body.get("stream_options"), "include_usage")
-        self._text = [prompt] if flag(body, "echo") else []
-        return frontend.completion(prompt, self.settings)
+        settings = self.read_settings(body, _Settings)
+        self.read_choice_settings(settings)
+        self.note_unread(key for key in body if body[key] is not None)
+        self._echo = bool(settings.echo)
+        max_tokens = self.params.max_tokens
+        if max_tokens is None and -1 not in (settings.max_tokens, settings.n_predict):
+            max_tokens = COMPLETION_TOKENS
+        top_count = whole(settings.logprobs)
+        if isinstance(top_count, bool):
+            top_count = 0 if top_count else None
+        grammar = self.params.grammar or _grammar_of(settings.response_format)
+        self.params = dataclasses.replace(
+            self.params, max_tokens=max_tokens, logprobs=top_count, grammar=grammar
+        )
+        prompts = _prompts_in(settings.prompt)
+        self.choices *= len(prompts)
+        if self.choices > MAX_CHOICES:
+            raise InputError(f"The prompts times n come to over {MAX_CHOICES:,}. Send fewer.")
+        self._prompts = [self._checked(prompt) for prompt in prompts]
+        return self._generation()
+
+    def advance(self) -> None:
+        self.index += 1
+        self.generation = self._generation()
 
     def start(self) -> Iterator[Json]:
-        yield from (self._envelope("text_completion", {"text": text}) for text in self._text)
+        yield from ()  # an echo waits for the first event, when its logprobs are known
+
+    def empty_delta(self) -> Json:
+        return {"text": ""}
 
     def add(self, event: Event) -> Iterator[Json]:
-        if isinstance(event, Finished):
-            yield from self._finish("text_completion", {"text": ""}, event)
+        self._expected_size = 0
+        if isinstance(event, TokenLogprobs) and self._columns:
+            self._columns.add(event)
         elif isinstance(event, Text):
-            self._text.append(event.text)
-            yield self._envelope("text_completion", {"text": event.text})
+            self._text += event.text.encode()
+            if self.streamed:
+                yield self.chunk(self._take())
+        elif isinstance(event, Finished):
+            yield from self.finish(self._take(), event)
 
-    def whole(self) -> Json:
-        return self._whole("text_completion", {"text": "".join(self._text)})
+    @property
+    def size(self) -> int:
+        logprobs = self._columns.size if self._columns else 0
+        return super().size + len(self._text) + max(logprobs, self._expected_size)
+
+    def _checked(self, prompt: str | list[int]) -> _Prompt:
+        """Every prompt is refused or accepted before the first one runs."""
+        tokens = self.frontend.completion(prompt, SamplingParams()).prompt.tokens
+        return _Prompt(tokens, prompt.encode() if self._echo and isinstance(prompt, str) else None)
+
+    def _generation(self) -> Generation:
+        prompt = self._prompts[self.index // self.answers_per_prompt]
+        generation = self.frontend.completion(prompt.tokens.tolist(), self.choice_params())
+        tokenizer = self.frontend.tokenizer
+        top_count = self.params.logprobs
+        self._text = bytearray()  # in a stream, what has yet to go out
+        self._expected_size = 0
+        offset = 0
+        if self._echo:
+            decoded = decode_at_most(tokenizer, prompt.tokens.data, self.options.max_body)
+            self._text += decoded.encode() if prompt.text is None else prompt.text
+            offset = len(self._text.decode()) - len(decoded)  # below 0 if a BOS was added
+        self._columns = None if top_count is None else Columns(tokenizer, offset)
+        if self._echo and self._columns and top_count is not None:
+            self._expected_size = echo_size(len(prompt.tokens), top_count)
+            scorer = PromptScorer(self._columns, prompt.tokens.data, top_count)
+            generation.take_prompt_logits = scorer
+        return generation
+
+    def _take(self) -> Json:
+        text = self._text.decode()
+        self._text.clear()
+        return {"text": text, "logprobs": self._columns.take() if self._columns else None}

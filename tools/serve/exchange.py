@@ -1,206 +1,228 @@
-"""One request from its first byte to its last, and the queue that it waits in."""
+"""One request from its first byte to its last. The engine decides when it runs."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from typing import TypeVar
 
 from starlette.requests import Request
 from starlette.types import Receive, Send
 
-from dsv41_stream import Engine
-from dsv41_stream.chat.events import Event, Finished
-from dsv41_stream.chat.prompts import PromptTooLong
-from dsv41_stream.errors import Cancelled, InputError, StreamError
+from dsv41_stream.api.async_engine import AsyncEngine
+from dsv41_stream.chat.events import Finished
+from dsv41_stream.chat.messages import Json
 from dsv41_stream.memory.sizes import format_size
 
-from .replies import Refusal, Reply, parse_body, to_json
+from .bodies import Bodies
+from .encoding import append_json
+from .options import Options as Options
+from .refusals import Refusal, as_refusal, busy
+from .replies import Reply
+from .request_metrics import RequestMetrics
+from .wire import Wire
 
-UPLOAD_SECONDS = 60
-BODIES_HELD = 8  # all requests together may hold this many bodies of the largest size
+T = TypeVar("T")
 
-
-@dataclass(frozen=True)
-class Options:
-    model: str
-    workers: int
-    queue: int
-    max_body: int
-    keep_alive: float
-    drain: float
-    api_key: str | None = None
-    think: str | None = None
-    reuse: bool = True
-
-
-def as_refusal(error: Exception) -> Refusal:
-    match error:
-        case Refusal():
-            return error
-        case PromptTooLong():
-            return Refusal(400, str(error), "context_length_exceeded")
-        case InputError():
-            return Refusal(400, str(error))
-        case Cancelled():
-            return Refusal(503, "The server is shutting down. Send the request again later.")
-        case StreamError():
-            return Refusal(500, str(error))
-    return Refusal(500, f"The server met an internal error: {error!r}")
+_SMALL_REPLY = 1 << 16  # bytes: such a reply goes on, whatever the others hold
+_LOGGED_NAMES = 12
 
 
 class Exchanges:
-    """Used from the event loop alone. The engine runs in worker threads, one for each context."""
+    """Used from the event loop alone."""
 
-    def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
-        self._engine, self._options, self._log = engine, options, log
-        self._workers = ThreadPoolExecutor(options.workers, "answer")
-        self._reader = ThreadPoolExecutor(1, "request")  # one at a time bounds their memory
-        self.active = self._held_bytes = 0
+    def __init__(self, engine: AsyncEngine, options: Options, log: Callable[[str], None]) -> None:
+        self.engine = engine
+        self.options = options
+        self.log = log
+        self.metrics = RequestMetrics(engine.engine)
+        self.active = 0  # requests whose bodies are in
         self.deadline = math.inf  # on the monotonic clock: when draining gives up
+        self._bodies = Bodies(options)
+        self._held: dict[Wire, int] = {}  # bytes of each reply that its client has yet to get
+        # Tokenizing and compiling would stall every stream. One at a time bounds their memory.
+        self._reader = ThreadPoolExecutor(1, "request")
 
     def close(self) -> None:
         self.deadline = 0
         self._reader.shutdown(cancel_futures=True)
-        self._workers.shutdown(cancel_futures=True)
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._reader.submit(work))
+
+    @contextlib.asynccontextmanager
+    async def admit(
+        self, request: Request, bytes_per_value: int, read: Callable[[Json], T]
+    ) -> AsyncIterator[T]:
+        """Yields what `read` makes of the body. An upload has no place in the queue until then."""
+        with self._bodies.hold() as body:
+            await self._bodies.receive(request, body)
+            if self.active >= self.options.workers + self.options.queue:
+                raise busy()
+            self._bodies.check_values(body, bytes_per_value)
+            self.active += 1
+            try:
+                yield await self.off_loop(lambda: read(Bodies.parse(body)))
+            finally:
+                self.active -= 1
 
     @contextlib.contextmanager
-    def admit(self, request: Request) -> Iterator[int]:
-        """Yields the most bytes that the body may have."""
-        options = self._options
-        size = int(request.headers.get("content-length", options.max_body))
-        if size > options.max_body:
-            raise self._too_large()
-        if (
-            self.active >= options.workers + options.queue
-            or self._held_bytes + size > BODIES_HELD * options.max_body
-        ):
-            message = "The server's queue is full. Send the request again shortly."
-            raise Refusal(429, message, "rate_limit_exceeded")
-        self.active += 1
-        self._held_bytes += size
+    def holding(self, wire: Wire) -> Iterator[None]:
         try:
-            yield size
+            yield
         finally:
-            self.active -= 1
-            self._held_bytes -= size
+            self._held.pop(wire, None)
 
-    async def read(self, request: Request, size: int, kind: type[Reply]) -> Reply:
-        raw, options = bytearray(), self._options
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                async for chunk in request.stream():
-                    raw += chunk
-                    if len(raw) > size:
-                        raise self._too_large()
-        except TimeoutError:
-            raise Refusal(408, f"The body took over {UPLOAD_SECONDS} s to arrive.") from None
-
-        def prepare() -> Reply:
-            body = parse_body(raw, options.max_body // kind.bytes_per_value)
-            return kind(body, self._engine._frontend, options.model, options.think, options.reuse)
-
-        return await asyncio.wrap_future(self._reader.submit(prepare))
+    def charge(self, wire: Wire, more: int = 0) -> None:
+        """Ends a request whose reply has outgrown the room that all replies share."""
+        size = len(wire.unsent) + more
+        self._held[wire] = size
+        room = self.options.room
+        if size > room:
+            raise Refusal(
+                413,
+                f"The reply would hold over {format_size(room)} of memory. Ask for fewer "
+                "logprobs, answers or tokens, stream it, or raise --max-body.",
+            )
+        if size > _SMALL_REPLY and sum(self._held.values()) > room:
+            raise busy()
 
     async def answer(self, reply: Reply, receive: Receive, send: Send) -> None:
         """Raises only while nothing has been sent."""
-        loop, gone = asyncio.get_running_loop(), False
-        events: asyncio.Queue[Event | Exception | None] = asyncio.Queue()
+        if reply.ignored:
+            names = ", ".join(name[:40] for name in reply.ignored[:_LOGGED_NAMES])
+            self.log(f"{reply.id}: ignored {names!a}")
+        for notice in reply.notices[:_LOGGED_NAMES]:
+            self.log(f"{reply.id}: {notice}")
+        began = time.monotonic()
+        wire = Wire(send, reply.streamed, reply.notices)
+        with self.holding(wire):
+            outcome = await _Exchange(self, reply, wire).run(receive)
+        self.log(f"{reply.id}: {outcome}, {time.monotonic() - began:.1f} s")
 
-        def work() -> None:
-            def cancelled() -> bool:
-                return gone or time.monotonic() > self.deadline
 
-            try:
-                answer = self._engine._answer(reply.generation, cancelled)
-                with contextlib.closing(answer):
-                    for event in answer:
-                        loop.call_soon_threadsafe(events.put_nowait, event)
-            except Exception as error:
-                loop.call_soon_threadsafe(events.put_nowait, as_refusal(error))
+class _Exchange:
+    """One task turns events into bytes and another sends them, so a slow reader is noticed."""
 
-        async def watch() -> None:
-            nonlocal gone
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            gone = True
-            events.put_nowait(None)
+    def __init__(self, exchanges: Exchanges, reply: Reply, wire: Wire) -> None:
+        self._exchanges = exchanges
+        self._reply = reply
+        self._wire = wire
+        self._news = asyncio.Event()  # there are bytes to send, or the answer has ended
+        self._running = False  # a generation has started, and not finished
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._generated_tokens = 0
 
-        job, watcher = self._workers.submit(work), asyncio.create_task(watch())
-        started = time.monotonic()
+    async def run(self, receive: Receive) -> str:
+        """Returns how it ended, for the log."""
+        metrics = self._exchanges.metrics
+        self._start()
+        work = asyncio.create_task(self._generate())
+        work.add_done_callback(lambda _: self._news.set())
+        watcher = asyncio.create_task(self._watch(receive, work))
         try:
-            outcome = await self._relay(reply, events, _Wire(send, reply.streamed))
-            self._log(f"{reply.id}: {outcome}, {time.monotonic() - started:.1f} s")
-        finally:
-            gone = True
-            job.cancel()
-            watcher.cancel()
-
-    async def _relay(
-        self, reply: Reply, events: asyncio.Queue[Event | Exception | None], wire: _Wire
-    ) -> str:
-        if reply.streamed:
-            await wire.write(b"".join(map(reply.frame, reply.start())))
-        while True:
-            try:
-                async with asyncio.timeout(
-                    wire.written + self._options.keep_alive - time.monotonic()
-                ):
-                    event = await events.get()
-            except TimeoutError:  # JSON may start with blank lines
-                await wire.write(reply.keep_alive if reply.streamed else b"\n")
-                continue
-            if event is None:
+            await self._relay(work)
+            if work.cancelled():
+                metrics.count("hung_up")
                 return "the client hung up"
-            if isinstance(event, Exception):
-                refusal = as_refusal(event)
-                if not wire.started:
-                    raise refusal
-                if reply.streamed:
-                    await wire.write(reply.frame(reply.failure(refusal)), last=True)
-                else:  # status 200 has gone out, so only an unfinished body can say that it failed
-                    await wire.write(to_json(reply.error(refusal)))
-                return refusal.message
-            frames = b"".join(map(reply.frame, reply.add(event)))
-            if isinstance(event, Finished):
-                body = frames + reply.last_frame if reply.streamed else to_json(reply.whole())
-                await wire.write(body, last=True)
-                return (
-                    f"{event.prompt_tokens:,} prompt tokens ({event.cached_tokens:,} reused), "
-                    f"{len(event.tokens):,} generated"
-                )
-            if reply.streamed:
-                await wire.write(frames)
-
-    def _too_large(self) -> Refusal:
-        return Refusal(
-            413,
-            f"The body is over {format_size(self._options.max_body)}. Send less text and no "
-            "images, or raise --max-body.",
+            if error := work.exception():
+                return await self._fail(as_refusal(error))
+            await self._finish()
+        except TimeoutError:
+            metrics.count("hung_up")
+            return "the client stopped reading"
+        finally:
+            self._running = False
+            work.cancel()
+            watcher.cancel()
+        metrics.count("answered")
+        return (
+            f"{self._prompt_tokens:,} prompt tokens ({self._cached_tokens:,} reused), "
+            f"{self._generated_tokens:,} generated"
         )
 
+    async def _watch(self, receive: Receive, work: asyncio.Task[None]) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        work.cancel()
 
-class _Wire:
-    """A response with status 200, whose headers wait for the first bytes of its body."""
+    def _emit(self, messages: Iterable[Json]) -> None:
+        self._reply.write_frames(messages, self._wire.unsent)
+        if self._wire.unsent:
+            self._news.set()
 
-    def __init__(self, send: Send, streamed: bool) -> None:
-        self._send, self.started, self.written = send, False, time.monotonic()
-        kind = b"text/event-stream; charset=utf-8" if streamed else b"application/json"
-        self._headers = [
-            (b"content-type", kind),
-            (b"cache-control", b"no-store"),
-            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-        ]
+    def _start(self) -> None:
+        self._running = True
+        self._emit(self._reply.start())
+        self._exchanges.charge(self._wire, self._reply.size)
 
-    async def write(self, data: bytes, last: bool = False) -> None:
-        if not self.started:
-            self.started = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": self._headers}
+    def _on_progress(self, done: int, total: int) -> None:
+        if self._running:
+            self._emit(self._reply.progress(done, total))
+
+    async def _generate(self) -> None:
+        exchanges = self._exchanges
+        reply = self._reply
+        loop = asyncio.get_running_loop()
+        progress = functools.partial(loop.call_soon_threadsafe, self._on_progress)
+        for choice in range(reply.choices):
+            if choice:
+                await exchanges.off_loop(reply.advance)
+                self._start()
+            events = exchanges.engine._answer(
+                reply.generation, lambda: time.monotonic() > exchanges.deadline, progress
             )
-        await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-        self.written = time.monotonic()
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    self._emit(reply.add(event))
+                    if isinstance(event, Finished):
+                        self._count(event)
+                    else:
+                        exchanges.charge(self._wire, reply.size)
+
+    def _count(self, end: Finished) -> None:
+        self._running = False
+        self._prompt_tokens += end.prompt_tokens
+        self._cached_tokens += end.cached_tokens
+        self._generated_tokens += len(end.tokens)
+        self._exchanges.metrics.observe(self._reply.generation, end)
+
+    async def _relay(self, work: asyncio.Task[None]) -> None:
+        wire = self._wire
+        while not work.done():
+            silence = time.monotonic() - wire.last_written
+            try:
+                async with asyncio.timeout(self._exchanges.options.keep_alive - silence):
+                    await self._news.wait()
+            except TimeoutError:
+                if self._reply.streamed and self._running:
+                    self._emit(self._reply.pulse())
+                else:
+                    wire.unsent += b"\n"  # neither JSON nor a stream minds a blank line
+            self._news.clear()
+            if wire.unsent and not work.done():
+                await wire.flush()
+
+    async def _finish(self) -> None:
+        if self._reply.streamed:
+            self._wire.unsent += self._reply.last_frame
+        else:
+            append_json(self._wire.unsent, self._reply.whole())
+        await self._wire.flush(last=True)
+
+    async def _fail(self, refusal: Refusal) -> str:
+        if not self._wire.started:
+            raise refusal
+        self._exchanges.metrics.count_refusal(refusal)
+        if self._reply.streamed:
+            self._emit([self._reply.failure(refusal)])
+        else:  # status 200 has gone out, so only an unfinished body can say that it failed
+            append_json(self._wire.unsent, self._reply.error(refusal))
+        await self._wire.flush(last=self._reply.streamed)
+        return refusal.message

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 
-from dsv41_stream.api.frontend import Frontend
-from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall
+from msgspec import Raw
+
+from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall, ToolCallDelta
 from dsv41_stream.chat.messages import Json
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.core.generation import Generation
 
-from .replies import Refusal, Reply
+from .encoding import JsonList
+from .refusals import Refusal
+from .replies import Reply
+from .settings import Settings
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -22,6 +25,12 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
     500: "api_error",
     503: "overloaded_error",
+}
+# For each type of block: the type of its deltas, and the field that holds their text.
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "thinking": ("thinking_delta", "thinking"),
+    "tool_use": ("input_json_delta", "partial_json"),
 }
 
 
@@ -37,40 +46,44 @@ def _usage(prompt_tokens: int, cached_tokens: int = 0, output_tokens: int = 0) -
 
 class Message(Reply):
     id_prefix = "msg_"
-    keep_alive = b'event: ping\ndata: {"type":"ping"}\n\n'
 
-    def read(self, body: Json, frontend: Frontend, think: str | None) -> Generation:
-        self._blocks: list[Json] = []
-        self._open: str | None = None  # the type of the block that text is being added to
-        self._text: list[str] = []
-        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+    def read(self, body: Json) -> Generation:
+        self.read_settings(body, Settings)
         # Its clients expect no thinking block unless they ask for one.
-        generation = frontend.chat(read_messages(body, think or "off"), self.settings)
+        request = read_messages(body, self.options.think or "off")
+        generation = self.chat(request)
+        self._blocks = JsonList()  # those that have ended, unless they were streamed
+        self._index = 0  # of the open block
+        self._open: str | None = None  # its type
+        self._text = bytearray()  # and its text, unless that is streamed
+        self._next = "thinking" if request.conversation.thinking_mode else "text"  # most likely
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._usage = _usage(len(generation.prompt.tokens))
         return generation
 
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
 
+    def pulse(self) -> Iterator[Json]:
+        """Anthropic's libraries keep pings from their callers, so a block gets an empty delta."""
+        yield {"type": "ping"}
+        yield from self._write(self._open or self._next, "")
+
     def add(self, event: Event) -> Iterator[Json]:
         match event:
-            case Text(text) | Reasoning(text):
-                kind = "text" if isinstance(event, Text) else "thinking"
-                if kind != self._open:
-                    yield from self._close()
-                    self._open = kind
-                    signature = {"signature": ""} if kind == "thinking" else {}
-                    yield self._event("start", content_block={"type": kind, kind: "", **signature})
-                self._text.append(text)
-                yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+            case Text(text):
+                yield from self._write("text", text)
+            case Reasoning(text):
+                yield from self._write("thinking", text)
+            case ToolCallDelta():
+                if self._open != "tool_use":
+                    block = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
+                    yield from self._begin(block)
+                yield self._delta(event.arguments)
             case ToolCall():
                 yield from self._close()
-                block = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
-                yield self._event("start", content_block=block)
-                delta = {"type": "input_json_delta", "partial_json": event.arguments}
-                yield self._event("delta", delta=delta)
-                yield self._event("stop")
-                self._blocks.append(block | {"input": json.loads(event.arguments)})
+                block = {"type": "tool_use", "id": event.id, "name": event.name}
+                self._keep(block | {"input": Raw(event.arguments)})
             case Finished():
                 yield from self._close()
                 reason = "stop_sequence" if event.stop else _STOP_REASONS[event.reason]
@@ -80,8 +93,12 @@ class Message(Reply):
                 yield {"type": "message_stop"}
 
     def whole(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
-        return {**head, "content": self._blocks, **self._ending, "usage": self._usage}
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.options.model}
+        return {**head, "content": self._blocks.take(), **self._ending, "usage": self._usage}
+
+    @property
+    def size(self) -> int:
+        return self._blocks.size + len(self._text)
 
     @staticmethod
     def error(refusal: Refusal) -> Json:
@@ -89,15 +106,39 @@ class Message(Reply):
         return {"type": "error", "error": {"type": kind, "message": refusal.message}}
 
     def _event(self, name: str, **fields: object) -> Json:
-        return {"type": f"content_block_{name}", "index": len(self._blocks), **fields}
+        return {"type": f"content_block_{name}", "index": self._index, **fields}
+
+    def _delta(self, text: str) -> Json:
+        kind, field = _DELTAS[self._open or "text"]
+        return self._event("delta", delta={"type": kind, field: text})
+
+    def _begin(self, block: Json) -> Iterator[Json]:
+        yield from self._close()
+        self._open = block["type"]
+        self._next = "text"
+        yield self._event("start", content_block=block)
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        if kind != self._open:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            yield from self._begin({"type": kind, kind: "", **signature})
+        if not self.streamed:
+            self._text += text.encode()
+        yield self._delta(text)
+
+    def _keep(self, block: Json) -> None:
+        if not self.streamed:
+            self._blocks.append(block)
 
     def _close(self) -> Iterator[Json]:
         if self._open is None:
             return
-        block = {"type": self._open, self._open: "".join(self._text)}
         if self._open == "thinking":  # clients require a signature; nothing checks it
-            block["signature"] = self.id
+            self._keep({"type": "thinking", "thinking": self._text.decode(), "signature": self.id})
             yield self._event("delta", delta={"type": "signature_delta", "signature": self.id})
+        elif self._open == "text":
+            self._keep({"type": "text", "text": self._text.decode()})
         yield self._event("stop")
-        self._blocks.append(block)
-        self._open, self._text = None, []
+        self._index += 1
+        self._open = None
+        self._text.clear()

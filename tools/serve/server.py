@@ -9,18 +9,20 @@ from types import FrameType
 
 import uvicorn
 
+from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.api.engine import Engine
 from dsv41_stream.errors import InputError
 
 from .app import make_app
-from .exchange import Exchanges, Options
+from .exchange import Exchanges
+from .options import Options
 
 _LAST_WORDS_SECONDS = 5  # after the drain, for cancelled requests to send their errors
 
 
 def listen(host: str, port: int) -> socket.socket:
     try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         raise InputError(
@@ -40,10 +42,11 @@ class Server(uvicorn.Server):
     """On a signal it stops listening and finishes what it has taken. A second one cancels that."""
 
     def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
-        self._options, self._log = options, log
-        self._exchanges = Exchanges(engine, options, log)
+        self._options = options
+        self._log = log
+        self._exchanges = Exchanges(AsyncEngine(engine), options, log)
         config = uvicorn.Config(
-            make_app(engine, self._exchanges, options, log),
+            make_app(self._exchanges),
             loop="asyncio",
             http="h11",
             ws="none",

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.network import SPARE_ROWS
+from dsv41_stream.runtime.wave import SPARE_ROWS
 
 from .config import MAINLINE_NAMES, BlockConfig
 

@@ -5,9 +5,7 @@ from .checks import Json
 from .conversation import Request, with_messages
 from .thinking import EFFORTS
 
-MODEL = "DeepSeek-V4.1-Flash"
-
-__all__ = ["EFFORTS", "MODEL", "Json", "Request", "read_chat", "with_messages"]
+__all__ = ["EFFORTS", "Json", "Request", "read_chat", "with_messages"]
 
 
 def read_request(api: object, body: Json, think: str) -> Request:

@@ -23,21 +23,6 @@ class Request:
     notices: tuple[str, ...] = ()  # what is accepted and not enforced
     unread: tuple[str, ...] = ()  # fields of the body that have no part in the prompt
 
-    @property
-    def parsing(self) -> recipe.ParsingOptions:
-        conversation = self.conversation
-        stage = None
-        if conversation.thinking_mode:
-            last = conversation.messages[-1]
-            stage = recipe.ThinkingInitialStage.ReasoningStart
-            if last.prefix and last.content:
-                stage = recipe.ThinkingInitialStage.ContentContinuation
-        return recipe.ParsingOptions(
-            parse_tool_calls=bool(conversation.tools),
-            starts_in_tool_calls=conversation.tool_choice == "required",
-            thinking_initial_stage=stage,
-        )
-
 
 class RequestFields(ThinkingFields, kw_only=True):
     """What any of the APIs may carry."""

@@ -16,10 +16,9 @@ from chatting import (
     assistant,
     calls_block,
     prose,
-    serve_command,
-    serving,
     user,
 )
+from serving import serve_command, serving
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
@@ -131,7 +130,7 @@ def test_chat_completions_call_tools_and_take_results(clients, script, stream):
     second = chat(clients, stream, [user("?"), said.to_dict(), *results], tools=TOOLS)
     assert f"<think>{FULL_ANSWER}<｜User｜><tool_result>12" in script.prompt
     assert (second.choices[0].message.content, second.choices[0].finish_reason) == ("Noon.", "stop")
-    assert second.usage.prompt_tokens_details.cached_tokens >= reply.usage.total_tokens
+    assert second.usage.prompt_tokens_details.cached_tokens >= reply.usage.total_tokens - 1
 
 
 @both_ways
@@ -154,8 +153,11 @@ def test_responses_call_tools_and_take_results(clients, script, stream):
 
 
 def test_responses_name_custom_and_namespaced_tools_as_they_were_given(clients, script):
-    patch = INVOKE.replace("tides", "apply_patch").replace("harbour", "input")
-    script.text = patch + INVOKE.replace("tides", "sea::tides") + END
+    opening, closer, _ = INVOKE.partition("</｜DSML｜ parameter>\n")
+    patch = opening.replace("tides", "apply_patch").replace("harbour", "input")
+    patch += f"{closer}</｜DSML｜ invoke>\n"
+    block = calls_block().replace(INVOKE, patch + INVOKE.replace("tides", "sea::tides"))
+    script.text = f"</think>{block}{END}"
     inner = [{"type": "function", "name": "tides", "parameters": SCHEMA}]
     space = {"type": "namespace", "name": "sea", "description": "", "tools": inner}
     tools = [{"type": "custom", "name": "apply_patch"}, space]

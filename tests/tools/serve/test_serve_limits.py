@@ -1,25 +1,31 @@
 """The server under strain: bad bodies, hang-ups, a full queue, signals and restarts."""
 
+import base64
 import contextlib
 import http.client
+import itertools
 import json
+import os
+import select
+import shutil
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 import pytest
-from chatting import END, Clients, Script, assistant, prose, serve_command, serving, user, wait_for
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from chatting import END, Script, assistant, prose, user, wait_for
 from paths import ROOT
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Clients, serve_command, serving
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
+from dsv41_stream.tools.serve import bodies
 
-CHAT = "/v1/chat/completions"
+LIMIT = 1 << 16
 HELLO = {"messages": [user("Hello")], "reasoning_effort": "none", "max_tokens": 4}
 
 
@@ -31,26 +37,12 @@ def engine(small):
 
 @pytest.fixture(scope="module")
 def clients(engine):
-    with serving(engine, queue=1, max_body=1 << 16, keep_alive=0.05) as clients:
+    with serving(engine, queue=1, max_body=LIMIT, keep_alive=0.05) as clients:
         yield clients
 
 
-@contextlib.contextmanager
-def sent(clients, body, path=CHAT, method="POST", headers=None):
-    body = json.dumps(body) if isinstance(body, dict) else body
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", clients.port, 60)) as link:
-        link.request(method, path, body, headers or {})
-        yield link
-
-
-def fetch(*arguments, **options):
-    with sent(*arguments, **options) as link:
-        response = link.getresponse()
-        return response.status, json.load(response)
-
-
 def active(clients):
-    return fetch(clients, None, "/health", "GET")[1]["requests"]
+    return clients.fetch(None, "/health", "GET")[1]["requests"]
 
 
 @pytest.mark.parametrize(
@@ -62,9 +54,12 @@ def active(clients):
         (b"[" * 1000, 400, "not valid JSON"),
         (b'{"messages": ' + b'[{"content":' * 400 + b"1" + b"}]" * 400 + b"}", 400, "request"),
         ({}, 400, "messages"),
-        (HELLO | {"n": 2}, 400, "one answer"),
-        (HELLO | {"logprobs": True}, 400, "not supported"),
-        (HELLO | {"stream": "yes"}, 400, "true or false"),
+        (HELLO | {"n": 129}, 400, "from 1 to 128"),
+        (HELLO | {"top_logprobs": 21}, 400, "logprobs"),
+        (HELLO | {"stream": "yes"}, 400, "`bool | null`, got `str`, at stream"),
+        (HELLO | {"temperature": 10**400}, 400, "temperature"),
+        (HELLO | {"max_tokens": 4.5}, 400, "max_tokens"),
+        (HELLO | {"guided_regex": "a", "grammar": 'root ::= "a"'}, 400, "only one"),
         (HELLO | {"temperature": float("nan")}, 400, "temperature"),
         (HELLO | {"padding": [[]] * 9000}, 413, "values"),
         (HELLO | {"padding": "x" * 70000}, 413, "--max-body"),
@@ -73,83 +68,55 @@ def active(clients):
     ids=lambda value: str(value)[-20:],
 )
 def test_a_bad_body_is_refused(clients, body, status, complaint):
-    found, reply = fetch(clients, body)
+    found, reply = clients.fetch(body)
     assert found == status and complaint in reply["error"]["message"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_saved_on_windows_is_read(clients, encoding):
-    assert fetch(clients, json.dumps(HELLO).encode(encoding))[0] == 200
-
-
-KEYS = [
-    "messages",
-    "input",
-    "prompt",
-    "tools",
-    "tool_choice",
-    "stop",
-    "stop_sequences",
-    "temperature",
-    "top_k",
-    "seed",
-    "thinking",
-    "reasoning",
-    "reasoning_effort",
-    "output_config",
-    "chat_template_kwargs",
-    "response_format",
-    "stream_options",
-    "system",
-    "instructions",
-    "text",
-    "echo",
-    "n",
-    "role",
-    "content",
-    "type",
-    "source",
-    "output",
-    "effort",
-    "name",
-    "function",
-]
-WORDS = st.sampled_from(["user", "assistant", "text", "document", "function", "", "\ud800"])
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS), inner),
-    max_leaves=6,
-)
-
-
-@settings(derandomize=True, max_examples=150, deadline=None)
-@given(
-    st.sampled_from([CHAT, "/v1/completions", "/v1/responses", "/v1/messages"]),
-    st.dictionaries(st.sampled_from(KEYS), VALUES, max_size=2),
-)
-def test_no_body_makes_a_server_error(clients, path, odd):
-    status, reply = fetch(
-        clients, HELLO | {"input": "a", "prompt": "a", "max_tokens": 1} | odd, path
-    )
-    assert (status, "error" in reply and bool(reply["error"])) in ((200, False), (400, True)), reply
+    assert clients.fetch(json.dumps(HELLO).encode(encoding))[0] == 200
 
 
 def test_unknown_paths_and_methods_get_json_errors(clients):
-    assert fetch(clients, None, "/nothing", "GET")[0] == 404
-    status, reply = fetch(clients, None, "/v1/messages", "GET")
+    assert clients.fetch(None, "/nothing", "GET")[0] == 404
+    status, reply = clients.fetch(None, "/v1/messages", "GET")
     assert (status, reply["type"]) == (405, "error")
 
 
-def test_metrics_count_the_tokens(engine, clients):
-    fetch(clients, HELLO)
-    with sent(clients, None, "/metrics", "GET") as link:
-        lines = link.getresponse().read().decode().splitlines()
-    assert f"dsv41_prefill_tokens_total {float(engine.stats().prefill_tokens)}" in lines
-
-
 def test_pages_of_other_sites_are_refused(clients):
-    assert fetch(clients, HELLO, headers={"Origin": "https://localhost.example"})[0] == 403
-    assert fetch(clients, HELLO, headers={"Origin": "http://localhost:3000"})[0] == 200
+    assert clients.fetch(HELLO, headers={"Origin": "https://localhost.example"})[0] == 403
+    assert clients.fetch(HELLO, headers={"Origin": "http://localhost:3000"})[0] == 200
+
+
+def test_cors_lets_in_the_origins_that_it_names(engine):
+    def allowed(origin, body, method="POST", **headers):
+        with clients.sent(body, method=method, headers={"Origin": origin, **headers}) as link:
+            response = link.getresponse()
+            return response.status, response.getheader("access-control-allow-origin")
+
+    page = "https://chat.example"
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "a"}
+    with serving(engine, cors=(page,)) as clients:
+        assert allowed(page, HELLO) == (200, page)
+        assert allowed(page, {}) == (400, page)
+        assert allowed("https://other.example", HELLO) == (403, None)
+    with serving(engine, cors=(page,), api_key="secret") as clients:
+        assert allowed(page, None, "OPTIONS", **preflight) == (200, page)
+        assert allowed(page, HELLO) == (401, page)
+
+
+def test_health_fails_while_the_model_cannot_be_read_and_mends_itself(small, tmp_path):
+    copy = shutil.copy(small, tmp_path)
+    with Engine.open(copy, context_length=256, threads=1) as engine, serving(engine) as clients:
+        assert clients.get("/health")[0] == 200
+        os.truncate(copy, 4096)
+        status, health = clients.get("/health")
+        assert (status, health["status"]) == (503, "error") and "truncated" in health["error"]
+        assert clients.fetch(HELLO)[0] == 500
+        assert clients.get("/health")[0] == 503
+        shutil.copyfile(small, copy)
+        wait_for(lambda: clients.get("/health")[0] == 200)
+        assert clients.fetch(HELLO)[0] == 200
 
 
 def test_the_api_key_guards_all_but_health(engine):
@@ -161,7 +128,7 @@ def test_the_api_key_guards_all_but_health(engine):
             bad.openai.models.list()
         with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
             bad.anthropic.messages.create(**ask)
-        assert (active(bad), fetch(bad, HELLO)[0]) == (0, 401)
+        assert (active(bad), bad.fetch(HELLO)[0]) == (0, 401)
 
 
 def test_requests_queue_up_to_the_limit(engine, clients, monkeypatch):
@@ -185,37 +152,87 @@ def test_requests_queue_up_to_the_limit(engine, clients, monkeypatch):
 @pytest.mark.parametrize(
     ("path", "stream", "sign"),
     [
-        (CHAT, True, b": keep-alive\n"),
-        ("/v1/messages", True, b"event: ping\n"),
+        (CHAT, True, b'"delta":{"content":""}'),
+        (RESPONSES, True, b"event: response.in_progress"),
+        (MESSAGES, True, b"event: content_block_delta"),
         (CHAT, False, b"\n"),
     ],
 )
-def test_a_long_prompt_sends_keep_alives_and_a_hang_up_ends_it(engine, clients, path, stream, sign):
-    long = HELLO | {"messages": [user(prose(0, 60_000))], "stream": stream}
-    with sent(clients, long, path) as link, link.getresponse() as response:
-        lines = iter(response.readline, b"")
-        assert sign in lines and sign in lines
-    assert fetch(clients, HELLO)[0] == 200  # on the only context
-    assert engine.stats().prefill_tokens < 60_000
+def test_a_long_prompt_sends_events_and_a_hang_up_ends_it(engine, clients, path, stream, sign):
+    messages = [user(prose(path + str(stream), 60_000))]
+    before = engine.stats().prefill_tokens
+    long = HELLO | {"input" if path == RESPONSES else "messages": messages, "stream": stream}
+    with clients.sent(long, path) as link, link.getresponse() as response:
+        signs = (line for line in iter(response.readline, b"") if sign in line)
+        assert len(list(itertools.islice(signs, 3))) == 3
+    assert clients.fetch(HELLO)[0] == 200  # on the only context
+    assert engine.stats().prefill_tokens - before < 60_000
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_ends_an_answer_within_a_step(engine, clients, stream):
-    endless = HELLO | {"max_tokens": 60_000, "ignore_eos": True, "stream": stream}
-    before = engine.stats().decode_tokens
-    with sent(clients, endless):
-        wait_for(lambda: engine.stats().decode_tokens > before + 3)
-    wait_for(lambda: not active(clients))
-    noticed = engine.stats().decode_tokens
-    assert fetch(clients, HELLO | {"max_tokens": 0})[0] == 200
-    assert engine.stats().decode_tokens <= noticed + 1
+def test_a_hang_up_ends_an_answer_within_a_step(engine, monkeypatch, stream):
+    """The engine stands still meanwhile, so only the closed socket can tell the server."""
+    script = Script(engine, monkeypatch)
+    script.text = prose(0, 600)
+    script.gate.clear()
+    with serving(engine, keep_alive=600) as clients:
+        before = engine.stats()
+        try:
+            with clients.sent(
+                HELLO | {"max_tokens": None, "stream": stream, "cache_prompt": False}
+            ):
+                wait_for(lambda: engine.stats().prefill_tokens > before.prefill_tokens)
+            wait_for(lambda: any("hung up" in line for line in clients.log))
+            time.sleep(0.1)  # the loop's next turn aborts the request
+        finally:
+            script.gate.set()
+        assert clients.fetch(HELLO | {"max_tokens": 0})[0] == 200
+    assert engine.stats().decode_tokens <= before.decode_tokens + 1
+
+
+@pytest.mark.parametrize("share_sent", [0, 0.99])
+def test_uploads_that_stall_keep_nobody_out(engine, monkeypatch, share_sent):
+    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
+    with serving(engine, queue=1, max_body=LIMIT) as clients, contextlib.ExitStack() as stack:
+        headers = {"content-length": str(LIMIT)}
+        start = b" " * int(LIMIT * share_sent)
+        stalled = [stack.enter_context(clients.sent(start, headers=headers)) for _ in range(8)]
+        assert active(clients) == 0
+        time.sleep(0.2)
+        assert clients.fetch(HELLO | {"padding": "x" * 60_000})[0] == 200
+        ended = select.select([link.sock for link in stalled], [], [], 0)[0]
+        assert len(ended) == (1 if share_sent else 0)
+        assert all(b" 408 " in link.recv(100) for link in ended)
+
+
+def test_an_image_in_a_result_does_not_count_towards_the_body(clients):
+    data = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(20 * LIMIT)).decode()
+    image = {"type": "image", "source": {"type": "base64", "data": data}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [image]}
+    assert clients.fetch(HELLO | {"messages": [user([result])]}, MESSAGES)[0] == 200
+    output = [{"type": "input_image", "image_url": f"data:image/png;base64,{data}"}]
+    item = {"type": "function_call_output", "call_id": "1", "output": output}
+    assert clients.fetch(HELLO | {"input": [item]}, RESPONSES)[0] == 200
+    quoted = HELLO | {"messages": [user(json.dumps(image))]}  # text is never dropped
+    assert clients.fetch(quoted)[0] == 413
+
+
+def test_a_reply_that_outgrows_its_room_is_refused(engine):
+    ask = HELLO | {"max_tokens": 40, "ignore_eos": True, "top_logprobs": 20}
+    with serving(engine, max_body=4096) as clients:
+        status, reply = clients.fetch(ask)
+        assert status == 413 and "stream it" in reply["error"]["message"]
+        before = engine.stats().prefill_tokens
+        echo = {"prompt": [7] * 300, "echo": True, "logprobs": 20}
+        assert clients.fetch(echo, COMPLETIONS)[0] == 413
+        assert engine.stats().prefill_tokens == before
 
 
 def test_a_failure_after_keep_alives_is_not_taken_for_an_answer(engine, clients, monkeypatch):
     script = Script(engine, monkeypatch)
     script.error = ReadError("The disk failed.")
     script.gate.clear()
-    with sent(clients, HELLO) as link, link.getresponse() as response:
+    with clients.sent(HELLO) as link, link.getresponse() as response:
         script.gate.set()
         with pytest.raises(http.client.IncompleteRead) as caught:
             response.read()
@@ -256,6 +273,7 @@ def test_bad_flags_are_refused_before_the_model_is_opened(cli, clients, tmp_path
         (("--port", clients.port), "in use"),
         (("--port", 70000), "--port"),
         (("--api-key", " "), "API key"),
+        (("--cors", "chat.example"), "no origin"),
         (("--state-dir", tmp_path / "file"), "another folder"),
     ]:
         result = cli("serve", str(tmp_path / "absent.gguf"), *map(str, flags))
@@ -287,3 +305,9 @@ def test_follow_ups_to_a_long_document_read_only_what_is_new(small, effort):
 def test_a_short_soak(small):
     soak = ROOT / "benchmarks/soak.py"
     subprocess.run([sys.executable, soak, small, "--seconds", "45"], check=True)
+
+
+@pytest.mark.slow
+def test_fuzzed_and_costly_requests_do_no_harm(small):
+    fuzz = ROOT / "benchmarks/fuzz.py"
+    subprocess.run([sys.executable, fuzz, small, "--requests", "400"], check=True)

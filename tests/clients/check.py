@@ -1,0 +1,48 @@
+"""Serves the demo to real client libraries, and holds lm-eval's scores to `context.score`.
+
+    python tests/clients/check.py VENV/bin/python
+
+VENV has the packages of requirements.txt. `.ci/clients` makes it, and runs this with no network.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from serving import serving
+
+from dsv41_stream import Engine
+from dsv41_stream.tools.demo import demo_model
+
+TOLERANCE = 1e-4
+QUIET = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "LANGSMITH_TRACING": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "TQDM_DISABLE": "1",
+    "OMP_NUM_THREADS": "1",
+}
+
+with (
+    tempfile.TemporaryDirectory() as folder,
+    Engine.open(demo_model(), context_length=2048, backend="cpu", threads=1) as engine,
+):
+    with serving(engine) as clients:
+        command = [sys.argv[1], Path(__file__).with_name("libraries.py"), clients.url, folder]
+        subprocess.run(command, env=QUIET | {"HOME": folder}, cwd=folder, check=True, timeout=900)
+    scores = json.loads(Path(folder, "scores.json").read_text())
+    differences = []
+    for score in scores:
+        start = len(engine.encode(score["context"]))
+        with engine.context() as context:
+            logprobs = context.score(engine.encode(score["context"] + score["continuation"]))
+        differences.append(abs(float(logprobs[start - 1 :].sum()) - score["logprob"]))
+print(f"{len(scores)} log-likelihoods differ from context.score by at most {max(differences):.1e}")
+sys.exit(max(differences) > TOLERANCE)

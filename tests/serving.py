@@ -1,0 +1,111 @@
+"""The real server on a loopback socket, and clients for it."""
+
+import contextlib
+import http.client
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import anthropic
+import openai
+
+from dsv41_stream.tools.serve.options import Options
+from dsv41_stream.tools.serve.server import Server, listen, url_of
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+
+
+class Clients:
+    def __init__(self, url, key="none"):
+        self.url = url
+        self.port = int(url.rpartition(":")[2])
+        self.log = []
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
+        self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=300)
+
+    def chat(self, messages, **options):
+        return self.openai.chat.completions.create(model="any", messages=messages, **options)
+
+    @contextlib.contextmanager
+    def sent(self, body, path=CHAT, method="POST", headers=None):
+        """A plain connection, with the request on its way."""
+        body = json.dumps(body) if isinstance(body, dict) else body
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 120)) as link:
+            link.request(method, path, body, headers or {})
+            yield link
+
+    def fetch(self, *arguments, **options):
+        """The status, and the JSON."""
+        with self.sent(*arguments, **options) as link:
+            response = link.getresponse()
+            return response.status, json.load(response)
+
+    def post(self, path, **body):
+        status, reply = self.fetch(body, path)
+        assert status == 200, reply
+        return reply
+
+    def events(self, path, **body):
+        """A stream's messages."""
+        with self.sent(body | {"stream": True}, path) as link:
+            lines = link.getresponse().read().split(b"\n")
+        return [json.loads(line[6:]) for line in lines if line.startswith(b"data: {")]
+
+    def get(self, path):
+        return self.fetch(None, path, "GET")
+
+    def close(self):
+        self.openai.close()
+        self.anthropic.close()
+
+
+@contextlib.contextmanager
+def serving(engine, **options):
+    """The real server on a real socket, in a thread, so that a Script can stand behind it."""
+    defaults = {"workers": engine.plan.contexts, "queue": 4, "max_body": 1 << 20}
+    options = Options(**{"model": "toy", "keep_alive": 10, "drain": 5, **defaults, **options})
+    with listen("127.0.0.1", 0) as listener:
+        log = []
+        server = Server(engine, options, log.append)
+        thread = threading.Thread(target=server.run, args=([listener],))
+        with contextlib.closing(Clients(url_of(listener), options.api_key or "none")) as clients:
+            clients.log = log
+            thread.start()
+            try:
+                yield clients
+            finally:
+                server.handle_exit(signal.SIGTERM, None)
+                thread.join()
+
+
+@contextlib.contextmanager
+def serve_command(model, *flags):
+    """`dsv41-stream serve`, which must exit with 0 on SIGTERM."""
+    command = [sys.executable, "-m", "dsv41_stream"]
+    command += ["serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")  # a pipe that nobody reads would fill, and stop the server
+        with log.open("w") as out, subprocess.Popen(command, stderr=out) as process:
+            try:
+                while not (found := re.search(r"(http://\S+)/v1", log.read_text())):
+                    assert process.poll() is None, log.read_text()
+                    time.sleep(0.05)
+                signals = []
+                with contextlib.closing(Clients(found[1])) as clients:
+                    clients.pid = process.pid
+                    clients.terminate = lambda: signals.append(process.terminate())
+                    yield clients
+                if not signals:
+                    process.terminate()
+                assert process.wait(60) == 0 and "Traceback" not in log.read_text(), log.read_text()
+            finally:
+                process.kill()

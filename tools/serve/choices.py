@@ -1,0 +1,142 @@
+"""What Chat Completions and Completions share: a list of choices, usage, and llama.cpp's extras."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from abc import abstractmethod
+from collections.abc import Iterator
+
+from dsv41_stream.chat.events import Finished
+from dsv41_stream.chat.messages import Json
+from dsv41_stream.sampling.params import SamplingParams
+
+from .encoding import JsonList
+from .replies import Reply
+from .settings import Settings, StreamOptions
+
+MAX_CHOICES = 1024  # prompts times `n`
+
+
+class ChoiceSettings(Settings, kw_only=True):
+    stream_options: StreamOptions | None = None
+    return_progress: bool | None = None  # llama.cpp
+
+
+@dataclasses.dataclass
+class _Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+
+
+def _speed(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
+        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+    }
+
+
+class Choices(Reply):
+    most_answers = 128
+    last_frame = b"data: [DONE]\n\n"
+    chunk_object: str
+    whole_object: str
+
+    def read_choice_settings(self, settings: ChoiceSettings) -> None:
+        self.index = 0  # of the choice that runs now
+        self.answers_per_prompt = self.choices
+        self._streams_usage = (settings.stream_options or StreamOptions()).include_usage
+        self._streams_progress = settings.return_progress
+        self._began = time.monotonic()
+        self._finished = JsonList()
+        self._totals = _Totals()
+
+    @abstractmethod
+    def empty_delta(self) -> Json:
+        """The fields of a streamed choice that adds nothing."""
+
+    def choice_params(self) -> SamplingParams:
+        """With one seed, a prompt's answers would all be the same."""
+        if self.params.seed is None:
+            return self.params
+        seed = self.params.seed + self.index % self.answers_per_prompt
+        return dataclasses.replace(self.params, seed=seed % (1 << 64))
+
+    def pulse(self) -> Iterator[Json]:
+        yield self.chunk(self.empty_delta())
+
+    def progress(self, done: int, total: int) -> Iterator[Json]:
+        if self._streams_progress:
+            length = len(self.generation.prompt.tokens)
+            progress = {
+                "total": length,
+                "cache": length - total,
+                "processed": length - total + done,
+                "time_ms": round(1000 * (time.monotonic() - self._began)),
+            }
+            yield self.chunk(self.empty_delta()) | {"prompt_progress": progress}
+
+    def chunk(self, fields: Json) -> Json:
+        return self._head(self.chunk_object) | {"choices": [self._choice(fields)]}
+
+    def finish(self, fields: Json, end: Finished) -> Iterator[Json]:
+        """`fields` are the last delta's in a stream, and otherwise the whole choice's."""
+        self._count(end)
+        fields = fields | {"finish_reason": end.reason}
+        if not self.streamed:
+            self._finished.append(self._choice(fields))
+        elif self.index < self.choices - 1:
+            yield self.chunk(fields)
+        else:
+            yield self.chunk(fields) | {"timings": self._timings()}
+            if self._streams_usage:
+                yield self._head(self.chunk_object) | {"choices": [], **self._summary()}
+        self._began = time.monotonic()
+
+    def whole(self) -> Json:
+        return self._head(self.whole_object) | {"choices": self._finished.take(), **self._summary()}
+
+    @property
+    def size(self) -> int:
+        return self._finished.size
+
+    def _head(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.options.model}
+
+    def _choice(self, fields: Json) -> Json:
+        return {"index": self.index, "logprobs": None, "finish_reason": None, **fields}
+
+    def _count(self, end: Finished) -> None:
+        totals = self._totals
+        if self.index % self.answers_per_prompt == 0:
+            totals.prompt_tokens += end.prompt_tokens
+            totals.cached_tokens += end.cached_tokens
+        totals.completion_tokens += len(end.tokens)
+        totals.reasoning_tokens += end.reasoning_tokens
+        totals.prefill_seconds += self.generation.timings.prefill_seconds
+        totals.decode_seconds += self.generation.timings.decode_seconds
+
+    def _timings(self) -> Json:
+        totals = self._totals
+        return {
+            "cache_n": totals.cached_tokens,
+            **_speed("prompt", totals.prompt_tokens - totals.cached_tokens, totals.prefill_seconds),
+            **_speed("predicted", totals.completion_tokens, totals.decode_seconds),
+        }
+
+    def _summary(self) -> Json:
+        totals = self._totals
+        usage = {
+            "prompt_tokens": totals.prompt_tokens,
+            "completion_tokens": totals.completion_tokens,
+            "total_tokens": totals.prompt_tokens + totals.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+        }
+        return {"usage": usage, "timings": self._timings()}
