@@ -192,7 +192,10 @@ class Response(Reply):
         kind, field = _CALLS[tool.kind]
         item: Json = {"type": kind, "call_id": call.id}
         if tool.kind == "tool_search":
-            return item | {"execution": "client", field: Raw(_LINE_BREAKS.sub(" ", written) or "{}")}
+            return item | {
+                "execution": "client",
+                field: Raw(_LINE_BREAKS.sub(" ", written) or "{}"),
+            }
         item |= {"name": tool.name, field: written}
         if tool.namespace:
             item["namespace"] = tool.namespace

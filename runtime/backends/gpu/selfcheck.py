@@ -118,8 +118,8 @@ def check(found: Found, load: Workload, announce: Announce | None = None) -> Fou
     if failure:
         when = " at an earlier start" if failure.lasting and not is_news else ""
         raise Unusable(
-            f"On {found.name}{when}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks for the "
-            "cause and checks again; until then, use the cpu backend."
+            f"On {found.name}{when}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks "
+            "for the cause and checks again; until then, use the cpu backend."
         )
     return found._replace(target=target)
 
