@@ -1,24 +1,14 @@
 """Helpers for the chat and server tests."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import random
-import re
-import signal
-import subprocess
-import sys
 import threading
 import time
 
-import anthropic
-import openai
-
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Finished, Reasoning, Text, ToolCall
-from dsv41_stream.tools.serve.exchange import Options
-from dsv41_stream.tools.serve.server import Server, listen, url_of
 
 END = "<｜end▁of▁sentence｜>"
 SCRIPTED_OPTIONS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos")
@@ -110,57 +100,3 @@ def wait_for(condition, seconds=30):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
-
-
-class Clients:
-    def __init__(self, url, key="none"):
-        self.url, self.port = url, int(url.rpartition(":")[2])
-        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
-        self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=300)
-
-    def chat(self, messages, **options):
-        return self.openai.chat.completions.create(model="any", messages=messages, **options)
-
-    def close(self):
-        self.openai.close()
-        self.anthropic.close()
-
-
-@contextlib.contextmanager
-def serving(engine, **options):
-    """The real server on a real socket, in a thread, so that a Script can stand behind it."""
-    defaults = {"workers": engine.plan.contexts, "queue": 4, "max_body": 1 << 20}
-    options = Options(**{"model": "toy", "keep_alive": 10, "drain": 5, **defaults, **options})
-    with listen("127.0.0.1", 0) as listener:
-        server = Server(engine, options, lambda line: None)
-        thread = threading.Thread(target=server.run, args=([listener],))
-        with contextlib.closing(Clients(url_of(listener), options.api_key or "none")) as clients:
-            thread.start()
-            try:
-                yield clients
-            finally:
-                server.handle_exit(signal.SIGTERM, None)
-                thread.join()
-
-
-@contextlib.contextmanager
-def serve_command(model, *flags):
-    """`dsv41-stream serve`, which must exit with 0 on SIGTERM."""
-    command = [sys.executable, "-m", "dsv41_stream"]
-    command += ["serve", str(model), "--port", "0", "--threads", "1", *map(str, flags)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            log, signals = "", []
-            while not (found := re.search(r"(http://\S+)/v1", log)):
-                line = process.stderr.readline()
-                assert line, log
-                log += line
-            with contextlib.closing(Clients(found[1])) as clients:
-                clients.terminate = lambda: signals.append(process.terminate())
-                yield clients
-            if not signals:
-                process.terminate()
-            log += process.communicate(timeout=60)[1]
-            assert process.returncode == 0 and "Traceback" not in log, log
-        finally:
-            process.kill()

@@ -27,10 +27,11 @@ from dsv41_stream.tokenizer import Tokenizer, end_tokens
 class Frontend:
     """Any thread may call it. Bad input raises `InputError` here, before any work is done."""
 
-    def __init__(self, model: Model, context_length: int) -> None:
+    def __init__(self, model: Model, context_length: int, images: Any = None) -> None:
         self.tokenizer = Tokenizer(model)
         self.model_name = model.files.path.stem
         self.vocab_size = model.vocab_size
+        self.images = images
         self._model = model
         self._context_length = context_length
         self._ends = end_tokens(model)

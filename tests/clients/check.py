@@ -1,11 +1,14 @@
 """Serves the demo to real client libraries, and holds lm-eval's scores to `context.score`.
 
-    python tests/clients/check.py VENV/bin/python
+    check.py VENV/bin/python
 
-VENV has the packages of requirements.txt. `.ci/clients` makes it, and runs this with no network.
+`.ci/clients` makes VENV from requirements.txt, and runs this in a network namespace of its own.
 """
 
+import fcntl
 import json
+import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -30,6 +33,18 @@ QUIET = {
     "OMP_NUM_THREADS": "1",
 }
 
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
+
+
+def bring_up_loopback():
+    """A new network namespace has only this interface, and it starts down."""
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through .ci/clients"
+    with socket.socket() as control:
+        fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+bring_up_loopback()
 with (
     tempfile.TemporaryDirectory() as folder,
     Engine.open(demo_model(), context_length=2048, backend="cpu", threads=1) as engine,

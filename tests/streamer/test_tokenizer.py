@@ -6,9 +6,10 @@ import sys
 
 import pytest
 import tokenizers
-from chatting import Script, serving
+from chatting import Script
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from serving import serving
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.runtime.models.registry import open_model

@@ -34,7 +34,7 @@ class Health:
         return self._engine._health()
 
     def _check_files(self) -> None:
-        for file in self._engine._core.model.files.files:
+        for file in self._engine._core.loaded.model.files.files:
             file.check_unchanged()
 
     async def _step(self) -> None:

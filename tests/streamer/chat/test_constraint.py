@@ -237,7 +237,8 @@ def hidden_chain(count, link=lambda ref: ref):
     ("grammar", "complaint"),
     [
         (Grammar("json", chained(2000)), "64 levels"),
-        (Grammar("json", hidden_chain(3000)), "1,000 objects"),
+        (Grammar("json", hidden_chain(499, lambda ref: {"items": ref})), "1,000 objects"),
+        (Grammar("json", hidden_chain(3000)), "500 properties"),
         (Grammar("json", {"enum": ["x" * 1000] * 101}), "100,000 characters"),
         (Grammar("json", chained(20, lambda r: {"type": "object", "anyOf": [r, r]})), "too large"),
         (Grammar("json", False), "cannot be used"),
