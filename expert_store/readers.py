@@ -5,8 +5,10 @@ import errno
 import mmap
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -28,7 +30,17 @@ _process_vm_readv.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) *
 _IoVector = ctypes.c_size_t * 2
 
 
+Read = Future[None]
+
+
+def wait_all(reads: Iterable[Read]) -> None:
+    """Until each has ended, however it ends."""
+    futures.wait(reads)
+
+
 class FileReader:
+    in_c = True  # False sends every read through `read`
+
     def __init__(self, kind: str = "auto") -> None:
         self.direct = kind != "mmap"
         self.bytes_read = 0
@@ -47,6 +59,11 @@ class FileReader:
     @property
     def kind(self) -> str:
         return "direct" if self.direct else "mmap"
+
+    @contextmanager
+    def background(self) -> Iterator[None]:
+        """What this thread submits meanwhile is read-ahead."""
+        yield
 
     def submit(self, extent: Extent, room: Bytes) -> Future[None]:
         return self.pool.submit(self.read, extent, room)
