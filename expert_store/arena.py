@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NewType
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from .files import Extent
 from .memory import PAGE, Bytes, round_up
-from .readers import FileReader
+from .readers import FileReader, Read
 
 ExpertId = NewType("ExpertId", int)  # as the router names it, within a layer
 SlotId = NewType("SlotId", int)  # for GEMMs only
@@ -114,7 +113,7 @@ class SlotArena:
         sizes = np.repeat(layout.sizes, layout.counts)
         self._starts: list[int] = (np.cumsum(sizes) - sizes).tolist()
 
-    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Future[None]]:
+    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
         reads, at = [], self._starts[slot]
         for column, part in enumerate(self._files.parts(layer, expert)):
             self._table[slot, column] = at + part.lead

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from dataclasses import dataclass
 from math import inf
 
@@ -13,8 +12,9 @@ import numpy as np
 
 from .arena import ExpertId, SlotId, SlotLayout
 from .policies import Policy, zeros
+from .readers import Read, wait_all
 
-Reads = Sequence[futures.Future[None]]
+Reads = Sequence[Read]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
 Note = Callable[..., object]  # a record's type and fields, for what its routes do not tell a replay
 
@@ -29,7 +29,7 @@ class Lease:
     experts: list[ExpertId]
     slots: list[SlotId]
     missed: list[ExpertId]
-    reads: list[futures.Future[None]]
+    reads: list[Read]
 
     def wait(self) -> None:
         for read in self.reads:
@@ -188,7 +188,7 @@ class ExpertCache:
             self.evictions += 1
         slot, number = free[-1], layer * self.per_layer + expert
         if slot in self._reads:
-            futures.wait(self._reads[slot])  # an abandoned read may still write here
+            wait_all(self._reads[slot])  # an abandoned read may still write here
         if reads := self._fill(layer, expert, slot):
             self._reads[slot] = reads
         self._held[slot], self._slot_of[number], self._pins[slot] = number, free.pop(), 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, Sl
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes, allocate
-from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.expert_store.readers import FileReader, Read
 from dsv41_stream.runtime.network import Network
 from dsv41_stream.runtime.ops import Op
 from dsv41_stream.runtime.views import Space, View, row_bytes
@@ -62,9 +61,10 @@ class Backend(ABC):
 
     slot_memory = "host"  # where the slots lie
     notes: tuple[str, ...] = ()  # for the user: what had to be done another way
+    queues_programs = False  # a program returns at once, and the device runs it later
 
     @abstractmethod
-    def load(self, extent: Extent, room: int) -> Future[None]:
+    def load(self, extent: Extent, room: int) -> Read:
         """Start reading a dense tensor to `room + extent.lead`."""
 
     @abstractmethod
@@ -91,6 +91,11 @@ class Backend(ABC):
     @abstractmethod
     def read(self, view: View) -> Bytes:
         """A copy of the rows' bytes, once all earlier programs have finished."""
+
+    def start_read(self, view: View) -> Callable[[], Bytes]:
+        """`read` in two steps. The second does not wait for programs queued after the first."""
+        rows = self.read(view)
+        return lambda: rows
 
     @abstractmethod
     def write(self, view: View, rows: NDArray[Any]) -> None:
@@ -132,7 +137,7 @@ class HostBackend(Backend):
         slots = self.memory[Space.SLOTS]
         self._arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
 
-    def load(self, extent: Extent, room: int) -> Future[None]:
+    def load(self, extent: Extent, room: int) -> Read:
         return self._reader.submit(extent, self.memory[Space.DENSE][room : room + extent.room])
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> Reads:

@@ -10,7 +10,6 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent import futures
 from pathlib import Path
 
 from dsv41_stream.errors import StreamError
@@ -19,7 +18,7 @@ from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.cache import WARM_START, ExpertCache
 from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.expert_store.memory import PAGE
-from dsv41_stream.expert_store.readers import THREADS
+from dsv41_stream.expert_store.readers import THREADS, Read
 
 VERSION = 1
 BATCH = (THREADS - 1) // 3  # three reads each, and a reader is left for a step's own
@@ -48,7 +47,7 @@ class WarmStart:
         self._path = _path_for(files)
         self._hot = _read(self._path, files)
         self._waiting = iter(self._hot)
-        self._reads: list[futures.Future[None]] = []
+        self._reads: list[Read] = []
         self.loading = bool(self._hot)
         self._tell_policy()
 
@@ -78,7 +77,7 @@ class WarmStart:
         for read in self._reads:
             read.add_done_callback(lambda _: self._wake())
 
-    def _start_batch(self) -> list[futures.Future[None]]:
+    def _start_batch(self) -> list[Read]:
         started = []
         full_layers: set[int] = set()
         for layer, expert in self._waiting:
