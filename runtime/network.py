@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -33,6 +33,7 @@ class Sizes(NamedTuple):
     kv: str
     context_length: int
     wave: int
+    borrowed: bool = False  # the workspace is the start of the slot arena
 
 
 class Networks(NamedTuple):
@@ -87,6 +88,7 @@ class Model(ABC):
     output: View
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
+    encoder_bytes = 0  # an image encoder's workspace, which overlays a wave's
 
     @abstractmethod
     def network(self, sizes: Sizes, beside: Network | None = None) -> Network: ...
@@ -105,6 +107,8 @@ class Network(ABC):
 
     One that is `beside` another has its workspace after that one's, and the same caches.
     """
+
+    host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
 
     def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
         self.model = model

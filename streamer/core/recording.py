@@ -25,7 +25,9 @@ def header(model: Model, options: EngineConfig, spec: BackendSpec, plan: Plan) -
             "architecture": model.architecture,
             "experts_per_token": files.per_token,
             "experts_per_layer": counts,
-            "expert_bytes": [sum(t.size for t in files.layers[n]) // counts[n] for n in layers],
+            "expert_bytes": [
+                sum(t.size for t in files.layers[n]) // max(counts[n], 1) for n in layers
+            ],
             "slot_bytes": [files.slot_bytes(layer) for layer in layers],
         },
         "plan": public | {"total_bytes": plan.total_bytes, "layout": asdict(plan._layout)},

@@ -53,6 +53,7 @@ class Plan:
     notes: tuple[str, ...]  # what the user should hear, such as a budget cut to fit the host
     _limits: tuple[Limit, ...] = field(repr=False)  # the first one binds
     _layout: SlotLayout = field(repr=False)
+    _sizes: Sizes = field(repr=False)
 
     @property
     def total_bytes(self) -> int:
@@ -69,6 +70,7 @@ def _fixed_parts(network: Network, contexts: int, spec: BackendSpec) -> Counter[
     parts.update({name: size * contexts for name, size in network.state.parts.items()})
     parts["checkpoints"] = contexts * (MAX_CHECKPOINTS + 1) * checkpoint_bytes(network)
     parts.update(network.work.parts)
+    parts.update(network.host_parts)
     parts["positions"] += contexts * sizes.context_length * BYTES_PER_CONTEXT_TOKEN
     parts["page cache"] = PAGE_CACHE_BYTES
     parts["process"] = INTERPRETER_BYTES + model.vocab_size * BYTES_PER_VOCABULARY_TOKEN
@@ -248,4 +250,5 @@ def make_plan(model: Model, options: EngineConfig, spec: BackendSpec, host: Host
         notes=notes,
         _limits=tuple(limits),
         _layout=layout,
+        _sizes=planner.sizes(length, wave),
     )
