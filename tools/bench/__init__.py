@@ -18,9 +18,11 @@ from dsv41_stream.runtime.models.registry import open_model
 from .. import drive
 from ..options import add_engine_options, count, engine_options, model_path, notice
 from .limits import memory_bandwidth, speed_limits
-from .processes import Cap, run_own, run_peer
+from .peer import BATCHED, run_peer
+from .processes import Cap, run_own
 
 PHASES = ("prefill", "decode")
+MAX_PARALLEL = 256  # each is read by a thread of its own
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-n", "--max-tokens", type=count, default=64, metavar="N", help="decoded (default: 64)")
     add("-r", "--repeats", type=count, default=3, metavar="N", help="of which the median is given")
     add("-f", "--file", help="answer this prompt, in place of random tokens")
+    add("--parallel", type=count, metavar="N", help="conversations at once; speeds are their total")
     add(
         "--peer",
         type=Path,
         metavar="PATH",
-        help="a llama-bench to alternate with. With --mem-budget, both start cold under that cap",
+        help="a llama-bench to alternate with, or for --parallel a llama-batched-bench. With "
+        "--mem-budget, both start cold under that cap",
     )
     add("--peer-model", type=Path, metavar="FILE", help="the same weights in the peer's layout")
     add(
@@ -48,8 +52,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
-    if not (args.prompt_tokens and args.max_tokens and args.repeats):
-        raise InputError("-p, -n and -r must each be 1 or more.")
+    if 0 in (args.prompt_tokens, args.max_tokens, args.repeats, args.parallel):
+        raise InputError("-p, -n, -r and --parallel must each be 1 or more.")
+    if (args.parallel or 0) > MAX_PARALLEL:
+        raise InputError(f"--parallel is {args.parallel:,}. Give {MAX_PARALLEL} or less.")
+    if args.peer and args.peer.name == BATCHED:
+        args.parallel = args.parallel or 1
     if args.peer and args.file:
         raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
     path = model_path(args)
@@ -61,6 +69,7 @@ def run(args: argparse.Namespace) -> None:
             "prompt_tokens": args.prompt_tokens,
             "max_tokens": args.max_tokens,
             "repeats": args.repeats,
+            "parallel": args.parallel,
             "cold": False,
             "profile": True,
         }
@@ -80,7 +89,8 @@ def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> d
     """Each run is a process of its own, so neither side holds memory while the other runs."""
     size = args.mem_budget and parse_size(args.mem_budget, host.probe(gpu=False).total)
     peer_model = args.peer_model or Path(job["model"])
-    ours, theirs = [], []
+    ours = []
+    theirs = []
     with closing(Cap(size, [Path(job["model"]), peer_model])) as cap:
         for number in range(1, args.repeats + 1):
             notice(f"Run {number} of {args.repeats}")
@@ -89,7 +99,8 @@ def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> d
             ours.append(run_own(job | changes, cap))
     report: dict[str, Any] = ours[-1] | {"cap_bytes": size}
     for phase in PHASES:
-        own, peer = [run[phase]["runs_tok_s"][0] for run in ours], [run[phase] for run in theirs]
+        own = [run[phase]["runs_tok_s"][0] for run in ours]
+        peer = [run[phase] for run in theirs]
         ratio = statistics.median(a / b for a, b in zip(own, peer, strict=True))
         report[phase] |= {"runs_tok_s": own, "peer_runs_tok_s": peer, "peer_ratio": ratio}
     return report
@@ -101,15 +112,19 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
         f"{report['memory_bytes_s'] / 1e9:.1f} GB/s, and the disk "
         f"{report['disk_bytes_s'] / 1e9:.2f} GB/s."
     )
+    if report["parallel"] > 1:
+        yield f"Speeds are the total of {report['parallel']} conversations."
     for phase in PHASES:
-        own, speed = report[phase], report[f"{phase}_tok_s"]
+        own = report[phase]
+        speed = report[f"{phase}_tok_s"]
         yield (
             f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s, {own['share_of_limit']:.0%} of "
             f"the {own['limit_tok_s']:,.1f} that the {own['limited_by']} allows"
         )
         if own["bytes_read_per_token"]:
             yield f"  reads {format_size(round(own['bytes_read_per_token']))} a token from disk"
-        yield "  " + ", ".join(f"{name} {share:.1%}" for name, share in own["breakdown"].items())
+        if shares := own.get("breakdown"):
+            yield "  " + ", ".join(f"{name} {share:.1%}" for name, share in shares.items())
         if "peer_ratio" in own:
             peer = statistics.median(own["peer_runs_tok_s"])
             yield f"  peer {peer:,.2f} tokens/s: ours is {own['peer_ratio']:.2f} times as fast"

@@ -30,7 +30,8 @@ class TimedBackend:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.read, self.write = backend.read, backend.write
+        self.read = backend.read
+        self.write = backend.write
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -48,13 +49,15 @@ class TimedBackend:
         return partial(self._run, parts)
 
     def _run(self, parts: list[tuple[str, Program]]) -> None:
-        seconds, on_core, began = self.seconds, thread_time(), perf_counter()
+        on_core = thread_time()
+        began = perf_counter()
         for name, program in parts:
             program()
             self._backend.finish()
             now = perf_counter()
-            seconds[name], began = seconds[name] + now - began, now
-        seconds["on a core"] += thread_time() - on_core
+            self.seconds[name] += now - began
+            began = now
+        self.seconds["on a core"] += thread_time() - on_core
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
         self._run([("experts", partial(self._backend.run_experts, program, slot_of, lease))])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dsv41_stream.expert_store.memory import PAGE, allocate
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.network import Model
 
 PROBE_BYTES = 1 << 30  # far more than any cache
@@ -21,7 +22,8 @@ def memory_bandwidth(threads: int, budget: int) -> float:
     start = threading.Barrier(threads)
 
     def rounds(_: int) -> list[tuple[float, float]]:
-        memory, spans = allocate(each), []
+        spans = []
+        memory = allocate(each)
         memory[:] = 1
         lines = memory.view(np.uint64).reshape(STREAMS, -1, 8)[..., 0]  # a word of each cache line
         for _ in range(ROUNDS):
@@ -37,15 +39,18 @@ def memory_bandwidth(threads: int, budget: int) -> float:
 
 
 def speed_limits(model: Model, report: dict[str, Any], phase: str) -> dict[str, Any]:
-    """A decoded token reads every dense weight and its experts. A wave reads each once."""
-    own, files = report[phase], model.experts
-    together = min(own["tokens"], report["wave"]) if phase == "prefill" else 1
-    used = sum(
-        sum(tensor.size for tensor in layer) * min(together * files.per_token / count, 1)
-        for layer, count in zip(files.layers, files.counts, strict=True)
-    )
-    seconds = {
-        "memory": (model.weights.dense_bytes + used) / together / report["memory_bytes_s"],
+    """A step reads every dense weight, and once each expert that its rows choose at random."""
+    own = report[phase]
+    files = model.experts
+    rows = min(report["parallel"], MAX_DECODE_ROWS)
+    if phase == "prefill":
+        rows = min(own["tokens"], report["wave"])
+    step_bytes = report["dense_bytes"]
+    for layer, count in zip(files.layers, files.counts, strict=True):
+        share_unused = (1 - files.per_token / count) ** rows
+        step_bytes += sum(tensor.size for tensor in layer) * (1 - share_unused)
+    seconds = {  # for a token
+        "memory": step_bytes / rows / report["memory_bytes_s"],
         "disk": own["bytes_read_per_token"] / report["disk_bytes_s"],
     }
     slower = max(seconds, key=seconds.__getitem__)

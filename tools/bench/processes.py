@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -68,33 +66,11 @@ def run_own(job: dict[str, Any], cap: Cap | None = None) -> dict[str, Any]:
     if cap is None:
         return measure(job)
     command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(job)]
-    report: dict[str, Any] = json.loads(_output("The engine", cap.around(command)))
+    report: dict[str, Any] = json.loads(output_of("The engine", cap.around(command)))
     return report
 
 
-def run_peer(args: argparse.Namespace, model: Path, threads: int, cap: Cap) -> dict[str, float]:
-    """Tokens a second in each phase."""
-    if not (args.peer.is_file() and os.access(args.peer, os.X_OK)):
-        raise InputError(f"{args.peer} is not a program. Give the path of llama-bench.")
-    flags = {"-m": model, "-p": args.prompt_tokens, "-n": args.max_tokens, "-t": threads, "-r": 1}
-    command = [str(args.peer.absolute()), *(str(part) for flag in flags.items() for part in flag)]
-    command += [
-        "-o",
-        "json",
-        *(["--no-warmup"] if cap.folder else []),
-        *shlex.split(args.peer_args),
-    ]
-    try:
-        tests = json.loads(_output(str(args.peer), cap.around(command)))
-        speeds = {"prefill" if test["n_prompt"] else "decode": test["avg_ts"] for test in tests}
-        return {phase: float(speeds[phase]) for phase in ("prefill", "decode")}
-    except (ValueError, KeyError, TypeError) as error:
-        raise StreamError(
-            f"{args.peer} did not answer as llama-bench does. Check the path."
-        ) from error
-
-
-def _output(name: str, command: list[str]) -> str:
+def output_of(name: str, command: list[str]) -> str:
     done = subprocess.run(command, capture_output=True, errors="replace", check=False)
     if done.returncode:
         last = " ".join(done.stderr.strip().splitlines()[-2:])
