@@ -1,24 +1,49 @@
 """Claims a file's tensors one by one, checking each and placing the dense ones in memory."""
 
+from __future__ import annotations
+
+import copy
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 from dsv41_stream.engram.tables import MXFP8, RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.memory import PAGE, round_up
 
 from .gguf_header import Tensor
 from .model_files import ModelFiles
-from .views import WEIGHT_DTYPES, DType, Space, View, row_bytes
+from .views import BLOCKS, WEIGHT_DTYPES, DType, Space, View, row_bytes
 
 _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
+DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
+
+
+class Narrowed(NamedTuple):
+    """A matrix that is quantized as it loads: from `source`, of `source_dtype`, into `view`."""
+
+    source: Extent
+    source_dtype: DType
+    view: View
+
+    @property
+    def size(self) -> int:
+        return self.view.rows * self.view.stride
 
 
 class Weights:
-    def __init__(self, files: ModelFiles, after: "Weights | None" = None) -> None:
+    """`dense_format` is one of DENSE_FORMATS. The tensors are placed behind those of `after`."""
+
+    def __init__(
+        self, files: ModelFiles, after: Weights | None = None, dense_format: str = "file"
+    ) -> None:
         self._files = files
         self._unclaimed = dict(files.tensors)
-        # Each dense tensor, with the page-aligned offset of its room.
+        self.dense_format = dense_format
+        # Each tensor that is loaded as it is, with the page-aligned offset of its room.
         self.dense: list[tuple[Extent, int]] = list(after.dense) if after else []
+        self.narrowed: list[Narrowed] = list(after.narrowed) if after else []
         self.dense_bytes: int = after.dense_bytes if after else 0
         self.expert_tensors: list[list[Extent]] = []
 
@@ -45,10 +70,22 @@ class Weights:
         self.dense_bytes += tensor.extent.room
         return View(Space.DENSE, dtype, offset, rows, cols, row_bytes(dtype, cols))
 
-    def matrix(self, name: str, rows: int, cols: int, groups: int = 1) -> View:
+    def _place_narrowed(self, source: Extent, source_dtype: DType, view: View) -> View:
+        matrix = Narrowed(source, source_dtype, view._replace(offset=self.dense_bytes))
+        self.narrowed.append(matrix)
+        self.dense_bytes += round_up(matrix.size, PAGE)
+        return matrix.view
+
+    def matrix(self, name: str, rows: int, cols: int, groups: int = 1, exact: bool = False) -> View:
+        """An `exact` one stays as the file has it, whatever the dense format."""
         grouped = (groups, rows // groups, cols)  # the same bytes, as some writers shape them
         tensor = self.claim(name, _WEIGHT_TYPES, (rows, cols), grouped)
-        return self._place(tensor, rows, cols)
+        stored = DType[tensor.type]
+        narrow = DENSE_FORMATS[self.dense_format]
+        if exact or narrow is None or not _shrinks(stored, narrow, cols):
+            return self._place(tensor, rows, cols)
+        view = View(Space.DENSE, narrow, 0, rows, cols, row_bytes(narrow, cols))
+        return self._place_narrowed(tensor.extent, stored, view)
 
     def vector(self, name: str, *shape: int) -> View:
         return self._place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
@@ -75,9 +112,38 @@ class Weights:
         if name in self._unclaimed:
             self.claim(name, _WEIGHT_TYPES, shape)
 
+    def subset(
+        self, keep: Callable[[int, int], bool]
+    ) -> tuple[Weights, list[tuple[int, int, int]]]:
+        """The tensors whose room `keep(start, end)` accepts, packed together.
+
+        Also the (start, end, new start) of each, in ascending order.
+        """
+        packed = copy.copy(self)
+        packed.dense = []
+        packed.narrowed = []
+        packed.dense_bytes = 0
+        moves = []
+        for extent, start in self.dense:
+            if keep(start, start + extent.room):
+                moves.append((start, start + extent.room, packed.dense_bytes))
+                packed.dense.append((extent, packed.dense_bytes))
+                packed.dense_bytes += extent.room
+        for matrix in self.narrowed:
+            start = matrix.view.offset
+            end = start + round_up(matrix.size, PAGE)
+            if keep(start, end):
+                moves.append((start, end, packed._place_narrowed(*matrix).offset))
+        return packed, sorted(moves)
+
     def finish(self) -> None:
         for name in self._unclaimed:
             raise self._files.invalid(f"the tensor {name} is extra: the metadata has no use for it")
+
+
+def _shrinks(stored: DType, narrow: DType, cols: int) -> bool:
+    block_values, _ = BLOCKS[narrow]
+    return cols % block_values == 0 and row_bytes(narrow, cols) < row_bytes(stored, cols)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -12,14 +12,19 @@ class Site:
 
     def __init__(self, weights: Weights, config: BlockConfig, block: str, site: str) -> None:
         mixes = config.streams * (config.streams + 2)
-        self.fn = weights.matrix(f"{block}hc_{site}_fn", mixes, config.streams * config.width)
+        all_streams = config.streams * config.width
+        self.fn = weights.matrix(f"{block}hc_{site}_fn", mixes, all_streams, exact=True)
         self.base = weights.vector(f"{block}hc_{site}_base", mixes)
         self.scale = weights.vector(f"{block}hc_{site}_scale", 3)
         self.norm = weights.vector(f"{block}{site}_norm", config.width)
 
 
 class Layer:
-    """Matrices are (outputs, inputs). `prefix` starts the names of all layers' tensors."""
+    """Matrices are (outputs, inputs). `prefix` starts the names of all layers' tensors.
+
+    Those that choose experts, or write and choose what attention remembers, are small: they stay
+    `exact`.
+    """
 
     def __init__(
         self, weights: Weights, config: BlockConfig, number: int, prefix: str = "blk"
@@ -55,21 +60,31 @@ class Layer:
     def _claim_compressor(self, weights: Weights, config: BlockConfig, block: str) -> None:
         head_dim = config.head_dim
         width = config.width
-        self.compressor_kv = weights.matrix(f"{block}attn_compressor_kv", head_dim, width)
+        self.compressor_kv = weights.matrix(
+            f"{block}attn_compressor_kv", head_dim, width, exact=True
+        )
         self.compressor_norm = weights.vector(f"{block}attn_compressor_norm", head_dim)
-        self.index_k = weights.matrix(f"{block}indexer.attn_k", config.index_dim, head_dim)
+        self.index_k = weights.matrix(
+            f"{block}indexer.attn_k", config.index_dim, head_dim, exact=True
+        )
         self.index_k_norm = weights.vector(f"{block}indexer.k_norm", config.index_dim)
         if self.ratio > 1:
-            self.compressor_gate = weights.matrix(f"{block}attn_compressor_gate", head_dim, width)
+            self.compressor_gate = weights.matrix(
+                f"{block}attn_compressor_gate", head_dim, width, exact=True
+            )
 
     def _claim_indexer(self, weights: Weights, config: BlockConfig, block: str) -> None:
         all_heads = config.index_heads * config.index_dim
-        self.index_q = weights.matrix(f"{block}indexer.attn_q_b", all_heads, config.q_rank)
-        self.index_proj = weights.matrix(f"{block}indexer.proj", config.index_heads, config.width)
+        self.index_q = weights.matrix(
+            f"{block}indexer.attn_q_b", all_heads, config.q_rank, exact=True
+        )
+        self.index_proj = weights.matrix(
+            f"{block}indexer.proj", config.index_heads, config.width, exact=True
+        )
 
     def _claim_experts(self, weights: Weights, config: BlockConfig, block: str) -> None:
         width = config.width
-        self.router = weights.matrix(f"{block}ffn_gate_inp", config.experts, width)
+        self.router = weights.matrix(f"{block}ffn_gate_inp", config.experts, width, exact=True)
         self.router_bias = weights.vector(f"{block}exp_probs_b.bias", config.experts)
         weights.ignore(f"{block}exp_probs_b_vl.bias", config.experts)  # for images
         self.shared = (
