@@ -211,6 +211,35 @@ class RoutedFfn(NamedTuple):
     limit: float
 
 
+class Linear(NamedTuple):
+    """`out = weight . x + bias`, for float weights and hundreds of rows.
+
+    Unlike `Matmul`, it may round `x` to 16 bits on any backend but `reference`.
+    """
+
+    out: View
+    x: View
+    weight: View
+    bias: View = NOTHING
+
+
+class Activate(NamedTuple):
+    """In place: `x = silu(x) * factor`, or `gelu(x)` without a factor."""
+
+    x: View
+    factor: View = NOTHING
+
+
+class AttendAll(NamedTuple):
+    """Replace each row of `q`, which is one head, by a softmax over all the keys."""
+
+    q: View
+    keys: View
+    values: View
+    scale: float
+
+
+VisionOp = Linear | Activate | AttendAll
 Op = (
     Matmul
     | Norm
@@ -229,6 +258,7 @@ Op = (
     | Route
     | Ffn
     | RoutedFfn
+    | VisionOp
 )
 
 # The operations that need a row's context or position, and their views with a row for each token.

@@ -296,3 +296,20 @@ class ReferenceBackend(HostBackend):
             for routes in (chosen == expert).nonzero()[:, 0].split(MAX_TILE):
                 x = self._at(op.x)[routes // op.experts.cols]
                 self._at(op.out)[routes] = self._ffn(x, gate, up, down, op.limit)
+
+    @_run.register
+    def _(self, op: ops.Linear) -> None:
+        bias = self._at(op.bias) if op.bias.rows else 0
+        self._at(op.out)[:] = self._product(self._at(op.x), op.weight) + bias
+
+    @_run.register
+    def _(self, op: ops.Activate) -> None:
+        x = self._at(op.x)
+        x[:] = functional.silu(x) * self._at(op.factor) if op.factor.rows else functional.gelu(x)
+
+    @_run.register
+    def _(self, op: ops.AttendAll) -> None:
+        keys = self._at(op.keys).contiguous()  # [keys, head_dim]
+        values = self._at(op.values).contiguous()
+        for queries in self._at(op.q).split(max(CHUNK_VALUES // len(keys), 1)):
+            queries[:] = (queries @ keys.T * op.scale).softmax(-1) @ values

@@ -7,6 +7,7 @@
 #include "cache_rows.h"
 #include "attention.h"
 #include "selection.h"
+#include "vision.h"
 
 #define X(name, views) \
     static const char *call_##name(const Machine *machine, const void *op) { return run_##name(machine, op); }

@@ -53,12 +53,16 @@ typedef struct { View candidates, scores; i64 at, ratio, block; } TopBlocks;
 typedef struct { View experts, weights, logits, bias; double scale; } Route;
 typedef struct { View out, x, gate, up, down; double limit; } Ffn;
 typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } RoutedFfn;
+typedef struct { View out, x, weight, bias; } Linear;
+typedef struct { View x, factor; } Activate;
+typedef struct { View q, keys, values; double scale; } AttendAll;
 
 /* name and number of views, in the order of `Op` */
 #define OPS(X)                                                                                  \
     X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(Sinkhorn, 1) X(ReadStreams, 7) X(WriteStreams, 3) \
     X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 2) X(Attend, 7) X(IndexQuery, 2) X(IndexScores, 5)     \
-    X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)
+    X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)                    \
+    X(Linear, 4) X(Activate, 2) X(AttendAll, 3)
 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
 typedef struct {
