@@ -307,6 +307,14 @@ class Routed(NamedTuple):
     rows: Ranges
 
 
+class Foretold(NamedTuple):
+    """Hand-off: a guess at the experts of a layer that has yet to run. Their reads can start."""
+
+    layer: int
+    experts: View  # [wave, top_k]
+    rows: Ranges
+
+
 class NeedExperts(NamedTuple):
     """Hand-off: run `ffns`, one for each range of rows, until every routed expert had a slot."""
 
@@ -327,4 +335,4 @@ class Logits(NamedTuple):
     at: int
 
 
-Handoff = NeedRows | Routed | NeedExperts | SaveRing | Logits
+Handoff = NeedRows | Routed | Foretold | NeedExperts | SaveRing | Logits
