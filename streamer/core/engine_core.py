@@ -71,6 +71,8 @@ class EngineCore:
                 folder, cap = state
                 files = loaded.model.files
                 owner = f"{files.path.name} {files.files[0].size} {plan.kv} {plan.backend}"
+                if loaded.model.weights.dense_format != "file":
+                    owner += f" {loaded.model.weights.dense_format}"
                 disk = DiskPrefixCache(executor, folder, cap, owner, callbacks.announce)
             self._prefix_cache = PrefixCache(executor, plan.contexts, self.kv_ids, disk)
 

@@ -14,7 +14,6 @@ from dsv41_stream.memory.plan import ROW_ROOM, Plan, make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, Spaces
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.network import Sizes
 from dsv41_stream.runtime.weight_store import Progress, WeightStore
 
 from . import recording
@@ -54,7 +53,7 @@ class LoadedModel:
 
             self.reader = FileReader(config.io)
             spaces = Spaces(
-                work=self.networks.prefill.work.size,
+                work=self.networks.decode.work.size,
                 dense=model.weights.dense_bytes,
                 state=self.networks.prefill.state.size,
                 slots=plan._layout,
@@ -85,7 +84,7 @@ class LoadedModel:
             self._stack = stack.pop_all()
 
     def _lay_out(self, plan: Plan) -> None:
-        self.networks = self.model.networks(Sizes(plan.kv, plan.context_length, plan.wave))
+        self.networks = self.model.networks(plan._sizes)
 
     def evicted_ms(self) -> int:
         """How long the GPU's driver has stalled this process since the load. For any thread."""
