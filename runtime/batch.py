@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MAX_DECODE_ROWS = 16  # of all the contexts in a decode step
 CHECKPOINT_SPACING = 16384  # each multiple is a checkpoint, and no wave crosses one
@@ -23,16 +23,23 @@ class Segment(NamedTuple):
 
     kv_id: int
     position: int  # of the first row
-    token_ids: Sequence[int]  # one for each row
+    token_ids: Sequence[int]  # one for each row; negative at an image position
     earlier_ids: Sequence[int] = ()  # the few before them, for Engram's n-grams
     num_draft_tokens: int = 0  # the last rows, which are only guesses
     # Of a prompt, whose later waves these may lie in. Every row of a decode step gives logits.
     logits_from: int = 0  # the first position whose logits are wanted
     checkpoints: tuple[int, ...] = ()  # lengths to keep the state at; the last is the prompt's
+    tail_start: int = 0  # with a bounded tail, the late layers begin at this position
+    next_ids: Sequence[int] = ()  # of the next wave, whose Engram rows can be fetched ahead
+    image_rows: Sequence[Any] = ()  # float32 [hidden] for each negative id, in order
 
     @property
     def end(self) -> int:
         return self.position + len(self.token_ids)
+
+    def is_whole(self, length: int) -> bool:
+        """Whether the late layers have their windows at this checkpoint of the prompt."""
+        return not self.tail_start or length > self.logits_from
 
 
 class Batch(NamedTuple):
@@ -42,6 +49,12 @@ class Batch(NamedTuple):
     @property
     def num_rows(self) -> int:
         return sum(len(segment.token_ids) for segment in self.segments)
+
+    def is_same(self, other: Batch) -> bool:
+        """The ids of image positions already tell their rows apart."""
+        ours = [segment._replace(image_rows=()) for segment in self.segments]
+        theirs = [segment._replace(image_rows=()) for segment in other.segments]
+        return self.phase is other.phase and ours == theirs
 
     @property
     def can_pause(self) -> bool:

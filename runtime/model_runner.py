@@ -14,8 +14,6 @@ from numpy.typing import NDArray
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.rows import RowIds
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 
 from . import ops
@@ -23,13 +21,10 @@ from .backends.base import Backend, BoundSegment, State
 from .batch import Batch, Phase
 from .network import Network, Networks
 from .stages import Experts, Stage, compile_stages
+from .table_rows import HOST_ROWS, Fetched, TableRows
 from .views import View
 from .wave import Tile, Wave
 from .weight_store import WeightStore
-
-HOST_ROWS = 32  # tokens whose rows the host decodes at once
-GATHER_ROWS = 4096  # table rows fetched at once: a decode step's wait behind a prompt's
-ROW_WAIT_SECONDS = 0.02  # between two pauses of a prompt that waits for its table rows
 
 Poll = Callable[[], object]  # raises to cancel
 TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
@@ -52,7 +47,7 @@ class Step:
     take_logits: TakeLogits = ignore
     save_ring: SaveRing = ignore
     share_done: float = 0.0
-    table_rows: list[futures.Future[Bytes]] = field(default_factory=list)  # by Engram table
+    table_rows: list[Fetched] = field(default_factory=list)  # by Engram table
 
     @classmethod
     def of(cls, batch: Batch, states: Sequence[State]) -> Step:
@@ -77,6 +72,7 @@ class ModelRunner:
         self.tails = networks.prefill.tails()
         self._model = networks.prefill.model
         self._recorder = recorder
+        self._table_rows = TableRows(self._model, backend, store)
         self._decode_stages: dict[int, list[Stage]] = {}  # by the number of rows
         self._recorded_row_hits = 0
         self._recorded_row_misses = 0
@@ -85,8 +81,7 @@ class ModelRunner:
         """Yields wherever it holds no lease. Advance it inside `running`, then call `finish`."""
         batch = step.batch
         network = self.networks.prefill if batch.can_pause else self.networks.decode
-        for table in range(len(self._model.engrams)):
-            step.table_rows.append(self._fetch_table_rows(batch, table))
+        step.table_rows = self._table_rows.fetch(batch)
         self.write_inputs(step, network)
         yield from self.run_stages(step, self._stages(batch, network))
 
@@ -120,9 +115,7 @@ class ModelRunner:
         size = batch.num_rows
         if batch.phase is Phase.PREFILL:
             [segment] = batch.segments
-            logits_from = segment.logits_from - segment.position
-            checkpoints = [length - segment.position for length in segment.checkpoints]
-            wave = Wave.of_prompt(size, self.tails, logits_from, checkpoints)
+            wave = Wave.of_prompt(segment, self.tails)
             return compile_stages(self.backend, network.forward(wave), decoding=False)
         if size not in self._decode_stages:  # whose rows they are is data, bound at run time
             steps = network.forward(network.whole_wave(size))
@@ -136,7 +129,7 @@ class ModelRunner:
                 self._run_moe(step, stage, remaining)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
             elif isinstance(stage, ops.NeedRows):
-                yield from self._write_table_rows(step, stage)
+                yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
             elif isinstance(stage, ops.SaveRing):
                 step.save_ring(stage.ring, step.bound[0].position + stage.end)
             elif isinstance(stage, ops.Logits):
@@ -179,43 +172,17 @@ class ModelRunner:
         rows = [row for tile in routed.rows for row in range(tile.at, tile.end)]
         return rows, np.concatenate(parts).view(np.int32)
 
-    def _fetch_table_rows(self, batch: Batch, table: int) -> futures.Future[Bytes]:
-        ngrams = self._model.engrams[table].hash
-        ids = []
-        for segment in batch.segments:
-            tokens = [*segment.earlier_ids, *segment.token_ids]
-            ids.append(ngrams.rows(tokens, len(segment.earlier_ids), len(tokens)).reshape(-1))
-        reader = self.store.reader
-        pool = reader.row_pool if batch.can_pause else reader.pool  # never behind a paused prompt
-        return pool.submit(self._gather, table, np.concatenate(ids))
-
-    def _gather(self, table: int, ids: RowIds) -> Bytes:
-        rows = np.empty((len(ids), self._model.engrams[table].table.row_bytes), np.uint8)
-        order = np.argsort(ids, kind="stable")  # so that neighbours on disk are read together
-        for at in range(0, len(ids), GATHER_ROWS):
-            part = order[at : at + GATHER_ROWS]
-            rows[part] = self.store.rows[table].gather(ids[part])
-        return rows
-
-    def _write_table_rows(self, step: Step, need: ops.NeedRows) -> Pauses:
-        engram = self._model.engrams[need.table]
-        fetched = step.table_rows[need.table]
-        while not fetched.done():
-            yield
-            began = perf_counter()
-            futures.wait([fetched], ROW_WAIT_SECONDS)
-            step.record.row_wait_seconds += perf_counter() - began
-        raw = fetched.result()[need.at * engram.columns :]  # [rows * columns, row_bytes]
-        for tile in Tile(0, need.out.rows).split(HOST_ROWS):
-            values = engram.table.decode(raw[tile.at * engram.columns : tile.end * engram.columns])
-            self.backend.write(tile.of(need.out), values.reshape(tile.size, -1))
-
     def write_inputs(self, step: Step, network: Network) -> None:
         segments = step.batch.segments
         tokens = [token for segment in segments for token in segment.token_ids]
         positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
+        image_rows = iter(segments[0].image_rows)
         for tile in Tile(0, len(tokens)).split(HOST_ROWS):
-            embedded = self._embed(step, tokens[tile.at : tile.end])
+            ids = tokens[tile.at : tile.end]
+            embedded = self._embed(step, [max(token, 0) for token in ids])
+            for row, token in enumerate(ids):
+                if token < 0:
+                    embedded[row] = next(image_rows)
             for view, rows in network.inputs(tile, embedded):
                 self.backend.write(view, rows)
             for rope, view in network.ropes.items():

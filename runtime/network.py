@@ -89,6 +89,11 @@ class Model(ABC):
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
     encoder_bytes = 0  # an image encoder's workspace, which overlays a wave's
+    takes_images = False  # it has the router bias for image positions
+    tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
+
+    def bound_tail(self) -> None:  # noqa: B027
+        """For `tail="bounded"`. Without late layers, there is nothing to bound."""
 
     @abstractmethod
     def network(self, sizes: Sizes, beside: Network | None = None) -> Network: ...
@@ -141,7 +146,22 @@ class Network(ABC):
         """How many positions ahead of the first wanted logits each layer needs; None for all."""
 
     @abstractmethod
-    def forward(self, wave: Wave) -> Steps: ...
+    def layer(self, number: int, wave: Wave) -> Steps: ...
+
+    @abstractmethod
+    def final_norm(self, rows: Tile) -> Op:
+        """From the last layer's output to `x`."""
+
+    def forward(self, wave: Wave, layers: range | None = None) -> Steps:
+        """Logits follow the model's last layer, if that is among `layers`."""
+        every_layer = range(len(wave.rows) - 1)
+        layers = every_layer if layers is None else layers
+        for number in layers:
+            yield from self.layer(number, wave)
+        if every_layer[-1] in layers:
+            for rows in wave.rows[-1]:
+                yield self.final_norm(rows)
+                yield from self.project(rows)
 
     def whole_wave(self, size: int) -> Wave:
         return Wave.whole(size, len(self.tails()))

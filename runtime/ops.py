@@ -123,6 +123,7 @@ class Attend(NamedTuple):
     turn_back: int
     scale: float
     rounding: DType = DType.F32
+    oldest: int = 0  # no window reaches back beyond this position. Only prompts set it
 
 
 class IndexQuery(NamedTuple):

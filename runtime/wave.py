@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from .batch import Segment
 from .views import View
 
 SPARE_ROWS = 8  # how far back a context can go at once, and its most rows in a decode step
@@ -57,12 +58,19 @@ def ranges_within(spans: Iterable[tuple[int, int]], size: int) -> Ranges:
     return tuple(ranges)
 
 
+def _image_ranges(token_ids: Sequence[int]) -> Ranges:
+    spans = [(row, row + 1) for row, token in enumerate(token_ids) if token < 0]
+    return ranges_within(spans, len(token_ids))
+
+
 class Wave(NamedTuple):
     """Layer `l` takes `rows[l]` and gives `rows[l + 1]`. What the last gives become logits."""
 
     size: int
     rows: tuple[Ranges, ...]
     checkpoints: tuple[int, ...] = ()  # after this many rows, the rings are copied
+    images: Ranges = ()  # the image positions
+    tail_start: int = 0  # the position before which the late layers see nothing
 
     @classmethod
     def whole(cls, size: int, layers: int) -> Wave:
@@ -70,31 +78,49 @@ class Wave(NamedTuple):
         return cls(size, ((Tile(0, size),),) * (layers + 1))
 
     @classmethod
-    def of_prompt(
-        cls, size: int, tails: Sequence[int | None], logits_from: int, checkpoints: Sequence[int]
-    ) -> Wave:
+    def of_prompt(cls, segment: Segment, tails: Sequence[int | None]) -> Wave:
         """The tail skip: each layer runs what the wanted logits and the checkpoints depend on.
 
-        Numbers count from the wave's first row, and may lie beyond it. The last checkpoint is the
-        prompt's end. Each has a row of logits, so that a NaN is seen before it is kept.
+        A whole checkpoint has a row of logits, so that a NaN is seen before it is kept.
         """
-        wanted = [(end - 1, end) for end in checkpoints]
-        wanted.append((logits_from, checkpoints[-1]))
+        size = len(segment.token_ids)
+        first = segment.position  # the spans below count from it, and may lie beyond the wave
+        checkpoints = [length - first for length in segment.checkpoints]
+        wanted = [(end - 1, end) for end in checkpoints if segment.is_whole(first + end)]
+        wanted.append((segment.logits_from - first, checkpoints[-1]))
         # From a checkpoint, a context can go back by SPARE_ROWS and run its last token again.
         exact = [(min(start, end - 1 - SPARE_ROWS), end) for start, end in wanted]
         rows = []
         for tail in tails:
-            spans = [(0 if tail is None else start - tail, end) for start, end in exact]
+            if tail is None:
+                spans = [(0, size)]
+            elif segment.tail_start:
+                spans = [(segment.tail_start - first, size)]
+            else:
+                spans = [(start - tail, end) for start, end in exact]
             rows.append(ranges_within(spans, size))
         rows.append(ranges_within(wanted, size))
-        return cls(size, tuple(rows), tuple(end for end in checkpoints if 0 < end < size))
+        inside = tuple(end for end in checkpoints if 0 < end < size)
+        return cls(size, tuple(rows), inside, _image_ranges(segment.token_ids), segment.tail_start)
+
+    def is_image(self, tile: Tile) -> bool:
+        return any(rows.at <= tile.at < rows.end for rows in self.images)
+
+    def text_rows(self, layer: int) -> Iterator[Tile]:
+        """What a layer takes, less the image positions."""
+        for taken in self.rows[layer]:
+            for rows in taken.split(self.size, _edges(self.images)):
+                if not self.is_image(rows):
+                    yield rows
 
     def tiles(self, layer: int, size: int) -> Iterator[tuple[Tile, bool]]:
         """What a layer takes, in order, and whether it also gives that tile."""
         given = self.rows[layer + 1]
-        cuts = list(self.checkpoints)
-        for rows in given:
-            cuts += [rows.at, rows.end]
+        cuts = [*self.checkpoints, *_edges(given), *_edges(self.images)]
         for taken in self.rows[layer]:
             for tile in taken.split(size, cuts):
                 yield tile, any(rows.at <= tile.at < rows.end for rows in given)
+
+
+def _edges(ranges: Ranges) -> list[int]:
+    return [edge for rows in ranges for edge in (rows.at, rows.end)]

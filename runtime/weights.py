@@ -14,7 +14,7 @@ from dsv41_stream.expert_store.memory import PAGE, round_up
 
 from .gguf_header import Tensor
 from .model_files import ModelFiles
-from .views import BLOCKS, WEIGHT_DTYPES, DType, Space, View, row_bytes
+from .views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space, View, row_bytes
 
 _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
 DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
@@ -108,9 +108,12 @@ class Weights:
         tensor = self.claim(name, (*_WEIGHT_TYPES, MXFP8), (rows, width))
         return RowTable(tensor.extent, rows, width, tensor.type)
 
-    def ignore(self, name: str, *shape: int) -> None:
-        if name in self._unclaimed:
-            self.claim(name, _WEIGHT_TYPES, shape)
+    def optional_bias(self, name: str, size: int) -> View:
+        """NOTHING if the file lacks it, or holds it in a type that a bias cannot have."""
+        if name not in self._unclaimed:
+            return NOTHING
+        tensor = self.claim(name, _WEIGHT_TYPES, (size,))
+        return self._place(tensor, 1, size) if tensor.type == "F32" else NOTHING
 
     def subset(
         self, keep: Callable[[int, int], bool]

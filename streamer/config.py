@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,8 @@ CHOICES: dict[str, Collection[str]] = {
     "io": READERS,
     "revision": ("auto", "1017", "september"),
     "slot_memory": ("auto", "host", "device"),
+    "dense": ("file", "q6_k", "q5_k"),
+    "tail": ("exact", "bounded"),
 }
 _HIGHEST = {
     "context_length": 1 << 30,
@@ -56,6 +58,16 @@ def checked_tokens(tokens: Iterable[int], vocab_size: int) -> array[int]:
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         raise InputError(f"There is no token {outside}. Give ids from 0 to {vocab_size - 1}.")
     return ids
+
+
+def _paths(name: str, given: Any) -> tuple[str | os.PathLike[str], ...]:
+    """One path stands for a list of one."""
+    if given is None:
+        return ()
+    paths = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError(f"{name} is {given!r}. Give a list of paths.")
+    return paths
 
 
 def physical_cores() -> int:
@@ -90,11 +102,19 @@ class EngineConfig:
     slot_memory: str = "auto"
     state_dir: str | os.PathLike[str] | None = None
     state_size: str | int = DEFAULT_STATE_SIZE
+    dense: str = "file"
+    tail: str = "exact"
+    mirrors: Sequence[str | os.PathLike[str]] = ()
+    vision: str | os.PathLike[str] | None = None
+    distributed: bool = False
     serving: bool = False  # the plan then has room for requests
 
     def __post_init__(self) -> None:
         if not isinstance(self.state_dir, str | os.PathLike | None):
             raise InputError(f"state_dir is {self.state_dir!r}. Give the name of a folder.")
+        if not isinstance(self.vision, str | os.PathLike | None):
+            raise InputError(f"vision is {self.vision!r}. Give the path of an image encoder.")
+        self.mirrors = _paths("mirrors", self.mirrors)
         if self.backend in (None, "auto"):
             self.backend = os.environ.get("DSV41_BACKEND") or "auto"
         for name, allowed in CHOICES.items():

@@ -32,6 +32,9 @@ _HELP = {
     "context_length": "most tokens in a context, such as 32768 or 32K (default: suits the budget)",
     "contexts": "how many contexts may be open (default: 4, or 8 for serve, as the budget allows)",
     "kv": "format of the attention cache",
+    "dense": "narrow the large dense matrices as they load: faster, and a little less accurate",
+    "tail": "bounded runs the late layers on a prompt's last window only: faster, and approximate",
+    "vision": "read images with this encoder file",
     "backend": "what computes",
     "cache_slots": "experts held in memory (default: as many as fit)",
     "wave": "prompt tokens that go through a layer together (default: suits the budget)",
@@ -49,6 +52,7 @@ _METAVARS = {
     "mem_budget": "SIZE",
     "telemetry": "FILE",
     "draft": "FILE",
+    "vision": "FILE",
     "state_dir": "FOLDER",
     "state_size": "SIZE",
 }
@@ -84,6 +88,19 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
         group.add_argument(
             f"--{name.replace('_', '-')}", default=getattr(EngineConfig, name), help=text, **kind
         )
+    group.add_argument(
+        "--mirror",
+        dest="mirrors",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a copy of the model on another drive, which shares the reads (repeatable)",
+    )
+    group.add_argument(
+        "--distributed",
+        action="store_true",
+        help="share the layers with the machines that torchrun's variables describe",
+    )
     group.add_argument(
         "--warm-start",
         action=argparse.BooleanOptionalAction,

@@ -215,7 +215,7 @@ class ReferenceBackend(HostBackend):
 
     def _attend(self, op: ops.Attend, row: int, q: Tensor) -> Tensor:
         end = self.position + op.at + row + 1
-        window = _positions(max(end - op.window, 0), end) % op.keys.rows
+        window = _positions(max(end - op.window, op.oldest), end) % op.keys.rows
 
         def by_head(own: View) -> Iterator[Tensor]:
             """Chunks of [key heads, rows, head_dim]."""

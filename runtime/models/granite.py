@@ -122,19 +122,19 @@ class GraniteNetwork(Network):
     def tails(self) -> list[int | None]:
         return [None] * len(self.model.layers)
 
-    def forward(self, wave: Wave) -> Steps:
+    def layer(self, number: int, wave: Wave) -> Steps:
+        layer = self.model.layers[number]
+        for tile, given in wave.tiles(number, self.tile):
+            yield from self.write_kv(number, layer, tile)
+            if given:
+                yield from self.attention(number, layer, tile)
+                yield from self.route(layer, tile)
+        if ranges := wave.rows[number + 1]:
+            yield from self.experts(number, layer, ranges)
+
+    def final_norm(self, rows: Tile) -> ops.Op:
         model = self.model
-        for number, layer in enumerate(model.layers):
-            for tile, given in wave.tiles(number, self.tile):
-                yield from self.write_kv(number, layer, tile)
-                if given:
-                    yield from self.attention(number, layer, tile)
-                    yield from self.route(layer, tile)
-            if ranges := wave.rows[number + 1]:
-                yield from self.experts(number, layer, ranges)
-        for rows in wave.rows[-1]:
-            yield ops.Norm(rows.of(self.x), rows.of(self.residual), model.output_norm, model.eps)
-            yield from self.project(rows)
+        return ops.Norm(rows.of(self.x), rows.of(self.residual), model.output_norm, model.eps)
 
     def write_kv(self, number: int, layer: Layer, tile: Tile) -> Steps:
         eps = self.model.eps

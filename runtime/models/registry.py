@@ -25,6 +25,7 @@ def open_model(
     path: FilePath,
     draft: FilePath | None = None,
     revision: str = "auto",
+    tail: str = "exact",
     *,
     allow_truncated: bool = False,
 ) -> Model:
@@ -46,6 +47,8 @@ def open_model(
             )
         model = ARCHITECTURES[name](files, revision)
         model.notices = tuple(files.notices)
+        if tail == "bounded":
+            model.bound_tail()
         if draft is not None:
             model = Drafted(model, open_files(draft))
         on_failure.pop_all()

@@ -85,6 +85,11 @@ class Engine:
         slot_memory: str = "auto",
         state_dir: str | os.PathLike[str] | None = None,
         state_size: str | int = DEFAULT_STATE_SIZE,
+        dense: str = "file",
+        tail: str = "exact",
+        mirrors: Sequence[str | os.PathLike[str]] = (),
+        vision: str | os.PathLike[str] | None = None,
+        distributed: bool = False,
         progress: Progress | None = None,
         on_record: OnRecord | None = None,
     ) -> Self:
@@ -107,6 +112,11 @@ class Engine:
             slot_memory=slot_memory,
             state_dir=state_dir,
             state_size=state_size,
+            dense=dense,
+            tail=tail,
+            mirrors=mirrors,
+            vision=vision,
+            distributed=distributed,
         )
         if not (telemetry is None or isinstance(telemetry, str | os.PathLike)):
             raise InputError("telemetry is the name of a file. Give a callback as on_record.")

@@ -73,6 +73,8 @@ class EngineCore:
                 owner = f"{files.path.name} {files.files[0].size} {plan.kv} {plan.backend}"
                 if loaded.model.weights.dense_format != "file":
                     owner += f" {loaded.model.weights.dense_format}"
+                if loaded.model.tail_window:
+                    owner += " bounded"
                 disk = DiskPrefixCache(executor, folder, cap, owner, callbacks.announce)
             self._prefix_cache = PrefixCache(executor, plan.contexts, self.kv_ids, disk)
 

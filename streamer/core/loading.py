@@ -31,7 +31,7 @@ class LoadedModel:
         announce: Announce | None = None,
     ) -> None:
         with ExitStack() as stack:
-            self.model = model = open_model(path, config.draft_file, config.revision)
+            self.model = model = open_model(path, config.draft_file, config.revision, config.tail)
             stack.callback(model.close)
             spec = choose_backend(config.backend, config.thread_count, announce)
             machine = host.probe(gpu=spec.name == "triton")

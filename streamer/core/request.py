@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -70,6 +70,14 @@ class Request(Job, Schedulable):
         self.kv_id = sequence.kv_id
         self.max_tokens = min(self.max_tokens, context_length - len(self.tokens))
         self.ended = self.max_tokens <= 0
+
+    def prepare_images(self, start: int, end: int) -> bool:
+        """One short slice of encoding. True once `image_rows` has these positions."""
+        return True
+
+    def image_rows(self, start: int, end: int) -> Sequence[Floats]:
+        """[hidden] for each image position among these."""
+        return ()
 
     def take_prompt_logits(self, rows: Floats) -> None:
         """Those from `logits_from` on, in order: [a few rows, vocab] at a time."""

@@ -23,6 +23,7 @@ class Schedulable:
         self.num_computed = 0  # of `tokens`, those that the KV cache has
         self.logits_from = 0  # the first position of the prompt whose logits are wanted
         self.checkpoints: tuple[int, ...] = ()  # ascending; the last is the prompt's end
+        self.tail_start = 0  # as in `Segment`
 
     @property
     def room(self) -> int:
@@ -39,6 +40,15 @@ def prompt_checkpoints(start: int, end: int, marks: Iterable[int]) -> tuple[int,
     lengths = {end, *range(0, end, CHECKPOINT_SPACING)}
     lengths.update(mark for mark in marks if mark < end - SPARE_ROWS)
     return tuple(sorted(length for length in lengths if length > start))
+
+
+def _wave_end(request: Schedulable, start: int, most_rows: int) -> int:
+    ahead = [length for length in request.checkpoints if length > start]
+    return min(
+        start + most_rows,
+        (start // CHECKPOINT_SPACING + 1) * CHECKPOINT_SPACING,
+        ahead[min(MAX_WAVE_CHECKPOINTS, len(ahead) - 1)],
+    )
 
 
 class Scheduler:
@@ -99,14 +109,14 @@ class Scheduler:
 
     def _wave_of(self, request: Schedulable, most_rows: int) -> Batch:
         start = request.num_computed
-        ahead = tuple(length for length in request.checkpoints if length > start)
-        end = min(
-            start + most_rows,
-            (start // CHECKPOINT_SPACING + 1) * CHECKPOINT_SPACING,
-            ahead[min(MAX_WAVE_CHECKPOINTS, len(ahead) - 1)],
+        end = _wave_end(request, start, most_rows)
+        next_end = _wave_end(request, end, most_rows) if end < request.checkpoints[-1] else end
+        segment = self._segment(request, end, draft=())._replace(
+            logits_from=request.logits_from,
+            checkpoints=tuple(length for length in request.checkpoints if length > start),
+            tail_start=request.tail_start,
+            next_ids=request.tokens[end:next_end],
         )
-        segment = self._segment(request, end, draft=())
-        segment = segment._replace(logits_from=request.logits_from, checkpoints=ahead)
         return Batch(Phase.PREFILL, (segment,))
 
     def _decode_batch(self, requests: list[Schedulable]) -> Batch:

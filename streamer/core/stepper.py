@@ -17,7 +17,7 @@ from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.speculative.proposer import Proposer
 
 from .prefix_cache import PausedPrompt
-from .request import GenerateRequest, Request
+from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
 
 
@@ -37,6 +37,7 @@ class Stepper:
         self._proposer = proposer
         self._closing = closing
         self._model_path = network.model.files.path
+        self._tail_window = network.model.tail_window
         self._has_rings = any(cache.window for cache in network.caches)
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
         propose = self._propose if proposer else None
@@ -47,6 +48,7 @@ class Stepper:
         if paused:
             request.num_computed = paused.num_computed
             request.checkpoints = paused.checkpoints
+            request.tail_start = self._tail_start(request)
         elif isinstance(request, GenerateRequest) and self._needs_no_prompt(request):
             self._begin_decoding(request, request.sequence.last_logits)
             return
@@ -104,20 +106,43 @@ class Stepper:
         """Whether all that the cache lacks is a few generated tokens, for decode steps to run."""
         sequence = request.sequence
         length = len(request.tokens)
-        if sequence.last_logits is not None:
+        if sequence.last_logits is None:
+            request.num_computed = self._executor.truncate(request.kv_id, length - 1)
+            enough = max(sequence.prompt_end, length - 1 - MAX_DECODE_ROWS)
+        else:
             request.num_computed = self._executor.truncate(request.kv_id, length)
-            return request.num_computed == length
-        request.num_computed = self._executor.truncate(request.kv_id, length - 1)
-        return request.num_computed >= max(sequence.prompt_end, length - 1 - MAX_DECODE_ROWS)
+            enough = length
+        return request.num_computed >= enough and self._executor.is_whole(request.kv_id)
 
     def _plan_prompt(self, request: Request) -> None:
-        end = len(request.tokens)
         known = min(len(request.sequence.tokens), request.logits_from)
-        start = request.num_computed = self._executor.truncate(request.kv_id, known)
+        request.num_computed = self._executor.truncate(request.kv_id, known)
+        if self._tail_window:
+            self._plan_bounded_tail(request)
+        start = request.num_computed
         if start in request.marks:
             self._executor.checkpoint(request.kv_id)
         marks = request.marks if self._has_rings else ()  # without rings, any length is free
-        request.checkpoints = prompt_checkpoints(start, end, marks)
+        request.checkpoints = prompt_checkpoints(start, len(request.tokens), marks)
+
+    def _tail_start(self, request: Request) -> int:
+        """Where a bounded tail begins: one window before the first wanted logits."""
+        return max(request.logits_from + 1 - self._tail_window, 0) if self._tail_window else 0
+
+    def _plan_bounded_tail(self, request: Request) -> None:
+        """The early layers are exact, so a prompt may start anywhere up to its tail.
+
+        A few tokens that are fed to a context go on from its windows. A chat never does: its
+        answer would depend on what happened to be cached.
+        """
+        tail_start = self._tail_start(request)
+        if request.num_computed > tail_start:
+            if self._executor.is_whole(request.kv_id) and not isinstance(request, ChatRequest):
+                return
+            request.num_computed = self._executor.truncate(request.kv_id, tail_start)
+        request.tail_start = tail_start
+        # To come back to a mark is to run the window before it.
+        request.marks = {tail_start, *(mark - self._tail_window for mark in request.marks)}
 
     def _prefill(self, batch: Batch) -> bool:
         [segment] = batch.segments
@@ -132,7 +157,10 @@ class Stepper:
                     request.take_prompt_logits(wanted)
 
         try:
-            share_done = self._execute(batch, take_logits)
+            if not request.prepare_images(segment.position, segment.end):
+                return False
+            segment = segment._replace(image_rows=request.image_rows(segment.position, segment.end))
+            share_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
         except DeviceError:
             raise
         except StreamError as error:

@@ -44,6 +44,10 @@ class Executor(ABC):
         """The most positions, up to `length`, that the cache could go on from."""
 
     @abstractmethod
+    def is_whole(self, kv_id: int) -> bool:
+        """False inside a bounded prompt, from where only another bounded prompt can go on."""
+
+    @abstractmethod
     def truncate(self, kv_id: int, length: int) -> int:
         """Go back to `reusable(length)`, and return that."""
 

@@ -56,7 +56,7 @@ class LocalExecutor(Executor):
             return None
         paused = self._paused
         self._paused = None
-        if paused.step.batch == batch:
+        if paused.step.batch.is_same(batch):
             return paused
         self._drop(paused)
         return None
@@ -107,6 +107,9 @@ class LocalExecutor(Executor):
     def reusable(self, kv_id: int, length: int) -> int:
         cache = self._caches.get(kv_id)
         return cache.nearest(length) if cache else 0
+
+    def is_whole(self, kv_id: int) -> bool:
+        return self._caches[kv_id].is_whole
 
     def truncate(self, kv_id: int, length: int) -> int:
         self._drop_paused(kv_id)

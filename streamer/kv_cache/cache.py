@@ -31,6 +31,10 @@ def history_spans(network: Network, end: int) -> Iterator[View]:
             yield from (cache.view.span(at, min(step, rows - at)) for at in range(0, rows, step))
 
 
+def _blank(ring: View, rows: int) -> Bytes:
+    return np.zeros((rows, ring.stride), np.uint8)
+
+
 class KVCache:
     """Valid for `length` positions, and at once for any shorter length down to `floor`.
 
@@ -42,6 +46,7 @@ class KVCache:
         self.memory = backend.new_state()
         self.length = 0
         self.floor = 0
+        self.is_whole = True  # as in `Checkpoint`
         self.checkpoints: list[Checkpoint] = []
         self._backend = backend
         self._has_rings = any(cache.window for cache in network.caches)
@@ -97,14 +102,25 @@ class KVCache:
             self.length = length
             return
         for end, saved in sorted(self._saved_rings.items()):
-            held = [saved[ring] for ring, _ in rings(self.network, end)]
-            floor = max(self._prompt_floor, end - REACH)
-            self.checkpoints.append(Checkpoint(end, floor, end, held))
+            is_whole = segment.is_whole(end)
+            held = [
+                saved[ring] if is_whole or ring in saved else _blank(ring, rows)
+                for ring, rows in rings(self.network, end)
+            ]
+            floor = self._floor_at(segment, end)
+            self.checkpoints.append(Checkpoint(end, floor, end, held, is_whole))
         self._saved_rings.clear()
         self._wave_start = None
         if length in segment.checkpoints:  # at any other length, the tail skip has left gaps
             self.length = length
-            self.floor = max(self._prompt_floor, length - REACH)
+            self.floor = self._floor_at(segment, length)
+            self.is_whole = segment.is_whole(length)
+
+    def _floor_at(self, segment: Segment, length: int) -> int:
+        floor = max(self._prompt_floor, length - REACH)
+        if segment.tail_start and segment.is_whole(length):
+            return max(floor, segment.logits_from)  # earlier rows had less than a window
+        return floor
 
     def keep_checkpoint(self) -> None:
         if not self._has_rings or not self.length:
@@ -128,6 +144,7 @@ class KVCache:
         self._saved_rings.clear()
         if not target:
             self.floor = 0
+            self.is_whole = True
         elif not self.floor <= target <= self.length:
             self.restore(self._serving(target))
         self.length = target
@@ -154,13 +171,14 @@ class KVCache:
             for ring, rows in rings(self.network, end)
         ]
         floor = max(self.floor, end - REACH) if self._has_rings else 0
-        return Checkpoint(end, floor, end, held)
+        return Checkpoint(end, floor, end, held, self.is_whole)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.length = self.floor = 0  # should this fail half-way, everything is replayed
         self._write_rings(checkpoint)
         self.length = checkpoint.top
         self.floor = checkpoint.floor
+        self.is_whole = checkpoint.is_whole
 
     def _serving(self, length: int) -> Checkpoint:
         return next(c for c in self.checkpoints if c.floor <= length <= c.top)

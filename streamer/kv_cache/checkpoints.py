@@ -20,6 +20,7 @@ class Checkpoint:
     floor: int
     top: int
     rings: list[Bytes]  # each is [rows, row bytes], oldest first
+    is_whole: bool = True  # inside a bounded prompt, the late layers' rings hold nothing
 
 
 def rings(network: Network, end: int) -> list[tuple[View, int]]:

@@ -4,7 +4,8 @@ A file is MAGIC, a 32-bit version, one zstandard frame, and the SHA-256 of all t
 the length of a JSON header, the header, the tokens, each cache's append-only rows, and the rings
 of each checkpoint, of which the last is the live state. Numbers are little-endian.
 
-Version 2 added the model's revision to the header. A file without one loads under any.
+Version 2 added the model's revision to the header. A file without one loads under any. It also
+marks state that was made with a bounded tail, and lists the checkpoints that are not whole.
 """
 
 from __future__ import annotations
@@ -72,6 +73,8 @@ def _contents(model: str, tokens: array[int], prompt_end: int, state: KVCache) -
         "prompt_end": prompt_end,
         "rings": [[c.window + SPARE_ROWS, c.view.stride] for c in network.caches if c.window],
         "checkpoints": [[c.end, c.floor, c.top] for c in checkpoints],
+        "tail": "bounded" if network.model.tail_window else "exact",
+        "partial": [c.top for c in checkpoints if not c.is_whole],
     }
     text = json.dumps(header).encode()
     yield _WORD.pack(len(text)) + text + np.array(tokens, "<i4").tobytes()
@@ -202,6 +205,13 @@ def _restore(
     network = state.network
     header = _header(path, take, model, network.sizes.kv)
     _check_revision(path, header, network.model.revision)
+    if header.get("tail", "exact") != "exact" and not network.model.tail_window:
+        raise InputError(
+            f"{path} was saved with a bounded tail, and this engine is exact. Feed the tokens "
+            "again, or open the engine with that tail."
+        )
+    partial = header.get("partial", [])
+    _require(isinstance(partial, list))
     count, prompt_end = _numbers([header.get("tokens"), header.get("prompt_end")], 2, 1 << 31)
     if count > network.sizes.context_length:
         raise InputError(
@@ -230,7 +240,7 @@ def _restore(
         if stored != own:
             held[needed:] = [np.zeros(min(n, end) * size, np.uint8) for n, size in own[needed:]]
         held = [ring.reshape(-1, size) for ring, (_, size) in zip(held, own, strict=True)]
-        checkpoints.append(Checkpoint(end, floor, top, held))
+        checkpoints.append(Checkpoint(end, floor, top, held, top not in partial))
     if checkpoints:
         state.restore(checkpoints.pop())
         state.checkpoints = checkpoints

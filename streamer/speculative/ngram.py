@@ -19,6 +19,8 @@ def copied(tokens: array[int]) -> list[DraftToken]:
         if (at := _previous(recent, length)) is not None:
             draft = []
             for offset, token in enumerate(recent[at + length : at + length + SPARE_ROWS - 1]):
+                if token < 0:  # an image position
+                    break
                 matched = min(length + offset, MATCH_LENGTHS[0] + 1)
                 draft.append(DraftToken(token, chance=matched / (matched + 2)))
             return draft

@@ -28,6 +28,7 @@ class Proposer:
 
     def propose(self, kv_id: int, tokens: array[int], batch_size: int) -> list[int]:
         controller = self._controller(batch_size)
+        self._drafts.pop(kv_id, None)
         if not controller.should_draft():
             return []
         began = perf_counter()
@@ -44,9 +45,8 @@ class Proposer:
         """`sampled` has each `kv_id`'s new tokens."""
         controller = self._controller(len(batch.segments))
         for kv_id, tokens in sampled.items():
-            controller.judge(self._drafts.get(kv_id, ()), tokens)
+            controller.judge(self._drafts.pop(kv_id, ()), tokens)
         verified = sum(segment.num_draft_tokens for segment in batch.segments)
         accepted = sum(max(len(tokens) - 1, 0) for tokens in sampled.values())
         controller.account(self._seconds, seconds, verified, accepted)
-        self._drafts.clear()
         self._seconds = 0.0

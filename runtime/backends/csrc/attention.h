@@ -125,7 +125,7 @@ static void prefetch_chunk(const View *cache, i64 position, i64 end, i64 head, i
 }
 
 static void attend_window(const Attend *op, Softmax *s, i64 position, i64 tokens, i64 key_head) {
-    i64 oldest = most(0, position - op->window + 1), end = position + tokens, heads = s->count / tokens;
+    i64 oldest = most(op->oldest, position - op->window + 1), end = position + tokens, heads = s->count / tokens;
     for (i64 first = oldest - oldest % CHUNK; first < end; first += CHUNK) {
         i64 low = most(oldest - first, 0), high = least(end - first, CHUNK), row = (first + low) % op->keys.rows;
         int32_t index[CHUNK];
@@ -137,7 +137,7 @@ static void attend_window(const Attend *op, Softmax *s, i64 position, i64 tokens
         prefetch_chunk(&op->values, first, end, key_head, op->head_dim);
         score_chunk(&s->chunk, s->weights[0], s->queries, s->chunk.pitch, s->count, true);
         for (i64 t = 0, seen = position + 1 - first; t < tokens; t++, seen++)
-            for (i64 h = 0; h < heads; h++) weigh(s, t * heads + h, seen - op->window, seen);
+            for (i64 h = 0; h < heads; h++) weigh(s, t * heads + h, most(seen - op->window, low), seen);
         if (op->values.data != op->keys.data) unpack_chunk(&s->chunk, &op->values, index, key_head);
         prefetch_chunk(&op->keys, first + CHUNK, end, key_head, op->head_dim);
         add_values(s, low, high);
@@ -196,6 +196,7 @@ static const char *run_Attend(const Machine *machine, const Attend *op) {
     REQUIRE(!given(&op->sinks) || is_floats(&op->sinks, 1, op->q.cols / width));
     REQUIRE(op->rounding == F32 || (op->rounding == FP8 && is_head(width, cols, FP8)));
     REQUIRE(is_position(op->at) && is_position(op->window - 1));
+    REQUIRE(is_position(op->oldest) && op->oldest <= machine->position + op->at);
     if (given(&op->selected)) {
         REQUIRE(is_ints(&op->selected, rows) && is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.dtype));
         for (i64 row = 0; row < rows; row++)

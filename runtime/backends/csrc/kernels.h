@@ -44,7 +44,7 @@ typedef struct {
     View q, keys, values, angles, sinks, extra, selected;
     i64 at, head_dim, window, turn_back;
     double scale;
-    i64 rounding;
+    i64 rounding, oldest;
 } Attend;
 typedef struct { View q, angles; i64 head_dim, rounding; } IndexQuery;
 typedef struct { View scores, q, weights, keys, candidates; i64 at, block; double scale; } IndexScores;

@@ -197,12 +197,12 @@ class BlockNetwork(V41Network):
     ) -> View:
         return self.work.add(self.model.block, width, dtype)
 
-    def attend(self, layer: Layer, tile: Tile, q: View) -> Iterator[ops.Attend]:
+    def attend(self, layer: Layer, tile: Tile, q: View, oldest: int) -> Iterator[ops.Attend]:
         """Every slot sees the same memory, and the whole block."""
         block = self.windows[layer.number]
         memory = self.memories[layer.number]
         for slot in tile.split(1):
-            for op in super().attend(layer, slot, slot.of(q)):
+            for op in super().attend(layer, slot, slot.of(q), oldest):
                 yield op._replace(
                     keys=memory, values=memory, extra=block, selected=self.everyone, at=0
                 )

@@ -52,8 +52,12 @@ class V41(Model):
         self.output_norm = weights.vector("output_norm", config.width)
         self.output = weights.matrix("output", config.vocab_size, config.width)
         self.engrams = engrams(weights, config)
+        self.takes_images = all(layer.image_router_bias.rows for layer in self.layers)
         self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
         weights.finish()
+
+    def bound_tail(self) -> None:
+        self.tail_window = self.config.window
 
     @property
     def attention_rounding(self) -> DType:
@@ -143,32 +147,35 @@ class V41Network(Network):
         yield tile.of(self.mixing), np.eye(1, self.mixing.cols, dtype=np.float32)
 
     def tails(self) -> list[int | None]:
-        """Past the last KV source a layer leaves only its window behind."""
         config = self.config
-        last_source = max(config.kv_sources, default=-1)
         return [
-            None if layer <= last_source else (config.layers - layer) * (config.window - 1)
+            (config.layers - layer) * (config.window - 1) if self.is_late(layer) else None
             for layer in range(config.layers)
         ]
 
-    def forward(self, wave: Wave) -> Steps:
-        for layer in self.model.layers:
-            yield from self.enter(layer, wave)
-            for tile, given in wave.tiles(layer.number, self.tile):
-                yield from self.read_streams(layer.attn_site, tile)
-                yield from self.write_kv(layer, tile)
-                if given:
-                    yield from self.attention(layer, tile)
-                    yield self.write_streams(tile)
-                    yield from self.read_streams(layer.ffn_site, tile)
-                    yield from self.route(layer, tile)
-                if tile.end in wave.checkpoints:
-                    yield from self.save_rings(layer, tile.end)
-            if ranges := wave.rows[layer.number + 1]:
-                yield from self.experts(layer, ranges)
-        for rows in wave.rows[-1]:
-            yield self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
-            yield from self.project(rows)
+    def is_late(self, layer: int) -> bool:
+        """Past the last KV source a layer leaves only its window behind."""
+        return layer > max(self.config.kv_sources, default=-1)
+
+    def layer(self, number: int, wave: Wave) -> Steps:
+        layer = self.model.layers[number]
+        oldest = wave.tail_start if self.is_late(number) else 0
+        yield from self.enter(layer, wave)
+        for tile, given in wave.tiles(number, self.tile):
+            yield from self.read_streams(layer.attn_site, tile)
+            yield from self.write_kv(layer, tile)
+            if given:
+                yield from self.attention(layer, tile, oldest)
+                yield self.write_streams(tile)
+                yield from self.read_streams(layer.ffn_site, tile)
+                yield from self.route(layer, tile, wave.is_image(tile))
+            if tile.end in wave.checkpoints:
+                yield from self.save_rings(layer, tile.end)
+        if ranges := wave.rows[number + 1]:
+            yield from self.experts(layer, ranges)
+
+    def final_norm(self, rows: Tile) -> ops.Op:
+        return self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
 
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         """Add the layer's Engram, if it has one."""
@@ -176,7 +183,7 @@ class V41Network(Network):
             return
         table = self.config.engram_layers.index(layer.number)
         q_weight, k_weight = layer.engram_gate
-        for rows in wave.rows[layer.number]:
+        for rows in wave.text_rows(layer.number):
             yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
             for tile in rows.split(self.tile):
                 keys = tile.scratch(self.engram_keys)  # [tile, (streams + 1) * hidden]
@@ -245,7 +252,7 @@ class V41Network(Network):
         if layer.number in self.pending:
             yield ops.SaveRing(self.pending[layer.number], end)
 
-    def attention(self, layer: Layer, tile: Tile) -> Steps:
+    def attention(self, layer: Layer, tile: Tile, oldest: int) -> Steps:
         config = self.config
         q_latent = tile.scratch(self.q_latent)  # [tile, q_rank]
         q = tile.scratch(self.q)  # [tile, heads * head_dim]; then the attention's output
@@ -256,11 +263,11 @@ class V41Network(Network):
         source = nearest(config.kv_sources, layer.number)
         if layer.number in config.index_sources and source is not None:
             yield from self.select(layer, tile, self.keys[source])
-        yield from self.attend(layer, tile, q)
+        yield from self.attend(layer, tile, q, oldest)
         yield ops.Matmul(o_latent, q, layer.output_a, config.o_groups)
         yield ops.Matmul(tile.of(self.y), o_latent, layer.output_b)
 
-    def attend(self, layer: Layer, tile: Tile, q: View) -> Iterator[ops.Attend]:
+    def attend(self, layer: Layer, tile: Tile, q: View, oldest: int) -> Iterator[ops.Attend]:
         config = self.config
         compressed = NOTHING
         selected = NOTHING
@@ -282,6 +289,7 @@ class V41Network(Network):
             turn_back=True,
             scale=1 / math.sqrt(config.head_dim),
             rounding=self.model.attention_rounding,
+            oldest=oldest,
         )
 
     def select(self, layer: Layer, tile: Tile, keys: View) -> Steps:
@@ -307,12 +315,13 @@ class V41Network(Network):
             if layer.number == config.candidate_source:
                 yield ops.TopBlocks(part.of(self.candidates), scores, part.at, layer.ratio, block)
 
-    def route(self, layer: Layer, tile: Tile) -> Steps:
+    def route(self, layer: Layer, tile: Tile, is_image: bool) -> Steps:
+        bias = layer.image_router_bias if is_image else layer.router_bias
         logits = tile.scratch(self.router_logits)  # [tile, experts]
         expert_ids = tile.of(self.expert_ids)  # [tile, top_k]
         weights = tile.of(self.route_weights)  # [tile, top_k]
         yield ops.Matmul(logits, tile.of(self.x), layer.router)
-        yield ops.Route(expert_ids, weights, logits, layer.router_bias, self.config.route_scale)
+        yield ops.Route(expert_ids, weights, logits, bias, self.config.route_scale)
 
     def experts(self, layer: Layer, ranges: Ranges) -> Steps:
         gate, up, down = layer.shared

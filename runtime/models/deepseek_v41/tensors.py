@@ -86,7 +86,9 @@ class Layer:
         width = config.width
         self.router = weights.matrix(f"{block}ffn_gate_inp", config.experts, width, exact=True)
         self.router_bias = weights.vector(f"{block}exp_probs_b.bias", config.experts)
-        weights.ignore(f"{block}exp_probs_b_vl.bias", config.experts)  # for images
+        self.image_router_bias = weights.optional_bias(
+            f"{block}exp_probs_b_vl.bias", config.experts
+        )
         self.shared = (
             weights.matrix(f"{block}ffn_gate_shexp", config.expert_width, width),
             weights.matrix(f"{block}ffn_up_shexp", config.expert_width, width),
