@@ -70,6 +70,10 @@ class Device(ABC):
     def mark(self) -> Wait:
         """Record an event. The result sleeps until all that was queued before it has run."""
 
+    def polled_mark(self) -> Wait:
+        """Like `mark`, for a wait so short that sleeping through it would cost time."""
+        return self.mark()
+
     @abstractmethod
     def wait(self) -> None:
         """Until the queue is empty."""

@@ -10,7 +10,7 @@ import ctypes
 import os
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_size_t, c_ulonglong, c_void_p
 from functools import partial
@@ -48,6 +48,14 @@ def loaded_runtime(amd: bool) -> ctypes.CDLL:
     if not found:
         raise StreamError(f"torch has not loaded {name}. Install torch's own ROCm or CUDA wheel.")
     return ctypes.CDLL(found[0])
+
+
+def _run(kernel: Any, grid: Sequence[int], arguments: Sequence[int], stream: c_void_p) -> None:
+    """Not `kernel[grid]`, which calls Triton's hooks: that can clear a failed launch's error."""
+    launcher = kernel.run  # which loads the binary
+    loaded = (kernel.function, kernel.packed_metadata)
+    hooks = (None, None, None)  # their metadata, before, and after
+    launcher(*grid, stream.value, *loaded, *hooks, *arguments, None)  # None for `C`
 
 
 class Gpu(Device):
@@ -159,7 +167,7 @@ class Gpu(Device):
                     compiled = pool.map(partial(compile_for, self.target), missing)
                     self._kernels.update(zip(missing, compiled, strict=True))
             for variant, grid, arguments in launches:
-                self._kernels[variant][grid](*arguments, None, stream=stream.value)  # None for `C`
+                _run(self._kernels[variant], grid, arguments, stream)
         except Exception as error:  # Triton's have no common base
             self._function("GetLastError")()
             cause: BaseException = error
@@ -203,17 +211,28 @@ class Gpu(Device):
     def mark(self) -> Wait:
         return self._mark(self._queue)
 
-    def _mark(self, stream: c_void_p) -> Wait:
+    def polled_mark(self) -> Wait:
+        return self._mark(self._queue, polled=True)
+
+    def _mark(self, stream: c_void_p, polled: bool = False) -> Wait:
         event = self._create("EventCreateWithFlags", SLEEPING_EVENT | NO_TIMING)
-        wait: Callable[[], None] = partial(self._call, "EventSynchronize", event)
+
+        def wait() -> None:
+            if polled:
+                self._poll("EventQuery", event)
+            self._call("EventSynchronize", event)
+
         weakref.finalize(wait, self._try, "EventDestroy", event).atexit = False
         self._call("EventRecord", event, stream)
         return wait
 
-    def wait(self) -> None:
+    def _poll(self, query: str, handle: c_void_p) -> None:
         deadline = perf_counter() + POLL_SECONDS
-        while self._try("StreamQuery", self._queue) == NOT_READY and perf_counter() < deadline:
+        while self._try(query, handle) == NOT_READY and perf_counter() < deadline:
             pass
+
+    def wait(self) -> None:
+        self._poll("StreamQuery", self._queue)
         self._call("StreamSynchronize", self._queue)
 
     def close(self) -> None:

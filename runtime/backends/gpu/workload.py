@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.models.deepseek_v41.draft import BlockNetwork, DraftedNetwork
-from dsv41_stream.runtime.network import Network, Steps
+from dsv41_stream.runtime.network import MAX_TILE, Network, Steps
 from dsv41_stream.runtime.views import Space, View
 
 from . import products
@@ -53,6 +53,7 @@ class Workload(NamedTuple):
     @classmethod
     def of(cls, networks: Sequence[Network], rows: int | None = None) -> Workload:
         """Both phases of one model's networks, and its draft."""
+        networks = [_in_own_workspace(network, rows or ROWS) for network in networks]
         stretches: list[Stretch] = []
         for network in networks:
             stretches += _cut(_forward(network, rows or ROWS), decoding=True)
@@ -93,6 +94,15 @@ class Workload(NamedTuple):
 
     def _binder(self, target: Target) -> Binder:
         return Binder(target, Reserved(self.work), dict.fromkeys(Space, 0), self.slot_alignment)
+
+
+def _in_own_workspace(network: Network, rows: int) -> Network:
+    """One that borrows from the slots has the same binaries as one with a short wave of its own."""
+    sizes = network.sizes
+    if not sizes.borrowed:
+        return network
+    wave = min(sizes.wave, max(rows, MAX_TILE))
+    return network.model.network(sizes._replace(borrowed=False, wave=wave))
 
 
 def _forward(network: Network, rows: int) -> Steps:

@@ -1,5 +1,6 @@
 """The calls to HIP, through the stand-in library and under Triton's own launcher."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -61,6 +62,18 @@ def test_failures_are_stream_errors_and_free_everything(found, monkeypatch, call
         experts().run(found.backend)
 
 
+def test_a_failed_launch_is_not_lost_in_tritons_launcher(found, monkeypatch):
+    trial = two_norms()
+    with trial.opened(found.backend) as (backend, _):
+        program = backend.compile(trial.ops[:1], decoding=False)
+        program()
+        monkeypatch.setenv("EMULATOR_FAIL", "hipModuleLaunchKernel")
+        for _ in range(20):  # Python runs the same code in other ways as it warms up
+            sys._clear_type_cache()
+            with pytest.raises(StreamError, match="could not run a kernel"):
+                program()
+
+
 def test_reader_threads_wait_on_events_that_sleep(found, hip, monkeypatch):
     device = found.open(found.target)
     source = device.allocate(64)
@@ -68,7 +81,8 @@ def test_reader_threads_wait_on_events_that_sleep(found, hip, monkeypatch):
     monkeypatch.setenv("EMULATOR_FAIL", "hipStreamSynchronize")  # which spins
     device.upload(target.address, source.address, 64)
     assert hip.counter("last_event_flags") & BLOCKING_SYNC
-    device.mark()()
-    assert hip.counter("last_event_flags") & BLOCKING_SYNC
+    for mark in (device.mark, device.polled_mark):
+        mark()()
+        assert hip.counter("last_event_flags") & BLOCKING_SYNC
     for release in (source.free, target.free, device.close):
         release()
