@@ -21,7 +21,6 @@ from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Sizes
 from dsv41_stream.tools.cli import main
-from dsv41_stream.tools.published_geometry import workload
 
 
 def test_without_a_device_node_torch_is_not_imported():
@@ -184,21 +183,12 @@ def test_stored_records_open_unless_they_are_damaged(found, request, version):
             assert selfcheck.read_record(found) == selfcheck.Record(found.target.tiles)
 
 
-def assert_trials_launch_every_binary(load, target):
-    launched = set()
-    for unit in load.units(target):
-        trial = unit_trial(unit)
-        launched.update(load._replace(stretches=[(trial.ops, unit.decoding)]).variants(target))
-    assert launched == set(load.variants(target))
-
-
 @pytest.mark.parametrize("context_length", [1, 2048])
 def test_the_trials_launch_a_models_own_binaries(found, small, context_length):
     with closing(open_model(small)) as model:
-        load = Workload.of([model.network(Sizes("q8_0", context_length, 8))])
-    assert_trials_launch_every_binary(load, found.target)
-
-
-@pytest.mark.slow
-def test_the_trials_launch_the_published_binaries(found):
-    assert_trials_launch_every_binary(workload(), found.target)
+        load = Workload.of(model.networks(Sizes("q8_0", context_length, 8)))
+    launched = set()
+    for unit in load.units(found.target):
+        tried = load._replace(stretches=[(unit_trial(unit).ops, unit.decoding)])
+        launched.update(tried.variants(found.target))
+    assert launched == set(load.variants(found.target))

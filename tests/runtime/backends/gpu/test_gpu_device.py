@@ -77,13 +77,22 @@ class Lazy(Gpu):
         self._pending.append(event.set)
         return partial(self._run_until, event.is_set)
 
+    def polled_mark(self):
+        reached = self.mark()
+
+        def wait():
+            self.log.append("wait")
+            reached()
+
+        return wait
+
     def wait(self):
         self.log.append("wait")
         self._run_until(lambda: False)
 
 
 class Routing(Lazy):
-    """Runs only the router, which is all that the driver needs to go through a model."""
+    """Runs only the router, which is all that the model runner needs to go through a model."""
 
     def execute(self, launches):
         super().execute([launch for launch in launches if launch.variant.name == "route"])
@@ -123,16 +132,18 @@ def engine_on(monkeypatch):
 
 
 def step_logs(engine, device, steps):
+    """From one step's logits to the next's. A processor runs on the engine thread, in between."""
+    logs = []
+
+    def cut_the_log(generated_ids, logits):
+        logs.append(list(device.log))
+        device.log.clear()
+        return logits
+
     context = engine.context()
     context.feed([5])
-    tokens = context.generate(max_tokens=steps + 2, temperature=0, ignore_eos=True)
-    next(tokens)
-    logs = []
-    for _ in range(steps):
-        device.log.clear()
-        next(tokens)
-        logs.append(list(device.log))
-    return logs
+    list(context.generate(max_tokens=steps + 1, ignore_eos=True, logits_processors=[cut_the_log]))
+    return logs[1:]
 
 
 @pytest.mark.slow
@@ -144,8 +155,8 @@ def test_a_decoded_layer_has_26_launches_and_one_wait(engine_on, deep):
     assert "eager" not in second
     assert set(third) == {"copy", "replayed", "wait"}
     # Piece `n` runs from the routes of layer `n - 1` to those of layer `n`.
-    pieces = " ".join(third).split("wait")
-    assert len(pieces) == 40 + 3  # and the logits, the commit, and nothing after it
+    pieces = " ".join(third).split("wait")[1:]  # after the commit of the step before
+    assert len(pieces) == 40 + 2  # and the logits, and nothing after them
     special = {0, 1, 14, *range(20, 40, 4), 2, 8}  # the start, Engram, compressors and indexers
     for layer in set(range(40)) - special:
         assert pieces[layer].count("replayed") == 26
@@ -250,14 +261,14 @@ def test_a_failed_step_leaves_no_trace_and_closing_frees_everything(engine_on, n
 
 
 def test_a_refused_allocation_frees_the_earlier_ones(engine_on, narrow_granite):
-    class Full(Lazy):
+    class Full(Unregistering):
         def allocate(self, size):
-            if len(self.buffers) > 3:
+            if len(self.buffers) == 2:
                 raise StreamError("The GPU refused.")
             return super().allocate(size)
 
     device = Full()
     with pytest.raises(StreamError, match="refused") as _kept:
         engine_on(device, narrow_granite)
-    assert len(device.buffers) == 4
+    assert len(device.buffers) == 2
     assert not any(free.alive for free in device.buffers)

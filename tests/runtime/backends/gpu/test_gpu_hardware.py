@@ -10,17 +10,18 @@ from dsv41_stream import Engine
 from dsv41_stream.runtime.backends.gpu import selfcheck
 from dsv41_stream.tools.published_geometry import workload
 
-pytestmark = pytest.mark.usefixtures("gpu", "remembered_check")
+pytestmark = pytest.mark.usefixtures("remembered_check")
 
 
 def test_the_self_check_passes_with_intrinsics(gpu):
     assert selfcheck.check(gpu, workload()).target.intrinsics
 
 
-def test_graphs_are_captured_and_replayed(gpu, monkeypatch):
+def test_graphs_are_captured_and_replayed(found, monkeypatch):
+    """It runs on the emulator too, but only a real driver can refuse a capture by itself."""
     monkeypatch.delenv("DSV41_GRAPHS", raising=False)
     trial = two_norms()
-    with trial.opened(gpu.backend) as (backend, _):
+    with trial.opened(found.backend) as (backend, _):
         program = backend.compile(trial.ops, decoding=True)
         program()
         program()
@@ -33,7 +34,7 @@ def test_graphs_are_captured_and_replayed(gpu, monkeypatch):
         assert not np.array_equal(backend.read(out), before)
 
 
-def test_auto_picks_it_and_memory_changes_no_bit(deep):
+def test_auto_picks_it_and_memory_changes_no_bit(gpu, deep):
     tokens = np.random.default_rng(0).integers(3, 500, 700).tolist()
 
     def outputs(**options):
@@ -51,7 +52,7 @@ def test_auto_picks_it_and_memory_changes_no_bit(deep):
 
 
 @pytest.mark.slow
-def test_doctor_times_every_kernel(cli):
+def test_doctor_times_every_kernel(gpu, cli):
     result = cli("doctor", "--json")
     report = json.loads(result.stdout)
     assert report["gpu"]["intrinsics"]

@@ -1,17 +1,19 @@
 """Faults planted in the backend's own binaries are caught. Triton's interpreter sees none."""
 
 import io
+import itertools
 
+import kernel_cases as cases
 import pytest
 import triton
 from elftools.elf.elffile import ELFFile
 from emulator.encoding import split
 
 from dsv41_stream.errors import StreamError
-from dsv41_stream.runtime.backends.gpu import cases
 
 pytestmark = pytest.mark.usefixtures("hip")
 S_NOP = 0xBF800000
+WMMA_NUMBERS = itertools.count()
 
 
 def changed(binary, change):
@@ -65,8 +67,10 @@ def stores_without_a_base(encoded):
 
 
 def wmma_of_its_own_sums(encoded):
+    """Only every third, or the sums would stay zero in both halves."""
     dst_as_source = encoded.word & ~(255 << 32) | (encoded.word & 255) << 32
-    return dst_as_source if "WMMA" in encoded.name else encoded.word
+    is_chosen = "WMMA" in encoded.name and next(WMMA_NUMBERS) % 3 == 0
+    return dst_as_source if is_chosen else encoded.word
 
 
 @pytest.mark.parametrize(
