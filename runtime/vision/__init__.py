@@ -1,0 +1,1 @@
+"""V4.1's image encoder: its file, and its forward pass."""

@@ -1,0 +1,1 @@
+"""From an image file to the rows that stand for it in a prompt."""

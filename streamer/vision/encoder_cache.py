@@ -1,0 +1,116 @@
+"""Encodes the images that prompts are about to read, a slice at a time, and keeps their rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from concurrent import futures
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from dsv41_stream.engram.tables import Floats
+from dsv41_stream.errors import DeviceError, StreamError
+from dsv41_stream.memory.plan import Plan
+from dsv41_stream.runtime.backends.base import Backend
+from dsv41_stream.runtime.vision.forward import EncoderNetwork
+from dsv41_stream.runtime.vision.runner import EncoderRunner
+
+from .images import Image, ImageReader
+from .limits import FILES_PART, ImageLimits, held_rows
+from .placement import Placed, overlapping
+
+SLICE_SECONDS = 0.05  # a slice ends with the first stretch of operations that passes this
+
+
+class _Encoding(NamedTuple):
+    image: Image
+    steps: Generator[None, None, Floats]
+    is_abandoned: Callable[[], bool]  # by the request that began it
+
+
+class EncoderCache:
+    """For the engine thread. When it is full, the least recently used image goes first.
+
+    A prompt asks again at each of its turns, so what it is about to read is never that one.
+    """
+
+    def __init__(self, network: EncoderNetwork, backend: Backend, plan: Plan) -> None:
+        self.num_encoded = 0
+        self._runner = EncoderRunner(network, backend)
+        limits = ImageLimits.within(plan.parts[FILES_PART], plan.contexts)
+        self.reader = ImageReader(network.config, self._runner.fingerprint, limits)
+        self.token_id = network.encoder.token_id
+        self._capacity = held_rows(network.config, plan.wave, plan.contexts)
+        self._spans: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
+        self._encoding: _Encoding | None = None  # it holds the encoder's workspace
+
+    def prepare(
+        self, images: Placed, start: int, end: int, is_abandoned: Callable[[], bool]
+    ) -> bool:
+        """Whether `rows` has these positions. If not, one slice of the work has been done."""
+        missing = []
+        for image, _, _ in overlapping(images, start, end):
+            if image.digest in self._spans:
+                self._spans[image.digest] = self._spans.pop(image.digest)
+            else:
+                missing.append(image)
+        if not missing:
+            return True
+
+        wanted = missing[0]
+        encoding = self._encoding
+        if encoding and encoding.is_abandoned():
+            is_retry = encoding.image.digest == wanted.digest
+            encoding = encoding._replace(is_abandoned=is_abandoned) if is_retry else None
+        encoding = encoding or _Encoding(wanted, self._encode(wanted), is_abandoned)
+        try:
+            self._advance(encoding)  # another request's comes first
+        except StreamError as error:
+            if isinstance(error, DeviceError) or encoding.image.digest == wanted.digest:
+                raise
+        return False
+
+    def rows(self, images: Placed, start: int, end: int) -> list[Floats]:
+        """[hidden] for each image position from `start` to `end`."""
+        rows: list[Floats] = []
+        for placed in overlapping(images, start, end):
+            span = self._spans[placed.image.digest]
+            rows.extend(span[max(start - placed.start, 0) : min(end, placed.end) - placed.start])
+        return rows
+
+    def close(self) -> None:
+        self._encoding = None
+        self._spans.clear()
+        self.reader.close()
+        del self._runner
+
+    def _advance(self, encoding: _Encoding) -> None:
+        self._encoding = None  # which is how an error leaves it
+        deadline = perf_counter() + SLICE_SECONDS
+        try:
+            next(encoding.steps)
+            while perf_counter() < deadline:
+                next(encoding.steps)
+        except StopIteration as finished:
+            self._spans[encoding.image.digest] = finished.value
+            self.num_encoded += 1
+        else:
+            self._encoding = encoding
+
+    def _encode(self, image: Image) -> Generator[None, None, Floats]:
+        decoding = self.reader.decode(image)
+        try:
+            while not futures.wait([decoding], SLICE_SECONDS).done:
+                yield
+        finally:
+            decoding.cancel()
+        while sum(map(len, self._spans.values())) + len(image) > self._capacity:
+            del self._spans[next(iter(self._spans))]
+        span = yield from self._runner.encode(decoding.result())
+        if not np.isfinite(span.sum()):
+            raise StreamError(
+                "The image encoder gave values that are not finite. Its file may be damaged: "
+                "download it again."
+            )
+        return span

@@ -1,0 +1,140 @@
+"""An image as a prompt holds it: its file, and ids that tell it from every other image."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream.errors import InputError
+from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.runtime.vision.config import VisionConfig
+from dsv41_stream.runtime.vision.runner import Pixels
+
+from .limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
+
+LOW_DETAIL_SIDE = 512
+_REMEMBERED = 4 * MAX_COUNT  # images that are known to decode
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Put it among the tokens given to `feed`. Its length is the positions that it takes."""
+
+    data: bytes = field(repr=False)
+    low_detail: bool
+    canvas: tuple[int, int]  # width and height, in pixels
+    positions: int
+    encoder: bytes = field(repr=False)  # the fingerprint of the one that it was read for
+    digest: bytes = field(repr=False)  # of all the above
+
+    def __len__(self) -> int:
+        return self.positions
+
+    @property
+    def ids(self) -> NDArray[np.int32]:
+        """Negative, and each with 31 bits of the digest. So whatever compares or hashes tokens
+        tells two images apart: the first row, a marker, is the same for all of them anyway.
+        """
+        bits = hashlib.shake_128(self.digest).digest(4 * self.positions)
+        return np.frombuffer(bits, "<i4") | np.int32(-(1 << 31))
+
+
+def no_encoder() -> InputError:
+    return InputError(
+        "The model was opened without an image encoder. Name one with --vision FILE (`vision=`), "
+        "or leave the image out."
+    )
+
+
+class ImageReader:
+    """Any thread may call it. Images are decoded one at a time, on a thread of its own."""
+
+    def __init__(self, config: VisionConfig, fingerprint: bytes, limits: ImageLimits) -> None:
+        from . import decoding  # Pillow, which an engine without an encoder has no room for
+
+        self.limits = limits
+        self._decoding = decoding
+        self._config = config
+        self._fingerprint = fingerprint
+        self._decoder = ThreadPoolExecutor(1, "dsv41-images")
+        self._sound: dict[bytes, None] = {}  # digests, oldest first; only the decoder's thread adds
+
+    def read(self, data: bytes, low_detail: bool = False) -> Image:
+        """From the header alone."""
+        limits = self.limits
+        if len(data) > limits.file_bytes:
+            raise InputError(
+                f"An image file has {format_size(len(data))}, and the limit is "
+                f"{format_size(limits.file_bytes)}. Make it smaller{self._or_raise_the_budget}."
+            )
+        header = self._decoding.read_header(data)
+        width, height = header.size
+        canvas, positions = self._layout(width, height, low_detail)
+        narrowed_width, _ = self._decoding.fitted(header.size, canvas)
+        needed = header.decoded_bytes + 4 * min(narrowed_width, width) * height
+        if needed > limits.decoded_bytes:
+            raise InputError(
+                f"An image of {width:,} x {height:,} pixels takes {format_size(needed)} to decode, "
+                f"and the limit is {format_size(limits.decoded_bytes)}. "
+                f"Make it smaller{self._or_raise_the_budget}."
+            )
+        digest = hashlib.sha256(self._fingerprint + repr(canvas).encode())
+        digest.update(data)
+        return Image(data, low_detail, canvas, positions, self._fingerprint, digest.digest())
+
+    def _layout(self, width: int, height: int, low_detail: bool) -> tuple[tuple[int, int], int]:
+        if low_detail and max(width, height) > LOW_DETAIL_SIDE:
+            width, height = self._decoding.fitted((width, height), (LOW_DETAIL_SIDE,) * 2)
+        patches = self._config.patches(width, height)
+        size = self._config.patch_size
+        return (patches.columns * size, patches.rows * size), self._config.positions(patches)
+
+    @property
+    def _or_raise_the_budget(self) -> str:
+        return ", or raise --mem-budget" if self.limits.total_bytes < MOST_TOTAL_BYTES else ""
+
+    def check_amount(self, images: Sequence[Image]) -> None:
+        """Whether one conversation may hold all of these."""
+        if any(image.encoder != self._fingerprint for image in images):
+            raise InputError("An image was made for another encoder. Call `encode_image` again.")
+        self.check_sizes([len(image.data) for image in images])
+
+    def check_sizes(self, file_sizes: Sequence[int]) -> None:
+        limits = self.limits
+        if len(file_sizes) > limits.count:
+            raise InputError(
+                f"The conversation has {len(file_sizes):,} images, and the limit is "
+                f"{limits.count}. Leave out the earlier ones."
+            )
+        if sum(file_sizes) > limits.total_bytes:
+            raise InputError(
+                f"The conversation's images have {format_size(sum(file_sizes))}, and the limit is "
+                f"{format_size(limits.total_bytes)}. Leave some out{self._or_raise_the_budget}."
+            )
+
+    def check(self, images: Sequence[Image]) -> None:
+        """`check_amount`, and that each decodes: a damaged file is refused before any work."""
+        self.check_amount(images)
+        for image in images:
+            if image.digest not in self._sound:
+                try:
+                    self._decoder.submit(self._check_decodes, image).result()
+                except (RuntimeError, CancelledError) as error:
+                    raise InputError("The engine is closed. Open another.") from error
+
+    def _check_decodes(self, image: Image) -> None:
+        self._decoding.check_decodes(image.data)
+        self._sound[image.digest] = None
+        if len(self._sound) > _REMEMBERED:
+            del self._sound[next(iter(self._sound))]
+
+    def decode(self, image: Image) -> Future[Pixels]:
+        return self._decoder.submit(self._decoding.decode, image.data, image.canvas)
+
+    def close(self) -> None:
+        self._decoder.shutdown(cancel_futures=True)

@@ -1,0 +1,58 @@
+"""What images may cost, and the plan's room for them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.vision.config import VisionConfig
+from dsv41_stream.runtime.vision.runner import host_bytes
+
+MIB = 1 << 20
+FILES_PART = "image files"
+# At their largest, these are the limits of DeepSeek's own service.
+MAX_SIDE = 8192
+MAX_COUNT = 600
+MAX_FILE_BYTES = 32 * MIB
+LEAST_TOTAL_BYTES = 4 * MIB
+MOST_TOTAL_BYTES = 64 * MIB
+DECODING_SHARES = 6  # decoding gets this many times the room of one conversation's files
+PILLOW_BYTES = 24 * MIB  # the library, and the strips that an image is converted in
+
+
+class ImageLimits(NamedTuple):
+    count: int  # in one conversation
+    file_bytes: int
+    total_bytes: int  # of one conversation's files
+    decoded_bytes: int  # of one image, while it is decoded
+
+    @classmethod
+    def within(cls, room: int, contexts: int) -> ImageLimits:
+        """`room` is the plan's FILES_PART."""
+        total = room // (contexts + DECODING_SHARES)
+        return cls(MAX_COUNT, min(total, MAX_FILE_BYTES), total, DECODING_SHARES * total)
+
+
+def file_room(contexts: int, spare: int = 0) -> int:
+    """The plan's FILES_PART. Under a tight budget it takes less, which lowers the limits."""
+    shares = contexts + DECODING_SHARES
+    return min(shares * LEAST_TOTAL_BYTES + spare // 4, shares * MOST_TOTAL_BYTES)
+
+
+def held_rows(config: VisionConfig, wave: int, contexts: int) -> int:
+    """Enough for every prompt's next rows, and the rest of the images that those begin and end in.
+
+    One prompt at a time has a whole wave.
+    """
+    return wave + contexts * (MAX_DECODE_ROWS + 2 * config.max_positions)
+
+
+def image_parts(config: VisionConfig, wave: int, contexts: int) -> dict[str, int]:
+    """The least that images take beside the encoder's weights and workspace."""
+    rows = held_rows(config, wave, contexts) * config.out_width * 4
+    canvases = 3 * 4 * config.max_patches * config.patch_size**2  # Pillow's, and their copy
+    return {
+        FILES_PART: file_room(contexts),
+        "image rows": rows + host_bytes(config) + canvases,
+        "process": PILLOW_BYTES,
+    }
