@@ -58,5 +58,5 @@ class SequenceState:
     def load(self, executor: Executor, path: FilePath) -> None:
         if self.tokens:
             raise InputError("Only an empty context can load. Reset it, or open another.")
-        self.tokens, self.prompt_end = executor.load(self.kv_id, path)
+        self.tokens, self.prompt_end = executor.load(self.kv_id, path)[:2]
         self.prompt_logits = None
