@@ -13,7 +13,7 @@ from dsv41_stream.runtime.model_files import Keys, ModelFiles
 DS4_ARCHITECTURE = "deepseek4-vision"
 MMPROJ_ARCHITECTURE = "clip"
 ENCODER_ARCHITECTURES = (DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE)
-IMAGE_TOKEN = "<｜deepseek_image｜>"  # noqa: RUF001
+IMAGE_TOKEN = "<｜deepseek_image｜>"
 
 # An mmproj has no key for these.
 PUBLISHED_MAX_POSITIONS = 1024
