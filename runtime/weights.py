@@ -49,6 +49,9 @@ class Weights:
 
     def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
         name = name if name.endswith(".bias") else f"{name}.weight"
+        return self.claim_exactly(name, types, *shapes)
+
+    def claim_exactly(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
         tensor = self._unclaimed.pop(name, None)
         if tensor is None:
             raise self._files.invalid(f"the tensor {name} is missing")
@@ -63,7 +66,7 @@ class Weights:
             )
         return tensor
 
-    def _place(self, tensor: Tensor, rows: int, cols: int) -> View:
+    def place(self, tensor: Tensor, rows: int, cols: int) -> View:
         dtype = DType[tensor.type]
         offset = self.dense_bytes + tensor.extent.lead
         self.dense.append((tensor.extent, self.dense_bytes))
@@ -83,12 +86,12 @@ class Weights:
         stored = DType[tensor.type]
         narrow = DENSE_FORMATS[self.dense_format]
         if exact or narrow is None or not _shrinks(stored, narrow, cols):
-            return self._place(tensor, rows, cols)
+            return self.place(tensor, rows, cols)
         view = View(Space.DENSE, narrow, 0, rows, cols, row_bytes(narrow, cols))
         return self._place_narrowed(tensor.extent, stored, view)
 
     def vector(self, name: str, *shape: int) -> View:
-        return self._place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
+        return self.place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
 
     def experts(self, prefix: str, count: int, width: int, hidden: int) -> tuple[View, View, View]:
         """The next layer's routed experts, which stay on disk."""
@@ -113,7 +116,7 @@ class Weights:
         if name not in self._unclaimed:
             return NOTHING
         tensor = self.claim(name, _WEIGHT_TYPES, (size,))
-        return self._place(tensor, 1, size) if tensor.type == "F32" else NOTHING
+        return self.place(tensor, 1, size) if tensor.type == "F32" else NOTHING
 
     def subset(
         self, keep: Callable[[int, int], bool]

@@ -8,6 +8,7 @@ from pathlib import Path
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
 from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.vision.config import ENCODER_ARCHITECTURES
 
 from .deepseek_v41.draft import Drafted
 from .deepseek_v41.draft_config import DRAFT_ARCHITECTURES
@@ -40,6 +41,10 @@ def open_model(
         name = Keys(files, "general.").text("architecture")
         if name in DRAFT_ARCHITECTURES:
             raise InputError(f"{files.path} is a draft. Name its target, and give it as --draft.")
+        if name in ENCODER_ARCHITECTURES:
+            raise InputError(
+                f"{files.path} is an image encoder. Name its model, and give it as --vision."
+            )
         if name not in ARCHITECTURES:
             raise InputError(
                 f"{files.path} holds the architecture {name[:40]!r}. "
