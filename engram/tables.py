@@ -1,6 +1,8 @@
 """Row tables on disk (Engram's, and the token embedding) and how their bytes become floats."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -8,8 +10,12 @@ from numpy.typing import NDArray
 
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.expert_store.pool import HAS_C
 
 from .hashing import NgramHash
+
+if HAS_C:
+    from dsv41_stream.expert_store import _store
 
 Floats = NDArray[np.float32]
 
@@ -40,6 +46,31 @@ def dequantize(raw: Bytes, ggml_type: str) -> Floats:
     return values
 
 
+class Runs(NamedTuple):
+    """A row as runs of 32 values, each `codebook[code] * scales[the run's scale]`."""
+
+    codes: tuple[int, int]  # where the first run's lie in the row, and the bytes to the next run's
+    scale: tuple[int, int]
+    codebook: Floats  # [256], or [16] for codes of four bits
+    scales: Floats  # [256], or [65536] for scales of two bytes
+
+
+def _runs_of(encoding: str, width: int) -> Runs | None:
+    if encoding == SCALES_LAST:
+        return Runs((0, RUN), (width, 1), E4M3, _E8M0)
+    if encoding == MXFP8:
+        return Runs((1, RUN + 1), (0, RUN + 1), E4M3, _E8M0)
+    if encoding == "Q8_0":
+        codebook = np.arange(256).astype(np.int8).astype(np.float32)
+    elif encoding == "IQ4_NL":
+        codebook = np.array(gguf.quants.IQ4_NL.kvalues, np.float32)
+    else:
+        return None
+    _, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[encoding]]
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    return Runs((2, block_bytes), (0, block_bytes), codebook, halves)
+
+
 @dataclass(frozen=True)
 class RowTable:
     """`encoding` is SCALES_LAST, MXFP8 or the name of a GGML type."""
@@ -53,12 +84,27 @@ class RowTable:
     def row_bytes(self) -> int:
         return self.extent.size // self.rows
 
+    @cached_property
+    def _runs(self) -> Runs | None:
+        return _runs_of(self.encoding, self.width)
+
     def decode(self, raw: Bytes) -> Floats:
+        """From [rows, row_bytes] to [rows, width]."""
+        if not (HAS_C and self._runs):
+            return self.decode_with_numpy(raw)
+        out = np.empty((len(raw), self.width), np.float32)
+        raw = np.ascontiguousarray(raw)
+        _store.decode_rows(raw.shape[1], self.width // RUN, *self._runs, raw, out)
+        return out
+
+    def decode_with_numpy(self, raw: Bytes) -> Floats:
         if self.encoding == SCALES_LAST:
-            values, scales = raw[:, : self.width].reshape(len(raw), -1, RUN), raw[:, self.width :]
+            values = raw[:, : self.width].reshape(len(raw), -1, RUN)
+            scales = raw[:, self.width :]
         elif self.encoding == MXFP8:
             runs = raw.reshape(len(raw), -1, RUN + 1)
-            values, scales = runs[..., 1:], runs[..., 0]
+            values = runs[..., 1:]
+            scales = runs[..., 0]
         else:
             return dequantize(raw, self.encoding)
         return (E4M3.take(values) * _E8M0.take(scales)[..., None]).reshape(len(raw), self.width)

@@ -19,6 +19,8 @@ READ_ATTEMPTS = 3
 INTERRUPTIONS = 1000  # in a row, before they count as a fault
 SAMPLES = 64  # pages by which a restored file is recognized
 
+Source = tuple[int, int, int, int]  # a descriptor, and its file's size, mtime and ctime (-1: any)
+
 
 class ModelFile:
     """Holds its descriptors, so a file that is renamed or replaced keeps giving the same bytes."""
@@ -94,6 +96,13 @@ class ModelFile:
                 raise self._changed()
             self._stamp = stamp
             self._refused = None
+
+    def source(self, direct: bool) -> Source | None:
+        """What the C side needs to read it, and to check it as `check_unchanged` does."""
+        fd = self.direct_fd if direct else self.fd
+        if fd is None or self._content is None:  # the first check must take its samples
+            return None
+        return (fd, *self._stamp, -1)
 
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self.fd)

@@ -4,10 +4,7 @@ import ctypes
 import errno
 import mmap
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -16,9 +13,16 @@ from dsv41_stream.errors import ReadError
 
 from .files import Extent, ModelFile
 from .memory import PAGE, Bytes
+from .mirrors import MirrorFile, Mirrors
+from .pool import HAS_C, NEVER, PlainPool
+from .pool import THREADS as THREADS
+from .pool import Read as Read
+from .pool import wait_all as wait_all
+
+if HAS_C:
+    from .read_pool import ReadPool
 
 READERS = ("auto", "direct", "mmap")
-THREADS = 12
 MAPPED_WINDOW = 1 << 20
 PREFETCH_STEP = 128 << 10  # one WILLNEED reads no more than the device's read-ahead size
 WATCH_STEP = 128 << 20
@@ -30,67 +34,100 @@ _process_vm_readv.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) *
 _IoVector = ctypes.c_size_t * 2
 
 
-Read = Future[None]
-
-
-def wait_all(reads: Iterable[Read]) -> None:
-    """Until each has ended, however it ends."""
-    futures.wait(reads)
-
-
 class FileReader:
+    """A direct read is tried once in C. Whatever else there is to do, `read` does in Python."""
+
     in_c = True  # False sends every read through `read`
 
     def __init__(self, kind: str = "auto") -> None:
         self.direct = kind != "mmap"
-        self.bytes_read = 0
-        self.pool = ThreadPoolExecutor(THREADS, thread_name_prefix="dsv41-read")
-        # One thread: malloc keeps a wave's temporaries for each thread that has ever had them.
-        self.row_pool = ThreadPoolExecutor(1, thread_name_prefix="dsv41-rows")
-        self._counting = threading.Lock()
-        self._unfilled, self._next_check = 0, 0
+        self.pool = ReadPool() if HAS_C else PlainPool()
+        self.mirrors: Mirrors | None = None
+        self.closed = False
+        self._unfilled = 0
+        self._next_check = NEVER
         self._check_free: Callable[[int], object] | None = None
-
-    def watch(self, unfilled: int, check_free: Callable[[int], object]) -> None:
-        """The next `unfilled` bytes land in memory that the system has yet to find. Now and then
-        a read first asks `check_free(bytes)`, and fails if that raises."""
-        self._unfilled, self._check_free = self.bytes_read + unfilled, check_free
 
     @property
     def kind(self) -> str:
         return "direct" if self.direct else "mmap"
 
+    @property
+    def bytes_read(self) -> int:
+        return self.pool.count(0)
+
+    def count(self, size: int) -> None:
+        self.pool.count(size)
+
+    def watch(self, unfilled: int, check_free: Callable[[int], object]) -> None:
+        """The next `unfilled` bytes land in memory that the system has yet to find. Now and then
+        a read first asks `check_free(bytes)`, and fails if that raises."""
+        self._unfilled = self.bytes_read + unfilled
+        self._check_free = check_free
+        self._check_at(self.bytes_read)
+
+    def _check_at(self, total: int) -> None:
+        self._next_check = total if total < self._unfilled else NEVER
+        self.pool.check_at(self._next_check)
+
     @contextmanager
     def background(self) -> Iterator[None]:
-        """What this thread submits meanwhile is read-ahead."""
-        yield
+        """What this thread submits meanwhile goes after all else, until someone waits for it."""
+        priority = self.pool.priority
+        before = priority.in_background
+        priority.in_background = True
+        try:
+            yield
+        finally:
+            priority.in_background = before
 
-    def submit(self, extent: Extent, room: Bytes) -> Future[None]:
-        return self.pool.submit(self.read, extent, room)
+    def submit(self, extent: Extent, room: Bytes) -> Read:
+        """Starts what `read` does."""
+        if not (self.in_c and self.direct):
+            return self.pool.submit(self.read, extent, room)
+        file = self.mirrors.choose(extent) if self.mirrors else extent.file
+        direct = None
+        if source := file.source(direct=True):
+            lead = extent.lead
+            direct = (source, extent.offset - lead, lead + extent.size, extent.size, room)
+        return self.pool.submit(self._read_from, file, extent, room, direct=direct)
 
     def read(self, extent: Extent, room: Bytes) -> None:
         """Put `extent` at `room[extent.lead:]`. `room` is page-aligned and `extent.room` long."""
-        file, start, size = extent.file, extent.offset - extent.lead, extent.lead + extent.size
-        if self._check_free and self._next_check <= (done := self.bytes_read) < self._unfilled:
-            self._check_free(min(WATCH_STEP, self._unfilled - done))
-            self._next_check = done + WATCH_STEP
+        file = self.mirrors.choose(extent) if self.mirrors else extent.file
+        self._read_from(file, extent, room)
+
+    def _read_from(self, file: ModelFile, extent: Extent, room: Bytes) -> None:
+        done = self.bytes_read
+        if self._check_free and done >= self._next_check:
+            if done < self._unfilled:
+                self._check_free(min(WATCH_STEP, self._unfilled - done))
+            self._check_at(done + WATCH_STEP)
         try:
-            if not (self.direct and _read_direct(file, start, size, room)):
-                self.direct = False
-                for at in range(0, size, MAPPED_WINDOW):
-                    _read_mapped(file, start + at, room[at : min(at + MAPPED_WINDOW, size)])
-        except OSError as error:
-            raise ReadError(f"{file.path}: {error.strerror}. Check the drive.") from error
-        file.check_unchanged()
+            self._read_carefully(file, extent, room)
+        except ReadError as error:
+            if file is extent.file or not self.mirrors:
+                raise
+            self.mirrors.drop(file, error)
+            self._read_carefully(extent.file, extent, room)
         self.count(extent.size)
 
-    def count(self, size: int) -> None:
-        with self._counting:
-            self.bytes_read += size
+    def _read_carefully(self, file: ModelFile, extent: Extent, room: Bytes) -> None:
+        start = extent.offset - extent.lead
+        size = extent.lead + extent.size
+        try:
+            if not (self.direct and _read_direct(file, start, size, room)):
+                if not isinstance(file, MirrorFile):  # a mirror's file system speaks for no other
+                    self.direct = False
+                for at in range(0, size, MAPPED_WINDOW):
+                    _read_mapped(file, start + at, room[at : min(at + MAPPED_WINDOW, size)])
+            file.check_unchanged()
+        except OSError as error:
+            raise ReadError(f"{file.path}: {error.strerror}. Check the drive.") from error
 
     def close(self) -> None:
-        for pool in (self.row_pool, self.pool):
-            pool.shutdown(cancel_futures=True)
+        self.closed = True
+        self.pool.close()
 
 
 def _read_direct(file: ModelFile, start: int, size: int, room: Bytes) -> bool:

@@ -2,71 +2,158 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from concurrent import futures
+from collections.abc import Container, Generator, Sequence
+from contextlib import suppress
 from time import perf_counter
 
 import numpy as np
 
 from dsv41_stream.engram.hashing import NO_ROW
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.rows import RowIds
+from dsv41_stream.expert_store.readers import FileReader, Read, wait_all
+from dsv41_stream.expert_store.rows import RowCache, RowIds
 from dsv41_stream.expert_store.telemetry import StepRecord
 
 from . import ops
 from .backends.base import Backend
-from .batch import Batch
+from .batch import Batch, Segment
 from .network import Model
 from .wave import Tile
 from .weight_store import WeightStore
 
 HOST_ROWS = 32  # tokens whose rows the host decodes at once
-GATHER_ROWS = 4096  # table rows fetched at once: a decode step's wait behind a prompt's
+GATHER_ROWS = 4096  # table rows in one call to C, between two looks at whether to stop
+WAVE_THREADS = 3  # that share one table's rows
 ROW_WAIT_SECONDS = 0.02  # between two pauses of a prompt that waits for its table rows
 
-Fetched = futures.Future[Bytes]  # [batch rows * columns, row_bytes]
+_NO_IDS: RowIds = np.zeros(0, np.int64)
+
+
+class Fetched:
+    """One table's rows for one batch, on their way."""
+
+    def __init__(self, cache: RowCache, reader: FileReader, ids: RowIds) -> None:
+        self.ids = ids  # [batch rows * columns]
+        self.rows = np.zeros((len(ids), cache.row_bytes), np.uint8)
+        self.followed_by: Segment | None = None  # the segment whose `next_ids` to fetch afterwards
+        self._cache = cache
+        self._reader = reader
+        order = ids.argsort()  # so that repeats and neighbours on disk are read together
+        self._order = order[ids[order] != NO_ROW]
+        self._parts = range(0, len(self._order), GATHER_ROWS)
+        self._next_parts = iter(self._parts)  # shared by the threads
+        self._threads: list[Read] = []
+        self.stopped = False
+
+    def start(self, threads: int) -> None:
+        """Brings the threads that work on it up to `threads`."""
+        while len(self._threads) < min(threads, len(self._parts)):
+            self._threads.append(self._reader.pool.submit(self._gather))
+
+    def _gather(self) -> None:
+        try:
+            for at in self._next_parts:
+                if self.stopped or self._reader.closed:
+                    return
+                self._cache.gather_into(self.rows, self.ids, self._order[at : at + GATHER_ROWS])
+        except BaseException:
+            self.stopped = True
+            raise
+
+    def done(self) -> bool:
+        return all(thread.done() for thread in self._threads)
+
+    def wait(self, seconds: float) -> None:
+        for thread in self._threads:  # each is waited for, which makes each urgent
+            with suppress(TimeoutError):
+                thread.exception(seconds / len(self._threads))
+
+    def check(self) -> None:
+        for thread in self._threads:
+            thread.result()
+
+    def cancel(self) -> bool:
+        """Stops the reads and frees the rows. Nothing of it is under way afterwards."""
+        self.stopped = True
+        wait_all([thread for thread in self._threads if not thread.cancel()])
+        self._threads = []
+        self.rows = np.zeros((0, 0), np.uint8)
+        self.ids = self._order = _NO_IDS
+        return True
 
 
 class TableRows:
+    """A table's rows for the next wave take the place of this wave's once those are written, so
+    fetching ahead needs no more memory."""
+
     def __init__(self, model: Model, backend: Backend, store: WeightStore) -> None:
         self._engrams = model.engrams
         self._backend = backend
         self._store = store
+        self._reader = store.reader
+        self._ahead: dict[int, Fetched] = {}  # by table
+        self._unfinished: dict[int, int | None] = {}  # by table: the last wave's kv_id, if so
 
-    def fetch(self, batch: Batch) -> list[Fetched]:
-        """Starts the reads of every table."""
-        return [self._fetch(batch, table) for table in range(len(self._engrams))]
+    def fetch(self, batch: Batch, tables: Container[int] | None = None) -> list[Fetched]:
+        """Starts the reads of `tables`, or of all. The list has an entry for every table."""
+        started = []
+        for table, cache in enumerate(self._store.rows[: len(self._engrams)]):
+            if tables is not None and table not in tables:
+                fetched = Fetched(cache, self._reader, _NO_IDS)
+            elif batch.can_pause:
+                fetched = self._fetch_wave(table, *batch.segments)
+            else:
+                ids = [self._ids(table, s.earlier_ids, s.token_ids) for s in batch.segments]
+                fetched = Fetched(cache, self._reader, np.concatenate(ids))
+                fetched.start(1)
+            started.append(fetched)
+        return started
 
-    def _fetch(self, batch: Batch, table: int) -> Fetched:
-        ngrams = self._engrams[table].hash
-        ids = []
-        for segment in batch.segments:
-            tokens = [*segment.earlier_ids, *segment.token_ids]
-            ids.append(ngrams.rows(tokens, len(segment.earlier_ids), len(tokens)).reshape(-1))
-        reader = self._store.reader
-        pool = reader.row_pool if batch.can_pause else reader.pool  # never behind a paused prompt
-        return pool.submit(self._gather, table, np.concatenate(ids))
+    def _ids(self, table: int, earlier_ids: Sequence[int], token_ids: Sequence[int]) -> RowIds:
+        tokens = [*earlier_ids, *token_ids]
+        return self._engrams[table].hash.rows(tokens, len(earlier_ids), len(tokens)).reshape(-1)
 
-    def _gather(self, table: int, ids: RowIds) -> Bytes:
-        rows = np.empty((len(ids), self._engrams[table].table.row_bytes), np.uint8)
-        order = np.argsort(ids, kind="stable")  # so that neighbours on disk are read together
-        order = order[ids[order] != NO_ROW]
-        for at in range(0, len(order), GATHER_ROWS):
-            part = order[at : at + GATHER_ROWS]
-            rows[part] = self._store.rows[table].gather(ids[part])
-        return rows
+    def _fetch_wave(self, table: int, segment: Segment) -> Fetched:
+        ids = self._ids(table, segment.earlier_ids, segment.token_ids)
+        fetched = self._ahead.pop(table, None)
+        if fetched is None or fetched.stopped or not np.array_equal(fetched.ids, ids):
+            if fetched:
+                fetched.cancel()
+            fetched = Fetched(self._store.rows[table], self._reader, ids)
+        with self._reader.background():
+            fetched.start(WAVE_THREADS)
+
+        # Where prompts take turns, the next wave is another's and would throw these rows away.
+        takes_turns = self._unfinished.get(table) not in (None, segment.kv_id)
+        self._unfinished[table] = segment.kv_id if segment.next_ids else None
+        if segment.next_ids and not takes_turns:
+            fetched.followed_by = segment
+        return fetched
+
+    def _fetch_ahead(self, table: int, segment: Segment) -> None:
+        if unused := self._ahead.pop(table, None):
+            unused.cancel()
+        ids = self._ids(table, [*segment.earlier_ids, *segment.token_ids], segment.next_ids)
+        self._ahead[table] = Fetched(self._store.rows[table], self._reader, ids)
+        with self._reader.background():
+            self._ahead[table].start(1)
 
     def write(
         self, need: ops.NeedRows, fetched: Fetched, record: StepRecord
     ) -> Generator[None, None, None]:
         """Yields while it waits."""
-        engram = self._engrams[need.table]
         while not fetched.done():
             yield
             began = perf_counter()
-            futures.wait([fetched], ROW_WAIT_SECONDS)
+            fetched.wait(ROW_WAIT_SECONDS)
             record.row_wait_seconds += perf_counter() - began
-        raw = fetched.result()[need.at * engram.columns :]  # [rows * columns, row_bytes]
+        fetched.check()
+        engram = self._engrams[need.table]
         for tile in Tile(0, need.out.rows).split(HOST_ROWS):
-            values = engram.table.decode(raw[tile.at * engram.columns : tile.end * engram.columns])
+            first = (need.at + tile.at) * engram.columns
+            values = engram.table.decode(fetched.rows[first : first + tile.size * engram.columns])
             self._backend.write(tile.of(need.out), values.reshape(tile.size, -1))
+
+        segment = fetched.followed_by
+        if segment and need.at + need.out.rows == len(segment.token_ids):
+            fetched.cancel()
+            self._fetch_ahead(need.table, segment)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -13,7 +12,7 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.policies import POLICIES
-from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 
 from .backends.base import Backend
@@ -64,7 +63,7 @@ class WeightStore:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
         total = sum(extent.size for extent, _ in pieces)
         done = 0
-        reading: deque[tuple[int, Future[None]]] = deque()
+        reading: deque[tuple[int, Read]] = deque()
         with self._timed("dense"):
             for number, (extent, room) in enumerate(pieces, 1):
                 reading.append((extent.size, self._backend.load(extent, room)))
@@ -79,6 +78,8 @@ class WeightStore:
         files = self._model.experts
         groups: list[tuple[int, list[ExpertId], int]] = []  # layer, experts, bytes
         for layer, count in enumerate(files.counts):
+            if not count:  # another machine's layer
+                continue
             expert_bytes = sum(tensor.size for tensor in files.layers[layer]) // count
             everyone = [ExpertId(expert) for expert in range(count)]
             absent = sorted(set(everyone) - set(self.experts.resident(layer, everyone)))

@@ -9,12 +9,14 @@ import random
 import re
 import resource
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
 import zstandard
+from drives import break_descriptors, fail, reading_with
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.errors import InputError, ReadError
@@ -25,16 +27,13 @@ from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.policies import Lru
 from dsv41_stream.expert_store.rows import RowCache
+from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.synth import write_model
 
 FIRST, SECOND = list(range(10, 30)), list(range(200, 220))
 OPTIONS = {"mem_budget": "1G", "context_length": 64, "cache_slots": 8, "backend": "cpu"}
 each_reader = pytest.mark.parametrize("io", ["direct", "mmap"])
 preadv = os.preadv
-
-
-def fail(code):
-    raise OSError(code, os.strerror(code))
 
 
 @pytest.fixture(scope="module")
@@ -61,37 +60,30 @@ def after_first(path, io, expected):
         assert np.array_equal(context.feed(SECOND), expected[1])
 
 
-def reading_with(monkeypatch, read):
-    """The mapping faults as it does on a bad sector, so every reader ends up in `read`."""
-    monkeypatch.setattr(os, "preadv", read)
-    monkeypatch.setattr(readers, "_process_vm_readv", lambda *args: -1)
-
-
 def short(fd, buffers, offset):
     count = preadv(fd, buffers, offset)
     return count if count <= 5000 else 5000
 
 
-def once_at_each_offset(code):
-    seen = set()
-
-    def read(fd, buffers, offset):
-        if offset in seen:
-            return preadv(fd, buffers, offset)
-        seen.add(offset)
-        buffers[0][:] = b"\xff" * len(buffers[0])
-        fail(code)
-
-    return read
-
-
 @each_reader
 @pytest.mark.parametrize("fault", ["short", "EINTR", "EAGAIN", "EIO"])
 def test_a_passing_fault_changes_nothing(small, io, fault, expected, monkeypatch):
-    read = short if fault == "short" else once_at_each_offset(getattr(errno, fault))
+    fired = set()
+
+    def read(fd, buffers, offset):
+        if fault == "short" and len(buffers[0]) > 5000:
+            fired.add(offset)
+            return short(fd, buffers, offset)
+        if fault == "short" or offset in fired:
+            return preadv(fd, buffers, offset)
+        fired.add(offset)
+        buffers[0][:] = b"\xff" * len(buffers[0])
+        fail(getattr(errno, fault))
+
     reading_with(monkeypatch, read)
     with after_first(small, io, expected):
-        pass
+        before_second = len(fired)
+    assert 0 < before_second < len(fired)
 
 
 @each_reader
@@ -105,22 +97,106 @@ def test_a_lasting_fault_fails_one_step(small, io, code, good_reads, expected, m
             context.feed(SECOND)
 
 
+@each_reader
+def test_a_read_that_the_kernel_refuses_names_the_file(copy, io):
+    with Engine.open(copy, io=io, **OPTIONS) as engine:
+        context = engine.context()
+        context.feed(FIRST)
+        break_descriptors(engine._core.loaded.model.files.files[0])
+        with pytest.raises(ReadError, match=r"model\.gguf: Bad file descriptor"):
+            context.feed(SECOND)
+
+
 def test_a_refused_direct_open_falls_back(small, expected, monkeypatch):
+    refused = []
+
     def no_direct(path, flags, *rest, real=os.open, **named):
-        return fail(errno.EINVAL) if flags & os.O_DIRECT else real(path, flags, *rest, **named)
+        if flags & os.O_DIRECT:
+            refused.append(path)
+            fail(errno.EINVAL)
+        return real(path, flags, *rest, **named)
 
     monkeypatch.setattr(os, "open", no_direct)
     with after_first(small, "direct", expected):
-        pass
+        assert refused
 
 
 def test_a_direct_read_refused_later_falls_back(small, expected, monkeypatch):
+    refused = []
+
     def no_direct(fd, *rest):
-        direct = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT
-        return fail(errno.EINVAL) if direct else preadv(fd, *rest)
+        if fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:
+            refused.append(fd)
+            fail(errno.EINVAL)
+        return preadv(fd, *rest)
 
     with after_first(small, "direct", expected):
-        monkeypatch.setattr(os, "preadv", no_direct)
+        reading_with(monkeypatch, no_direct)
+    assert 0 < len(refused) <= readers.THREADS  # those under way: no later read asks again
+
+
+POISON = 300  # a token that only the failing request uses
+
+
+def talk(engine, text, choose):
+    """`choose(step)` gives each token. The result is the logits that each was chosen from."""
+    seen = []
+
+    def force(generated, logits):
+        seen.append(logits.copy())
+        forced = np.full_like(logits, -np.inf)
+        forced[choose(len(generated))] = 0
+        return forced
+
+    messages = [{"role": "user", "content": text}]
+    list(engine.chat(messages, max_tokens=12, logits_processors=[force], think="off", reuse=False))
+    return np.array(seen)
+
+
+@pytest.mark.parametrize("fault", ["unreadable", "not finite"])
+def test_a_failure_in_a_batch_is_one_requests_alone(copy, fault, monkeypatch):
+    with closing(open_model(copy)) as model:
+        row_bytes = model.embedding.row_bytes
+        poisoned_at = model.embedding.extent.offset + POISON * row_bytes
+    if fault == "not finite":
+        with copy.open("r+b") as file:
+            file.seek(poisoned_at)
+            file.write(b"\xff" * row_bytes)
+    steps = []
+
+    def on_record(record):
+        if record["type"] == "step" and record["phase"] == "decode":
+            steps.append([segment["committed"] for segment in record["segments"]])
+
+    def read(fd, buffers, offset):
+        return fail(errno.EIO) if offset == poisoned_at else preadv(fd, buffers, offset)
+
+    started = threading.Event()
+    joined = threading.Event()
+    poisoned_steps = []
+
+    def bystander(step):
+        started.set()
+        joined.wait(1)  # it holds the engine, a step at a time, until the other request is in
+        return 100 + step
+
+    def victim(step):
+        joined.set()
+        if step == 1:
+            poisoned_steps.append(len(steps) + 1)  # this step is recorded once it has ended
+        return POISON if step == 1 else 50
+
+    options = OPTIONS | {"contexts": 2, "on_record": on_record}
+    with Engine.open(copy, **options) as engine, ThreadPoolExecutor(1) as pool:
+        alone = talk(engine, "a", lambda step: 100 + step)
+        if fault == "unreadable":
+            reading_with(monkeypatch, read)
+        beside = pool.submit(talk, engine, "a", bystander)
+        assert started.wait(60)
+        with pytest.raises(StreamError, match="Input/output" if fault == "unreadable" else fault):
+            talk(engine, "b", victim)
+        assert np.array_equal(beside.result(), alone)
+    assert len(steps[poisoned_steps[0]]) == 2  # the fault did fall in a batch
 
 
 @each_reader
