@@ -18,6 +18,7 @@ from .targets import SCRATCH_BYTES, Target
 MAX_EXPERTS = 1 << 15
 MAX_ROUTES = 1 << 15  # in one batch of a prompt
 _WITH_LOW = (DType.Q2_K, DType.Q3_K, DType.Q4_K, DType.Q5_K, DType.Q6_K, DType.IQ1_S)
+_BY_QUARTERS = (DType.Q4_K, DType.Q5_K, DType.Q6_K)
 _POINTERS = {DType.F32: "*fp32", DType.F16: "*fp16", DType.I32: "*i32"}
 
 
@@ -92,9 +93,9 @@ class Binder:
         """What `operand` needs to know, in the kernels that feed the matrix units."""
         return {"fence": self.target.amd_intrinsics, "stages": self.tiles.stages}
 
-    def _alignment(self, view: View) -> int:
+    def _alignment(self, view: View, *, of_expert: bool = False) -> int:
         """The same for every span of rows, or a wave's size could choose the binary."""
-        offset = self._slot_alignment if view.space is Space.SLOTS else view.offset
+        offset = self._slot_alignment if of_expert else view.offset
         return math.gcd(16, offset, view.stride)
 
     def _pointer(self, view: View) -> Argument:
@@ -106,9 +107,13 @@ class Binder:
         return Argument(_POINTERS[view.dtype], self._bases[view.space] + view.offset, shape)
 
     def matrix(self, view: View) -> Argument:
+        return Argument("*u8", self._bases[view.space] + view.offset, self.shape_of(view))
+
+    def shape_of(self, view: View) -> Shape:
+        """What a kernel knows of a matrix."""
         block_values, block_bytes = BLOCKS[view.dtype]
-        alignment = self._alignment(view)
-        shape = Shape(
+        alignment = self._alignment(view, of_expert=view.space is Space.SLOTS)
+        return Shape(
             view.cols,
             view.stride,
             view.dtype.name,
@@ -116,12 +121,12 @@ class Binder:
             alignment=alignment if block_values == 1 else 1,
             rows=view.rows,
             parts=block_values // 16,
+            run=4 if view.dtype in _BY_QUARTERS else 1,
             block_bytes=block_bytes,
             has_low=view.dtype in _WITH_LOW,
             whole_words=self.target.amd_intrinsics or math.gcd(alignment, block_bytes) >= 4,
             book=codebooks()[1].get(view.dtype, 0),
         )
-        return Argument("*u8", self._bases[view.space] + view.offset, shape)
 
     def cache(self, view: View) -> Argument:
         """In a context's state, only the offset: the kernel adds each row's address from `step`."""

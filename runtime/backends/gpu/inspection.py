@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 import subprocess
 import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import triton
 
+from .kernels.gemv import gemv
 from .launch import Shape, Variant, compile_for
 from .targets import Target
 
@@ -21,7 +25,7 @@ def inspect(target: Target, variant: Variant) -> dict[str, Any]:
     compiled = compile_for(target, variant)
     usage = _amd_usage(compiled.asm["amdgcn"]) if target.amd else _nvidia_usage(compiled)
     entry = {"name": variant.name, **usage, "lds": compiled.metadata.shared}
-    if target.amd and usage["dot_instructions"]:
+    if target.amd and usage["dot_instructions"] and variant.kernel is gemv:
         entry |= _loop_cost(variant, compiled.asm["amdgcn"])
     return entry
 
@@ -59,22 +63,46 @@ def _nvidia_usage(compiled: Any) -> dict[str, int]:
     }
 
 
-def _loop_cost(variant: Variant, assembly: str) -> dict[str, float]:
-    """Vector instructions for each weight in the first decode loop, and how many the bus allows.
+def _loop_blocks(assembly: str, marker: str) -> list[str]:
+    """The basic blocks of the loop that has this instruction, or all of them if none has."""
+    blocks = re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M)
+    loops = defaultdict(list)
+    for block in blocks:
+        if member := re.search(r"in Loop: Header=(BB\w+)", block):
+            loops[member[1]].append(block)
+        elif "Loop Header" in block:
+            loops[block[2 : block.index(":")]].append(block)
+    return next((loop for loop in loops.values() if marker in "".join(loop)), blocks)
 
-    One pass of the loop serves up to `rows_per_pass` rows of a step.
+
+def _vector_instructions(blocks: Iterable[str]) -> int:
+    return sum(len(re.findall(r"^\s*v_", block, re.M)) for block in blocks)
+
+
+def _loop_cost(variant: Variant, assembly: str) -> dict[str, float]:
+    """Vector instructions for each weight in a decode product's loop, and how many the bus allows.
+
+    A pass serves up to `rows_per_pass` rows. Its first row pays for the decoding; each further one
+    is a basic block of its own.
     """
     constants: dict[str, Any] = dict(variant.constants)
-    weight: Shape = constants.get("gate") or constants["weight"]
-    loops = re.finditer(r"^(\.LBB\w+):(?=(.*?)s_c?branch\w*\s+\1\s)", assembly, re.M | re.S)
-    body = min((loop[2] for loop in loops if "v_dot4" in loop[2]), key=len, default=assembly)
-    depth = constants["n"] * constants["units"] // constants["lanes"]
-    dot_rows = depth + weight.has_low  # `low` needs one more
-    weights = 4 * body.count("v_dot4") * depth / dot_rows / constants["m"]
+    weight: Shape = constants["weight"]
+    rows = constants["m"]
+    loop = _loop_blocks(assembly, "v_dot4")
+    with_dots = sorted((block for block in loop if "v_dot4" in block), key=len)
+    further = with_dots[: len(with_dots) // rows * (rows - 1)]
+    weights = 4 * "".join(loop).count("v_dot4") / rows
+    further_cost = _vector_instructions(further) / weights
     limit = LANE_RATE / (BANDWIDTH * 16 * weight.parts / weight.block_bytes)
-    vector = len(re.findall(r"^\s*v_", body, re.M))
     return {
-        "per_weight": round(vector / weights, 2),
+        "per_weight": round(_vector_instructions(loop) / weights - further_cost, 2),
+        "per_further_row": round(further_cost / max(rows - 1, 1), 2),
         "per_weight_limit": round(limit, 2),
-        "rows_per_pass": constants["m"],
+        "rows_per_pass": rows,
     }
+
+
+def instructions_per_weight(entry: Mapping[str, Any], rows: int) -> float:
+    """Of an inspected decode product, when this many rows use the same weights."""
+    passes = math.ceil(rows / entry["rows_per_pass"])
+    return float(passes * entry["per_weight"] + (rows - passes) * entry["per_further_row"])

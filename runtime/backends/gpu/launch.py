@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     in_state: bool = False
     rows: int = 0  # matrices
     parts: int = 0  # of 16 weights in a block; 0 for floats
+    run: int = 1  # parts that a thread of a decode product takes at once
     block_bytes: int = 0
     has_low: bool = False
     whole_words: bool = False  # 32-bit loads work anywhere in a block

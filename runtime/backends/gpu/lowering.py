@@ -9,7 +9,7 @@ from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.views import NOTHING, DType, View
 
-from . import products
+from . import decode_products, products
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import attention, caches, selection, streams
 from .launch import Launch, Shape
@@ -20,7 +20,7 @@ MATRIX_UNIT = 16 * 16  # the results of one matrix instruction
 
 
 def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
-    """Two pairs of operations become one launch each, which brings a decoded layer to 26."""
+    """Two pairs of operations share their launches."""
     rest = list(stretch)
     while rest:
         op = rest.pop(0)
@@ -29,30 +29,31 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
                 yield _write_streams(binder, write, op)
                 del rest[0]
             case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
-                decoding and _can_join(op, store, other)
+                decoding and _can_join(binder, op, store, other)
             ):
-                yield from products.decode_matmul(binder, op, other)
+                yield from decode_products.matmul(binder, op, other)
                 del rest[1]
             case ops.Matmul(), _ if decoding:
-                yield from products.decode_matmul(binder, op)
+                yield from decode_products.matmul(binder, op)
             case ops.Matmul(), _:
                 yield from products.prompt_matmul(binder, op)
             case ops.Ffn(), _ if not decoding:
                 yield from products.prompt_ffn(binder, op)
             case ops.Ffn() | ops.RoutedFfn(), _:
-                yield from products.decode_ffn(binder, op)
+                yield from decode_products.ffn(binder, op)
             case ops.Attend(), _:
                 yield from _attend(binder, op)
             case _:
                 yield _single(binder, op)
 
 
-def _can_join(op: ops.Matmul, store: ops.WriteCache, other: ops.Matmul) -> bool:
+def _can_join(binder: Binder, op: ops.Matmul, store: ops.WriteCache, other: ops.Matmul) -> bool:
     """Whether `other` may run with `op`, ahead of the `store` between them."""
     touched = (op.out, op.x, store.cache, store.x, store.angles)
     return (
         other.x == op.x
         and op.groups == other.groups == 1
+        and decode_products.can_share_launch(binder, op.weight, other.weight)
         and not any(_overlap(other.out, view) for view in touched)
         and not _overlap(store.cache, other.x)
     )

@@ -1,165 +1,18 @@
-"""The launches of matrix products and FFNs."""
+"""The launches of a prompt's matrix products and FFNs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, Space, View
+from dsv41_stream.runtime.views import NOTHING, DType, Space, View
 
 from .arguments import Binder, divide_up, power_of_two
+from .decode_products import is_quantized
 from .kernels import gemm as gemm_kernels
-from .kernels import gemv as gemv_kernels
 from .launch import Launch
 from .targets import INTERPRETER
-
-_NO_MATMUL = ops.Matmul(NOTHING, NOTHING, NOTHING)
-
-
-class GemvTile(NamedTuple):
-    """A program of `lanes` threads takes `m` rows of `x` and `n` weight rows.
-
-    In each step it takes `units` runs of 16 quantized weights from each row, or `k` floats.
-    """
-
-    m: int
-    n: int
-    k: int
-    units: int
-    lanes: int
-    x_quantized: bool
-
-
-def _is_quantized(weight: View) -> bool:
-    return BLOCKS[weight.dtype][0] > 1
-
-
-def _takes_int8(*weights: View) -> bool:
-    """Whether `x` is quantized ahead of a product with these, whose rows then share each block."""
-    return all(
-        _is_quantized(weight) and weight.space is not Space.SLOTS
-        for weight in weights
-        if weight.rows
-    )
-
-
-def _int8_words(cols: int) -> int:
-    """Four words of codes and a scale for each 16 activations."""
-    return cols // 16 * 5
-
-
-def _quantize(binder: Binder, scratch: View, x: View) -> tuple[Launch, View]:
-    """The launch that quantizes `x`, and the part of `scratch` that it fills."""
-    out = scratch.first(x.rows).columns(0, _int8_words(x.cols))
-    units = x.cols // 16
-    lanes = max(min(binder.tiles.gemv_lanes, power_of_two(units)), binder.target.warp_size)
-    grid = (x.rows, divide_up(units, lanes))
-    warps = _gemv_warps(binder, lanes)
-    return binder.launch(gemv_kernels.quantize_rows, grid, warps, out=out, x=x, lanes=lanes), out
-
-
-def _gemv_tile(binder: Binder, height: int, *weights: View) -> GemvTile:
-    tiles = binder.tiles
-    lanes = tiles.gemv_lanes
-    cols = weights[0].cols
-    if any(map(_is_quantized, weights)):
-        units = math.gcd(cols // 16, lanes)
-        lanes = max(min(lanes, power_of_two(height) * units), binder.target.warp_size)
-        n = max(min(tiles.gemv_depth * lanes // units, power_of_two(height)), lanes // units)
-    else:
-        units = 0
-        n = min(power_of_two(divide_up(height, tiles.programs)), lanes // 16)
-        if height < tiles.programs:
-            lanes = max(lanes, 256)
-    k = min(power_of_two(cols), 16 * lanes // n)
-    x_quantized = _takes_int8(*weights)
-    return GemvTile(tiles.gemv_m if x_quantized else 1, n, k, units, lanes, x_quantized)
-
-
-def _gemv_warps(binder: Binder, lanes: int) -> int:
-    return max(lanes // binder.target.warp_size, 1)
-
-
-def _gemv(
-    binder: Binder, op: ops.Matmul, other: ops.Matmul, scratch: View, experts: View = NOTHING
-) -> Iterator[Launch]:
-    x = op.x
-    height = op.weight.rows // op.groups
-    tile = _gemv_tile(binder, height, op.weight, other.weight)
-    if tile.x_quantized:
-        quantize, x = _quantize(binder, scratch, x)
-        yield quantize
-    bands = op.groups * divide_up(height, tile.n) + divide_up(other.weight.rows, tile.n)
-    yield binder.launch(
-        gemv_kernels.gemv,
-        (bands * divide_up(op.out.rows, tile.m),),
-        _gemv_warps(binder, tile.lanes),
-        out=op.out,
-        x=x,
-        weight=binder.matrix(op.weight),
-        other_out=other.out,
-        other=binder.matrix(other.weight),
-        experts=experts,
-        offsets=binder.reserved.offsets if experts.rows else NOTHING,
-        rows=op.out.rows,
-        groups=op.groups,
-        dot4=binder.target.dot4,
-        **tile._asdict(),
-    )
-
-
-def _gated_gemv(
-    binder: Binder, op: ops.Ffn | ops.RoutedFfn, hidden: View, x: View, scratch: View, experts: View
-) -> Iterator[Launch]:
-    tile = _gemv_tile(binder, op.gate.rows, op.gate, op.up)
-    if tile.x_quantized:
-        quantize, x = _quantize(binder, scratch, x)
-        yield quantize
-    yield binder.launch(
-        gemv_kernels.gated_gemv,
-        (divide_up(op.gate.rows, tile.n) * divide_up(hidden.rows, tile.m),),
-        _gemv_warps(binder, tile.lanes),
-        out=hidden,
-        x=x,
-        gate=binder.matrix(op.gate),
-        up=binder.matrix(op.up),
-        experts=experts,
-        offsets=binder.reserved.offsets if experts.rows else NOTHING,
-        rows=hidden.rows,
-        limit=float(op.limit),
-        dot4=binder.target.dot4,
-        **tile._asdict(),
-    )
-
-
-def decode_matmul(
-    binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL
-) -> Iterator[Launch]:
-    """`other` has the same `x`, and neither then has groups."""
-    [scratch] = binder.reserved.carve((_int8_words(op.x.cols), DType.I32))
-    assert op.x.rows <= scratch.rows
-    return _gemv(binder, op, other, scratch)
-
-
-def decode_ffn(binder: Binder, op: ops.Ffn | ops.RoutedFfn) -> Iterator[Launch]:
-    """A `RoutedFfn` is two launches, for all the routes whose experts have offsets."""
-    experts = op.experts if isinstance(op, ops.RoutedFfn) else NOTHING
-    routes = experts.cols or 1  # of a token
-    hidden_rows, scratch = binder.reserved.carve(
-        (op.gate.rows, DType.F32),
-        (_int8_words(max(op.x.cols, op.gate.rows)), DType.I32),  # either product's input
-        multiple=routes,
-    )
-    for first in range(0, op.out.rows, scratch.rows):
-        rows = min(scratch.rows, op.out.rows - first)
-        x = op.x.span(first // routes, rows // routes)  # [tokens, width]
-        chosen = experts.span(first // routes, experts.rows)  # [tokens, routes]
-        hidden = hidden_rows.first(rows)  # [tokens * routes, ffn width]
-        yield from _gated_gemv(binder, op, hidden, x, scratch, chosen)
-        down = ops.Matmul(op.out.span(first, rows), hidden, op.down)
-        yield from _gemv(binder, down, _NO_MATMUL, scratch, chosen)
 
 
 def _narrow(
@@ -194,7 +47,7 @@ def _gemm_tile(binder: Binder, op: ops.Matmul, up: View) -> tuple[int, int, int]
     elif m * n > 8192:  # to stay in registers
         k //= 2
     k = max(min(k, power_of_two(op.weight.cols)), 16)
-    if _is_quantized(op.weight) or _is_quantized(up):
+    if is_quantized(op.weight) or is_quantized(up):
         k = math.gcd(k, op.weight.cols)
     return m, n, k
 

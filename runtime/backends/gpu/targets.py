@@ -15,7 +15,7 @@ class Tiles(NamedTuple):
 
     gemv_lanes: int = 64
     gemv_depth: int = 4  # weight rows in each lane
-    gemv_m: int = 4  # rows of a decode step that share each decoded block
+    gemv_m: int = 8  # rows of a decode step that share each decoded block
     gemm_m: int = 128  # tokens
     routed_m: int = 64  # routes of one expert
     gemm_n: int = 128  # weight rows
@@ -34,7 +34,7 @@ NVIDIA = Tiles(gemv_lanes=128, stages=2)
 # The interpreter pays for each instruction of each program, and little for their size.
 INTERPRETED = Tiles(
     gemv_lanes=8192,
-    gemv_m=1,
+    gemv_m=2,
     gemm_m=256,
     routed_m=8,
     gemm_n=512,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .i_quants import iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, iq3_s, iq3_xxs, iq4_nl, iq4_xs, mxfp4
-from .k_quants import q2_k, q3_k, q4_k, q6_k
+from .k_quants import q2_k, q3_k, q4_k, q4_k_quarter, q6_k, q6_k_quarter
 from .words import half, words
 
 
@@ -50,6 +50,24 @@ def decode(weight, row, unit, books, W: tl.constexpr):
     else:
         tl.static_assert(W.dtype == "IQ1_S")
         return iq1_s(block, part, book)
+
+
+@triton.jit
+def decode_run(weight, row, run, books, W: tl.constexpr):
+    """What a thread of a decode product takes at once: `W.run` units, each as `decode` gives it."""
+    if W.run == 1:
+        return (decode(weight, row, run, books, W),)
+    else:
+        block = weight + (row * W.stride + (run >> 2) * W.block_bytes)
+        if W.dtype == "Q6_K":
+            return q6_k_quarter(block, run >> 1 & 1, run & 1, W)
+        else:
+            return q4_k_quarter(block, run >> 1 & 1, run & 1, W)
+
+
+@triton.jit
+def unit_of(run, NUMBER: tl.constexpr, W: tl.constexpr):
+    return run if W.run == 1 else (run >> 1) * 8 + (run & 1) + 2 * NUMBER
 
 
 @triton.jit

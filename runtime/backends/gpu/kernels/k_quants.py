@@ -1,10 +1,14 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Decoders of the K-quants, whose codes are small integers. `blocks.py` says what they return."""
+"""Decoders of the K-quants, whose codes are small integers. `blocks.py` says what they return.
+
+A quarter of a block is the four parts whose codes share bytes: those in its front or `back` half
+that are even, or `odd`. Decoded together they load each byte once, and shift by constants.
+"""
 
 import triton
 import triton.language as tl
 
-from .words import fields, half, stacked, u8, words
+from .words import ONES, fields, half, stacked, u8, u32, words
 
 
 @triton.jit
@@ -50,3 +54,60 @@ def q6_k(block, part, W: tl.constexpr):
     high_bits = fields(block + (128 + (part >> 3) * 32 + (part & 1) * 16), part & 6, 2, W)
     scale = half(block + 208) * tl.load(block + (192 + part)).to(tl.int8, bitcast=True)
     return stacked(low_bits, high_bits, 4), scale, -32 * scale
+
+
+@triton.jit
+def moved(word, SOURCE: tl.constexpr, TARGET: tl.constexpr, BITS: tl.constexpr):
+    """In each byte, `BITS` bits from bit `SOURCE` on, now at bit `TARGET`."""
+    shifted = word >> (SOURCE - TARGET) if SOURCE > TARGET else word << (TARGET - SOURCE)
+    return shifted & ((((1 << BITS) - 1) << TARGET) * ONES)
+
+
+@triton.jit
+def q4_k_quarter(block, back, odd, W: tl.constexpr):
+    """Also Q5_K."""
+    NIBBLES: tl.constexpr = 48 if W.dtype == "Q5_K" else 16
+    start = block + (NIBBLES + back * 64 + odd * 16)
+    nibbles = words(start, W), words(start + 32, W)
+    if W.dtype == "Q5_K":
+        fifth_bits = fields(block + (16 + odd * 16), back * 4, 8, W)
+    header = words(block, W)
+    # The four 6-bit scales, a byte each, and likewise the mins.
+    back_scales = moved(header[3], 0, 0, 4) | moved(header[1], 6, 4, 2)
+    back_mins = moved(header[3], 4, 0, 4) | moved(header[2], 6, 4, 2)
+    scales = tl.where(back == 0, moved(header[1], 0, 0, 6), back_scales)
+    mins = tl.where(back == 0, moved(header[2], 0, 0, 6), back_mins)
+    scale_unit = header[0].to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    min_unit = (header[0] >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    parts = ()
+    for part in tl.static_range(4):
+        codes = ()
+        for word in tl.static_range(4):
+            code = moved(nibbles[part // 2][word], part % 2 * 4, 0, 4)
+            if W.dtype == "Q5_K":
+                code |= moved(fifth_bits[word], part, 4, 1)
+            codes += (code,)
+        scale = scale_unit * (scales >> 8 * part & 255)
+        low = -min_unit * (mins >> 8 * part & 255)
+        parts += ((codes, scale, low),)
+    return parts
+
+
+@triton.jit
+def q6_k_quarter(block, back, odd, W: tl.constexpr):
+    """Six bits at the top of a byte, the highest flipped, are 4 * (code - 32): no `low` is left."""
+    start = block + (back * 64 + odd * 16)
+    nibbles = words(start, W), words(start + 32, W)
+    high_bits = words(block + (128 + back * 32 + odd * 16), W)
+    scales_at = block + (192 + back * 8)
+    scales = u32(scales_at, W) >> odd * 8, u32(scales_at + 4, W) >> odd * 8
+    scale_unit = 0.25 * half(block + 208)
+    parts = ()
+    for part in tl.static_range(4):
+        codes = ()
+        for word in tl.static_range(4):
+            top = moved(high_bits[word] ^ 0xAAAAAAAA, 2 * part, 6, 2)
+            codes += (top | moved(nibbles[part % 2][word], part // 2 * 4, 2, 4),)
+        scale_code = (scales[part // 2] >> part % 2 * 16).to(tl.uint8).to(tl.int8, bitcast=True)
+        parts += ((codes, scale_unit * scale_code, 0.0),)
+    return parts

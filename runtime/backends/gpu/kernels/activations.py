@@ -1,0 +1,105 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""A decode step's activations as int8, made once for all the programs of a product.
+
+A unit is 16 activations in `UNIT_WORDS` words: four of codes, their scale, and their sum. With the
+scales apart and adjacent, Triton would give each thread four of them, and then pass the weights
+between threads to match.
+"""
+
+import triton
+import triton.language as tl
+
+from .blocks import activate
+from .words import ONES
+
+UNIT_WORDS = tl.constexpr(6)
+
+
+@triton.jit
+def dot4(left, right, total, ASM: tl.constexpr):
+    """`total` plus the products of four pairs of signed bytes."""
+    if ASM.text != "":
+        operands = [left, right, total]
+        return tl.inline_asm_elementwise(ASM.text, ASM.operands, operands, tl.int32, True, 1)
+    else:
+        for up in tl.static_range(0, 32, 8):
+            total += ((left << up).to(tl.int32) >> 24) * ((right << up).to(tl.int32) >> 24)
+        return total
+
+
+@triton.jit
+def dot16(left, right, ASM: tl.constexpr):
+    total = tl.full(left[0].shape, 0, tl.int32)
+    for word in tl.static_range(4):
+        total = dot4(left[word], right[word], total, ASM)
+    return total.to(tl.float32)
+
+
+@triton.jit
+def rounded_bytes(four, inverse):
+    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
+    low = tl.fma(four, inverse[:, None], 12582912.0).to(tl.uint32, bitcast=True) & 255
+    return tl.sum(low << (8 * tl.arange(0, 4)).to(tl.uint32)[None, :], 1)
+
+
+@triton.jit
+def inputs(x, up, column, C: tl.constexpr):
+    """Given `up`, `x` is an FFN's gate."""
+    values = tl.load(x + column)
+    if C.up.cols:
+        values = activate(values, tl.load(up + column), C.limit)
+    return values
+
+
+@triton.jit
+def quantize_rows(out, x, up, C: tl.constexpr):
+    UNITS: tl.constexpr = C.x.cols // 16
+    row = tl.program_id(0)
+    x += row * C.x.stride
+    up += row * C.up.stride
+    unit = tl.program_id(1) * C.lanes + tl.arange(0, C.lanes)
+    column = 16 * tl.minimum(unit, UNITS - 1)[:, None] + tl.arange(0, 4)[None, :]  # [lanes, 4]
+    fours = ()
+    sizes = tl.full((C.lanes, 4), 0, tl.int32)
+    for word in tl.static_range(4):
+        fours += (inputs(x, up, column + 4 * word, C),)
+        sizes = tl.maximum(sizes, tl.abs(fours[word]).to(tl.int32, bitcast=True))
+    # As integers, so that a NaN is the largest: it must reach the logits for the step to fail.
+    largest = tl.max(sizes, 1).to(tl.float32, bitcast=True)
+    inverse = 127.0 / tl.maximum(largest, 1e-30)
+    scale = largest * (1.0 / 127.0)
+    out += row * C.out.stride + UNIT_WORDS * unit
+    ones = tl.full((C.lanes,), ONES, tl.uint32)
+    total = tl.full((C.lanes,), 0, tl.int32)
+    for word in tl.static_range(4):
+        codes = rounded_bytes(fours[word], inverse)
+        total = dot4(codes, ones, total, C.dot4)
+        tl.store(out + word, codes.to(tl.int32, bitcast=True), unit < UNITS)
+    tl.store(out + 4, scale.to(tl.int32, bitcast=True), unit < UNITS)
+    tl.store(out + 5, (total * scale).to(tl.int32, bitcast=True), unit < UNITS)
+
+
+@triton.jit
+def activate_rows(x, up, C: tl.constexpr):
+    """In place of `quantize_rows`, ahead of a matrix of floats. The result replaces the gate."""
+    row = tl.program_id(0)
+    column = tl.program_id(1) * C.lanes + tl.arange(0, C.lanes)
+    inside = column < C.x.cols
+    gate = x + row * C.x.stride + column
+    ups = tl.load(up + row * C.up.stride + column, inside, 0.0)
+    tl.store(gate, activate(tl.load(gate, inside, 0.0), ups, C.limit), inside)
+
+
+@triton.jit
+def word_pair(address):
+    pair = tl.load(address)
+    return pair.to(tl.uint32), (pair >> 32).to(tl.uint32)
+
+
+@triton.jit
+def load_unit(x, unit):
+    """Its codes, scale and sum."""
+    pairs = x.to(tl.pointer_type(tl.uint64)) + UNIT_WORDS // 2 * unit  # fewer loads compile faster
+    codes = word_pair(pairs) + word_pair(pairs + 1)
+    scale, total = word_pair(pairs + 2)
+    return codes, scale.to(tl.float32, bitcast=True), total.to(tl.float32, bitcast=True)
