@@ -15,6 +15,7 @@ from .kernels.codebooks import codebooks as codebooks
 from .launch import Argument, Launch, Shape, bind
 from .targets import SCRATCH_BYTES, Target
 
+CACHE_LINE = 128
 MAX_EXPERTS = 1 << 15
 MAX_ROUTES = 1 << 15  # in one batch of a prompt
 _WITH_LOW = (DType.Q2_K, DType.Q3_K, DType.Q4_K, DType.Q5_K, DType.Q6_K, DType.IQ1_S)
@@ -28,6 +29,13 @@ def power_of_two(least: int) -> int:
 
 def divide_up(size: int, unit: int) -> int:
     return -(-size // unit)
+
+
+def _pitch(size: int) -> int:
+    """Never an even number of cache lines, or a tile's rows would share a few memory channels."""
+    if size % (2 * CACHE_LINE) == 0:
+        return size + CACHE_LINE
+    return round_up(size, 16)
 
 
 class Reserved(Layout):
@@ -44,9 +52,7 @@ class Reserved(Layout):
 
     def carve(self, *shapes: tuple[int, DType], multiple: int = 1) -> list[View]:
         """Scratch buffers of these columns, with as many rows as fit."""
-        strides = [
-            round_up(row_bytes(dtype, cols), 16) if cols > 1 else 4 for cols, dtype in shapes
-        ]
+        strides = [_pitch(row_bytes(dtype, cols)) if cols > 1 else 4 for cols, dtype in shapes]
         rows = min(SCRATCH_BYTES // sum(strides), MAX_ROUTES) // multiple * multiple
         if not rows:
             raise InputError(

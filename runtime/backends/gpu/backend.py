@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import os
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -17,7 +16,7 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.expert_store.readers import FileReader, Read
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
 from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.ops import Op, RoutedFfn
@@ -29,7 +28,7 @@ from .device import Buffer, Device
 from .kernels.codebooks import codebooks
 from .launch import Launch
 from .lowering import lower
-from .transfers import OVERREAD, PROBE_BYTES, Ring, Slots, Staging
+from .transfers import OVERREAD, PROBE_BYTES, Pieces, Ring, Slots, Staging
 
 
 class Replayed:
@@ -59,7 +58,7 @@ class Sweep:
     def __init__(self, backend: TritonBackend, op: RoutedFfn) -> None:
         self._backend = backend
         self._op = op
-        self._chosen: NDArray[np.int32] | None = None
+        self._routes_of: list[NDArray[np.intp]] = []  # by expert
 
     def __call__(self) -> None:
         backend = self._backend
@@ -76,19 +75,23 @@ class Sweep:
     def _tiles(self) -> tuple[NDArray[np.int32], list[int]]:
         """The routes of the leased experts as `[tiles, routed_m]`, padded with -1, and whose."""
         backend = self._backend
-        if self._chosen is None:  # a prompt's programs are compiled for one wave
-            self._chosen = backend.read(self._op.experts).view(np.int32).ravel()
+        if not self._routes_of:  # a prompt's programs are compiled for one wave
+            chosen = backend.read(self._op.experts).view(np.int32).ravel()
+            counts = np.bincount(chosen, minlength=self._op.slot_of.cols)
+            self._routes_of = np.split(np.argsort(chosen, kind="stable"), np.cumsum(counts)[:-1])
         size = backend.binder.tiles.routed_m
         padded = []
         experts = []
         for expert in np.flatnonzero(backend.leased[:, 0] >= 0).tolist():
-            routes = np.flatnonzero(self._chosen == expert)
+            routes = self._routes_of[expert]
             padded += [routes, np.full(-len(routes) % size, -1)]
             experts += [expert] * divide_up(len(routes), size)
         return np.concatenate(padded).astype(np.int32).reshape(-1, size), experts
 
 
 class TritonBackend(Backend):
+    queues_programs = True
+
     def __init__(self, spaces: Spaces, reader: FileReader, device: Device) -> None:
         self.device = device
         self._reader = reader
@@ -120,7 +123,7 @@ class TritonBackend(Backend):
         self._buffers.add(buffer)
         return buffer
 
-    def load(self, extent: Extent, room: int) -> Future[None]:
+    def load(self, extent: Extent, room: int) -> Read:
         return self._reader.pool.submit(self._staging.read, extent, self._dense.address + room)
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> Reads:
@@ -158,7 +161,7 @@ class TritonBackend(Backend):
         finally:
             self.slots.in_use.update(dict.fromkeys(lease.slots, self.device.mark()))
 
-    def _pieces(self, view: View, rows: Bytes) -> list[tuple[int, Bytes]]:
+    def _pieces(self, view: View, rows: Bytes) -> Pieces:
         """The view's contiguous runs, each with its part of `rows`."""
         base = self._states[0].address if view.space is Space.STATE else self._bases[view.space]
         start = base + view.offset
@@ -168,10 +171,24 @@ class TritonBackend(Backend):
 
     def read(self, view: View) -> Bytes:
         rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
-        for address, piece in self._pieces(view, rows):
-            self._ring.read(address, piece)
-            self.slots.in_use.clear()
+        self._ring.read(self._pieces(view, rows))
+        self.slots.in_use.clear()
         return rows
+
+    def start_read(self, view: View) -> Callable[[], Bytes]:
+        rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
+        copied = self._ring.start_read(self._pieces(view, rows))
+        in_use = self.slots.in_use
+        earlier_uses = list(in_use.items())
+
+        def finish_read() -> Bytes:
+            copied()
+            for slot, mark in earlier_uses:
+                if in_use.get(slot) is mark:
+                    del in_use[slot]
+            return rows
+
+        return finish_read
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
         shape = (view.rows, row_bytes(view.dtype, view.cols))

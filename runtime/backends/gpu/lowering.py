@@ -13,6 +13,7 @@ from . import decode_products, products
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import attention, caches, selection, streams
 from .launch import Launch, Shape
+from .vision import lower_vision
 
 KEY_SPLITS = 16  # programs that share one head's keys
 INDEX_SPLITS = 128
@@ -43,6 +44,8 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
                 yield from decode_products.ffn(binder, op)
             case ops.Attend(), _:
                 yield from _attend(binder, op)
+            case ops.Linear() | ops.Activate() | ops.AttendAll(), _:
+                yield from lower_vision(binder, op)
             case _:
                 yield _single(binder, op)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import queue
-from concurrent.futures import Future
+from collections.abc import Iterable
 from contextlib import ExitStack
 
 import numpy as np
@@ -13,11 +14,13 @@ from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotId
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate, round_up
-from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.runtime.backends.base import Spaces
 
 from .device import Buffer, Device, Wait
 from .pinning import RING_BYTES, STAGE_BYTES, Pin
+
+Pieces = list[tuple[int, Bytes]]  # addresses on the device, each with its host memory
 
 PROBE_BYTES = 512 << 20
 POOR_SPEED = 0.7  # of device memory's; a bad mapping has been reported at a quarter
@@ -59,6 +62,8 @@ class Ring:
         self._device = device
         self._memory = allocate(RING_BYTES)
         self._used = 0
+        self._numbers = itertools.count()
+        self._arriving: dict[int, tuple[Bytes, Bytes]] = {}  # each read's room and target
         self.pinned = _register_for_copies(device, self._memory)
 
     def _take(self, size: int) -> Bytes:
@@ -70,7 +75,14 @@ class Ring:
 
     def wait(self) -> None:
         self._device.wait()
+        self._deliver(list(self._arriving))
         self._used = 0
+
+    def _deliver(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if arrived := self._arriving.pop(number, None):
+                room, part = arrived
+                part[:] = room
 
     def write(self, address: int, data: Bytes) -> None:
         for at in range(0, data.size, RING_BYTES):
@@ -79,13 +91,30 @@ class Ring:
             room[:] = part
             self._device.copy(address + at, room.ctypes.data, part.size)
 
-    def read(self, address: int, data: Bytes) -> None:
+    def _queue_read(self, address: int, data: Bytes) -> None:
         for at in range(0, data.size, RING_BYTES):
             part = data[at : at + RING_BYTES]
             room = self._take(part.size)
             self._device.copy(room.ctypes.data, address + at, part.size)
-            self.wait()
-            part[:] = room
+            self._arriving[next(self._numbers)] = room, part
+
+    def read(self, pieces: Pieces) -> None:
+        for address, data in pieces:
+            self._queue_read(address, data)
+        self.wait()
+
+    def start_read(self, pieces: Pieces) -> Wait:
+        """The result waits for these copies, and for nothing that is queued after them."""
+        for address, data in pieces:
+            self._queue_read(address, data)
+        copies = list(self._arriving)
+        copied = self._device.polled_mark()
+
+        def finish() -> None:
+            copied()
+            self._deliver(copies)
+
+        return finish
 
 
 class Staging:
@@ -134,13 +163,16 @@ class Slots:
         self.buffer = arena.buffer
         self.notes = tuple(arena.notes)
 
-    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Future[None]]:
+    def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
         reads = []
         at = self._starts[slot]
         ready = self.in_use.get(slot)
         for column, part in enumerate(self._files.parts(layer, expert)):
             self.table[slot, column] = at + part.lead
-            reads.append(self._reader.pool.submit(self._read, part, at, ready))
+            if self.host is not None and ready is None:  # the usual miss, which takes no GIL
+                reads.append(self._reader.submit(part, self.host[at : at + part.room]))
+            else:
+                reads.append(self._reader.pool.submit(self._read, part, at, ready))
             at += part.room
         return reads
 

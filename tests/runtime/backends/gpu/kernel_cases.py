@@ -34,6 +34,11 @@ def matmul(
     return trial
 
 
+def tall_float_matmul(rows: int = 11) -> Trial:
+    """With enough bands to fill the device, floats too are shared between rows."""
+    return matmul(DType.F16, True, rows=rows, height=1030, cols=70, groups=1)
+
+
 def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0) -> Trial:
     trial = Trial(decoding=True, position=3)
     x = trial.normal(rows, 96)
@@ -240,9 +245,10 @@ def route(experts: int = 70, routes: int = 6, rows: int = 4) -> Trial:
 CASES: dict[str, Callable[[], Trial]] = {
     **{f"gemv {dtype.name}": partial(matmul, dtype, True) for dtype in WEIGHT_DTYPES},
     **{f"gemm {dtype.name}": partial(matmul, dtype, False) for dtype in WEIGHT_DTYPES},
+    "gemv tall F16": tall_float_matmul,
     "gemv of two matrices": joined_matmuls,
-    "gated_gemv": partial(ffn, True),
-    "gated_gemv routed": partial(routed_ffn, True),
+    "gemv ffn": partial(ffn, True),
+    "gemv ffn routed": partial(routed_ffn, True),
     "gemm gated": partial(ffn, False),
     "gemm routed": partial(routed_ffn, False),
     "streams": streams,

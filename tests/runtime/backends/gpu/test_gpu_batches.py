@@ -23,10 +23,12 @@ ONE_ROW_EACH = [(37 * number % 170, 1) for number in range(ROWS)]
 TRIALS = {
     "gemv Q8_0": partial(cases.matmul, DType.Q8_0, True, rows=ROWS),
     "gemv Q2_K": partial(cases.matmul, DType.Q2_K, True, rows=ROWS),
+    "gemv Q6_K": partial(cases.matmul, DType.Q6_K, True, rows=ROWS),
     "gemv F16": partial(cases.matmul, DType.F16, True, rows=ROWS),
+    "gemv tall F16": partial(cases.tall_float_matmul, rows=ROWS),
     "gemv of two matrices": partial(cases.joined_matmuls, rows=ROWS),
-    "gated_gemv": partial(cases.ffn, True, rows=ROWS),
-    "gated_gemv routed": partial(cases.routed_ffn, True, rows=ROWS),
+    "gemv ffn": partial(cases.ffn, True, rows=ROWS),
+    "gemv ffn routed": partial(cases.routed_ffn, True, rows=ROWS),
     "streams": partial(cases.streams, rows=ROWS),
     "route": partial(cases.route, rows=ROWS),
     "store": partial(cases.packing, DType.FP8, rows=ROWS - 1),
@@ -123,6 +125,29 @@ def test_sixteen_batched_rows_have_the_bits_of_the_rows_alone(found, name):
                 if program:
                     stage.run(backend.compile(program, decoding=True), [single])
             np.testing.assert_array_equal(got, stage.contents())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemv Q6_K", "gemv ffn routed", "gemv tall F16"])
+def test_a_row_of_a_product_has_the_same_bits_for_any_row_count(found, name):
+    trial = TRIALS[name]()
+    [op] = trial.ops
+    per_row = op.out.rows // ROWS
+    with trial.opened(found.backend) as (backend, expert_cache):
+        stage = Stage(trial, backend, expert_cache)
+        results = []
+        for rows in range(1, ROWS + 1):
+            fewer = op._replace(out=op.out.first(rows * per_row), x=op.x.first(rows))
+            if stage.lease:
+                fewer = fewer._replace(experts=op.experts.first(rows))
+            stage.reset()
+            untouched = backend.read(op.out)[rows * per_row :]
+            stage.run(backend.compile([fewer], decoding=True), stage.segments([(0, rows)]))
+            result = backend.read(op.out)
+            np.testing.assert_array_equal(result[rows * per_row :], untouched)
+            results.append(result[: rows * per_row])
+    for result in results:
+        np.testing.assert_array_equal(result, results[-1][: len(result)])
 
 
 @pytest.mark.parametrize("name", TRIALS)

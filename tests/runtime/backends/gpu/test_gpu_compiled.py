@@ -6,44 +6,61 @@ import pytest
 import triton
 
 from dsv41_stream.runtime.backends.gpu import targets, timing
+from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
 from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES
+from dsv41_stream.tools.published_geometry import workload
 
 KERNELS = {
-    *("quantize_rows", "gemv", "gated_gemv", "narrow", "gemm"),
+    *("quantize_rows", "activate_rows", "group_routes", "gemv", "narrow", "gemm"),
     *("attention_scores", "attention_values"),
     *("store", "pool", "index_query", "index_scores", "top", "route", "norm", "accumulate"),
     *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
 }
+ON_MATRIX_UNITS = ("gemm", "attention_scores", "attention_values", "index_scores")
 QUANTIZED = {dtype.name for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1}
-# Dense matrices keep up with the bus at 8 rows, except in these types, which are meant for experts.
-DENSE_ROWS = {"IQ1_S": 4, "IQ2_XXS": 4, "IQ2_XS": 4}
+# Every product keeps up with the bus when 8 rows use its weights, even if they are one expert's.
+ROWS = 8
+needs_triton_3_8 = pytest.mark.skipif(
+    triton.__version__.startswith("3.6."), reason="the limits are for Triton 3.8"
+)
+
+
+def assert_fits(kernel):
+    name, *words = kernel["name"].split()
+    assert kernel["spills"] == kernel["scratch"] == 0, kernel
+    assert 0 < kernel["vgprs"] <= 256, kernel
+    assert kernel["lds"] <= 64 << 10, kernel
+    if name in ON_MATRIX_UNITS:
+        assert kernel["matrix_instructions"], kernel
+    if name == "gemv" and words[0] in QUANTIZED:
+        assert kernel["dot_instructions"], kernel
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(triton.__version__.startswith("3.6."), reason="the limits are for Triton 3.8")
-@pytest.mark.parametrize("target", ["gfx1151", "sm_90"])
-def test_every_kernel_compiles_without_spills(cli, target):
-    result = cli("doctor", "--target", target, "--json")
+@needs_triton_3_8
+def test_every_kernel_fits_gfx1151_and_its_instruction_limit(cli):
+    result = cli("doctor", "--target", "gfx1151", "--json")
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout)["kernels"]
     assert {kernel["name"].split()[0] for kernel in compiled} == KERNELS
-    types = {"gemv": set(), "gated_gemv": set(), "gemm": set()}
+    types = {"gemv": set(), "gemm": set()}
     for kernel in compiled:
+        assert_fits(kernel)
         name, *words = kernel["name"].split()
-        assert kernel["spills"] == kernel["scratch"] == 0, kernel
-        assert 0 < kernel["vgprs"] <= 256, kernel
-        assert kernel["lds"] <= 64 << 10, kernel
         if name in types:
             types[name].add(words[0])
-        if name in ("gemm", "attention_scores", "attention_values", "index_scores"):
-            assert kernel["matrix_instructions"], kernel
-        if name.endswith("gemv") and words[0] in QUANTIZED:
-            assert kernel["dot_instructions"], kernel
-            if target != "sm_90":
-                rows = 1 if "routed" in words else DENSE_ROWS.get(words[0], 8)
-                passes = rows / kernel["rows_per_pass"]
-                assert 0.25 < passes * kernel["per_weight"] < kernel["per_weight_limit"], kernel
+        if name == "gemv" and words[0] in QUANTIZED:
+            assert 0.25 < kernel["per_further_row"] < 0.7, kernel  # four weights to a dot product
+            assert instructions_per_weight(kernel, ROWS) < kernel["per_weight_limit"], kernel
     assert all(found == {dtype.name for dtype in WEIGHT_DTYPES} for found in types.values())
+
+
+@pytest.mark.slow
+@needs_triton_3_8
+def test_the_published_kernels_fit_sm_90():
+    target = targets.Target.named("sm_90")
+    for variant in workload().variants(target):
+        assert_fits(inspect(target, variant))
 
 
 def test_a_target_that_is_no_gpu_is_refused(cli):

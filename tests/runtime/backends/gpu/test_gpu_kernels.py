@@ -15,7 +15,7 @@ from scene import Scene
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.gpu import arguments
+from dsv41_stream.runtime.backends.gpu import arguments, transfers
 from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, INT8, Trial, rows_of
 from dsv41_stream.runtime.backends.reference_formats import pack, unpack
 from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
@@ -63,7 +63,7 @@ import kernel_cases as cases
 from dsv41_stream.runtime.backends.gpu import discovery
 found = discovery.find()
 print(found.name)
-for name in ("gated_gemv", "gemm Q2_K", "attention grouped F16"):
+for name in ("gemv ffn", "gemm Q2_K", "attention grouped F16"):
     print(cases.CASES[name]().mismatch(found.backend))
 """
     env = os.environ | {"TRITON_INTERPRET": "1"}
@@ -185,6 +185,10 @@ ODD = {
     "mixed experts": partial(
         cases.routed_ffn, True, (DType.IQ4_NL, DType.F16, DType.MXFP4), width=96
     ),
+    "many routes to each expert": partial(cases.routed_ffn, True, rows=16),
+    "experts that end in floats": partial(
+        cases.routed_ffn, True, (DType.Q8_0, DType.Q8_0, DType.F32), width=96
+    ),
     "mixed experts in a prompt": partial(
         cases.routed_ffn, False, (DType.BF16, DType.Q8_0, DType.F32), rows=150, width=32
     ),
@@ -248,6 +252,28 @@ def test_products_are_not_joined_across_a_store_that_needs_the_first(found):
         ops.Matmul(row, x, trial.matrix(DType.F32, 32, 32)),
     ]
     assert trial.mismatch(found.backend) is None
+
+
+def test_a_nan_among_the_activations_reaches_every_output(found):
+    trial = cases.matmul(DType.Q8_0, decoding=True)
+    [op] = trial.ops
+    dict(trial.inputs)[op.x][1, 5] = np.nan
+    is_nan = np.isnan(rows_of(op.out, trial.run(found.backend)))
+    assert is_nan[1, : op.out.cols // op.groups].all()
+    assert is_nan.sum() == op.out.cols // op.groups
+
+
+@each("written", [1, transfers.RING_BYTES // 4])
+def test_a_started_read_gives_the_bytes_of_that_moment(found, written):
+    """The larger write goes round the ring, and over the room that the read lands in."""
+    trial = Trial()
+    view = trial.given(np.zeros((1, transfers.RING_BYTES // 4), int))
+    with trial.opened(found.backend) as (backend, _):
+        backend.write(view.columns(0, 3), np.array([1, 2, 3], np.int32))
+        finish_read = backend.start_read(view.columns(0, 3))
+        backend.write(view.columns(0, written), np.full(written, 9, np.int32))
+        assert finish_read().view(np.int32).tolist() == [[1, 2, 3]]
+        assert backend.read(view.columns(0, 1)).view(np.int32).tolist() == [[9]]
 
 
 def test_routing_gives_valid_experts_even_for_nan(found):
