@@ -76,7 +76,8 @@ class KVCache:
         if not self._has_rings:
             return
         end = max((segment.end, *segment.checkpoints))
-        if segment.position == self.length and end - self.length <= SPARE_ROWS:
+        is_short = end - self.length <= SPARE_ROWS and not segment.tail_start
+        if segment.position == self.length and is_short:
             self.floor = max(self.floor, segment.end - RING_SLACK)  # no live row is lost
             return
         self._saved_rings.clear()

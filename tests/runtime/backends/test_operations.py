@@ -185,6 +185,8 @@ def test_sparse_attention(dtype, position):
     selected[0], selected[1, 3:] = -1, -1
     inputs = window, window, s.angles(5, 10), s.vector(11), extra, s.ints(selected)
     check(s, ops.Attend(q, *inputs, 2, 96, 37, True, 0.1), q, position=position)
+    bounded = ops.Attend(q, *inputs, 2, 96, 37, True, 0.1, oldest=max(position - 7, 0))
+    check(s, bounded, q, position=position)
 
 
 @each("dtype, width", [(DType.F16, 22), (DType.F32, 50), (DType.Q8_0, 64)])
