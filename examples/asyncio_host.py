@@ -12,73 +12,50 @@ import asyncio
 import contextlib
 import json
 import signal
-import threading
-from collections.abc import AsyncGenerator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from dsv41_stream import Engine, StreamError
-from dsv41_stream.chat.events import Event, Finished, Text
+from dsv41_stream import AsyncEngine, Finished, StreamError, Text
 
 
-class Host:
-    def __init__(self, engine: Engine, **settings: Any) -> None:
-        self.engine, self.settings = engine, settings
-        # The engine blocks, so it runs in threads: one for each context, and the rest queue.
-        self.threads = ThreadPoolExecutor(engine.plan.contexts)
+async def converse(
+    engine: AsyncEngine, max_tokens: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+) -> None:
+    """The engine runs the decode steps of all conversations as one batch."""
 
-    async def chat(self, messages: list[dict[str, str]]) -> AsyncGenerator[Event, None]:
-        """`engine.chat` for a coroutine. Closing or cancelling it stops the engine's work."""
-        loop, cancel = asyncio.get_running_loop(), threading.Event()
-        events: asyncio.Queue[Event | None] = asyncio.Queue()
+    async def send(**fields: object) -> None:
+        writer.write(json.dumps(fields).encode() + b"\n")
+        await writer.drain()
 
-        def work() -> None:
-            for event in self.engine.chat(messages, cancel=cancel, **self.settings):
-                loop.call_soon_threadsafe(events.put_nowait, event)
-
-        job = loop.run_in_executor(self.threads, work)
-        job.add_done_callback(lambda _: events.put_nowait(None))
-        try:
-            while event := await events.get():
-                yield event
-            await job  # raises what the thread raised
-        finally:
-            cancel.set()
-            job.cancel()
-
-    async def converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        async def send(**fields: object) -> None:
-            writer.write(json.dumps(fields).encode() + b"\n")
-            await writer.drain()
-
-        history: list[dict[str, str]] = []
-        over = contextlib.suppress(ConnectionError, asyncio.CancelledError)  # either side left
-        with contextlib.closing(writer), over:
-            async for line in reader:
-                question = {"role": "user", "content": line.decode(errors="replace").strip()}
-                answer = ""
-                try:
-                    async with contextlib.aclosing(self.chat([*history, question])) as events:
-                        async for event in events:
-                            if isinstance(event, Text):
-                                answer += event.text
-                                await send(text=event.text)
-                            elif isinstance(event, Finished):
-                                await send(finished=event.reason, reused=event.cached_tokens)
-                except StreamError as error:
-                    await send(error=str(error))
-                else:
-                    history += [question, {"role": "assistant", "content": answer}]
+    history: list[dict[str, Any]] = []
+    either_side_left = contextlib.suppress(ConnectionError, asyncio.CancelledError)
+    with contextlib.closing(writer), either_side_left:
+        async for line in reader:
+            question = {"role": "user", "content": line.decode(errors="replace").strip()}
+            messages = [*history, question]
+            answer = engine.chat(messages, think="off", temperature=0, max_tokens=max_tokens)
+            try:
+                async with contextlib.aclosing(answer):  # closing it stops the engine's work
+                    async for event in answer:
+                        if isinstance(event, Text):
+                            await send(text=event.text)
+                        elif isinstance(event, Finished):
+                            history = [*messages, event.message]
+                            await send(finished=event.reason, reused=event.cached_tokens)
+            except StreamError as error:
+                await send(error=str(error))
 
 
-async def serve(host: Host, port: int) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):  # the engine leaves signals to its host
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    server = await asyncio.start_server(host.converse, "127.0.0.1", port)
-    print(f"Listening on port {server.sockets[0].getsockname()[1]}", flush=True)
-    await stop.wait()
-    server.close()
+async def serve(args: argparse.Namespace) -> None:
+    async with await AsyncEngine.open(args.model, mem_budget=args.mem_budget) as engine:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):  # the engine leaves signals to its host
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        on_connection = partial(converse, engine, args.max_tokens)
+        server = await asyncio.start_server(on_connection, "127.0.0.1", args.port)
+        print(f"Listening on port {server.sockets[0].getsockname()[1]}", flush=True)
+        await stop.wait()
+        server.close()
 
 
 def main() -> None:
@@ -87,11 +64,7 @@ def main() -> None:
     parser.add_argument("--port", type=int, default=7000)
     parser.add_argument("--mem-budget")
     parser.add_argument("--max-tokens", type=int, default=512)
-    args = parser.parse_args()
-    with Engine.open(args.model, mem_budget=args.mem_budget) as engine:
-        host = Host(engine, think="off", temperature=0, max_tokens=args.max_tokens)
-        with host.threads:
-            asyncio.run(serve(host, args.port))
+    asyncio.run(serve(parser.parse_args()))
 
 
 if __name__ == "__main__":
