@@ -44,7 +44,7 @@ class Segment(NamedTuple):
 
 class Batch(NamedTuple):
     phase: Phase
-    segments: tuple[Segment, ...]  # PREFILL and DRAFT have one
+    segments: tuple[Segment, ...]  # PREFILL has one
 
     @property
     def num_rows(self) -> int:

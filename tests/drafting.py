@@ -2,6 +2,7 @@
 
 from dsv41_stream.api.waiting import run
 from dsv41_stream.core.job import Command
+from dsv41_stream.runtime.draft_runner import Anchor
 from dsv41_stream.speculative.controller import DraftController
 
 
@@ -11,13 +12,16 @@ def always_verify(monkeypatch):
     monkeypatch.setattr(DraftController, "choose", lambda self, draft: len(draft))
 
 
-def block_after(engine, context, anchor):
-    """The draft model's pass for the token after the context's last."""
-    sequence = context._jobs.sequence
+def blocks_after(engine, contexts, tokens):
+    """The draft model's pass, for the token after each context's last."""
+    sequences = [context._jobs.sequence for context in contexts]
+    anchors = [Anchor(s.kv_id, len(s.tokens), t) for s, t in zip(sequences, tokens, strict=True)]
     blocks = []
+    run(
+        engine._thread, Command(lambda executor: blocks.extend(executor.draft(anchors)), *sequences)
+    )
+    return blocks
 
-    def draft(executor):
-        blocks.append(executor.draft(sequence.kv_id, len(sequence.tokens), anchor))
 
-    run(engine._thread, Command(draft, sequence))
-    return blocks[0]
+def block_after(engine, context, token):
+    return blocks_after(engine, [context], [token])[0]

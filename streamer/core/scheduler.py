@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dsv41_stream.runtime.batch import CHECKPOINT_SPACING, MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
@@ -31,8 +30,8 @@ class Schedulable:
         raise NotImplementedError
 
 
-# (kv_id, most tokens, requests in the batch) -> draft tokens
-Propose = Callable[[int, int, int], Sequence[int]]
+# (most tokens by kv_id, spare rows, requests in the batch) -> draft tokens by kv_id
+Propose = Callable[[Mapping[int, int], int, int], Mapping[int, Sequence[int]]]
 
 
 def prompt_checkpoints(start: int, end: int, marks: Iterable[int]) -> tuple[int, ...]:
@@ -120,19 +119,24 @@ class Scheduler:
         return Batch(Phase.PREFILL, (segment,))
 
     def _decode_batch(self, requests: list[Schedulable]) -> Batch:
-        """One row each. The spare ones go to catching up with known tokens, and to drafts."""
+        """One row each. The spare ones go to catching up with known tokens, then to drafts."""
         spare = MAX_DECODE_ROWS - len(requests)
-        segments = []
-        for served, request in enumerate(requests):
-            share = min(math.ceil(spare / (len(requests) - served)), SPARE_ROWS - 1)
-            unread = len(request.tokens) - request.num_computed
-            most_drafted = min(share, request.room - 1)
-            draft: Sequence[int] = ()
-            if self._propose and unread == 1 and most_drafted > 0:
-                draft = self._propose(request.kv_id, most_drafted, len(requests))
-            end = request.num_computed + min(unread, 1 + share)
-            segments.append(self._segment(request, end, draft))
-            spare -= len(segments[-1].token_ids) - 1
+        ends = []
+        most_drafted = {}
+        for request in requests:
+            behind = len(request.tokens) - request.num_computed - 1
+            extra = min(behind, spare, SPARE_ROWS - 1)
+            spare -= extra
+            ends.append(request.num_computed + 1 + extra)
+            if not behind and request.room > 1:
+                most_drafted[request.kv_id] = min(request.room, SPARE_ROWS) - 1
+        drafts: Mapping[int, Sequence[int]] = {}
+        if self._propose and most_drafted and spare:
+            drafts = self._propose(most_drafted, spare, len(requests))
+        segments = [
+            self._segment(request, end, drafts.get(request.kv_id, ()))
+            for request, end in zip(requests, ends, strict=True)
+        ]
         return Batch(Phase.DECODE, tuple(segments))
 
     def _segment(self, request: Schedulable, end: int, draft: Sequence[int]) -> Segment:

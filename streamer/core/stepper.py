@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from time import perf_counter
 
 import numpy as np
@@ -60,6 +60,8 @@ class Stepper:
     def remove(self, request: Request) -> None:
         del self.running[request.kv_id]
         self._scheduler.remove(request)
+        if self._proposer:
+            self._proposer.forget(request.kv_id)
 
     def step(self) -> bool:
         """Runs a batch, or a prompt up to its next pause. False if there is nothing to run."""
@@ -205,19 +207,23 @@ class Stepper:
                 request.sample(logits)
         request.publish()
 
-    def _propose(self, kv_id: int, most: int, batch_size: int) -> Sequence[int]:
+    def _propose(
+        self, most: Mapping[int, int], spare_rows: int, batch_size: int
+    ) -> dict[int, list[int]]:
         assert self._proposer
-        request = self.running[kv_id]
+        contexts = {kv_id: self.running[kv_id].tokens for kv_id in most}
         try:
-            draft = self._proposer.propose(kv_id, request.tokens, batch_size)[:most]
+            drafts = self._proposer.propose(contexts, most, spare_rows, batch_size)
         except DeviceError:
             raise
-        except StreamError as error:
-            request.error = error
-            return ()
-        with request.guarded():
-            return draft[: request.sampler.num_allowed(draft)]
-        return ()
+        except StreamError:
+            return {}  # a draft that cannot be read costs only speed
+        allowed = {}
+        for kv_id, draft in drafts.items():
+            request = self.running[kv_id]
+            with request.guarded():
+                allowed[kv_id] = draft[: request.sampler.num_allowed(draft)]
+        return allowed
 
     def _decode(self, batch: Batch) -> None:
         requests = [self.running[segment.kv_id] for segment in batch.segments]

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence
 
 from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Block
+from dsv41_stream.runtime.draft_runner import Anchor, Block
 from dsv41_stream.runtime.model_runner import Poll, TakeLogits
 
 FilePath = str | os.PathLike[str]
@@ -30,8 +30,8 @@ class Executor(ABC):
         """End the batch that is done: each segment's new length, or None to keep none of it."""
 
     @abstractmethod
-    def draft(self, kv_id: int, position: int, anchor: int) -> Block:
-        """The draft model's guess at what follows `anchor`, the token at `position`."""
+    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
+        """The draft model's guesses at what follows each anchor."""
 
     @abstractmethod
     def allocate(self, kv_id: int) -> None: ...

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Block, DraftRunner
+from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
 from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
 from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
 
@@ -92,9 +92,10 @@ class LocalExecutor(Executor):
                 record.accepted = segment.num_draft_tokens - (segment.end - length)
         self.runner.finish(step)
 
-    def draft(self, kv_id: int, position: int, anchor: int) -> Block:
+    def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
         assert self._draft_runner
-        return self._draft_runner.propose(kv_id, self._caches[kv_id].memory, position, anchor)
+        states = [self._caches[anchor.kv_id].memory for anchor in anchors]
+        return self._draft_runner.propose(anchors, states)
 
     def allocate(self, kv_id: int) -> None:
         self._caches[kv_id] = KVCache(self.runner.networks.prefill, self.runner.backend)

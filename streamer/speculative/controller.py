@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,14 +33,14 @@ class DraftController:
     def should_draft(self) -> bool:
         return self._plain_seconds > 0 and self._credit >= 0
 
+    def chances(self, draft: Sequence[DraftToken]) -> list[float]:
+        """That each token is kept, which takes all those before it. They never rise."""
+        right = (self._right.get(guess.chance, guess.chance) for guess in draft)
+        return list(itertools.accumulate(right, operator.mul))
+
     def choose(self, draft: Sequence[DraftToken]) -> int:
-        """How many to verify: each must save more time than it adds."""
-        chance = 1.0
-        for count, guess in enumerate(draft):
-            chance *= self._right.get(guess.chance, guess.chance)
-            if chance <= self._row_cost:
-                return count
-        return len(draft)
+        """How many to verify: each must save more time than it adds, its misses included."""
+        return sum(chance > self._row_cost for chance in self.chances(draft))
 
     def judge(self, draft: Sequence[DraftToken], sampled: Sequence[int]) -> None:
         """A step always judges one token more than it verified, at no cost."""

@@ -1,4 +1,4 @@
-"""An engine's source of draft tokens: its DSpark draft, or else copies."""
+"""An engine's source of draft tokens: copies from the context, and its DSpark draft if any."""
 
 from __future__ import annotations
 
@@ -8,17 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
 from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Block
+from dsv41_stream.runtime.draft_runner import Anchor, Block
 
 from .controller import DraftController, DraftToken
 from .dspark import draft_tokens
 from .ngram import copied
 
-RunDraft = Callable[[int, int, int], Block]  # kv_id, position, anchor
+RunDraft = Callable[[Sequence[Anchor]], list[Block]]
+SURE_COPY = 0.9  # a copy whose first token is this likely saves the draft model's pass
+AGREEMENT_LEVELS = 32
 
 
 class Proposer:
-    """Call `propose` for the requests of a batch, and `observe` once that has run."""
+    """Call `propose` for a batch, and `observe` once that has run."""
 
     def __init__(self, run_draft: RunDraft | None) -> None:
         self._run_draft = run_draft
@@ -26,20 +28,54 @@ class Proposer:
         self._drafts: dict[int, list[DraftToken]] = {}  # by kv_id
         self._seconds = 0.0
 
-    def propose(self, kv_id: int, tokens: array[int], batch_size: int) -> list[int]:
+    def propose(
+        self,
+        contexts: Mapping[int, array[int]],
+        most: Mapping[int, int],
+        spare_rows: int,
+        batch_size: int,
+    ) -> dict[int, list[int]]:
+        """By `kv_id`. The spare rows go to the tokens that are likeliest to be kept."""
         controller = self._controller(batch_size)
-        self._drafts.pop(kv_id, None)
         if not controller.should_draft():
-            return []
+            return {}
         began = perf_counter()
-        draft = self._drafts[kv_id] = self.guess(kv_id, tokens)
+        drafts = {kv_id: self.guess(kv_id, tokens) for kv_id, tokens in contexts.items()}
+        self._add_the_draft_models(drafts, contexts, spare_rows, controller)
+        self._drafts.update(drafts)
         self._seconds += perf_counter() - began
-        return [guess.token for guess in draft[: controller.choose(draft)]]
+
+        ranked = []
+        for kv_id, draft in drafts.items():
+            worth_verifying = draft[: min(controller.choose(draft), most[kv_id])]
+            for slot, chance in enumerate(controller.chances(worth_verifying)):
+                ranked.append((-chance, slot, kv_id))
+        proposed: dict[int, list[int]] = {}
+        for _, slot, kv_id in sorted(ranked)[:spare_rows]:
+            proposed.setdefault(kv_id, []).append(drafts[kv_id][slot].token)
+        return proposed
 
     def guess(self, kv_id: int, tokens: array[int]) -> list[DraftToken]:
-        if self._run_draft is None or len(tokens) < 2:
-            return copied(tokens)
-        return draft_tokens(self._run_draft(kv_id, len(tokens) - 1, tokens[-1]))
+        """What costs no pass of a model."""
+        return copied(tokens)
+
+    def _add_the_draft_models(
+        self,
+        drafts: dict[int, list[DraftToken]],
+        contexts: Mapping[int, array[int]],
+        spare_rows: int,
+        controller: DraftController,
+    ) -> None:
+        if self._run_draft is None:
+            return
+        anchors = [
+            Anchor(kv_id, len(tokens) - 1, tokens[-1])
+            for kv_id, tokens in contexts.items()
+            if len(tokens) > 1 and max(controller.chances(drafts[kv_id]), default=0) < SURE_COPY
+        ][:spare_rows]
+        blocks = self._run_draft(anchors) if anchors else []
+        for anchor, block in zip(anchors, blocks, strict=True):
+            drafts[anchor.kv_id] = merged(drafts[anchor.kv_id], draft_tokens(block), controller)
 
     def observe(self, batch: Batch, seconds: float, sampled: Mapping[int, Sequence[int]]) -> None:
         """`sampled` has each `kv_id`'s new tokens."""
@@ -50,3 +86,21 @@ class Proposer:
         accepted = sum(max(len(tokens) - 1, 0) for tokens in sampled.values())
         controller.account(self._seconds, seconds, verified, accepted)
         self._seconds = 0.0
+
+    def forget(self, kv_id: int) -> None:
+        self._drafts.pop(kv_id, None)
+
+
+def merged(
+    one: Sequence[DraftToken], other: Sequence[DraftToken], controller: DraftController
+) -> list[DraftToken]:
+    """Where two drafts agree, a token is likelier. Where they part, the better rest follows."""
+    draft = []
+    for ours, theirs in zip(one, other, strict=False):
+        if ours.token != theirs.token:
+            break
+        both_wrong = (1 - ours.chance) * (1 - theirs.chance)
+        level = int((1 - both_wrong) * AGREEMENT_LEVELS)
+        draft.append(DraftToken(ours.token, chance=level / AGREEMENT_LEVELS))
+    rests = [one[len(draft) :], other[len(draft) :]]
+    return [*draft, *max(rests, key=lambda rest: sum(controller.chances(rest)))]

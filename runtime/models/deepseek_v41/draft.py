@@ -179,33 +179,53 @@ class DraftedNetwork(V41Network):
 
 
 class BlockNetwork(V41Network):
-    """The draft's own pass. It is bound to the position before the anchor, and leaves no state."""
+    """The draft's own pass, over the blocks of a few contexts. It leaves no state.
+
+    Each block is bound to the position before its anchor.
+    """
 
     model: Draft
 
     def __init__(self, target: DraftedNetwork) -> None:
         draft = target.model.draft
-        super().__init__(draft, Sizes(target.sizes.kv, 1, draft.block), beside=target)
+        self.max_blocks = MAX_DECODE_ROWS // draft.block
+        sizes = Sizes(target.sizes.kv, 1, self.max_blocks * draft.block)
+        super().__init__(draft, sizes, beside=target)
         self.first_layer = target.config.layers
         self.memories = target.memories
         self.everyone = self.work.add(1, draft.block, DType.I32)  # holds 0, 1, ...
-        self.markov_row = self.work.add(1, draft.markov_in.cols)  # [1, markov_rank]
-        self.markov_logits = self.work.add(1, draft.vocab_size)  # [1, vocab]
+        self.markov_row = self.work.add(self.max_blocks, draft.markov_in.cols)  # [blocks, rank]
+        self.markov_logits = self.work.add(self.max_blocks, draft.vocab_size)  # [blocks, vocab]
 
     def window_cache(
         self, part: str, dtype: DType, width: int, window: int, for_draft: bool = False
     ) -> View:
-        return self.work.add(self.model.block, width, dtype)
+        return self.work.add(self.sizes.wave, width, dtype)  # each block's own rows
+
+    def write_kv(self, layer: Layer, tile: Tile) -> Steps:
+        kv = tile.of(self.kv)
+        yield ops.Matmul(kv, tile.of(self.x), layer.kv)
+        for block in tile.split(self.model.block):
+            yield ops.WriteCache(
+                cache=block.of(self.windows[layer.number]),
+                x=block.of(self.kv),
+                norm=layer.kv_norm,
+                angles=block.of(self.layer_angles[layer.number]),
+                at=block.at,
+                head_dim=kv.cols,
+                eps=self.config.eps,
+            )
 
     def attend(self, layer: Layer, tile: Tile, q: View, oldest: int) -> Iterator[ops.Attend]:
-        """Every slot sees the same memory, and the whole block."""
-        block = self.windows[layer.number]
+        """Every slot sees its context's memory, and the whole of its block."""
         memory = self.memories[layer.number]
-        for slot in tile.split(1):
-            for op in super().attend(layer, slot, slot.of(q), oldest):
-                yield op._replace(
-                    keys=memory, values=memory, extra=block, selected=self.everyone, at=0
-                )
+        for block in tile.split(self.model.block):
+            own = block.of(self.windows[layer.number])
+            for slot in block.split(1):
+                for op in super().attend(layer, slot, slot.of(q), oldest):
+                    yield op._replace(
+                        keys=memory, values=memory, extra=own, selected=self.everyone, at=block.at
+                    )
 
     def project(self, rows: Tile) -> Steps:
-        yield ops.Matmul(self.logits, self.x, self.model.output)
+        yield ops.Matmul(rows.of(self.logits), rows.of(self.x), self.model.output)

@@ -2,13 +2,13 @@ from array import array
 
 import numpy as np
 import pytest
-from drafting import always_verify, block_after
+from drafting import always_verify, block_after, blocks_after
 from paths import SAMPLES
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.speculative.controller import DraftController, DraftToken
 from dsv41_stream.speculative.ngram import copied
-from dsv41_stream.speculative.proposer import Proposer
+from dsv41_stream.speculative.proposer import Proposer, merged
 from dsv41_stream.tools.synth import write_model
 
 GOLDEN = np.load(SAMPLES / "small_draft.npz")
@@ -38,6 +38,43 @@ def test_the_draft_matches_the_reference_outputs(small, draft, kv, backend, limi
         assert errors.max() <= limit
         np.testing.assert_array_equal(proposals, GOLDEN[f"proposals_{kv}"])
         np.testing.assert_allclose(confidence, GOLDEN[f"confidence_{kv}"], atol=limit)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_blocks_drafted_together_equal_those_drafted_alone(small, draft, backend):
+    with Engine.open(small, draft=draft, backend=backend, context_length=64, contexts=4) as engine:
+        contexts = [engine.context() for _ in range(4)]  # a pass of three blocks, and one of one
+        anchors = [7, 100, 9, 311]
+        for context, length in zip(contexts, (3, 12, 20, 29), strict=True):
+            context.feed(PROMPT[-length:])
+        together = blocks_after(engine, contexts, anchors)
+        for context, anchor, block in zip(contexts, anchors, together, strict=True):
+            alone = block_after(engine, context, anchor)
+            limit = 0 if backend == "cpu" else 1e-4
+            np.testing.assert_allclose(block.logits, alone.logits, atol=limit, rtol=0)
+            np.testing.assert_allclose(block.confidence, alone.confidence, atol=1e-4)
+            assert block.tokens == alone.tokens
+
+
+def guesses_of(tokens, chance):
+    return [DraftToken(token, chance) for token in tokens]
+
+
+def test_a_copy_and_the_draft_model_work_together():
+    controller = DraftController()
+    longer = merged(guesses_of([1, 2, 3, 4], 0.5), guesses_of([1, 2], 0.5), controller)
+    assert longer == [*guesses_of([1, 2], 0.75), *guesses_of([3, 4], 0.5)]
+    parted = merged(guesses_of([1, 2, 3], 0.5), guesses_of([1, 8, 9], 0.9), controller)
+    assert [guess.token for guess in parted] == [1, 8, 9]
+
+
+def test_spare_rows_go_to_the_likeliest_tokens_of_any_conversation(monkeypatch):
+    always_verify(monkeypatch)
+    drafts = {0: guesses_of([10, 11, 12], 0.5), 1: guesses_of([20, 21, 22, 23], 0.9)}
+    monkeypatch.setattr(Proposer, "guess", lambda self, kv_id, tokens: drafts[kv_id])
+    contexts = dict.fromkeys(drafts, array("i", [1, 2]))
+    assert Proposer(None).propose(contexts, {0: 7, 1: 7}, 3, 2) == {1: [20, 21, 22]}
+    assert Proposer(None).propose(contexts, {0: 7, 1: 2}, 3, 2) == {0: [10], 1: [20, 21]}
 
 
 def test_the_drafts_memory_follows_fork_rewind_and_save(small, draft, tmp_path):
