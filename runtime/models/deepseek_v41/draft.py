@@ -41,7 +41,7 @@ class Draft(V41):
         fits = config.width == target.width and config.vocab_size == target.vocab_size
         if not fits or not draft.taps or max(draft.taps) >= target.config.layers:
             raise another_models_draft(files)
-        weights = Weights(files, after=target.weights)
+        weights = Weights(files, after=target.weights, dense_format=target.weights.dense_format)
         self.files = files
         self.config = config
         self.weights = weights
@@ -63,7 +63,8 @@ class Draft(V41):
         self.markov_out = weights.matrix(names.markov_out, config.vocab_size, draft.markov_rank)
         self.confidence = NOTHING
         if names.confidence:
-            self.confidence = weights.matrix(names.confidence, 1, config.width + draft.markov_rank)
+            inputs = config.width + draft.markov_rank
+            self.confidence = weights.matrix(names.confidence, 1, inputs, exact=True)
         self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
         weights.finish()
 
