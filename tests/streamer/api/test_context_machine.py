@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -13,6 +14,7 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_s
 
 from dsv41_stream import Cancelled, Engine, InputError, ReadError
 from dsv41_stream.core import scheduler
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.tools.synth import write_model
 
 LENGTH = 400
@@ -29,6 +31,7 @@ def cancel_after(polls):
     return lambda: next(calls) >= polls
 
 
+@contextmanager
 def failing_reads(after):
     calls, preadv = itertools.count(), os.preadv
 
@@ -37,7 +40,8 @@ def failing_reads(after):
             raise OSError(errno.EIO, "Input/output error")
         return preadv(*args)
 
-    return mock.patch("os.preadv", read)
+    with mock.patch("os.preadv", read), mock.patch.object(FileReader, "in_c", False):
+        yield
 
 
 def machine(engine, cold, folder):
