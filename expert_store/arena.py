@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,6 +22,8 @@ SlotId = NewType("SlotId", int)  # for GEMMs only
 PerLayer = int | Sequence[int]
 SlotTable = NDArray[np.int64]  # [slots, 3]: arena offsets of gate, up and down
 
+SWEEP_SLOTS = 12  # a prompt's experts pass through these
+
 
 @dataclass
 class ExpertFiles:
@@ -34,7 +38,8 @@ class ExpertFiles:
         self.counts = self.counts or [self.per_layer] * len(self.layers)
 
     def __add__(self, later: ExpertFiles) -> ExpertFiles:
-        layers, counts = [*self.layers, *later.layers], [*self.counts, *later.counts]
+        layers = [*self.layers, *later.layers]
+        counts = [*self.counts, *later.counts]
         return ExpertFiles(layers, max(counts), max(self.per_token, later.per_token), counts)
 
     @property
@@ -42,54 +47,76 @@ class ExpertFiles:
         return sum(self.counts)
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
-        sized = [(tensor, tensor.size // self.counts[layer]) for tensor in self.layers[layer]]
-        return [tensor.part(expert * size, size) for tensor, size in sized]
+        """Gate, up and down."""
+        parts = []
+        for tensor in self.layers[layer]:
+            size = tensor.size // self.counts[layer]
+            parts.append(tensor.part(expert * size, size))
+        return parts
 
     def slot_bytes(self, layer: int) -> int:
         """Room for any expert of the layer, wherever in a page its parts begin."""
         total = 0
         for part in self.parts(layer, ExpertId(0)):
             step = math.gcd(part.size, PAGE)
-            total += round_up(part.offset % step + PAGE - step + part.size, PAGE)
+            longest_lead = part.offset % step + PAGE - step
+            total += round_up(longest_lead + part.size, PAGE)
         return total
 
 
 @dataclass(frozen=True)
 class SlotLayout:
-    """Slots in size classes, so that layers with small experts do not pay for large ones."""
+    """Slots in size classes, so that layers with small experts do not pay for large ones.
+
+    The classes lie end to end in the arena. A prompt borrows its workspace from the first.
+    """
 
     class_of_layer: tuple[int, ...]
-    sizes: tuple[int, ...]
-    counts: tuple[int, ...]
+    sizes: tuple[int, ...]  # of a slot, in each class
+    counts: tuple[int, ...]  # slots, in each class
 
     @classmethod
     def of(
         cls, layer_bytes: Sequence[int], experts: PerLayer, least: int, slots: int
     ) -> SlotLayout:
         """Each class gets `least` slots and its share of the rest. Too few make a single class."""
-        sizes = sorted(set(layer_bytes))
-        classes = tuple(map(sizes.index, layer_bytes))
-        members = np.bincount(classes, np.broadcast_to(experts, len(classes))).astype(np.int64)
-        slots, base = min(slots, int(members.sum())), np.minimum(members, least)
-        if slots < base.sum():
-            return cls((0,) * len(classes), (sizes[-1],), (slots,))
-        others = np.cumsum([0, *(members - base)])
-        counts = base + np.diff(others * (slots - base.sum()) // max(others[-1], 1))
-        return cls(classes, tuple(sizes), tuple(counts.tolist()))
+        members = _experts_by_size(layer_bytes, experts)
+        slots = min(slots, sum(members.values()))
+        counts = {size: min(count, least) for size, count in members.items()}
+        to_share = slots - sum(counts.values())
+        if to_share < 0:
+            return cls((0,) * len(layer_bytes), (max(layer_bytes),), (slots,))
+
+        without_slot = sum(members.values()) - sum(counts.values())
+        passed = 0
+        shared = 0
+        for size in counts:
+            passed += members[size] - counts[size]
+            share = passed * to_share // max(without_slot, 1) - shared
+            counts[size] += share
+            shared += share
+        # The class with the most to lend comes first.
+        sizes = sorted(members, key=lambda size: -size * members[size])
+        classes = tuple(sizes.index(size) for size in layer_bytes)
+        return cls(classes, tuple(sizes), tuple(counts[size] for size in sizes))
 
     @classmethod
     def within(
         cls, layer_bytes: Sequence[int], experts: PerLayer, least: int, room: int
     ) -> SlotLayout:
         """As many slots as fit in `room` bytes, and never fewer than `least`."""
-        fits, too_many = least, room // min(layer_bytes) + 1
-        while fits + 1 < too_many:
-            slots = (fits + too_many) // 2
-            if cls.of(layer_bytes, experts, least, slots).bytes <= room:
-                fits = slots
-            else:
-                too_many = slots
-        return cls.of(layer_bytes, experts, least, fits)
+
+        def size_of(slots: int) -> int:
+            return cls.of(layer_bytes, experts, least, slots).bytes
+
+        members = _experts_by_size(layer_bytes, experts).values()
+        first_in_classes = sum(min(count, least) for count in members)
+        if size_of(first_in_classes) <= room:
+            counts = range(first_in_classes, sum(members) + 1)
+        else:
+            counts = range(least, first_in_classes)
+        most = counts.start + bisect.bisect_right(counts, room, key=size_of) - 1
+        return cls.of(layer_bytes, experts, least, max(most, least))
 
     @property
     def slots(self) -> int:
@@ -99,8 +126,28 @@ class SlotLayout:
     def bytes(self) -> int:
         return sum(size * count for size, count in zip(self.sizes, self.counts, strict=True))
 
+    def starts(self) -> list[int]:
+        """Each slot's offset in the arena."""
+        sizes = np.repeat(self.sizes, self.counts).tolist()
+        return list(itertools.accumulate(sizes[:-1], initial=0))
+
+    def lendable_bytes(self, per_token: int) -> int:
+        """What is left when the cache keeps a token's experts and a sweep's slots."""
+        return max(self.counts[0] - per_token - SWEEP_SLOTS, 0) * self.sizes[0]
+
+
+def _experts_by_size(layer_bytes: Sequence[int], experts: PerLayer) -> dict[int, int]:
+    """How many experts need a slot of each size, from the smallest up."""
+    counts = [experts] * len(layer_bytes) if isinstance(experts, int) else experts
+    members = dict.fromkeys(sorted(layer_bytes), 0)
+    for size, count in zip(layer_bytes, counts, strict=True):
+        members[size] += count
+    return members
+
 
 class SlotArena:
+    """Slots in host memory, which reads fill in place."""
+
     def __init__(
         self,
         files: ExpertFiles,
@@ -109,14 +156,18 @@ class SlotArena:
         table: SlotTable,
         reader: FileReader,
     ) -> None:
-        self._files, self._memory, self._table, self._reader = files, memory, table, reader
-        sizes = np.repeat(layout.sizes, layout.counts)
-        self._starts: list[int] = (np.cumsum(sizes) - sizes).tolist()
+        self._files = files
+        self._memory = memory
+        self._table = table
+        self._reader = reader
+        self._starts = layout.starts()
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
-        reads, at = [], self._starts[slot]
+        reads = []
+        start = self._starts[slot]
         for column, part in enumerate(self._files.parts(layer, expert)):
-            self._table[slot, column] = at + part.lead
-            start, at = at, at + part.room
-            reads.append(self._reader.submit(part, self._memory[start:at]))
+            end = start + part.room
+            self._table[slot, column] = start + part.lead
+            reads.append(self._reader.submit(part, self._memory[start:end]))
+            start = end
         return reads

@@ -2,21 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 
-from .arena import ExpertId
+from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
+from .read_ahead import FEWEST_ROWS, ReadAhead
 
 SHORT_PROMPT = 8  # up to this many tokens, a prompt uses the cache as decoding does
-DECODE_DEPTH = 16  # leases held at once, of one expert each
-SWEEP_GROUP = 4
-SWEEP_DEPTH = 3  # a sweep recycles SWEEP_GROUP * SWEEP_DEPTH slots, and leaves the rest alone
+DECODE_DEPTH = 16  # leases of misses held at once, of one expert each
+SWEEP_GROUP = 4  # experts in a lease
+SWEEP_DEPTH = SWEEP_SLOTS // SWEEP_GROUP
 
 
 class ExpertFetch:
     """Starts reading on creation. Iterating gives leases, each valid until the next is taken.
 
     `experts` are distinct and ascending; `counts` says how many of `tokens` chose each one.
-    A longer prompt is a sweep: it only hints to the policy, and passes through a few slots.
+    A longer prompt is a sweep: it passes through a few slots, or through the window of `ahead`.
     """
+
+    _ahead: ReadAhead | None = None
+    _waiting: Sequence[list[ExpertId]] = ()  # groups without a lease; the next is the last
+    _group_size = 1
+    _depth = DECODE_DEPTH
+    _served = 0
 
     def __init__(
         self,
@@ -26,49 +33,61 @@ class ExpertFetch:
         counts: Sequence[int],
         tokens: int,
         decoding: bool,
+        ahead: ReadAhead | None = None,
     ) -> None:
         self._cache = cache
-        self._layer = layer
-        self._experts = experts
-        self._counts = counts
-        self._tokens = tokens
-        self._decoding = decoding
-        self._served = 0
-        self._waiting: list[list[ExpertId]] = []  # groups without a lease; the next is the last
+        self._visit = (layer, experts, counts, tokens, decoding)
+        self._leases: list[Lease] = []
         self.missed: list[ExpertId] = []
-
-        sweep = not decoding and tokens > SHORT_PROMPT
-        self._depth = SWEEP_DEPTH if sweep else DECODE_DEPTH
-        if sweep:
-            shares = [count / tokens for count in counts]
-            cache.policy.hint(layer * cache.per_layer, experts, shares)
-        else:
-            cache.policy.use(layer * cache.per_layer, experts)
-
-        resident = cache.lease_resident(layer, experts)
-        self._leases = [resident] if resident.slots else []
-        if len(resident.slots) == len(experts):
-            return
         try:
-            group_size = 1
-            if sweep:
-                group_size = max(1, min(SWEEP_GROUP, cache.capacity(layer) // SWEEP_DEPTH))
-            absent = sorted(set(experts).difference(resident.experts))
-            for first in reversed(range(0, len(absent), group_size)):
-                self._waiting.append(absent[first : first + group_size])
-            self._lease_ahead()
+            if decoding or tokens <= SHORT_PROMPT:
+                cache.policy.use(layer * cache.per_layer, experts)
+                self._start(layer, experts)
+            else:
+                cache.policy.use_in_prompt(layer * cache.per_layer, experts, counts, tokens)
+                self._start_sweep(layer, experts, ahead if tokens >= FEWEST_ROWS else None)
         except BaseException:
             self.close()
             raise
 
-    def _lease_ahead(self) -> None:
-        while self._waiting and len(self._leases) < self._depth:
-            lease = self._cache.lease(self._layer, self._waiting[-1], wait=not self._leases)
+    def _start(self, layer: int, experts: Sequence[ExpertId]) -> None:
+        resident = self._cache.lease_resident(layer, experts)
+        if resident.slots:
+            self._leases.insert(0, resident)
+        if len(resident.slots) < len(experts):
+            absent = sorted(set(experts).difference(resident.experts))
+            size = self._group_size
+            self._waiting = [absent[i : i + size] for i in range(0, len(absent), size)][::-1]
+            self._lease_more()
+
+    def _start_sweep(
+        self, layer: int, experts: Sequence[ExpertId], ahead: ReadAhead | None
+    ) -> None:
+        self._group_size = max(1, min(SWEEP_GROUP, self._cache.capacity(layer) // SWEEP_DEPTH))
+        self._depth = SWEEP_DEPTH
+        if ahead and ahead.expects(layer):
+            self._depth = max(ahead.window(layer) // SWEEP_GROUP, SWEEP_DEPTH)
+            early = ahead.take(layer, experts)
+            for first in range(0, len(early), SWEEP_GROUP):
+                self._leases.append(_joined(early[first : first + SWEEP_GROUP]))
+            self.missed = [expert for lease in self._leases for expert in lease.experts]
+            experts = sorted(set(experts).difference(self.missed))
+        self._ahead = ahead
+        self._start(layer, experts)
+        self._lease_more()
+
+    def _lease_more(self) -> None:
+        """This layer's misses come first, and then those that are foretold for the next."""
+        leases = self._leases
+        while self._waiting and len(leases) < self._depth:
+            lease = self._cache.lease(self._visit[0], self._waiting[-1], wait=not leases)
             if lease is None:
                 return
-            self._leases.append(lease)
-            self._waiting.pop()
+            leases.append(lease)
+            self._waiting = self._waiting[:-1]
             self.missed += lease.missed
+        if self._ahead and not self._waiting:
+            self._ahead.advance(in_use=sum(len(lease.missed) for lease in leases))
 
     def __iter__(self) -> Iterator[Lease]:
         leases = self._leases
@@ -76,24 +95,36 @@ class ExpertFetch:
             yield leases[0]
             leases.pop(0).release()
             self._served += 1
-            if self._waiting:
-                self._lease_ahead()
+            if self._waiting or self._ahead:
+                self._lease_more()
 
     def close(self) -> None:
         """Give up whatever has not been served."""
         if not self._leases and not self._waiting:
             return
-        self._waiting = []
+        self._waiting = ()
+        layer, experts, counts, tokens, decoding = self._visit
         try:
             self._cache.note(
                 "abort",
-                layer=self._layer,
-                experts=list(self._experts),
-                counts=list(self._counts),
-                batch=self._tokens,
-                decoding=self._decoding,
+                layer=layer,
+                experts=list(experts),
+                counts=list(counts),
+                batch=tokens,
+                decoding=decoding,
                 served=self._served,
             )
         finally:
             while self._leases:
                 self._leases.pop().release()
+
+
+def _joined(leases: Sequence[Lease]) -> Lease:
+    """One lease that takes over the pins of several."""
+    joined = leases[0]
+    for lease in leases[1:]:
+        joined.experts += lease.experts
+        joined.slots += lease.slots
+        joined.missed += lease.missed
+        joined.reads += lease.reads
+    return joined

@@ -31,6 +31,12 @@ class Policy:
         """A decoded token was routed to these experts of one layer."""
         raise NotImplementedError
 
+    def use_in_prompt(
+        self, base: int, experts: Sequence[int], counts: Sequence[int], tokens: int
+    ) -> None:
+        """Of a wave's `tokens`, `counts[i]` were routed to `experts[i]`."""
+        self.hint(base, experts, [count / tokens for count in counts])
+
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
         """Weaker evidence, from a prompt or an earlier run: the share of tokens that chose each."""
 

@@ -127,6 +127,7 @@ class Recorder:
         for name in ("context", "phase", "position"):  # routes have these
             del columns[name]
         columns.update(reason="", read=[0], counts=[0], served=0, decoding=False, shares=[0.0])
+        columns.update(size=0)
         self.note("columns", **columns)
         if self._file:
             self._file.flush()

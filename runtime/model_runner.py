@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent import futures
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
 
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.read_ahead import ReadAhead
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 
 from . import ops
 from .backends.base import Backend, BoundSegment, State
 from .batch import Batch, Phase
 from .network import Network, Networks
-from .stages import Experts, Stage, compile_stages
+from .stages import Moe, Stage, compile_stages
 from .table_rows import HOST_ROWS, Fetched, TableRows
 from .views import View
 from .wave import Tile, Wave
@@ -74,22 +75,45 @@ class ModelRunner:
         self._recorder = recorder
         self._table_rows = TableRows(self._model, backend, store)
         self._decode_stages: dict[int, list[Stage]] = {}  # by the number of rows
+        self._ahead = ReadAhead(store.experts)
+        self._recorded_bytes = 0
         self._recorded_row_hits = 0
         self._recorded_row_misses = 0
 
     def forward(self, step: Step) -> Pauses:
-        """Yields wherever it holds no lease. Advance it inside `running`, then call `finish`."""
+        """Yields between layers' programs. Advance it inside `running`, then call `finish`."""
         batch = step.batch
-        network = self.networks.prefill if batch.can_pause else self.networks.decode
         step.table_rows = self._table_rows.fetch(batch)
+        if not batch.can_pause:
+            yield from self._run(step, self.networks.decode)
+            return
+        network = self.networks.prefill.for_wave(batch.num_rows)
+        with self.borrow(network.work.size), closing(self._ahead):
+            yield from self._run(step, network)
+
+    def _run(self, step: Step, network: Network) -> Pauses:
         self.write_inputs(step, network)
-        yield from self.run_stages(step, self._stages(batch, network))
+        return self.run_stages(step, self._stages(step.batch, network))
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[None]:
+        """The first `size` bytes of the prefill workspace, which may hold anything."""
+        if not self.networks.prefill.sizes.borrowed:
+            yield
+            return
+        self.store.experts.lend(size)
+        try:
+            yield
+        finally:
+            self.backend.finish()  # queued programs still write there
+            self.store.experts.reclaim()
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
         """One stay of a step on the backend, which other steps use while it pauses."""
         record = step.record
-        bytes_before = self.store.reader.bytes_read
+        if not self.store.experts.pins_ahead:  # or else reads went on during the pause
+            self._recorded_bytes = self.store.reader.bytes_read
         evictions_before = self.store.experts.evictions
         began = record.lap = perf_counter()
         try:
@@ -97,7 +121,9 @@ class ModelRunner:
             yield
         finally:
             record.seconds += perf_counter() - began
-            record.bytes_read += self.store.reader.bytes_read - bytes_before
+            bytes_read = self.store.reader.bytes_read
+            record.bytes_read += bytes_read - self._recorded_bytes
+            self._recorded_bytes = bytes_read
             record.evictions += self.store.experts.evictions - evictions_before
 
     def finish(self, step: Step) -> None:
@@ -111,66 +137,87 @@ class ModelRunner:
         self._recorded_row_misses = misses
         self._recorder.step(step.record)
 
-    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage]:
-        size = batch.num_rows
+    def wave_of(self, batch: Batch) -> Wave:
         if batch.phase is Phase.PREFILL:
             [segment] = batch.segments
-            wave = Wave.of_prompt(segment, self.tails)
-            return compile_stages(self.backend, network.forward(wave), decoding=False)
+            return Wave.of_prompt(segment, self.tails)
+        return Wave.whole(batch.num_rows, len(self.tails))
+
+    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage]:
+        if batch.phase is Phase.PREFILL:
+            steps = network.forward(self.wave_of(batch))
+            return compile_stages(self.backend, steps, decoding=False)
+        size = batch.num_rows
         if size not in self._decode_stages:  # whose rows they are is data, bound at run time
-            steps = network.forward(network.whole_wave(size))
+            steps = network.forward(self.wave_of(batch))
             self._decode_stages[size] = list(compile_stages(self.backend, steps, decoding=True))
         return self._decode_stages[size]
 
     def run_stages(self, step: Step, stages: Iterable[Stage]) -> Pauses:
-        remaining = iter(stages)
-        for stage in remaining:
-            if isinstance(stage, ops.Routed):
-                self._run_moe(step, stage, remaining)
+        can_pause = step.batch.can_pause
+        for stage in stages:
+            if callable(stage):
+                yield
+                stage()
+            elif isinstance(stage, Moe) and not can_pause:
+                self._run_moe(step, stage)
+            elif isinstance(stage, Moe):
+                with self.store.reader.background():  # decoding's reads go first
+                    self._run_moe(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
+            elif isinstance(stage, ops.Foretold):
+                self._read_ahead(stage)
             elif isinstance(stage, ops.NeedRows):
                 yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
             elif isinstance(stage, ops.SaveRing):
                 step.save_ring(stage.ring, step.bound[0].position + stage.end)
-            elif isinstance(stage, ops.Logits):
+            else:
                 logits = self.backend.read(stage.rows).view(np.float32)  # [rows, vocab]
                 logits *= self._model.logit_scale
                 step.take_logits(stage.at, logits)
-            else:
-                assert callable(stage)
-                yield
-                stage()
         self.backend.finish()
 
-    def _run_moe(self, step: Step, routed: ops.Routed, remaining: Iterator[Stage]) -> None:
+    def _read_ahead(self, foretold: ops.Foretold) -> None:
+        guesses = [self.backend.read(rows.of(foretold.experts)) for rows in foretold.rows]
+        experts, counts = _tally(np.concatenate(guesses).view(np.int32))
+        surest_first = np.argsort(np.negative(counts), kind="stable")
+        with self.store.reader.background():
+            self._ahead.foretell(foretold.layer, [experts[i] for i in surest_first])
+
+    def _run_moe(self, step: Step, moe: Moe) -> None:
         """From the routes to the last expert. Slots are leased throughout, so it cannot pause."""
-        rows, expert_ids = self._read_routes(routed)
+        backend = self.backend
+        shared = moe.shared
+        if backend.queues_programs:  # then the shared expert covers the wait for the routes too
+            reads = [backend.start_read(view) for view in moe.routes]
+            for program in shared:
+                program()
+            shared = []
+            parts = [finish_read() for finish_read in reads]
+        else:
+            parts = list(map(backend.read, moe.routes))
+        routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        expert_ids = routes.view(np.int32)  # [rows, top_k]
+
         experts, counts = _tally(expert_ids)
         decoding = step.batch.phase is not Phase.PREFILL
-        fetch = ExpertFetch(self.store.experts, routed.layer, experts, counts, len(rows), decoding)
+        cache = self.store.experts
+        fetch = ExpertFetch(cache, moe.layer, experts, counts, len(routes), decoding, self._ahead)
         try:
-            while not isinstance(stage := next(remaining), Experts):
-                assert callable(stage)
-                stage()
+            for program in shared:
+                program()
             for lease in fetch:
                 if lease.reads:
                     step.poll()
                     began = perf_counter()
                     lease.wait()
                     step.record.expert_wait_seconds += perf_counter() - began
-                for program in stage.programs:
-                    self.backend.run_experts(program, stage.slot_of, lease)
-        finally:
+                for program in moe.routed:
+                    backend.run_experts(program, moe.slot_of, lease)
+        except BaseException:
             fetch.close()
-        self._recorder.route(step.record, rows, routed.layer, expert_ids, fetch.missed)
-
-    def _read_routes(self, routed: ops.Routed) -> tuple[Sequence[int], NDArray[np.int32]]:
-        """The batch's rows that were routed, and their experts: [rows, top_k]."""
-        parts = [self.backend.read(tile.of(routed.experts)) for tile in routed.rows]
-        if len(parts) == 1:
-            return range(routed.rows[0].at, routed.rows[0].end), parts[0].view(np.int32)
-        rows = [row for tile in routed.rows for row in range(tile.at, tile.end)]
-        return rows, np.concatenate(parts).view(np.int32)
+            raise
+        self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, fetch.missed)
 
     def write_inputs(self, step: Step, network: Network) -> None:
         segments = step.batch.segments
@@ -203,5 +250,6 @@ def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
     """The distinct experts, ascending, and how many tokens chose each."""
     if len(expert_ids) == 1:
         return expert_ids[0].tolist(), [1] * expert_ids.size
-    experts, counts = np.unique(expert_ids, return_counts=True)
-    return experts.tolist(), counts.tolist()
+    counts = np.bincount(expert_ids.reshape(-1))
+    experts = counts.nonzero()[0]
+    return experts.tolist(), counts[experts].tolist()

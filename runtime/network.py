@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,13 +13,19 @@ from numpy.typing import NDArray
 from dsv41_stream.engram.tables import Engram, Floats, RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
+from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS
 
 from .batch import MAX_DECODE_ROWS
 from .model_files import ModelFiles
-from .ops import Handoff, Logits, Matmul, NeedExperts, Op, RoutedFfn
+from .ops import Foretold, Handoff, Logits, Matmul, NeedExperts, Op, Route, RoutedFfn
 from .views import BLOCKS, DType, Layout, Space, View
+from .vision.forward import EncoderNetwork
 from .wave import SPARE_ROWS, Ranges, Tile, Wave
 from .weights import Weights
+
+if TYPE_CHECKING:
+    from .vision.encoder import ImageEncoder
 
 KV_FORMATS = ("native", "q8_0", "f16", "f32")
 MAX_TILE = 256
@@ -37,10 +43,16 @@ class Sizes(NamedTuple):
 
 
 class Networks(NamedTuple):
-    """Two workspaces in one space, over one KV layout: decoding goes on while a prompt pauses."""
+    """Two workspaces over one KV layout: decoding goes on while a prompt pauses."""
 
     prefill: Network
     decode: Network
+
+
+class Router(NamedTuple):
+    norm: View  # of its input
+    weight: View  # [experts, hidden]
+    bias: View
 
 
 @dataclass(frozen=True)
@@ -85,10 +97,11 @@ class Model(ABC):
     max_context: int
     embedding: RowTable
     tied_embedding: View | None = None  # resident anyway, as the output matrix
+    output_norm: View
     output: View
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
-    encoder_bytes = 0  # an image encoder's workspace, which overlays a wave's
+    encoder: ImageEncoder | None = None  # for images
     takes_images = False  # it has the router bias for image positions
     tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
 
@@ -100,26 +113,35 @@ class Model(ABC):
 
     def networks(self, sizes: Sizes) -> Networks:
         prefill = self.network(sizes)
-        decode = self.network(sizes._replace(wave=MAX_DECODE_ROWS), beside=prefill)
+        decode_sizes = sizes._replace(wave=MAX_DECODE_ROWS, borrowed=False)
+        decode = self.network(decode_sizes, beside=prefill)
+        if self.encoder:
+            decode.encoder = EncoderNetwork(self.encoder, decode.work)
         return Networks(prefill, decode)
 
     def close(self) -> None:
         self.files.close()
+        if self.encoder:
+            self.encoder.files.close()
 
 
 class Network(ABC):
     """A model with its workspace and KV cache laid out. It holds no memory.
 
-    One that is `beside` another has its workspace after that one's, and the same caches.
+    One that is `beside` another has the same caches, and its workspace after that one's, unless
+    that is borrowed.
     """
 
     host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
+    encoder: EncoderNetwork | None = None  # the decoding network has it
 
     def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
         self.model = model
         self.sizes = sizes
         self.tile = min(sizes.wave, MAX_TILE)
-        self.work: Layout = beside.work if beside else Layout(Space.WORK)
+        self.work: Layout = Layout(Space.SLOTS if sizes.borrowed else Space.WORK)
+        if beside and beside.work.space is self.work.space:
+            self.work = beside.work
         self.state: Layout = beside.state if beside else Layout(Space.STATE)
         self.caches: list[Cache] = []
         self.ropes: dict[Rope, View] = {}
@@ -134,6 +156,8 @@ class Network(ABC):
         self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
         self.route_weights = add(wave, top_k)  # [wave, top_k]
         self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
+        self.foretold_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.foretold_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
         self.slot_of = add(1, num_experts, DType.I32)  # [1, experts]
         self.logits = add(min(wave, LOGIT_ROWS), model.vocab_size)  # [a few rows, vocab]
 
@@ -146,22 +170,59 @@ class Network(ABC):
         """How many positions ahead of the first wanted logits each layer needs; None for all."""
 
     @abstractmethod
-    def layer(self, number: int, wave: Wave) -> Steps: ...
+    def attend_and_route(self, number: int, wave: Wave) -> Steps:
+        """A layer, up to its choice of experts. It leaves their input in `x`."""
 
     @abstractmethod
-    def final_norm(self, rows: Tile) -> Op:
-        """From the last layer's output to `x`."""
+    def experts(self, number: int, ranges: Ranges) -> Steps:
+        """The rest of the layer."""
+
+    @abstractmethod
+    def router(self, number: int) -> Router: ...
+
+    @abstractmethod
+    def normed(self, rows: Tile, norm: View) -> Op:
+        """From what the rows carry between layers to `x`."""
 
     def forward(self, wave: Wave, layers: range | None = None) -> Steps:
         """Logits follow the model's last layer, if that is among `layers`."""
         every_layer = range(len(wave.rows) - 1)
         layers = every_layer if layers is None else layers
         for number in layers:
-            yield from self.layer(number, wave)
+            if number == layers.start:
+                yield from self.foretell(number, wave, from_x=False)
+            yield from self.attend_and_route(number, wave)
+            if number + 1 in layers:
+                yield from self.foretell(number + 1, wave, from_x=True)
+            if ranges := wave.rows[number + 1]:
+                yield from self.experts(number, ranges)
         if every_layer[-1] in layers:
             for rows in wave.rows[-1]:
-                yield self.final_norm(rows)
+                yield self.normed(rows, self.model.output_norm)
                 yield from self.project(rows)
+
+    def foretell(self, number: int, wave: Wave, from_x: bool) -> Steps:
+        """A guess at a layer's routes: its router, on the input of the experts before it."""
+        ranges = wave.rows[number + 1]
+        if sum(rows.size for rows in ranges) < FEWEST_ROWS:
+            return
+        router = self.router(number)
+        for rows in ranges:
+            for tile in rows.split(self.tile):
+                if not from_x:
+                    yield self.normed(tile, router.norm)
+                logits = tile.scratch(self.router_logits)
+                weights = tile.scratch(self.foretold_weights)
+                yield Matmul(logits, tile.of(self.x), router.weight)
+                yield Route(tile.of(self.foretold_ids), weights, logits, router.bias, 1.0)
+        yield Foretold(number, self.foretold_ids, ranges)
+
+    def for_wave(self, rows: int) -> Network:
+        """One that borrows no more than `rows` need. Whole tiles keep the caches as they are."""
+        wave = round_up(rows, self.tile)
+        if not self.sizes.borrowed or wave >= self.sizes.wave:
+            return self
+        return self.model.network(self.sizes._replace(wave=wave))
 
     def whole_wave(self, size: int) -> Wave:
         return Wave.whole(size, len(self.tails()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import ops
@@ -13,17 +13,44 @@ from .views import View
 MAX_STRETCH = 64  # operations between two chances to pause or cancel
 
 
-class Experts(NamedTuple):
-    """`NeedExperts`, compiled."""
+class Moe(NamedTuple):
+    """All from a layer's `Routed` to its `NeedExperts`."""
 
-    programs: list[Program]
+    layer: int
+    rows: Sequence[int]  # of the batch
+    routes: list[View]  # [rows, top_k], for each range of rows
+    shared: list[Program]  # they need no routed expert, so they run while those are read
+    routed: list[Program]  # for each range of rows; they run once for each lease
     slot_of: View
 
 
-Stage = Program | ops.NeedRows | ops.Routed | Experts | ops.SaveRing | ops.Logits
+Stage = Program | Moe | ops.NeedRows | ops.Foretold | ops.SaveRing | ops.Logits
 
 
 def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterator[Stage]:
+    items = _compile_stretches(backend, steps, decoding)
+    for item in items:
+        if not isinstance(item, ops.Routed):
+            assert not isinstance(item, ops.NeedExperts)
+            yield item
+            continue
+        shared = []
+        while callable(need := next(items)):
+            shared.append(need)
+        assert isinstance(need, ops.NeedExperts)
+        yield Moe(
+            layer=item.layer,
+            rows=[row for tile in item.rows for row in range(tile.at, tile.end)],
+            routes=[tile.of(item.experts) for tile in item.rows],
+            shared=shared,
+            routed=[backend.compile([ffn], decoding=decoding) for ffn in need.ffns],
+            slot_of=need.ffns[0].slot_of,
+        )
+
+
+def _compile_stretches(
+    backend: Backend, steps: Steps, decoding: bool
+) -> Iterator[Program | ops.Handoff]:
     stretch: list[ops.Op] = []
     for item in steps:
         if not isinstance(item, ops.Handoff):
@@ -33,10 +60,7 @@ def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterato
         if stretch:
             yield backend.compile(stretch, decoding=decoding)
             stretch = []
-        if isinstance(item, ops.NeedExperts):
-            programs = [backend.compile([ffn], decoding=decoding) for ffn in item.ffns]
-            yield Experts(programs, item.ffns[0].slot_of)
-        elif isinstance(item, ops.Handoff):
+        if isinstance(item, ops.Handoff):
             yield item
     if stretch:
         yield backend.compile(stretch, decoding=decoding)

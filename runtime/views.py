@@ -90,7 +90,8 @@ class Layout:
     """Hands out views of one space, and adds up their bytes under the plan's headings."""
 
     def __init__(self, space: Space) -> None:
-        self.space, self.size = space, 0
+        self.space = space
+        self.size = 0
         self.parts: Counter[str] = Counter()
 
     def add(self, rows: int, cols: int, dtype: DType = DType.F32, part: str = "workspace") -> View:

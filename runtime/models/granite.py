@@ -15,6 +15,7 @@ from dsv41_stream.runtime.network import (
     Model,
     Network,
     Rope,
+    Router,
     Sizes,
     Steps,
     rope_frequencies,
@@ -37,18 +38,18 @@ class Layer:
         self.v = weights.matrix(f"{block}attn_v", model.kv_width, width)
         self.output = weights.matrix(f"{block}attn_output", width, model.q_width)
         self.ffn_norm = weights.vector(f"{block}ffn_norm", width)
-        self.router = weights.matrix(f"{block}ffn_gate_inp", experts, width)
+        self.router = weights.matrix(f"{block}ffn_gate_inp", experts, width, exact=True)
         self.experts = weights.experts(block, experts, width, expert_width)
 
 
 class Granite(Model):
     architecture = "granitemoe"
 
-    def __init__(self, files: ModelFiles, revision: str = "auto") -> None:
+    def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
         if revision != "auto":
             raise InputError(f"{files.path} is not V4.1, and has no revisions. Leave it at auto.")
         self.files = files
-        self.weights = Weights(files)
+        self.weights = Weights(files, dense_format=dense)
         keys = Keys(files, "granitemoe.")
         self.vocab_size = len(Keys(files, "tokenizer.ggml.").strings("tokens"))
         keys.expect("vocab_size", self.vocab_size)
@@ -94,7 +95,9 @@ class Granite(Model):
             self.output = weights.matrix("token_embd", self.vocab_size, self.width)
             self.tied_embedding = self.output
             tensor = self.files.tensors["token_embd.weight"]
-            self.embedding = RowTable(tensor.extent, self.vocab_size, self.width, tensor.type)
+            self.embedding = RowTable(
+                tensor.extent, self.vocab_size, self.width, self.output.dtype.name
+            )
         weights.finish()
 
     def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
@@ -122,19 +125,20 @@ class GraniteNetwork(Network):
     def tails(self) -> list[int | None]:
         return [None] * len(self.model.layers)
 
-    def layer(self, number: int, wave: Wave) -> Steps:
+    def attend_and_route(self, number: int, wave: Wave) -> Steps:
         layer = self.model.layers[number]
         for tile, given in wave.tiles(number, self.tile):
             yield from self.write_kv(number, layer, tile)
             if given:
                 yield from self.attention(number, layer, tile)
                 yield from self.route(layer, tile)
-        if ranges := wave.rows[number + 1]:
-            yield from self.experts(number, layer, ranges)
 
-    def final_norm(self, rows: Tile) -> ops.Op:
-        model = self.model
-        return ops.Norm(rows.of(self.x), rows.of(self.residual), model.output_norm, model.eps)
+    def router(self, number: int) -> Router:
+        layer = self.model.layers[number]
+        return Router(layer.ffn_norm, layer.router, NOTHING)
+
+    def normed(self, rows: Tile, norm: View) -> ops.Op:
+        return ops.Norm(rows.of(self.x), rows.of(self.residual), norm, self.model.eps)
 
     def write_kv(self, number: int, layer: Layer, tile: Tile) -> Steps:
         eps = self.model.eps
@@ -142,7 +146,7 @@ class GraniteNetwork(Network):
         x = tile.of(self.x)
         kv = tile.scratch(self.kv)
         angles = tile.of(self.rope_angles)
-        yield ops.Norm(x, tile.of(self.residual), layer.attn_norm, eps)
+        yield self.normed(tile, layer.attn_norm)
         yield ops.Matmul(kv, x, layer.k)
         yield ops.WriteCache(self.keys[number], kv, NOTHING, angles, tile.at, head_dim, eps)
         yield ops.Matmul(kv, x, layer.v)
@@ -173,11 +177,12 @@ class GraniteNetwork(Network):
     def route(self, layer: Layer, tile: Tile) -> Steps:
         x = tile.of(self.x)
         logits = tile.scratch(self.router_logits)
-        yield ops.Norm(x, tile.of(self.residual), layer.ffn_norm, self.model.eps)
+        yield self.normed(tile, layer.ffn_norm)
         yield ops.Matmul(logits, x, layer.router)
         yield ops.Route(tile.of(self.expert_ids), tile.of(self.route_weights), logits, NOTHING, 1.0)
 
-    def experts(self, number: int, layer: Layer, ranges: Ranges) -> Steps:
+    def experts(self, number: int, ranges: Ranges) -> Steps:
+        layer = self.model.layers[number]
         yield ops.Routed(number, self.expert_ids, ranges)
         yield self.routed_experts(ranges, layer.experts, math.inf)
         for rows in ranges:

@@ -225,6 +225,7 @@ def test_metrics_give_every_counter(small):
     families = text_string_to_metric_families(body.decode())
     found = {s.name: s.value for family in families for s in family.samples if not s.labels}
     assert kind.startswith("text/plain") and found["dsv41_cache_slots"] == 20
+    renamed = {"bytes_read": "read_bytes", "evicted_ms": "gpu_evicted_seconds"}
     for field in fields(Stats):
-        name = field.name.replace("bytes_read", "read_bytes")
+        name = renamed.get(field.name, field.name)
         assert found[f"dsv41_{name}_total"] == getattr(engine.stats(), field.name)

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -53,6 +53,14 @@ class Tally:
         return self.decode_hits / routes if routes else None
 
 
+class BudgetStep(NamedTuple):
+    """What the planner does with a budget of `least` or more."""
+
+    least: int
+    fixed_bytes: int  # beside the slots and the page tables
+    most_slots: int = MAX_EXPERTS  # version 1 had no such limit
+
+
 class Recording:
     """Visit `n` went to `layers[n]` for `experts[starts[n] : starts[n + 1]]`."""
 
@@ -61,10 +69,10 @@ class Recording:
         self.name, self.policy = str(model["name"]), str(header["policy"])
         self.backend, self.budget = str(plan["backend"]), _whole(plan["budget_bytes"], 1)
         self.per_token = _whole(model["experts_per_token"], 1)
-        self.per_layer = [_whole(count, 1) for count in model["experts_per_layer"]]
-        self.expert_bytes = [_whole(size, 1) for size in model["expert_bytes"]]
+        self.per_layer = [_whole(count) for count in model["experts_per_layer"]]  # 0: elsewhere
+        self.expert_bytes = [_whole(size) for size in model["expert_bytes"]]
         self.slot_bytes = [_whole(size, 1) for size in model["slot_bytes"]]
-        self.budgets = [(_whole(low, 1), _whole(other)) for low, other in header["budgets"]]
+        self.budgets = [BudgetStep(*map(_whole, step)) for step in header["budgets"]]
         self.page_table_ratio = _whole(header["page_table_ratio"], 1)
         keys = ("class_of_layer", "sizes", "counts")
         self.layout = SlotLayout(*(tuple(map(_whole, plan["layout"][key])) for key in keys))
@@ -73,7 +81,8 @@ class Recording:
         _require(len(set(map(len, lists))) == 1 and self.budgets)
         _require(len(self.per_layer) * self.width <= MAX_EXPERTS and self.per_token <= self.width)
         _require(len(self.layout.sizes) == len(self.layout.counts))
-        _require(all(self.layout.counts[number] for number in self.layout.class_of_layer))
+        for size_class, count in zip(self.layout.class_of_layer, self.per_layer, strict=True):
+            _require(self.layout.counts[size_class] or not count)
         _require(self.layout.slots <= sum(self.per_layer))
 
         self.layers, self.batches, self.decoding = array("i"), array("i"), array("b")
@@ -89,6 +98,7 @@ class Recording:
         # While decoding, for each (layer, batch) and count of misses: visits, and their seconds.
         self.timings: dict[tuple[int, int], dict[int, list[float]]] = defaultdict(dict)
         self._rows: list[Record] = []
+        self._borrowers = 0
 
     def add(self, record: Record) -> None:
         """Types of record that this release does not know are passed over."""
@@ -117,8 +127,13 @@ class Recording:
             counts = dict(zip(record["experts"], record["counts"], strict=True))
             decoding = bool(record.get("decoding"))
             self._add_visit(record["layer"], counts, _whole(record["batch"], 1), decoding)
-        elif kind in ("load", "hint", "drop"):
+        elif kind in ("load", "hint", "drop", "foretell"):
             self._add_note(record)
+        elif kind in ("lend", "reclaim", "abandon"):
+            self._borrowers += {"lend": 1, "reclaim": -1}.get(kind, 0)
+            _require(self._borrowers >= 0)
+            _require(kind != "lend" or _whole(record["size"]))
+            self.notes[len(self.layers)].append(record)
 
     def _add_note(self, record: Record) -> None:
         self._check(record["layer"], record["experts"])

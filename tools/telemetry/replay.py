@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -13,6 +14,7 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import POLICIES, Policy
+from dsv41_stream.expert_store.read_ahead import ReadAhead
 from dsv41_stream.expert_store.telemetry import Record
 from dsv41_stream.memory.sizes import format_size
 
@@ -50,76 +52,88 @@ def replay(
     recording: Recording, layout: SlotLayout, policy: str, visits: int | None = None
 ) -> Tally:
     """Of the first `visits`, or of all."""
-    r, tally = recording, Tally()
     if policy == BELADY:
-        ranking: Policy = Belady(r)
+        ranking: Policy = Belady(recording)
     else:
-        ranking = POLICIES[policy](len(r.misses), r.width)
-    cache = ExpertCache(layout, r.width, ranking, lambda layer, expert, slot: ())
-    all_fit = layout.slots == sum(r.per_layer)
-    for n, layer in enumerate(itertools.islice(r.layers, visits)):
-        for note in r.notes.get(n, ()):
-            _apply(note, cache, all_fit)
-        own = slice(r.starts[n], r.starts[n + 1])
-        experts, counts = cast(list[ExpertId], r.experts[own].tolist()), r.counts[own]
-        visit = ExpertFetch(cache, layer, experts, counts, r.batches[n], bool(r.decoding[n]))
-        served = r.served.get(n)
-        for taken, _ in enumerate(visit):
+        ranking = POLICIES[policy](len(recording.misses), recording.width)
+    cache = ExpertCache(layout, recording.width, ranking, lambda layer, expert, slot: ())
+    ahead = ReadAhead(cache)
+    tally = Tally()
+    for n, layer in enumerate(itertools.islice(recording.layers, visits)):
+        for note in recording.notes.get(n, ()):
+            _apply(note, recording, cache, ahead)
+        visit = slice(recording.starts[n], recording.starts[n + 1])
+        experts = cast(list[ExpertId], recording.experts[visit].tolist())
+        counts = recording.counts[visit]
+        decoding = bool(recording.decoding[n])
+        fetch = ExpertFetch(cache, layer, experts, counts, recording.batches[n], decoding, ahead)
+        served = recording.served.get(n)
+        for taken, _ in enumerate(fetch):
             if taken == served:
                 break
-        visit.close()
+        fetch.close()
         if served is None:
-            tally.add(bool(r.decoding[n]), sum(counts), len(visit.missed), r.expert_bytes[layer])
+            tally.add(decoding, sum(counts), len(fetch.missed), recording.expert_bytes[layer])
     return tally
 
 
-def _apply(note: Record, cache: ExpertCache, all_fit: bool) -> None:
-    layer, experts = note["layer"], note["experts"]
-    if note["type"] == "load":
-        if all_fit or note["reason"] != PRELOAD:
-            cache.load(layer, experts, note["reason"])
-    elif note["type"] == "drop":
-        for expert in experts:
-            cache.forget(layer, expert)
-    elif not isinstance(cache.policy, Belady):
-        cache.policy.hint(layer * cache.per_layer, experts, note["shares"])
+def _apply(note: Record, recording: Recording, cache: ExpertCache, ahead: ReadAhead) -> None:
+    all_fit = cache.layout.slots == sum(recording.per_layer)
+    knows_future = isinstance(cache.policy, Belady)
+    match note["type"]:
+        case "load" if all_fit or note["reason"] != PRELOAD:
+            cache.load(note["layer"], note["experts"], note["reason"])
+        case "drop":
+            for expert in note["experts"]:
+                cache.forget(note["layer"], expert)
+        case "hint" if not knows_future:
+            cache.policy.hint(note["layer"] * cache.per_layer, note["experts"], note["shares"])
+        case "foretell" if not knows_future:
+            ahead.foretell(note["layer"], note["experts"])
+        case "abandon":
+            ahead.close()
+        case "lend" if not all_fit:
+            ahead.close()  # nothing is left of it, unless the recording is damaged
+            cache.lend(min(note["size"], cache.layout.lendable_bytes(recording.per_token)))
+        case "reclaim" if not all_fit:
+            cache.reclaim()
 
 
 def layout_of(recording: Recording, slots: int) -> SlotLayout:
-    r = recording
-    if slots < r.per_token:
+    per_token = recording.per_token
+    if slots < per_token:
         raise InputError(
-            f"Each token uses {r.per_token} experts of a layer. Give at least that many slots."
+            f"Each token uses {per_token} experts of a layer. Give at least that many slots."
         )
-    if slots == r.layout.slots:
-        return r.layout
-    return SlotLayout.of(r.slot_bytes, r.per_layer, r.per_token, slots)
+    if slots == recording.layout.slots:
+        return recording.layout
+    return SlotLayout.of(recording.slot_bytes, recording.per_layer, per_token, slots)
 
 
 def layout_within(recording: Recording, budget: int) -> SlotLayout:
     """What the planner would choose, with the recorded run's other options."""
-    r = recording
-    others = [other for low, other in r.budgets if low <= budget]
-    if not others:
-        least = r.budgets[0][0]
+    steps = [step for step in recording.budgets if step.least <= budget]
+    if not steps:
+        least = recording.budgets[0].least
         raise BudgetError(
-            f"A budget of {format_size(budget)} is too small for {r.name}. The least that would "
-            f"do is {format_size(least)}: --mem-budget {least >> 20}M"
+            f"A budget of {format_size(budget)} is too small for {recording.name}. The least that "
+            f"would do is {format_size(least)}: --mem-budget {least >> 20}M"
         )
-    room = budget * r.page_table_ratio // (r.page_table_ratio + 1) - others[-1]
-    return SlotLayout.within(r.slot_bytes, r.per_layer, r.per_token, room)
+    ratio = recording.page_table_ratio
+    room = budget * ratio // (ratio + 1) - steps[-1].fixed_bytes
+    layout = SlotLayout.within(recording.slot_bytes, recording.per_layer, recording.per_token, room)
+    return layout_of(recording, min(layout.slots, max(steps[-1].most_slots, recording.per_token)))
 
 
 def budget_for(recording: Recording, layout: SlotLayout) -> int:
     """The run's own, if that decided its slots. Otherwise the least that gives this many."""
-    r = recording
-    limited = layout.slots < sum(r.per_layer) and r.budget >= r.budgets[0][0]
-    if limited and layout == r.layout == layout_within(r, r.budget):
-        return r.budget
-    ends = [low for low, _ in r.budgets[1:]]
-    for (low, other), end in itertools.zip_longest(r.budgets, ends):
-        mapped = other + layout.bytes
-        budget = max(low, mapped - (-mapped // r.page_table_ratio))
-        if end is None or budget < end:
+    limited = layout.slots < sum(recording.per_layer)
+    could_be_own = limited and recording.budget >= recording.budgets[0].least
+    if could_be_own and layout == recording.layout == layout_within(recording, recording.budget):
+        return recording.budget
+    for step, above in itertools.zip_longest(recording.budgets, recording.budgets[1:]):
+        mapped = step.fixed_bytes + layout.bytes
+        budget: int = max(step.least, mapped + math.ceil(mapped / recording.page_table_ratio))
+        if above is None or (budget < above.least and layout.slots <= step.most_slots):
             break
     return budget

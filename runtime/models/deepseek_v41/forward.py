@@ -11,7 +11,7 @@ from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
+from dsv41_stream.runtime.network import Model, Network, Router, Sizes, Steps
 from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
 from dsv41_stream.runtime.wave import Ranges, Tile, Wave
 from dsv41_stream.runtime.weights import Weights
@@ -33,9 +33,9 @@ class V41(Model):
     architecture = "deepseek41"
     config: BlockConfig
 
-    def __init__(self, files: ModelFiles, revision: str = "auto") -> None:
+    def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
         config = Config(files)
-        weights = Weights(files)
+        weights = Weights(files, dense_format=dense)
         self.files = files
         self.config = config
         self.weights = weights
@@ -157,7 +157,7 @@ class V41Network(Network):
         """Past the last KV source a layer leaves only its window behind."""
         return layer > max(self.config.kv_sources, default=-1)
 
-    def layer(self, number: int, wave: Wave) -> Steps:
+    def attend_and_route(self, number: int, wave: Wave) -> Steps:
         layer = self.model.layers[number]
         oldest = wave.tail_start if self.is_late(number) else 0
         yield from self.enter(layer, wave)
@@ -171,11 +171,13 @@ class V41Network(Network):
                 yield from self.route(layer, tile, wave.is_image(tile))
             if tile.end in wave.checkpoints:
                 yield from self.save_rings(layer, tile.end)
-        if ranges := wave.rows[number + 1]:
-            yield from self.experts(layer, ranges)
 
-    def final_norm(self, rows: Tile) -> ops.Op:
-        return self.collapse(rows, self.model.output_norm, NOTHING, NOTHING, NOTHING)
+    def router(self, number: int) -> Router:
+        layer = self.model.layers[number]
+        return Router(layer.ffn_site.norm, layer.router, layer.router_bias)
+
+    def normed(self, rows: Tile, norm: View) -> ops.Op:
+        return self.collapse(rows, norm, NOTHING, NOTHING, NOTHING)
 
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         """Add the layer's Engram, if it has one."""
@@ -323,7 +325,8 @@ class V41Network(Network):
         yield ops.Matmul(logits, tile.of(self.x), layer.router)
         yield ops.Route(expert_ids, weights, logits, bias, self.config.route_scale)
 
-    def experts(self, layer: Layer, ranges: Ranges) -> Steps:
+    def experts(self, number: int, ranges: Ranges) -> Steps:
+        layer = self.model.layers[number]
         gate, up, down = layer.shared
         shared_limit = self.config.shared_limits[layer.number]
         yield ops.Routed(self.first_layer + layer.number, self.expert_ids, ranges)

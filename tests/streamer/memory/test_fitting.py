@@ -60,8 +60,9 @@ def test_96g_is_fitted_to_the_host(published, tmp_path, machine, gpu, gibibytes,
     plan = make_plan(published, EngineConfig(mem_budget="96G"), CPU, probed)
     assert plan.budget_bytes == pytest.approx(gibibytes * GIB, abs=1)
     assert 0 <= plan.budget_bytes - plan.total_bytes < 12 << 20  # less than a slot
-    assert len(plan.notes) == bool(cause)
-    assert all(cause in note and remedy in note for note in plan.notes)
+    notes = [note for note in plan.notes if note not in published.notices]
+    assert len(notes) == bool(cause)
+    assert all(cause in note and remedy in note for note in notes)
 
 
 def test_plan_shows_what_binds(published, tmp_path, monkeypatch, capsys):
@@ -91,7 +92,7 @@ def test_a_discrete_gpu_is_filled_from_a_smaller_host(published):
         make_plan(published, EngineConfig(), spec._replace(device_bytes=8 * GIB), LARGE_HOST)
 
 
-@pytest.mark.parametrize(("backend", "least"), [("cpu", 9000), ("triton", 8900)])
+@pytest.mark.parametrize(("backend", "least"), [("cpu", 9269), ("triton", 9000)])
 def test_96g_of_128g_leaves_enough_slots(published, capsys, backend, least):
     flags = f"--mem-budget 96G --host-memory 128G --context-length 32K --json --backend {backend}"
     assert main(["plan", str(published.files.path), *flags.split()]) == 0
@@ -99,6 +100,7 @@ def test_96g_of_128g_leaves_enough_slots(published, capsys, backend, least):
     assert (plan["budget_bytes"], plan["binding"]) == (96 * GIB, "requested budget")
     assert (plan["backend"], plan["slot_memory"]) == (backend, "host")
     assert plan["slots"] >= least
+    assert plan["wave"] == 16384
     # The parts against the published sizes: 9,953,280 bytes an expert, 8.74 GB dense.
     assert plan["parts"]["slots"] / plan["slots"] == pytest.approx(9_953_280, rel=0.002)
     assert plan["parts"]["dense weights"] == pytest.approx(8.74e9, rel=0.002)
@@ -140,9 +142,9 @@ def test_a_plan_fits_or_names_the_least_budget_that_does(published, budget, **op
 
 def test_workspace_does_not_grow_with_context_times_wave(published):
     def work(length, wave):
-        options = EngineConfig("200G", context_length=length, contexts=1, wave=wave)
-        parts = make_plan(published, options, CPU, LARGE_HOST).parts
-        return parts["workspace"] + parts["candidates"]
+        options = EngineConfig("96G", context_length=length, contexts=1, wave=wave)
+        plan = make_plan(published, options, CPU, LARGE_HOST)
+        return published.networks(plan._sizes).prefill.work.size
 
     assert work(1 << 20, 4096) - work(32768, 4096) == work(1 << 20, 256) - work(32768, 256)
     assert work(1 << 20, 4096) - work(32768, 4096) < 32 << 20

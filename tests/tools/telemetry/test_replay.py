@@ -94,6 +94,7 @@ def test_failed_reads_replay_exactly(small, path, policy, slots, monkeypatch):
         read_one(*args)
 
     with Engine.open(small, cache_slots=slots, policy=policy, telemetry=path, **OPTIONS) as engine:
+        monkeypatch.setattr(readers.FileReader, "in_c", False)
         monkeypatch.setattr(readers.FileReader, "read", flaky)
         stumble(engine, slots)
     assert records(path, "drop") and records(path, "abort")

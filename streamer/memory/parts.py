@@ -1,0 +1,96 @@
+"""What a plan holds beside its slots, in bytes under the headings that `plan` prints."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import NamedTuple
+
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.expert_store.readers import PAGE_CACHE_BYTES
+from dsv41_stream.expert_store.rows import BATCH_BYTES, TAG_BYTES
+from dsv41_stream.kv_cache.checkpoints import MAX_CHECKPOINTS, checkpoint_bytes
+from dsv41_stream.runtime.backends.base import BackendSpec
+from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
+from dsv41_stream.runtime.network import Model, Networks, Sizes
+from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
+from dsv41_stream.vision.limits import FILES_PART, image_parts
+
+MIB = 1 << 20
+INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
+TELEMETRY_BYTES = 4 * MIB
+REQUEST_BYTES = 48 * MIB  # the worst bodies that `serve` accepts
+REQUEST_BYTES_PER_TOKEN = 384  # the same, in a long context
+IMAGE_REQUEST_BYTES = 96 * MIB  # their base64, parsed and decoded
+GRAMMAR_BYTES = 14 * MIB  # the heaviest grammar that a running request may follow
+BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
+BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
+BYTES_PER_ROW_ID = 64  # while a wave's table rows are hashed and sorted
+ROW_ROOM = 16 * MIB  # for each table: rows are cheap to read again
+
+
+class Shape(NamedTuple):
+    """What the planner chooses, apart from the slots."""
+
+    context_length: int
+    contexts: int
+    wave: int
+    borrowed: bool = False  # a wave's workspace comes out of the slots, while it runs
+    image_room: int = 1  # for image files, in multiples of the least
+
+
+class Parts:
+    def __init__(self, model: Model, config: EngineConfig, spec: BackendSpec) -> None:
+        self._model = model
+        self._config = config
+        self._spec = spec
+        self._networks: dict[Sizes, Networks] = {}
+
+    def sizes(self, shape: Shape) -> Sizes:
+        wave = max(min(shape.wave, shape.context_length, CHECKPOINT_SPACING), SPARE_ROWS)
+        return Sizes(self._config.kv, shape.context_length, wave, shape.borrowed)
+
+    def networks(self, shape: Shape) -> Networks:
+        sizes = self.sizes(shape)
+        if sizes not in self._networks:
+            self._networks[sizes] = self._model.networks(sizes)
+        return self._networks[sizes]
+
+    def of(self, shape: Shape) -> Counter[str]:
+        model = self._model
+        prefill, decode = self.networks(shape)
+        parts = Counter({"dense weights": model.weights.dense_bytes, "slots": 0})
+        for table in streamed_tables(model):
+            parts["rows"] += row_capacity(table, ROW_ROOM) * (table.row_bytes + TAG_BYTES)
+            parts["rows"] += BATCH_BYTES
+        for engram in model.engrams:
+            rows = prefill.sizes.wave * engram.columns
+            parts["rows"] += rows * (engram.table.row_bytes + BYTES_PER_ROW_ID)
+
+        for name, size in prefill.state.parts.items():
+            parts[name] += shape.contexts * size
+        parts["checkpoints"] = shape.contexts * (MAX_CHECKPOINTS + 1) * checkpoint_bytes(prefill)
+        parts.update(decode.work.parts)  # with the wave's, unless that is borrowed
+        parts.update(prefill.host_parts)
+        parts["positions"] += shape.contexts * shape.context_length * BYTES_PER_CONTEXT_TOKEN
+
+        parts["page cache"] = PAGE_CACHE_BYTES
+        parts["process"] += INTERPRETER_BYTES + model.vocab_size * BYTES_PER_VOCABULARY_TOKEN
+        if self._config.telemetry:
+            parts["process"] += TELEMETRY_BYTES
+        parts.update(self._spec.overhead)
+        if self._config.serving:
+            parts["requests"] = max(REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN * shape.context_length)
+            parts["grammars"] = shape.contexts * GRAMMAR_BYTES
+        if model.encoder:
+            parts.update(image_parts(model.encoder.config, prefill.sizes.wave, shape.contexts))
+            parts[FILES_PART] *= shape.image_room
+            if self._config.serving:
+                parts["requests"] += IMAGE_REQUEST_BYTES
+        return parts
+
+    def beside_device(self, shape: Shape) -> int:
+        """What stays in the host's memory when a discrete GPU holds the rest."""
+        decode = self.networks(shape).decode
+        states = shape.contexts * decode.state.size
+        return self.of(shape).total() - self._model.weights.dense_bytes - decode.work.size - states
