@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent import futures
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -128,7 +127,8 @@ class ModelRunner:
 
     def finish(self, step: Step) -> None:
         """Records a step, however it ended. Nothing of it is under way afterwards."""
-        futures.wait([rows for rows in step.table_rows if not rows.cancel()])
+        for rows in step.table_rows:
+            rows.cancel()
         hits = sum(cache.hits for cache in self.store.rows)
         misses = sum(cache.misses for cache in self.store.rows)
         step.record.row_hits = hits - self._recorded_row_hits

@@ -37,6 +37,7 @@ class Tally:
     decode_misses: int = 0
     decode_stalls: int = 0  # visits that missed at all
     decode_bytes: int = 0
+    prefill_bytes: int = 0
 
     def add(self, decoding: bool, routes: int, misses: int, expert_bytes: int) -> None:
         self.hits += routes - misses
@@ -46,6 +47,8 @@ class Tally:
             self.decode_misses += misses
             self.decode_stalls += misses > 0
             self.decode_bytes += misses * expert_bytes
+        else:
+            self.prefill_bytes += misses * expert_bytes
 
     @property
     def decode_hit_rate(self) -> float | None:
@@ -94,6 +97,8 @@ class Recording:
         self.misses = [0] * (len(self.per_layer) * self.width)
         self.prefill: dict[str, float] = dict.fromkeys(("tokens", *STEP_SUMS), 0)
         self.decode, self.transfers = dict(self.prefill), dict(self.prefill)
+        self.decode_steps = 0
+        self.decode_segments = 0
         self.loaded: Counter[str] = Counter()
         # While decoding, for each (layer, batch) and count of misses: visits, and their seconds.
         self.timings: dict[tuple[int, int], dict[int, list[float]]] = defaultdict(dict)
@@ -115,7 +120,11 @@ class Recording:
             totals = self.prefill if record["phase"] == "prefill" else self.decode
             for key in STEP_SUMS:
                 totals[key] += _amount(record[key])
-            for segment in record.get("segments", [record]):  # version 1: a step is its segment
+            segments = record.get("segments", [record])  # version 1: a step is its segment
+            if record["phase"] == "decode":
+                self.decode_steps += 1
+                self.decode_segments += len(segments)
+            for segment in segments:
                 if segment["committed"] and record["phase"] != "draft":
                     kept = segment["tokens"] - segment["drafted"] + segment["accepted"]
                     totals["tokens"] += _whole(kept)
