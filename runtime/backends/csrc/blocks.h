@@ -5,16 +5,34 @@
  */
 
 /* How a run's integers become weights: `scale * code + min`, with one scale or one for each 16.
- * Codes are signed bytes, or under MINS small unsigned ones. CROSSED: vector c holds weights c,
- * c + 8, c + 16 and c + 24. */
-enum Form { PLAIN = 0, HALVES = 1, MINS = 2, CROSSED = 4 };
+ * Codes are signed bytes, or under MINS unsigned ones. BIASED: they are 32 too high, and so unsigned
+ * too. CROSSED: vector c holds weights c, c + 8, c + 16 and c + 24. */
+enum Form { PLAIN = 0, HALVES = 1, MINS = 2, CROSSED = 4, BIASED = 8 };
+
+INLINE bool is_signed_form(int form) { return !(form & (MINS | BIASED)); }
+INLINE bool has_codes_under_64(int form) { return !is_signed_form(form) && !(form & CROSSED); }
 
 /* 32 weights of each row, four to a vector. */
 typedef struct { vu codes[8]; vf scale[2], min[2]; } Run;
 
-/* 32 activations, in plain order and crossed. `sum` meets the mins and `offset` undoes SIGN_FLIP:
- * of each half, then of all. */
+/* 32 activations, in plain order and crossed. `sum` meets the mins and `offset` undoes a bias of
+ * 128 in the weights: of each half, then of all. */
 typedef struct { uint32_t codes[2][8]; float scale, sum[3]; int32_t offset[3], unused; } Packed;
+
+/* What a sum starts from, so that the bias of its codes drops out. */
+INLINE vi first_sum(int32_t offset, int form) {
+    if (form & BIASED) return (vi)splat_bits(offset) >> 2;
+    return (vi)splat_bits(SIGN_FLIP && is_signed_form(form) ? offset : 0);
+}
+
+/* Adds the products of vector c. Where `dot8` can take two vectors, the even one does both. */
+INLINE vi add_products(vi sum, const Run *run, const Packed *x, int c, int form) {
+    const uint32_t *codes = x->codes[form & CROSSED ? 1 : 0];
+#ifdef HAS_DOT8
+    if (has_codes_under_64(form)) return c % 2 ? sum : dot8(sum, run->codes + c, codes + c);
+#endif
+    return dot4(sum, run->codes[c], codes[c], is_signed_form(form));
+}
 
 /* total[v][t] += runs[v] . x[t] */
 INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed *x, i64 x_stride,
@@ -25,17 +43,31 @@ INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed
         vi sum[PANEL_VECTORS][TILE_TOKENS];
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int v = 0; v < vectors; v++)
-                sum[v][t] = (vi)splat_bits(SIGN_FLIP && !(form & MINS) ? x[t * x_stride].offset[which] : 0);
+                sum[v][t] = first_sum(x[t * x_stride].offset[which], form);
         UNROLL for (int c = part * 4; c < part * 4 + 8 / parts; c++)
             UNROLL for (int t = 0; t < tokens; t++)
                 UNROLL for (int v = 0; v < vectors; v++)
-                    sum[v][t] = dot4(sum[v][t], runs[v].codes[c], x[t * x_stride].codes[form / CROSSED][c], !(form & MINS));
+                    sum[v][t] = add_products(sum[v][t], &runs[v], &x[t * x_stride], c, form);
         UNROLL for (int t = 0; t < tokens; t++)
             UNROLL for (int v = 0; v < vectors; v++) {
                 total[v][t] = fused(to_float(sum[v][t]), runs[v].scale[part] * x[t * x_stride].scale, total[v][t]);
                 if (form & MINS) total[v][t] = fused(runs[v].min[part], splat(x[t * x_stride].sum[which]), total[v][t]);
             }
     }
+}
+
+/* The rows that come next, fetched at the pace these are used: `step` bytes with every run. */
+typedef struct { const uint8_t *next; i64 step; } Prefetch;
+
+INLINE void prefetch(Prefetch *ahead) {
+    UNROLL for (i64 at = 0; at < ahead->step; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
+    ahead->next += ahead->step;
+}
+
+/* For a step that is not a constant, where unrolling would only add branches. */
+INLINE void prefetch_in_loop(Prefetch *ahead) {
+    _Pragma("GCC unroll 1") for (i64 at = 0; at < ahead->step; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
+    ahead->next += ahead->step;
 }
 
 /* Where decoded runs go. A few tokens meet each run while it is in registers, which keeps the reads
@@ -48,8 +80,7 @@ typedef struct {
     i64 x_stride, tokens;
     vf *totals; /* [tokens] */
     Run *panel;
-    const uint8_t *ahead; /* the rows that come next, fetched at the pace these are used */
-    int ahead_step;
+    Prefetch ahead;
 } Sink;
 
 INLINE void multiply_token(Sink *sink, const Run *run, i64 token) {
@@ -59,16 +90,16 @@ INLINE void multiply_token(Sink *sink, const Run *run, i64 token) {
 }
 
 INLINE void emit(Sink *sink, Run *run) {
-    if (!(sink->form & MINS)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
+    if (is_signed_form(sink->form)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
     if (sink->target != TO_PANEL) {
-        UNROLL for (int at = 0; at < sink->ahead_step; at += 64) __builtin_prefetch(sink->ahead + at, 0, 2);
-        sink->ahead += sink->ahead_step;
+        prefetch(&sink->ahead);
         i64 token = 0;
         _Pragma("GCC unroll 1") do multiply_token(sink, run, token);
         while (sink->target == TO_FEW_TOKENS && ++token < sink->tokens);
         sink->x++;
         return;
     }
+    prefetch_in_loop(&sink->ahead);
     UNROLL for (int c = 0; c < 8; c++) sink->panel->codes[c] = run->codes[c];
     UNROLL for (int part = 0; part <= (sink->form & HALVES); part++) {
         sink->panel->scale[part] = run->scale[part];
@@ -91,6 +122,11 @@ INLINE vu field(vu word, int shift, int bits) { return word >> shift & ((1u << b
 INLINE vf field_float(vu word, int shift, int bits) { return to_float((vi)field(word, shift, bits)); }
 INLINE vu byte_of(const vu *words, int i) { return field(words[i / 4], i % 4 * 8, 8); }
 INLINE vu nibble_of(const vu *words, int i) { return field(words[i / 8], i % 8 * 4, 4); }
+
+/* Each byte's `bits` bits from bit `first` on, moved to bit 4. One shift, if `first` is a constant. */
+INLINE vu above_nibbles(vu word, int first, int bits) {
+    return (first < 4 ? word << (4 - first) : word >> (first - 4)) & BYTES(((1 << bits) - 1) << 4);
+}
 
 /* The 32-bit word at byte `at`, for fields that have 12 more bytes of the block after them. */
 INLINE vu column(Rows rows, i64 at) {
@@ -156,13 +192,13 @@ INLINE void decode_nibbles_and_mins(Sink *sink, Rows rows, i64 at, bool fifth_bi
     vf d = from_halves(head[0]), dmin = -from_halves(head[0] >> 16);
     vu scales[] = {head[1] & BYTES(63), (head[3] & BYTES(15)) | (head[1] >> 2 & BYTES(0x30))};
     vu mins[] = {head[2] & BYTES(63), (head[3] >> 4 & BYTES(15)) | (head[2] >> 2 & BYTES(0x30))};
-    for (int pair = 0; pair < 4; pair++) {
+    UNROLL for (int pair = 0; pair < 4; pair++) {
         columns(quants, 8, rows, at + (fifth_bit ? 48 : 16) + 32 * pair);
         UNROLL for (int upper = 0; upper < 2; upper++) {
             Run run;
             int r = 2 * pair + upper;
             EACH_CODE(c) run.codes[c] = quants[c] >> 4 * upper & BYTES(15);
-            if (fifth_bit) EACH_CODE(c) run.codes[c] |= (high[c] >> r & BYTES(1)) << 4;
+            if (fifth_bit) EACH_CODE(c) run.codes[c] |= above_nibbles(high[c], r, 1);
             run.scale[0] = d * to_float((vi)byte_of(scales, r));
             run.min[0] = dmin * to_float((vi)byte_of(mins, r));
             emit(sink, &run);
@@ -177,15 +213,15 @@ INLINE void decode_Q6_K(Sink *sink, Rows rows, i64 at) {
     columns(scales, 4, rows, at + 192);
     vf d = from_halves(column_before(rows, at + 210) >> 16);
     for (int half = 0; half < 2; half++) {
-        columns(low, 16, rows, at + 64 * half), columns(high, 8, rows, at + 128 + 32 * half);
+        columns(high, 8, rows, at + 128 + 32 * half);
         UNROLL for (int r = 0; r < 4; r++) {
             Run run;
-            EACH_CODE(c) {
-                vu code = (low[r % 2 * 8 + c] >> r / 2 * 4 & BYTES(15)) | (high[c] >> 2 * r & BYTES(3)) << 4;
-                run.codes[c] = (vu)((vb)code - 32);
+            if (r < 2) columns(low + 8 * r, 8, rows, at + 64 * half + 32 * r);
+            EACH_CODE(c) run.codes[c] = (low[r % 2 * 8 + c] >> r / 2 * 4 & BYTES(15)) | above_nibbles(high[c], 2 * r, 2);
+            UNROLL for (int part = 0; part < 2; part++) {
+                int byte = (2 * r + part) % 4;
+                run.scale[part] = d * to_float((vi)(scales[2 * half + r / 2] << (24 - 8 * byte)) >> 24);
             }
-            UNROLL for (int part = 0; part < 2; part++)
-                run.scale[part] = d * to_float((vi)(byte_of(scales + 2 * half, 2 * r + part) << 24) >> 24);
             emit(sink, &run);
         }
     }

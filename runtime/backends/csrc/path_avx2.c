@@ -8,6 +8,7 @@
 #endif
 
 #define KERNELS avx2_kernels
+#define NARROW avx2_narrow
 #define LANES 8
 #define PANEL_VECTORS 1 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
 #define TILE_TOKENS 4
@@ -80,6 +81,16 @@ INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
     return sum;
 }
 
+/* Two `dot4` of unsigned weights under 64, whose sums can stay in 16 bits for one more step. */
+#define HAS_DOT8
+INLINE vi dot8(vi sum, const vu weights[2], const uint32_t x[2]) {
+    __m256i first = _mm256_maddubs_epi16((__m256i)weights[0], (__m256i)splat_bits(x[0]));
+    __m256i second = _mm256_maddubs_epi16((__m256i)weights[1], (__m256i)splat_bits(x[1]));
+    sum += (vi)_mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+    __asm__("" : "+x"(sum));
+    return sum;
+}
+
 /* Lane r of out[i] becomes the i-th 32-bit word at byte `at` of row r. */
 INLINE void columns4(vu out[4], Rows rows, i64 at) {
     __m256i two[4];
@@ -94,6 +105,7 @@ INLINE void columns4(vu out[4], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
+#include "narrow.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

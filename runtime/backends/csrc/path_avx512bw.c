@@ -8,6 +8,7 @@
 #endif
 
 #define KERNELS avx512bw_kernels
+#define NARROW avx512bw_narrow
 #define LANES 16
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 4
@@ -48,6 +49,15 @@ INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
     return sum;
 }
 
+#define HAS_DOT8
+INLINE vi dot8(vi sum, const vu weights[2], const uint32_t x[2]) {
+    __m512i first = _mm512_maddubs_epi16((__m512i)weights[0], (__m512i)splat_bits(x[0]));
+    __m512i second = _mm512_maddubs_epi16((__m512i)weights[1], (__m512i)splat_bits(x[1]));
+    __m512i eights = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(eights));
+    return sum;
+}
+
 /* Two `columns4` in half as many loads, which are what limits these processors. */
 #define HAS_COLUMNS8
 INLINE void columns8(vu out[8], Rows rows, i64 at) {
@@ -68,6 +78,7 @@ INLINE void columns8(vu out[8], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
+#include "narrow.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -1,5 +1,6 @@
 /* Any little-endian processor, through the compiler's own vectors. path_avx2.c explains the names. */
 #define KERNELS portable_kernels
+#define NARROW portable_narrow
 #define LANES 4
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 2
@@ -67,11 +68,22 @@ INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
     }
 }
 
+typedef int16_t vs __attribute__((vector_size(LANES * 4)));
+
 INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
-    typedef int16_t vs __attribute__((vector_size(LANES * 4)));
     vu xs = splat_bits(x);
     vu pairs = (vu)(((vs)(weights << 8) >> 8) * ((vs)(xs << 8) >> 8) + ((vs)weights >> 8) * ((vs)xs >> 8));
     return sum + ((vi)(pairs << 16) >> 16) + ((vi)pairs >> 16);
+}
+
+#define HAS_DOT8
+INLINE vi dot8(vi sum, const vu weights[2], const uint32_t x[2]) {
+    vs fours = {0};
+    UNROLL for (int i = 0; i < 2; i++) {
+        vu xs = splat_bits(x[i]);
+        fours += ((vs)weights[i] & 255) * ((vs)(xs << 8) >> 8) + ((vs)weights[i] >> 8) * ((vs)xs >> 8);
+    }
+    return sum + ((vi)((vu)fours << 16) >> 16) + ((vi)fours >> 16);
 }
 
 INLINE void columns4(vu out[4], Rows rows, i64 at) {
@@ -81,3 +93,4 @@ INLINE void columns4(vu out[4], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
+#include "narrow.h"

@@ -5,6 +5,8 @@
 #define TASK_ROWS 32
 #define TASK_TOKENS 264 /* a whole tile of the forward pass, so that its weights are decoded once */
 #define FLOAT_TASK_TOKENS 48
+#define FILL_TOKENS 4 /* decoding a panel takes about as long as this many tokens do with it */
+#define FORM(name, form) ((form) | (name == Q6_K ? BIASED : 0))
 
 typedef struct {
     View weight;
@@ -13,6 +15,7 @@ typedef struct {
     View out;
     const int32_t *out_rows; /* if given, token t goes to row out_rows[t] */
     i64 first_task;
+    const uint8_t *next_weight; /* what a thread will most likely read after this one */
 } Product;
 
 INLINE bool is_float_kind(i64 dtype) { return dtype == F32 || dtype == F16 || dtype == BF16; }
@@ -55,37 +58,43 @@ INLINE void point_at_rows(const uint8_t *rows[LANES], const View *weight, i64 fi
     UNROLL for (int r = 0; r < LANES; r++) rows[r] = bytes_at(weight, least(first + r, weight->rows - 1));
 }
 
-/* Each takes the LANES rows of `weight` from `first_row` on. */
-typedef vf OneToken(const Grids *grids, const View *weight, i64 first_row, const Packed *x);
-typedef void FewTokens(const Grids *grids, const View *weight, i64 first_row, const Packed *x, i64 x_stride,
+/* Where to prefetch from, to have the rows from `row` on. */
+INLINE const uint8_t *rows_ahead(const Product *p, i64 row) {
+    return row < p->weight.rows ? bytes_at(&p->weight, row) : p->next_weight;
+}
+
+/* Each takes the LANES rows of the weight from `first_row` on. */
+typedef vf OneToken(const Grids *grids, const Product *p, i64 first_row, const Packed *x);
+typedef void FewTokens(const Grids *grids, const Product *p, i64 first_row, const Packed *x, i64 x_stride,
                        i64 tokens, vf *totals);
-typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i64 first_run, i64 runs, Run *panel);
+typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i64 first_run, i64 runs, Run *panel,
+                       Prefetch *ahead);
 
 #define X(name, values, bytes, form)                                                                        \
-    INLINE void stream_##name(Sink *sink, const View *weight, i64 first_row) {                              \
+    INLINE void stream_##name(Sink *sink, const Product *p, i64 first_row) {                                \
         const uint8_t *rows[LANES];                                                                         \
-        point_at_rows(rows, weight, first_row);                                                             \
-        sink->ahead = bytes_at(weight, first_row + LANES);                                                  \
-        sink->ahead_step = LANES * bytes * 32 / values;                                                     \
-        for (i64 at = 0, end = weight->cols / values * bytes; at < end; at += bytes)                        \
+        point_at_rows(rows, &p->weight, first_row);                                                         \
+        sink->ahead = (Prefetch){rows_ahead(p, first_row + LANES), LANES * bytes * 32 / values};            \
+        for (i64 at = 0, end = p->weight.cols / values * bytes; at < end; at += bytes)                      \
             decode_##name(sink, rows, at);                                                                  \
     }                                                                                                       \
-    static vf one_token_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x) {    \
+    static vf one_token_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x) {      \
         vf total = {0};                                                                                     \
-        stream_##name(&(Sink){grids, form, TO_ONE_TOKEN, x, .totals = &total}, weight, first_row);          \
+        stream_##name(&(Sink){grids, FORM(name, form), TO_ONE_TOKEN, x, .totals = &total}, p, first_row);   \
         return total;                                                                                       \
     }                                                                                                       \
-    static void few_tokens_##name(const Grids *grids, const View *weight, i64 first_row, const Packed *x,   \
+    static void few_tokens_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x,     \
                                   i64 x_stride, i64 tokens, vf *restrict totals) {                          \
-        stream_##name(&(Sink){grids, form, TO_FEW_TOKENS, x, x_stride, tokens, totals}, weight, first_row); \
+        stream_##name(&(Sink){grids, FORM(name, form), TO_FEW_TOKENS, x, x_stride, tokens, totals}, p, first_row);\
     }                                                                                                       \
     static void fill_panel_##name(const Grids *grids, const View *weight, i64 first_row, i64 first_run,     \
-                                  i64 runs, Run *panel) {                                                   \
+                                  i64 runs, Run *panel, Prefetch *ahead) {                                  \
         const uint8_t *rows[LANES];                                                                         \
         point_at_rows(rows, weight, first_row);                                                             \
-        Sink sink = {grids, form, TO_PANEL, .panel = panel};                                                \
+        Sink sink = {grids, FORM(name, form), TO_PANEL, .panel = panel, .ahead = *ahead};                   \
         for (i64 run = first_run; run < first_run + runs; run += values / 32)                               \
             decode_##name(&sink, rows, run / (values / 32) * bytes);                                        \
+        ahead->next = sink.ahead.next;                                                                      \
     }
 QUANTIZED_DTYPES(X)
 #undef X
@@ -93,7 +102,7 @@ QUANTIZED_DTYPES(X)
 /* Only short blocks gain from `few_tokens`: they decode so fast that memory sets their pace. */
 static const struct { OneToken *one_token; FewTokens *few_tokens; FillPanel *fill_panel; int form; } DECODERS[DTYPES] = {
 #define X(name, values, bytes, form) \
-    [name] = {one_token_##name, FEW_TOKENS > 1 && values == 32 ? few_tokens_##name : NULL, fill_panel_##name, form},
+    [name] = {one_token_##name, FEW_TOKENS > 1 && values == 32 ? few_tokens_##name : NULL, fill_panel_##name, FORM(name, form)},
     QUANTIZED_DTYPES(X)
 #undef X
 };
@@ -102,21 +111,20 @@ typedef struct {
     Run runs[PANEL_RUNS * PANEL_VECTORS];
     vf totals[TASK_TOKENS][PANEL_VECTORS];
     i64 run_count, x_stride;
-    const uint8_t *ahead; /* the next panel's bytes, fetched a little with every run */
-    i64 ahead_step;
+    Prefetch ahead; /* of the next panel's rows; the step is for one token */
 } Panel;
 
 INLINE void multiply_tile(Panel *panel, const Packed *x, i64 first, int form, int tokens) {
     vf total[PANEL_VECTORS][TILE_TOKENS];
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) total[v][t] = panel->totals[first + t][v];
-    const uint8_t *ahead = panel->ahead;
-    i64 x_stride = panel->x_stride, step = panel->ahead_step;
-    for (i64 run = 0; run < panel->run_count; run++, ahead += step) {
-        for (i64 at = 0; at < step; at += 64) __builtin_prefetch(ahead + at, 0, 2);
+    Prefetch ahead = {panel->ahead.next, panel->ahead.step * tokens};
+    i64 x_stride = panel->x_stride;
+    for (i64 run = 0; run < panel->run_count; run++) {
+        prefetch_in_loop(&ahead);
         multiply_runs(total, panel->runs + run * PANEL_VECTORS, x + first * x_stride + run, x_stride, form, PANEL_VECTORS, tokens);
     }
-    panel->ahead = ahead;
+    panel->ahead.next = ahead.next;
     UNROLL for (int t = 0; t < tokens; t++)
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) panel->totals[first + t][v] = total[v][t];
 }
@@ -132,6 +140,7 @@ static __attribute__((noinline)) void multiply_panel(Panel *panel, const Packed 
     switch (form) {
     case PLAIN: return multiply_tokens(panel, x, tokens, PLAIN);
     case HALVES: return multiply_tokens(panel, x, tokens, HALVES);
+    case HALVES | BIASED: return multiply_tokens(panel, x, tokens, HALVES | BIASED);
     case MINS: return multiply_tokens(panel, x, tokens, MINS);
     case MINS | CROSSED: return multiply_tokens(panel, x, tokens, MINS | CROSSED);
     default: return multiply_tokens(panel, x, tokens, HALVES | MINS);
@@ -144,7 +153,7 @@ static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 en
     i64 runs = weight->cols / 32, dtype = weight->dtype;
     if (tokens == 1) {
         for (; row < end; row += LANES)
-            store_some(output_of(p, token) + row, DECODERS[dtype].one_token(grids, weight, row, x), end - row);
+            store_some(output_of(p, token) + row, DECODERS[dtype].one_token(grids, p, row, x), end - row);
         return;
     }
     panel->x_stride = p->x_stride / sizeof *x;
@@ -152,20 +161,22 @@ static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 en
         for (; row < end; row += LANES) {
             vf totals[FEW_TOKENS];
             for (i64 t = 0; t < tokens; t++) totals[t] = splat(0);
-            DECODERS[dtype].few_tokens(grids, weight, row, x, panel->x_stride, tokens, totals);
+            DECODERS[dtype].few_tokens(grids, p, row, x, panel->x_stride, tokens, totals);
             for (i64 t = 0; t < tokens; t++) store_some(output_of(p, token + t) + row, totals[t], end - row);
         }
         return;
     }
-    i64 tiles = tokens / TILE_TOKENS + divide_up(tokens % TILE_TOKENS, 2);
-    panel->ahead_step = divide_up(PANEL_ROWS * weight->stride, runs * tiles);
+    /* Decoding and multiplying both prefetch their share, so that memory never idles. */
+    panel->ahead.step = divide_up(PANEL_ROWS * weight->stride, runs * (FILL_TOKENS + tokens));
     for (; row < end; row += PANEL_ROWS) {
         memset(panel->totals, 0, tokens * sizeof *panel->totals);
-        panel->ahead = bytes_at(weight, row + PANEL_ROWS);
+        panel->ahead.next = rows_ahead(p, row + PANEL_ROWS);
         for (i64 run = 0; run < runs; run += PANEL_RUNS) {
             panel->run_count = least(PANEL_RUNS, runs - run);
+            Prefetch ahead = {panel->ahead.next, panel->ahead.step * FILL_TOKENS / PANEL_VECTORS};
             for (int v = 0; v < PANEL_VECTORS; v++)
-                DECODERS[dtype].fill_panel(grids, weight, row + v * LANES, run, panel->run_count, panel->runs + v);
+                DECODERS[dtype].fill_panel(grids, weight, row + v * LANES, run, panel->run_count, panel->runs + v, &ahead);
+            panel->ahead.next = ahead.next;
             multiply_panel(panel, x + run, tokens, DECODERS[dtype].form);
         }
         for (i64 t = 0; t < tokens; t++)
@@ -243,6 +254,7 @@ static void run_products(const Machine *machine, Product *products, i64 count) {
     i64 tasks = 0;
     for (Product *p = products; p < products + count; p++) {
         p->first_task = tasks;
+        p->next_weight = p + 1 < products + count ? p[1].weight.data : bytes_at(&p->weight, p->weight.rows);
         tasks += divide_up(p->weight.rows, task_rows(p)) * divide_up(p->tokens, task_tokens(p));
     }
     parallel(machine, product_task, &(Products){products, count}, tasks);
