@@ -1,4 +1,4 @@
-"""What sampling and enforced output cost in time and memory. No model runs.
+"""What enforced output costs in time and memory. No model runs.
 
     python benchmarks/grammar_cost.py MODEL.gguf
 
@@ -21,6 +21,7 @@ import numpy as np
 from dsv41_stream import Engine, InputError
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.api.options import split_chat_options
+from dsv41_stream.memory.plan import GRAMMAR_BYTES, REQUEST_BYTES
 from dsv41_stream.sampling.params import Grammar
 from dsv41_stream.sampling.sampler import Sampler
 
@@ -41,14 +42,6 @@ RECORD_SCHEMA = {
     "additionalProperties": False,
 }
 SAVE_SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-SETTINGS: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {},
-    {"min_p": 0.05},
-    {"top_k": 40},
-    {"top_p": 0.95},
-    {"top_k": 1000, "top_p": 0.95, "min_p": 0.001},
-]
 
 
 def tools(strict: bool) -> list[dict[str, Any]]:
@@ -159,22 +152,6 @@ def report_masks(frontend: Frontend) -> bool:
     return max(means) < MASK_TARGET_MS
 
 
-def report_sampling(frontend: Frontend) -> None:
-    print("Sampling, ms a token       peaked    flat")
-    noise = np.random.default_rng(0).standard_normal(frontend.vocab_size, np.float32)
-    ranks = noise.argsort().argsort() + 1
-    peaked = (-1.5 * np.log(ranks)).astype(np.float32)  # Zipf's law, as a trained model gives
-    for options in SETTINGS:
-        sampler = sampler_for(frontend, **options)
-        times = []
-        for logits in (peaked, noise):
-            start = time.thread_time()
-            for _ in range(100):
-                sampler.sample(logits)
-            times.append((time.thread_time() - start) * 10)
-        print(f"  {times[0]:30.2f} {times[1]:7.2f}  {options}")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -187,9 +164,8 @@ def main() -> int:
         sampler_for(frontend, response_format={"type": "json_object"})
         added = (memory("VmRSS") - before) / MIB
         print(f"The first grammar: {time.thread_time() - start:.2f} s and {added:.0f} MiB, once.")
-        fits = report_memory(frontend, engine.plan.parts.get("grammars", 0))
+        fits = report_memory(frontend, GRAMMAR_BYTES + REQUEST_BYTES)
         fast = report_masks(frontend)
-        report_sampling(frontend)
     return 0 if fits and fast else 1
 
 

@@ -22,7 +22,7 @@ from dsv41_stream.chat.events import (
 from dsv41_stream.chat.parser import Parser, Scanner, Stage
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.sampling.params import SamplingParams
-from dsv41_stream.sampling.sampler import top_tokens
+from dsv41_stream.sampling.ranking import top_tokens
 
 
 def token_logprobs(logits: Floats, token: int, top_count: int) -> TokenLogprobs:

@@ -32,6 +32,8 @@ _LIMITS: dict[str, Any] = {
     "precompute_large_lexemes": False,
     "verbose_errors": False,
 }
+# Tokens that match one of these are allowed together. llguidance's own four take 22 MiB more.
+_SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
 _OVER_A_LIMIT = re.compile("too (large|big|deep)|stack level|fuel")
 _compiling = threading.Lock()  # the plan has room for one caller's compilation at a time
 
@@ -128,7 +130,9 @@ class MaskVocabulary:
             if self._trie is None:
                 table = _TokenTable(self._tokenizer, min(self.ends))
                 wrapper = llguidance.TokenizerWrapper(table)
-                self._trie = llguidance.LLTokenizer(wrapper, eos_token=sorted(self.ends))
+                self._trie = llguidance.LLTokenizer(
+                    wrapper, eos_token=sorted(self.ends), slices=_SLICES
+                )
                 table.tokens.clear()  # the trie has its own copy
             return self._trie
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -53,16 +52,22 @@ class RepetitionPenalty(LogitsProcessor):
 
     def __init__(self, penalty: float, prompt: Sequence[int], vocab_size: int) -> None:
         self._penalty = np.float32(penalty)
-        self._seen = np.zeros(vocab_size, bool)
-        self._seen[np.array(prompt, np.int32)] = True
+        self._is_seen = np.zeros(vocab_size, bool)
+        ids = np.array(prompt, np.int32)
+        self._is_seen[ids[ids >= 0]] = True  # an image's positions have negative ids
+        self._seen = np.flatnonzero(self._is_seen)
 
     def apply(self, logits: Floats) -> Floats:
         seen = logits[self._seen]
-        logits[self._seen] = np.where(seen > 0, seen / self._penalty, seen * self._penalty)
+        # Positive logits are divided, and negative ones multiplied.
+        penalized = np.minimum if self._penalty > 1 else np.maximum
+        logits[self._seen] = penalized(seen / self._penalty, seen * self._penalty)
         return logits
 
     def accept(self, token: int) -> None:
-        self._seen[token] = True
+        if not self._is_seen[token]:
+            self._is_seen[token] = True
+            self._seen = np.append(self._seen, token)
 
 
 class CountPenalties(LogitsProcessor):
@@ -71,16 +76,20 @@ class CountPenalties(LogitsProcessor):
     def __init__(self, presence: float, frequency: float) -> None:
         self._presence = presence
         self._frequency = frequency
-        self._counts: Counter[int] = Counter()
+        self._places: dict[int, int] = {}  # of each token in the two arrays
+        self._tokens = array("q")
+        self._penalties = array("d")
 
     def apply(self, logits: Floats) -> Floats:
-        tokens = np.fromiter(self._counts, np.intp)
-        counts = np.fromiter(self._counts.values(), np.float32)
-        logits[tokens] -= self._presence + self._frequency * counts
+        logits[np.array(self._tokens)] -= np.array(self._penalties, np.float32)
         return logits
 
     def accept(self, token: int) -> None:
-        self._counts[token] += 1
+        if token not in self._places:
+            self._places[token] = len(self._tokens)
+            self._tokens.append(token)
+            self._penalties.append(self._presence)
+        self._penalties[self._places[token]] += self._frequency
 
 
 class CallerFunction(LogitsProcessor):

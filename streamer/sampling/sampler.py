@@ -7,17 +7,18 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 
 from .params import SamplingParams
 from .processors import LogitsProcessor
+from .ranking import Band, Histogram, buffer, first_above, likeliest_first, top_tokens
 
-NUCLEUS_GUESSES = (256, 2048)  # most nuclei are smaller, which spares sorting all tokens
 BLOCK = 256  # tokens whose weights are summed together
-COLUMN = 16  # tokens of which the highest logit is taken together
+FEW = 4096  # up to this top_k, the other tokens' weights are not computed
+LIKELY = 2e-4  # the probability from which a token is sorted before the others are looked at
+FLAT = 0.004  # if no token is likelier than this, few are `LIKELY`
 COLDEST = 1e-30  # float32 can divide by temperatures between these
 HOTTEST = 1e30
 
@@ -30,6 +31,8 @@ class Sampler:
         self._greedy = params.temperature == 0
         temperature = 1.0 if params.temperature is None else params.temperature
         self._temperature = min(max(temperature, COLDEST), HOTTEST)
+        # How far below the highest logit min_p lets a token be.
+        self._widest_gap = -self._temperature * math.log(max(params.min_p, sys.float_info.min))
         self._processors = processors
         self._random = np.random.default_rng(params.seed)
         self._draw = self._random.random()
@@ -66,78 +69,72 @@ class Sampler:
         return logits
 
     def _choose(self, logits: Floats, highest: float) -> int:
-        params = self._params
-        # The lowest logit that min_p leaves.
-        floor = highest + self._temperature * math.log(max(params.min_p, sys.float_info.min))
-        if params.top_k and params.top_k < np.count_nonzero(logits >= floor):
-            ranked = _highest_values(logits, params.top_k)
-            sums = self._weights(ranked, highest).cumsum(dtype=np.float64)
-            return self._draw_by_rank(logits, ranked, sums, params.top_p * sums[-1])
+        """Without top_k and top_p, tokens are drawn in order of id. With them, of likelihood."""
+        top_k = self._params.top_k
+        top_p = self._params.top_p
+        with np.errstate(over="ignore"):
+            gaps = np.subtract(highest, logits, out=buffer("gaps", len(logits), np.float32))
+        if top_k and top_k >= np.count_nonzero(gaps <= self._widest_gap):
+            top_k = 0  # it would remove nothing
+        if 0 < top_k <= FEW:
+            ids = top_tokens(logits, top_k)
+            band = Band.of(ids, self._weights(gaps[ids]))
+            return band.token_at(self._draw * band.round_up(top_p * band.sums[-1]))
 
-        weights = self._weights(logits, highest)  # [vocab]
-        if params.min_p:
-            weights *= logits >= floor
-        if params.top_p == 1:
+        weights = self._weights(gaps, out=buffer("weights", len(logits), np.float32))
+        if top_p == 1 and not top_k:
             return self._draw_by_id(weights)
+        token = None if top_k else self._draw_among_likely(gaps, weights)
+        return self._draw_among_all(Histogram(gaps, weights), top_k) if token is None else token
 
-        needed = params.top_p * float(weights.sum())
-        for count in (*NUCLEUS_GUESSES, len(logits)):
-            ranked = _highest_values(logits, count)
-            ranked = ranked[ranked >= floor]
-            sums = self._weights(ranked, highest).cumsum(dtype=np.float64)
-            if sums[-1] >= needed:
-                break
-        return self._draw_by_rank(logits, ranked, sums, needed)
-
-    def _weights(self, logits: Floats, highest: float) -> Floats:
+    def _weights(self, gaps: Floats, out: Floats | None = None) -> Floats:
         """Probabilities, scaled so that the highest is 1."""
         with np.errstate(over="ignore", under="ignore"):
-            weights = logits - highest
-            if self._temperature != 1:
-                weights /= self._temperature
-            return np.exp(weights, out=weights)
+            weights: Floats = np.divide(gaps, -self._temperature, out=out)
+            np.exp(weights, out=weights)
+        if self._params.min_p:
+            weights *= gaps <= self._widest_gap
+        return weights
 
     def _draw_by_id(self, weights: Floats) -> int:
         """Finds the block first, since a running sum over all tokens is slow."""
         starts = np.arange(0, len(weights), BLOCK)
         block_sums = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
         target = self._draw * block_sums[-1]
-        block = _first_above(block_sums, target)
+        block = first_above(block_sums, target)
         if block:
             target -= block_sums[block - 1]
         start = block * BLOCK
-        return start + _first_above(weights[start : start + BLOCK].cumsum(dtype=np.float64), target)
+        return start + first_above(weights[start : start + BLOCK].cumsum(dtype=np.float64), target)
 
-    def _draw_by_rank(
-        self, logits: Floats, ranked: Floats, sums: NDArray[np.float64], needed: float
-    ) -> int:
-        """`ranked` is the highest logits in order, and `sums` the running sum of their weights."""
-        nucleus = sums[: np.searchsorted(sums, needed) + 1]
-        rank = _first_above(nucleus, self._draw * nucleus[-1])
-        tied = np.flatnonzero(logits == ranked[rank])  # the lower id ranks first
-        return int(tied[rank - np.count_nonzero(ranked > ranked[rank])])
+    def _draw_among_likely(self, gaps: Floats, weights: Floats) -> int | None:
+        """None if the likely tokens do not settle it. With a trained model they mostly do."""
+        total = float(weights.sum())
+        if total * FLAT > 1:
+            return None
+        ids = np.flatnonzero(weights >= LIKELY * total)
+        ids = likeliest_first(ids, gaps[ids])
+        band = Band.of(ids, weights[ids])
+        needed = self._params.top_p * total
+        if needed <= band.sums[-1]:
+            return band.token_at(self._draw * band.round_up(needed))
+        return self._draw_if_certain(band, needed, LIKELY * total)
 
+    def _draw_among_all(self, histogram: Histogram, top_k: int) -> int:
+        total = histogram.weight_of_top(top_k) if top_k else histogram.total
+        needed = self._params.top_p * total
+        band = histogram.band_at(self._draw * needed)
+        if self._params.top_p == 1:
+            return band.token_at(self._draw * total)
+        [last_weight] = self._weights(histogram.least_gap_at(needed))
+        token = self._draw_if_certain(band, needed, float(last_weight))
+        if token is not None:
+            return token
+        target = self._draw * histogram.band_at(needed).round_up(needed)
+        return (band if target < band.sums[-1] else histogram.band_at(target)).token_at(target)
 
-def _first_above(sums: NDArray[np.float64], target: float) -> int:
-    """Never an entry that adds nothing, even if rounding has put `target` past the end."""
-    last = np.searchsorted(sums, sums[-1])
-    return int(min(np.searchsorted(sums, target, side="right"), last))
-
-
-def _highest_values(logits: Floats, count: int) -> Floats:
-    """The `count` highest, in falling order."""
-    columns = len(logits) // COLUMN
-    if count < columns:
-        # `count` columns each hold a logit of `bound` or more, so no lower one is needed.
-        maxima = logits[: columns * COLUMN].reshape(COLUMN, columns).max(axis=0)
-        bound = np.partition(maxima, -count)[-count]
-        logits = logits[logits >= bound]
-    return np.flip(np.sort(logits))[:count].copy()
-
-
-def top_tokens(logits: Floats, count: int) -> NDArray[np.intp]:
-    """The likeliest first, ties to the lower id."""
-    if count == 0:
-        return np.zeros(0, np.intp)
-    ids = np.flatnonzero(logits >= _highest_values(logits, count)[-1])
-    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+    def _draw_if_certain(self, band: Band, needed: float, excess: float) -> int | None:
+        """The nucleus ends with a whole token, so it weighs `needed` and up to `excess` more."""
+        farthest = self._draw * (needed + excess)
+        token = band.token_at(self._draw * needed)
+        return token if farthest < band.sums[-1] and band.token_at(farthest) == token else None

@@ -6,8 +6,3 @@ from .conversation import Request, with_messages
 from .thinking import EFFORTS
 
 __all__ = ["EFFORTS", "Json", "Request", "read_chat", "with_messages"]
-
-
-def read_request(api: object, body: Json, think: str) -> Request:
-    """The former name of `read_chat`."""
-    return read_chat(body, think)
