@@ -21,7 +21,7 @@ import numpy as np
 from dsv41_stream import Engine, InputError
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.api.options import split_chat_options
-from dsv41_stream.memory.plan import GRAMMAR_BYTES, REQUEST_BYTES
+from dsv41_stream.memory.parts import GRAMMAR_BYTES, REQUEST_BYTES
 from dsv41_stream.sampling.params import Grammar
 from dsv41_stream.sampling.sampler import Sampler
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from dsv41_stream.chat.constraint import Constraint, RuleMaker
 from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
-from dsv41_stream.chat.messages import EFFORTS, Request, read_chat
+from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
 from dsv41_stream.chat.parser import Parser
-from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting
+from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
@@ -22,16 +22,19 @@ from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
 from dsv41_stream.tokenizer import Tokenizer, end_tokens
+from dsv41_stream.vision.images import ImageReader
 
 
 class Frontend:
     """Any thread may call it. Bad input raises `InputError` here, before any work is done."""
 
-    def __init__(self, model: Model, context_length: int, images: Any = None) -> None:
+    def __init__(
+        self, model: Model, context_length: int, images: ImageReader | None = None
+    ) -> None:
         self.tokenizer = Tokenizer(model)
         self.model_name = model.files.path.stem
         self.vocab_size = model.vocab_size
-        self.images = images
+        self.image_reader = images
         self._model = model
         self._context_length = context_length
         self._ends = end_tokens(model)
@@ -41,6 +44,9 @@ class Frontend:
     @functools.cached_property
     def _format(self) -> Format:
         return format_for(self._model, self.tokenizer)
+
+    def new_image_set(self) -> ImageSet:
+        return ImageSet(self.image_reader, self._context_length)
 
     def read_chat(
         self,
@@ -61,13 +67,14 @@ class Frontend:
             "response_format": response_format,
             "reasoning_effort": EFFORTS[think] if think else None,
         }
-        return read_chat(body, "high")
+        return read_chat(body, "high", self.new_image_set())
 
     def count_tokens(self, request: Request) -> int:
         """Also of a prompt that is too long for the context."""
-        parts = self._format.render(request.conversation)
-        runs = (self.tokenizer.runs(part, markers=i % 2 == 1) for i, part in enumerate(parts))
-        return sum(len(run) for part in runs for run in part)
+        return sum(map(len, self.prompt_runs(request)))
+
+    def prompt_runs(self, request: Request) -> Iterator[list[int]]:
+        return runs_of(self._format.render(request.conversation), request.images, self.tokenizer)
 
     def prompt_text(self, request: Request) -> str:
         return "".join(self._format.render(request.conversation))
@@ -75,7 +82,7 @@ class Frontend:
     def chat(self, request: Request, params: SamplingParams) -> Generation:
         conversation = request.conversation
         form = self._format
-        prompt = encode_conversation(conversation, form, self.tokenizer, self._context_length)
+        prompt = encode_conversation(request, form, self.tokenizer, self._context_length)
         rules = self._rule_maker.for_chat(conversation, form, params.grammar)
 
         def new_parser() -> Parser:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import deepseek_recipe as recipe
@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.tokenizer import Tokenizer
+from dsv41_stream.vision.images import Image
 
 from .formats.base import Format
-from .messages import with_messages
+from .messages import Request, with_messages
+from .messages.images import ImageMarker
 
 Ids = NDArray[np.int32]
 
@@ -28,6 +30,7 @@ class PromptTooLong(InputError):
 class Prompt:
     tokens: Ids
     checkpoints: tuple[int, ...] = ()
+    images: tuple[Image, ...] = ()  # in order. Their positions are the negative ids
 
     @property
     def stem(self) -> int:
@@ -58,15 +61,22 @@ def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
     return np.concatenate(arrays)
 
 
-def _runs(parts: list[str], tokenizer: Tokenizer) -> Iterator[list[int]]:
+def runs_of(parts: list[str], images: Sequence[Image], tokenizer: Tokenizer) -> Iterator[list[int]]:
+    """The ids of a rendered prompt, a few at a time."""
     for i, part in enumerate(parts):
-        yield from tokenizer.runs(part, markers=i % 2 == 1)
+        if isinstance(part, ImageMarker):
+            yield images[part.number].ids.tolist()
+        else:
+            yield from tokenizer.runs(part, markers=i % 2 == 1)
 
 
 def encode_conversation(
-    conversation: recipe.Conversation, form: Format, tokenizer: Tokenizer, context_length: int
+    request: Request, form: Format, tokenizer: Tokenizer, context_length: int
 ) -> Prompt:
-    tokens = fitting(_runs(form.render(conversation), tokenizer), context_length)
+    conversation = request.conversation
+    parts = form.render(conversation)
+    tokens = fitting(runs_of(parts, request.images, tokenizer), context_length)
+    images = tuple(request.images[part.number] for part in parts if isinstance(part, ImageMarker))
     messages = conversation.messages
 
     def start_of(index: int) -> int:
@@ -76,9 +86,10 @@ def encode_conversation(
         if message.role == "tool":
             blank = recipe.ToolMessage("", message.tool_call_id)
         other = form.render(with_messages(conversation, [*messages[:index], blank]))
-        ids = (token for run in _runs(other, tokenizer) for token in run)
+        ids = (token for run in runs_of(other, request.images, tokenizer) for token in run)
         return shared_length(tokens, np.fromiter(ids, np.int32))
 
     turns = [i for i, message in enumerate(messages) if message.role in ("user", "tool")]
     starts = {start_of(index) for index in {*turns[:1], *turns[-1:]}}
-    return Prompt(tokens, tuple(sorted(at for at in starts if _OPENING_TOKENS < at < len(tokens))))
+    checkpoints = tuple(sorted(at for at in starts if _OPENING_TOKENS < at < len(tokens)))
+    return Prompt(tokens, checkpoints, images)

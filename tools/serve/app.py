@@ -15,7 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages import ImageSet, Json
 
 from ..metrics import render
 from . import responses
@@ -51,15 +51,15 @@ class _Answer:
         async with self._exchanges.admit(request, self._kind.bytes_per_value, self._read) as reply:
             await self._exchanges.answer(reply, receive, send)
 
-    def _read(self, body: Json) -> Reply:
-        return self._kind(body, self._exchanges.engine.engine._frontend, self._exchanges.options)
+    def _read(self, body: Json, images: ImageSet) -> Reply:
+        return self._kind(body, images, self._exchanges.frontend, self._exchanges.options)
 
 
 class _Convert:
     """A route that turns one JSON object into another."""
 
     def __init__(
-        self, exchanges: Exchanges, convert: Callable[[Json], Json], bytes_per_value: int
+        self, exchanges: Exchanges, convert: Callable[[Json, ImageSet], Json], bytes_per_value: int
     ) -> None:
         self._exchanges = exchanges
         self._convert = convert
@@ -69,8 +69,8 @@ class _Convert:
         exchanges = self._exchanges
         wire = Wire(send, streamed=False)
 
-        def read(body: Json) -> None:
-            append_json(wire.unsent, self._convert(body))
+        def read(body: Json, images: ImageSet) -> None:
+            append_json(wire.unsent, self._convert(body, images))
 
         async with exchanges.admit(Request(scope, receive), self._bytes_per_value, read):
             with exchanges.holding(wire), contextlib.suppress(TimeoutError):

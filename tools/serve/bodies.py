@@ -6,41 +6,56 @@ import asyncio
 import contextlib
 import json
 import re
+import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from dsv41_stream.chat.messages.checks import Json, count_values, plain
+from dsv41_stream.chat.messages.images import Base64, ImageSet
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 
 from .options import Options
 from .refusals import Refusal, busy
 
+T = TypeVar("T")
+
 UPLOAD_SECONDS = 60
 STALL_SECONDS = 1  # an upload that is silent for this long gives way, if its room is needed
-IMAGE_BYTES = 32 << 20  # of a body, beyond its limit: they are dropped as they arrive
+# Of base64 images, beyond a body's limit. With an encoder, all open requests share this much.
+# Without one, they are dropped as they arrive.
+IMAGE_BYTES = 32 << 20
+_SMALL_IMAGE = 256  # bytes of base64 that are not worth setting aside
 _CONNECTIONS_PER_BODY = 16  # what an open connection is counted as, before any of its body is in
 # An image's data, as each API carries it. A quote that is not escaped cannot be inside a text.
 _IMAGE = re.compile(
-    rb'("(?:url|image_url|data)"\s*:\s*"(?:data:image/[\w.+-]+;base64,|iVBORw0KGgo|/9j/|R0lGOD'
-    rb"|UklGR))[A-Za-z0-9+/=]*"
+    rb'("(?:url|image_url|data)"\s*:\s*"'
+    rb"(?:data:[\w.+/\\-]{0,80};base64,|(?=iVBORw0KGgo|\\?/9j|R0lGOD|UklGR)))"
+    rb"((?:[A-Za-z0-9+/=]++|\\[/nr]|\\u002[bB]|\\u003[dD])*+)"
 )
+_KEPT_BYTES = 12  # of dropped data: by these, the rest is known when it arrives
+# What JSON libraries escape in base64. The decoder skips the backslash of `\/` by itself.
+_ESCAPES = {rb"\n": b"", rb"\r": b"", rb"\u002b": b"+", rb"\u002B": b"+"}
+_ESCAPES |= {rb"\u003d": b"=", rb"\u003D": b"="}
 
 
 class Body:
     def __init__(self) -> None:
         self.raw = bytearray()
         self.cost = 0  # in bytes: what it counts for, until its request ends
+        self.image_cost = 0  # and what it has beyond its limit, which must be images
         self.last_heard = time.monotonic()
         self.arriving: asyncio.Timeout | None = None
 
 
 class Bodies:
-    """Used from the event loop alone, apart from `parse`."""
+    """Used from the event loop alone, apart from `read`."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, keeps_images: bool) -> None:
+        self._keeps_images = keeps_images
         self._options = options
         self._bodies: set[Body] = set()
 
@@ -65,26 +80,34 @@ class Bodies:
                     body.last_heard = time.monotonic()
                     body.raw += chunk
                     received += len(chunk)
-                    if len(body.raw) > limit:  # the model would see only a note in their place
-                        body.raw = bytearray(_IMAGE.sub(rb"\1", body.raw))
-                    if len(body.raw) > limit or received > limit + IMAGE_BYTES:
+                    if len(body.raw) > limit and not self._keeps_images:
+                        body.raw = bytearray(_IMAGE.sub(_dropped, body.raw))
+                        if len(body.raw) > limit:
+                            raise self._too_large()
+                    if received > limit + IMAGE_BYTES:
                         raise self._too_large()
-                    self.charge(body, max(body.cost, len(body.raw)))
+                    body.image_cost = max(len(body.raw) - limit, 0)
+                    self.charge(body, max(body.cost, len(body.raw) - body.image_cost))
         except TimeoutError:
             raise Refusal(408, "The body stopped arriving. Send the request again.") from None
         finally:
             body.arriving = None
-        self.charge(body, len(body.raw))
+        self.charge(body, len(body.raw) - body.image_cost)
 
     def charge(self, body: Body, cost: int) -> None:
         """Makes room by ending uploads that have stalled. Failing that, the server is busy."""
         body.cost = cost
-        while sum(other.cost for other in self._bodies) > self._options.room:
+        while self._is_full():
             uploads = [other for other in self._bodies if other.arriving and other is not body]
             quietest = min(uploads, key=lambda other: other.last_heard, default=None)
             if quietest is None or time.monotonic() - quietest.last_heard < STALL_SECONDS:
                 raise busy()
             self._end(quietest)
+
+    def _is_full(self) -> bool:
+        if sum(body.image_cost for body in self._bodies) > IMAGE_BYTES:
+            return True
+        return sum(body.cost for body in self._bodies) > self._options.room
 
     def check_values(self, body: Body, bytes_per_value: int) -> None:
         """Many small values take more memory than their text, and count for more."""
@@ -95,8 +118,37 @@ class Bodies:
             raise Refusal(413, message)
         self.charge(body, max(body.cost, values * bytes_per_value))
 
+    def read(self, body: Body, images: ImageSet, convert: Callable[[Json, ImageSet], T]) -> T:
+        """What `convert` makes of the body. Parsing would copy its images several times."""
+        try:
+            if body.image_cost:
+                body.raw = self._without_images(body.raw, images.set_aside)
+            result = convert(self._parse(body), images)
+            if images.set_aside:  # no image took it, so it was text
+                raise self._too_large()
+            return result
+        finally:
+            images.set_aside.clear()
+
+    def _without_images(self, raw: bytearray, set_aside: dict[str, Base64]) -> bytearray:
+        view = memoryview(raw)
+        pieces: list[Base64] = []
+        done = 0
+        for image in _IMAGE.finditer(raw):
+            start, end = image.span(2)
+            if end - start > _SMALL_IMAGE:
+                key = secrets.token_hex(16)
+                is_escaped = raw.find(b"\\", start, end) >= 0
+                set_aside[key] = _unescaped(view[start:end]) if is_escaped else view[start:end]
+                pieces += [view[done:start], key.encode()]
+                done = end
+        pieces.append(view[done:])
+        if sum(map(len, pieces)) > self._options.max_body:
+            raise self._too_large()
+        return bytearray().join(pieces)
+
     @staticmethod
-    def parse(body: Body) -> Json:
+    def _parse(body: Body) -> Json:
         try:
             value = json.loads(body.raw)
         except (ValueError, RecursionError) as error:
@@ -115,4 +167,20 @@ class Bodies:
 
     def _too_large(self) -> Refusal:
         limit = format_size(self._options.max_body)
-        return Refusal(413, f"The body is over {limit}. Send less text, or raise --max-body.")
+        return Refusal(
+            413,
+            f"The body is over {limit}, beside up to {format_size(IMAGE_BYTES)} of images in "
+            "base64. Send less, or raise --max-body for more text.",
+        )
+
+
+def _dropped(image: re.Match[bytes]) -> bytes:
+    """The model would see only a note in its place."""
+    return image[1] + image[2].replace(b"\\", b"")[:_KEPT_BYTES]
+
+
+def _unescaped(data: memoryview) -> bytes:
+    unescaped = bytes(data)
+    for escape, character in _ESCAPES.items():
+        unescaped = unescaped.replace(escape, character)
+    return unescaped

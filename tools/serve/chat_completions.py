@@ -14,7 +14,7 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.messages import Json, read_chat
+from dsv41_stream.chat.messages import ImageSet, Json, read_chat
 from dsv41_stream.chat.messages.checks import whole
 from dsv41_stream.core.generation import Generation
 
@@ -35,14 +35,14 @@ class ChatCompletion(Choices):
     chunk_object = "chat.completion.chunk"
     whole_object = "chat.completion"
 
-    def read(self, body: Json) -> Generation:
+    def read(self, body: Json, images: ImageSet) -> Generation:
         refuse_keys(body, ("functions",), "Use tools.")
         settings = self.read_settings(body, _Settings)
         self.read_choice_settings(settings)
         if settings.logprobs or settings.top_logprobs:
             top_count = whole(settings.top_logprobs or 0)
             self.params = dataclasses.replace(self.params, logprobs=top_count)
-        request = read_chat(body, self.options.think or "high")
+        request = read_chat(body, self.options.think or "high", images)
         if self.choices > 1:
             self._request = request
         return self.chat(request)

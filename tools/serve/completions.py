@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dsv41_stream.chat.events import Event, Finished, Text, TokenLogprobs
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages import ImageSet, Json
 from dsv41_stream.chat.messages.checks import whole
 from dsv41_stream.chat.messages.conversation import ResponseFormat
 from dsv41_stream.chat.prompts import Ids
@@ -62,7 +62,7 @@ class Completion(Choices):
     whole_object = "text_completion"
     bytes_per_value = 10  # room for a whole context of token ids
 
-    def read(self, body: Json) -> Generation:
+    def read(self, body: Json, images: ImageSet) -> Generation:
         refuse_keys(body, ("suffix",))
         settings = self.read_settings(body, _Settings)
         self.read_choice_settings(settings)

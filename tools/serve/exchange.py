@@ -16,12 +16,12 @@ from starlette.types import Receive, Send
 
 from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.chat.events import Finished
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages import ImageSet, Json
 from dsv41_stream.memory.sizes import format_size
 
 from .bodies import Bodies
 from .encoding import append_json
-from .options import Options as Options
+from .options import Options
 from .refusals import Refusal, as_refusal, busy
 from .replies import Reply
 from .request_metrics import RequestMetrics
@@ -38,12 +38,13 @@ class Exchanges:
 
     def __init__(self, engine: AsyncEngine, options: Options, log: Callable[[str], None]) -> None:
         self.engine = engine
+        self.frontend = engine.engine._frontend
         self.options = options
         self.log = log
         self.metrics = RequestMetrics(engine.engine)
         self.active = 0  # requests whose bodies are in
         self.deadline = math.inf  # on the monotonic clock: when draining gives up
-        self._bodies = Bodies(options)
+        self._bodies = Bodies(options, keeps_images=self.frontend.image_reader is not None)
         self._held: dict[Wire, int] = {}  # bytes of each reply that its client has yet to get
         # Tokenizing and compiling would stall every stream. One at a time bounds their memory.
         self._reader = ThreadPoolExecutor(1, "request")
@@ -57,7 +58,7 @@ class Exchanges:
 
     @contextlib.asynccontextmanager
     async def admit(
-        self, request: Request, bytes_per_value: int, read: Callable[[Json], T]
+        self, request: Request, bytes_per_value: int, read: Callable[[Json, ImageSet], T]
     ) -> AsyncIterator[T]:
         """Yields what `read` makes of the body. An upload has no place in the queue until then."""
         with self._bodies.hold() as body:
@@ -67,7 +68,8 @@ class Exchanges:
             self._bodies.check_values(body, bytes_per_value)
             self.active += 1
             try:
-                yield await self.off_loop(lambda: read(Bodies.parse(body)))
+                images = self.frontend.new_image_set()
+                yield await self.off_loop(lambda: self._bodies.read(body, images, read))
             finally:
                 self.active -= 1
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from msgspec import Raw
 
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall, ToolCallDelta
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages import ImageSet, Json
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.core.generation import Generation
 
@@ -47,10 +47,10 @@ def _usage(prompt_tokens: int, cached_tokens: int = 0, output_tokens: int = 0) -
 class Message(Reply):
     id_prefix = "msg_"
 
-    def read(self, body: Json) -> Generation:
+    def read(self, body: Json, images: ImageSet) -> Generation:
         self.read_settings(body, Settings)
         # Its clients expect no thinking block unless they ask for one.
-        request = read_messages(body, self.options.think or "off")
+        request = read_messages(body, self.options.think or "off", images)
         generation = self.chat(request)
         self._blocks = JsonList()  # those that have ended, unless they were streamed
         self._index = 0  # of the open block

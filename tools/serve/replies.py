@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event
-from dsv41_stream.chat.messages import Json, Request
+from dsv41_stream.chat.messages import ImageSet, Json, Request
 from dsv41_stream.chat.messages.checks import parse
 from dsv41_stream.chat.messages.tools import Declared
 from dsv41_stream.core.generation import Generation
@@ -32,7 +32,7 @@ class Reply(ABC):
     bytes_per_value = 64  # a body may hold one JSON value for this many bytes of its limit
     last_frame = b""
 
-    def __init__(self, body: Json, frontend: Frontend, options: Options) -> None:
+    def __init__(self, body: Json, images: ImageSet, frontend: Frontend, options: Options) -> None:
         """Bad input raises `InputError` here. It takes time, so it runs off the event loop."""
         self.id = self.id_prefix + secrets.token_hex(12)
         self.created = int(time.time())
@@ -43,11 +43,11 @@ class Reply(ABC):
         self.ignored: list[str] = []  # fields of the body that have no effect
         self.notices: list[str] = []  # what is accepted and not enforced
         self.tools: Mapping[str, Declared] = {}
-        self.generation = self.read(with_ollama_options(body))  # the one that runs now
+        self.generation = self.read(with_ollama_options(body), images)  # the one that runs now
         self.notices += self.generation.notices
 
     @abstractmethod
-    def read(self, body: Json) -> Generation:
+    def read(self, body: Json, images: ImageSet) -> Generation:
         """Returns the first generation."""
 
     def advance(self) -> None:

@@ -19,7 +19,7 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.chat.messages import ImageSet, Json
 from dsv41_stream.chat.messages.checks import whole
 from dsv41_stream.chat.messages.responses import read_responses
 from dsv41_stream.core.generation import Generation
@@ -67,7 +67,7 @@ def _part(kind: str, text: str, logprobs: object) -> Json:
 class Response(Reply):
     id_prefix = "resp_"
 
-    def read(self, body: Json) -> Generation:
+    def read(self, body: Json, images: ImageSet) -> Generation:
         refuse_keys(body, _STORED, "Send the whole conversation as input: its start is reused.")
         settings = self.read_settings(body, _Settings)
         if settings.top_logprobs or "message.output_text.logprobs" in (settings.include or ()):
@@ -85,7 +85,7 @@ class Response(Reply):
         self._logprobs = JsonList()
         self._unplaced: deque[TokenLogprobs] = deque(maxlen=4 * MAX_STOP_LENGTH)
         self._input = InputStream()
-        return self.chat(read_responses(body, self.options.think or "high"))
+        return self.chat(read_responses(body, self.options.think or "high", images))
 
     def start(self) -> Iterator[Json]:
         yield self._event("created", response=self.whole())

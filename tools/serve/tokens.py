@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from dsv41_stream.api.frontend import Frontend
-from dsv41_stream.chat.messages import Json, read_chat
+from dsv41_stream.chat.messages import ImageSet, Json, read_chat
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.chat.messages.checks import parse
 from dsv41_stream.errors import InputError
@@ -60,19 +60,19 @@ class TokenRoutes:
         self._options = options
         self._context_length = context_length
 
-    def count_tokens(self, body: Json) -> Json:
-        request = read_messages(body, self._options.think or "off")
+    def count_tokens(self, body: Json, images: ImageSet) -> Json:
+        request = read_messages(body, self._options.think or "off", images)
         return {"input_tokens": self._frontend.count_tokens(request)}
 
-    def apply_template(self, body: Json) -> Json:
-        request = read_chat(body, self._options.think or "high")
+    def apply_template(self, body: Json, images: ImageSet) -> Json:
+        request = read_chat(body, self._options.think or "high", images)
         return {"prompt": self._frontend.prompt_text(request)}
 
-    def tokenize(self, body: Json) -> Json:
+    def tokenize(self, body: Json, images: ImageSet) -> Json:
         fields = parse(body, _Text)
         tokenizer = self._frontend.tokenizer
         tokens = JsonList()
-        for run in self._runs(body, fields):
+        for run in self._runs(body, images, fields):
             for token in run:
                 tokens.append(_piece_of(token, tokenizer) if fields.with_pieces else token)
             if tokens.size > self._options.room:
@@ -80,21 +80,18 @@ class TokenRoutes:
         count = tokens.count
         return {"tokens": tokens.take(), "count": count, "max_model_len": self._context_length}
 
-    def detokenize(self, body: Json) -> Json:
+    def detokenize(self, body: Json, images: ImageSet) -> Json:
         tokens = parse(body, _Tokens).tokens
         text = decode_at_most(self._frontend.tokenizer, tokens, self._options.max_body)
         return {"content": text, "prompt": text}
 
-    def _rendered(self, body: Json) -> list[str]:
-        """Plain text at the even places, and markers at the odd ones."""
-        request = read_chat(body, self._options.think or "high")
-        return self._frontend._format.render(request.conversation)
-
-    def _runs(self, body: Json, fields: _Text) -> Iterator[list[int]]:
+    def _runs(self, body: Json, images: ImageSet, fields: _Text) -> Iterator[list[int]]:
         tokenizer = self._frontend.tokenizer
         if body.get("messages") is not None:
-            for place, part in enumerate(self._rendered(body)):
-                yield from tokenizer.runs(part, markers=place % 2 == 1)
+            request = read_chat(body, self._options.think or "high", images)
+            if request.images:
+                raise InputError("An image has no tokens. Count it at /v1/messages/count_tokens.")
+            yield from self._frontend.prompt_runs(request)
             return
         if fields.content is not None:
             text = fields.content

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import deepseek_recipe as recipe
 
+from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageMarker
 from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
@@ -72,7 +73,9 @@ def _render(
     rendered = recipe.DeepseekV41Encoding().render_conversation(changed)
     prompt = rendered.prompt
     cuts = [0, *itertools.chain.from_iterable(rendered.special_ranges), len(prompt)]
-    return [prompt[start:end] for start, end in itertools.pairwise(cuts)]
+    parts = [prompt[start:end] for start, end in itertools.pairwise(cuts)]
+    images = map(ImageMarker.of, rendered.image_sources)
+    return [next(images) if part == PLACEHOLDER else part for part in parts]
 
 
 def _last_turn(messages: Sequence[recipe.Message]) -> int:

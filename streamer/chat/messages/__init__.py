@@ -3,6 +3,7 @@
 from .chat_completions import read_chat
 from .checks import Json
 from .conversation import Request, with_messages
+from .images import ImageSet
 from .thinking import EFFORTS
 
-__all__ = ["EFFORTS", "Json", "Request", "read_chat", "with_messages"]
+__all__ = ["EFFORTS", "ImageSet", "Json", "Request", "read_chat", "with_messages"]

@@ -9,9 +9,10 @@ from msgspec import Struct
 from dsv41_stream.errors import InputError
 
 from .checks import Json, parse, plain
-from .content import Content, Part, read_content
+from .content import Part, read_content, text_of
 from .conversation import Request, RequestFields, make_request
 from .history import History
+from .images import ImageSet
 from .tools import Function, ToolSet
 
 # Claude Code's. It changes with every request, and would defeat prefix reuse.
@@ -53,10 +54,10 @@ class _Body(RequestFields, kw_only=True):
     output_format: Json | None = None  # the older place of `output_config.format`
 
 
-def read_messages(body: Json, think: str = "off") -> Request:
+def read_messages(body: Json, think: str = "off", images: ImageSet | None = None) -> Request:
     checked = plain(body)
     fields = parse(checked, _Body)
-    history = History()
+    history = History(images)
     system = fields.system
     if isinstance(system, list):
         system = [p for p in system if not (p.text or "").lower().startswith(_BILLING_HEADER)]
@@ -105,7 +106,7 @@ def _add_answer(history: History, blocks: list[_Block]) -> None:
         if block.type == "tool_use":
             history.add_call(block.id, block.name, block.input)
         elif block.type not in ("thinking", "redacted_thinking"):
-            history.add_text(read_content([block]).text)
+            history.add_text(text_of(read_content([block])))
 
 
 def _add_message(history: History, role: str, blocks: list[_Block]) -> None:
@@ -126,4 +127,4 @@ def _add_message(history: History, role: str, blocks: list[_Block]) -> None:
     if parts:
         history.add(role, read_content(parts))
     if new_tools:
-        history.add("system", Content(""), new_tools)
+        history.add("system", [], new_tools)

@@ -11,9 +11,10 @@ from msgspec import Struct
 from dsv41_stream.errors import InputError
 
 from .checks import Json, parse, plain
-from .content import Content, Part, read_content
+from .content import Part, read_content, text_of
 from .conversation import Request, RequestFields, make_request
 from .history import History
+from .images import ImageSet
 from .tools import Custom, Function, Namespace, ToolSet, full_name
 
 # Claude Code's, through a proxy. It changes with every request, and would defeat prefix reuse.
@@ -58,12 +59,14 @@ class _Body(RequestFields, kw_only=True):
     format: Any = None  # Ollama's: "json", or a schema
 
 
-def read_chat(body: Mapping[str, Any], think: str = "high") -> Request:
+def read_chat(
+    body: Mapping[str, Any], think: str = "high", images: ImageSet | None = None
+) -> Request:
     checked = plain(body)
     fields = parse(checked, _Body)
     if any(message.prefix for message in fields.messages[:-1] if message.role == "assistant"):
         raise InputError("Only the last message can have prefix set. Remove it from the others.")
-    history = History()
+    history = History(images)
     for message in fields.messages:
         _add_message(history, message)
     continued = any(message.prefix for message in fields.messages if message.role == "assistant")
@@ -106,15 +109,18 @@ def _read_tools(tools: list[_Tool]) -> ToolSet:
 def _add_message(history: History, message: _Message) -> None:
     content = read_content(message.content)
     if message.role in ("system", "developer"):
-        if text := _BILLING_HEADER.sub("", content.text):
-            history.add("system", Content(text))
+        if content and isinstance(content[0], str):
+            rest = _BILLING_HEADER.sub("", content[0])
+            content[:1] = [rest] if rest else []
+        if any(content):
+            history.add("system", content)
     elif message.role == "tool":
         history.add_result(message.tool_call_id, content)
     elif message.role == "assistant":
         history.start_answer()
         spellings = (message.reasoning_content, message.reasoning, message.thinking)
         history.add_reasoning(next((text for text in spellings if text and type(text) is str), ""))
-        history.add_text(content.text)
+        history.add_text(text_of(content))
         for call in message.tool_calls or ():
             _add_call(history, call)
     else:

@@ -1,4 +1,4 @@
-"""A message's content as text. The three APIs' parts differ little, so one type reads them all."""
+"""A message's text and media. The three APIs' parts differ little, so one type reads them all."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from dsv41_stream.errors import InputError
 
-IMAGE_NOTE = "[An image was left out here: this model reads text only.]"
-FILE_NOTE = "[A file was left out here: this model reads text only.]"
+IMAGE_NOTE = "[An image was left out here: it cannot be shown.]"
+FILE_NOTE = "[A file was left out here: it cannot be shown.]"
 _TEXTS = ("text", "input_text", "output_text")
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 _FILES = ("file", "input_file", "document", "input_audio", "audio_url", "video_url")
@@ -20,37 +20,43 @@ class Part(Struct):
     text: str | None = None
     refusal: str | None = None
     source: Any = None
+    image_url: Any = None
+    detail: Any = None
     tool_name: str | None = None
 
 
-class Content(NamedTuple):
-    text: str
-    left_out: str | None = None  # the type of a part that a note stands for
+class Media(NamedTuple):
+    """A part that is not text."""
+
+    type: str
+    data: object = None  # of an image
+    is_url: bool = True  # else `data` is bare base64
+    low_detail: bool = False
+
+    @property
+    def is_image(self) -> bool:
+        return self.type in _IMAGES
+
+    @property
+    def note(self) -> str:
+        return IMAGE_NOTE if self.is_image else FILE_NOTE
+
+
+Content = list[str | Media]
 
 
 def read_content(content: str | list[Part] | list[str | Part] | None) -> Content:
     if content is None or isinstance(content, str):
-        return Content(content or "")
-    texts = []
-    left_out = None
-    for part in content:
-        text = part if isinstance(part, str) else _text_of(part)
-        if text is None:
-            assert isinstance(part, Part)
-            left_out = part.type
-            text = IMAGE_NOTE if part.type in _IMAGES else FILE_NOTE
-        texts.append(text)
-    return Content("\n\n".join(texts), left_out)
+        return [content or ""]
+    return [part if isinstance(part, str) else _read_part(part) for part in content]
 
 
-def refusal_of(part_type: str) -> InputError:
-    if part_type in _IMAGES:
-        return InputError("This engine reads text only, not images. Send the request without them.")
-    return InputError(f"This engine reads text only. Send text in place of the {part_type} part.")
+def text_of(content: Content) -> str:
+    """With a note in place of all that is not text."""
+    return "\n\n".join(part if isinstance(part, str) else part.note for part in content)
 
 
-def _text_of(part: Part) -> str | None:
-    """None for what the model cannot be shown."""
+def _read_part(part: Part) -> str | Media:
     match part:
         case Part(type=kind, text=str(text)) if kind in _TEXTS:
             return text
@@ -60,9 +66,22 @@ def _text_of(part: Part) -> str | None:
             return name
         case Part(type="document", source={"type": "text", "data": str(text)}):
             return text
-        case Part(type=kind) if kind in _IMAGES or kind in _FILES:
-            return None
+        case Part(type=kind) if kind in _IMAGES:
+            return _read_image(part)
+        case Part(type=kind) if kind in _FILES:
+            return Media(kind)
     raise InputError(
         f"A part of type {part.type[:40]!r} has no text that can be read. "
         'Send {"type": "text", "text": "..."}.'
     )
+
+
+def _read_image(part: Part) -> Media:
+    match part:
+        case Part(source={"type": "base64", "data": data}):  # Messages
+            return Media(part.type, data, is_url=False)
+        case Part(source={"url": url}):
+            return Media(part.type, url)
+        case Part(image_url={"url": url, **others}):  # Chat Completions
+            return Media(part.type, url, low_detail=others.get("detail") == "low")
+    return Media(part.type, part.image_url, low_detail=part.detail == "low")  # Responses

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import deepseek_recipe as recipe
 from msgspec import Struct
 
+from dsv41_stream.vision.images import Image
+
 from .checks import Json, parse, unknown_keys
 from .history import History
 from .thinking import TemplateOptions, ThinkingFields, read_thinking
@@ -22,6 +24,7 @@ class Request:
     tools: Mapping[str, Declared] = field(default_factory=dict)  # by the name that the model writes
     notices: tuple[str, ...] = ()  # what is accepted and not enforced
     unread: tuple[str, ...] = ()  # fields of the body that have no part in the prompt
+    images: tuple[Image, ...] = ()  # by the numbers of their markers
 
 
 class RequestFields(ThinkingFields, kw_only=True):
@@ -78,8 +81,14 @@ def make_request(
     unread = unknown_keys(body, type(fields))
     template = body.get("chat_template_kwargs") or {}
     unread += unknown_keys(template, TemplateOptions, "chat_template_kwargs.")
-    notices = tuple(tool_set.notices)
-    return Request(conversation, thinking.budget, tool_set.declared, notices, (*unread, *dropped))
+    return Request(
+        conversation,
+        thinking.budget,
+        tool_set.declared,
+        notices=(*tool_set.notices, *history.image_set.notices),
+        unread=(*unread, *dropped),
+        images=tuple(history.image_set.images),
+    )
 
 
 def with_messages(

@@ -11,14 +11,16 @@ import deepseek_recipe as recipe
 from dsv41_stream.errors import InputError
 
 from .checks import check_embedded
-from .content import Content, refusal_of
+from .content import Content, Media
+from .images import PLACEHOLDER, ImageSet
 
 
 @dataclass
 class _Turn:
     role: str
     texts: list[str] = field(default_factory=list)
-    left_out: str | None = None  # the type of a part that a note stands for
+    images: list[recipe.ImageSource] = field(default_factory=list)
+    refusal: InputError | None = None  # why a note stands for one of its parts
     reasoning: list[str] = field(default_factory=list)
     calls: list[recipe.ToolCall] = field(default_factory=list)
     results: list[recipe.ToolMessage] = field(default_factory=list)
@@ -26,7 +28,8 @@ class _Turn:
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, image_set: ImageSet | None) -> None:
+        self.image_set = image_set or ImageSet()
         self._turns: list[_Turn] = []
         self._callers: dict[str, _Turn] = {}  # by the id of a call
         self._introduced: set[str] = set()
@@ -35,8 +38,10 @@ class History:
         """A message of the system or the user, or a `latest_reminder`."""
         names = [name for name in dict.fromkeys(new_tools) if name not in self._introduced]
         self._introduced.update(names)
-        if content.text or names or not new_tools:
-            self._turns.append(_Turn(role, [content.text], content.left_out, new_tools=names))
+        if any(content) or names or not new_tools:
+            turn = self._turn_of(role, content)
+            turn.new_tools = names
+            self._turns.append(turn)
 
     def start_answer(self) -> None:
         """What the assistant adds next is a new message, unless calls still await their results."""
@@ -69,7 +74,10 @@ class History:
         if caller is None:  # a client that trims its history can lose the call
             caller = _Turn("tool")
             self._turns.append(caller)
-        caller.results.append(recipe.ToolMessage(content.text, call_id))
+        result = self._turn_of("tool", content)
+        text = "\n\n".join(result.texts)
+        message = recipe.ToolMessage(text, call_id, result.images, image_token=PLACEHOLDER)
+        caller.results.append(message)
 
     @property
     def ends_in_text(self) -> bool:
@@ -92,6 +100,24 @@ class History:
             raise InputError("Empty conversation. Give at least one message.")
         return messages
 
+    def _turn_of(self, role: str, content: Content) -> _Turn:
+        turn = _Turn(role)
+        for part in content:
+            turn.texts.append(part if isinstance(part, str) else self._show(part, turn))
+        return turn
+
+    def _show(self, media: Media, turn: _Turn) -> str:
+        """A placeholder for an image that the model can be shown, and otherwise a note."""
+        if media.is_image and turn.role != "latest_reminder":
+            shown = self.image_set.add(media)
+        else:
+            shown = InputError(f"This model cannot read the {media.type} part. Send text instead.")
+        if isinstance(shown, InputError):
+            turn.refusal = shown
+            return media.note
+        turn.images.append(shown)
+        return PLACEHOLDER
+
     def _open_answer(self) -> _Turn | None:
         if self._turns and self._turns[-1].role == "assistant" and not self._turns[-1].results:
             return self._turns[-1]
@@ -103,7 +129,7 @@ class History:
         return self._turns[-1]
 
     def _refuse_new_media(self) -> None:
-        """A person who has just sent an image is told. An agent's work goes on, with a note."""
+        """A person who has just sent what cannot be shown is told. An agent's work goes on."""
         newest = None
         for turn in reversed(self._turns):
             if turn.results:  # some agents send a tool's image as a user's message after it
@@ -112,8 +138,8 @@ class History:
                 break
             if turn.role == "user":
                 newest = newest or turn
-        if newest and newest.left_out:
-            raise refusal_of(newest.left_out)
+        if newest and newest.refusal:
+            raise newest.refusal
 
 
 def _messages_of(
@@ -124,11 +150,13 @@ def _messages_of(
         reasoning = "\n\n".join(turn.reasoning) if thinking else None
         yield recipe.AssistantMessage(text, reasoning, turn.calls or None, continued)
     elif turn.role == "user":
-        yield recipe.UserMessage(text)
+        yield recipe.UserMessage(text, turn.images, image_token=PLACEHOLDER)
     elif turn.role == "latest_reminder":
         yield recipe.LatestReminderMessage(text)
     elif turn.role != "tool":
         new_tools = [tools[name] for name in turn.new_tools if name in tools]
         if text or new_tools or not turn.new_tools:
-            yield recipe.SystemMessage(text, tools=new_tools or None)
+            yield recipe.SystemMessage(
+                text, turn.images, new_tools or None, image_token=PLACEHOLDER
+            )
     yield from turn.results

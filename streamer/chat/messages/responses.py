@@ -8,9 +8,10 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from .checks import Json, parse, plain
-from .content import Content, Part, read_content
+from .content import Part, read_content, text_of
 from .conversation import Request, RequestFields, make_request
 from .history import History
+from .images import ImageSet
 from .tools import Custom, Function, Namespace, ToolSet, full_name
 
 
@@ -52,15 +53,15 @@ class _Group(Namespace, kw_only=True):
     tools: list[Json]
 
 
-def read_responses(body: Json, think: str = "high") -> Request:
+def read_responses(body: Json, think: str = "high", images: ImageSet | None = None) -> Request:
     checked = plain(body)
     fields = parse(checked, _Body)
-    reader = _Reader()
+    reader = _Reader(History(images))
     reader.add_tools(fields.tools or [], "tools")
     if fields.instructions:
-        reader.history.add("system", Content(fields.instructions))
+        reader.history.add("system", [fields.instructions])
     if isinstance(fields.input, str):
-        reader.history.add("user", Content(fields.input))
+        reader.history.add("user", [fields.input])
     else:
         for index, item in enumerate(fields.input or ()):
             reader.add_item(item, f"input[{index}]")
@@ -76,8 +77,8 @@ def read_responses(body: Json, think: str = "high") -> Request:
 
 
 class _Reader:
-    def __init__(self) -> None:
-        self.history = History()
+    def __init__(self, history: History) -> None:
+        self.history = history
         self.tool_set = ToolSet()
         self.dropped: list[str] = []  # hosted tools, and the items that they left
 
@@ -117,7 +118,7 @@ class _Reader:
             message = parse(item, _Message, where)
             content = read_content(message.content)
             if message.role == "assistant":
-                history.add_text(content.text)
+                history.add_text(text_of(content))
             else:
                 history.add("user" if message.role == "user" else "system", content)
         elif kind == "reasoning":
@@ -133,9 +134,9 @@ class _Reader:
         elif kind == "tool_search_output":
             output = parse(item, _Output, where)
             names = self.add_tools(output.tools or [], f"{where}.tools", deferred=True)
-            history.add_result(output.call_id, Content(_found(output.tools or [])))
+            history.add_result(output.call_id, [_found(output.tools or [])])
             if names:
-                history.add("system", Content(""), names)
+                history.add("system", [], names)
         else:
             self.dropped.append(f"the item {str(kind)[:40]}")
 

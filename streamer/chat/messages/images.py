@@ -1,0 +1,86 @@
+"""A request's images. Only inline data is read: never a URL, and never a path."""
+
+from __future__ import annotations
+
+import binascii
+import re
+import secrets
+
+import deepseek_recipe as recipe
+
+from dsv41_stream.errors import InputError
+from dsv41_stream.vision.images import Image, ImageReader
+
+from .content import Media
+
+# Stands for an image while a prompt is rendered. It is never given out, so no text can hold it.
+PLACEHOLDER = f"<image {secrets.token_hex(16)}>"
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+
+Base64 = bytes | memoryview
+
+
+class ImageMarker(str):
+    """In a rendered prompt, the marker of the request's image with this `number`."""
+
+    number: int
+
+    @classmethod
+    def of(cls, source: recipe.ImageSource) -> ImageMarker:
+        marker = cls("<｜image｜>")
+        marker.number = int(source.path)
+        return marker
+
+
+class ImageSet:
+    """Belongs to one request. `reader` is None where the model has no encoder."""
+
+    def __init__(self, reader: ImageReader | None = None, context_length: int = 0) -> None:
+        self.images: list[Image] = []
+        self.notices: list[str] = []  # why images were left out
+        # The server takes large data out of a body before parsing it, and leaves these keys.
+        self.set_aside: dict[str, Base64] = {}
+        self._reader = reader
+        self._positions_left = context_length
+
+    def add(self, media: Media) -> recipe.ImageSource | InputError:
+        """Returns why an image cannot be shown. Raises if all together are past a limit."""
+        reader = self._reader
+        if reader is None:
+            return InputError(
+                "Without an encoder this engine reads text only, not images. Name one with "
+                "--vision FILE (`vision=`), or send the request without them."
+            )
+        try:
+            image = reader.read(self._file_of(media), media.low_detail)
+        except InputError as error:
+            return self._left_out(error)
+        reader.check_amount([*self.images, image])
+        self._positions_left -= len(image)
+        if self._positions_left > 0:  # else the prompt is too long, and need not be decoded
+            try:
+                reader.check([image])
+            except InputError as error:
+                return self._left_out(error)
+        self.images.append(image)
+        return recipe.BytesImageSource(b"", path=str(len(self.images) - 1))
+
+    def _left_out(self, error: InputError) -> InputError:
+        notice = f"an image was left out: {error}".encode("unicode_escape").decode()
+        if notice not in self.notices:
+            self.notices.append(notice)
+        return error.with_traceback(None)  # whose frames hold the file
+
+    def _file_of(self, media: Media) -> bytes:
+        text = media.data if isinstance(media.data, str) else ""
+        if url := _DATA_URL.match(text):
+            text = text[url.end() :]
+        elif media.is_url or not text:
+            raise InputError(
+                "An image is not given inline, and no URL or file is ever opened. Send its bytes "
+                "in base64, as in data:image/png;base64,..."
+            )
+        try:
+            return binascii.a2b_base64(self.set_aside.pop(text, text))
+        except ValueError as error:
+            raise InputError(f"An image is not valid base64: {error}. Encode it again.") from None
