@@ -8,6 +8,7 @@ from .api.context import Context
 from .api.engine import Engine
 from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
+from .vision.images import Image
 
 __all__ = [
     "AsyncContext",
@@ -17,6 +18,7 @@ __all__ = [
     "Context",
     "Engine",
     "Finished",
+    "Image",
     "InputError",
     "ReadError",
     "Reasoning",
