@@ -14,11 +14,13 @@ from dsv41_stream.memory.sizes import parse_size
 
 from ..options import Progress, count, notice
 from . import report
+from .advice import Choices, describe_drive
 from .reading import Recording, read
 from .replay import REPLAY_POLICIES, layout_of, layout_within
 from .speed import Prices, fit
 
-TEXT_POINTS, PAGE_POINTS = 4, 16
+TEXT_POINTS = 4
+PAGE_POINTS = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,21 +43,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     path = Path(os.path.expanduser(args.file))
-    csv_to, html_to = _target(args.csv, path, ".csv"), _target(args.html, path, ".html")
+    csv_to = _target(args.csv, path, ".csv")
+    html_to = _target(args.html, path, ".html")
     targets = [target for target in (csv_to, html_to, "-" if args.json else None) if target]
     if len(set(targets)) < len(targets):
         raise InputError("Two outputs would go to one place. Give each a file of its own.")
     budget = None if args.mem_budget is None else _size(args.mem_budget)
     drive = None if args.read_speed is None else _size(args.read_speed.removesuffix("/s"))
     recording = read(path)
-    prices = fit(recording)
-    if prices and drive:
-        prices = prices.with_drive(drive)
+    paid = fit(recording)
+    prices = paid.with_drive(drive) if drive else paid
     outcome = _replay_asked(recording, prices, args, budget)
     rows = [("recorded", report.recorded(recording))]
     if any(value is not None for value in (args.cache_slots, budget, args.policy, drive)):
         rows.append(("replayed", outcome))
     notes = report.caveats(recording, prices)
+    own_policy = recording.policy if recording.policy in REPLAY_POLICIES else outcome.policy
     if csv_to:
         _write(csv_to, "".join(f"{line}\n" for line in report.csv_lines(recording)))
     if html_to:
@@ -63,22 +66,31 @@ def run(args: argparse.Namespace) -> None:
 
         with Progress("Replaying", "run") as progress:
             curves = report.curves(recording, prices, REPLAY_POLICIES, PAGE_POINTS, progress)
-        _write(html_to, render(recording, rows, curves, notes))
+        choices = Choices(recording, paid, own_policy)
+        _write(html_to, render(recording, paid, rows, curves, choices, notes))
     if args.json:
-        run = asdict(rows[0][1]) | {"prefill": recording.prefill, "decode": recording.decode}
+        run = asdict(rows[0][1]) | {
+            "prefill": recording.prefill,
+            "decode": recording.decode,
+            "read_speed": paid.read_speed,
+            "mean_batch": report.mean_batch(recording),
+        }
         print(json.dumps(asdict(outcome) | {"model": recording.name, "recorded": run}))
     elif "-" not in (csv_to, html_to):
         if len(rows) == 1:
             with Progress("Replaying", "run") as progress:
                 curves = report.curves(recording, prices, [outcome.policy], TEXT_POINTS, progress)
             rows += [("replayed", point) for point in curves[outcome.policy]]
-        print("\n".join(report.text(recording, rows)))
+        print("\n".join(report.text(recording, rows)), end="\n\n")
+        if about_drive := describe_drive(recording, paid):
+            print(about_drive)
+        print(Choices(recording, paid, own_policy).advice())
     for note in notes:
         notice(note)
 
 
 def _replay_asked(
-    recording: Recording, prices: Prices | None, args: argparse.Namespace, budget: int | None
+    recording: Recording, prices: Prices, args: argparse.Namespace, budget: int | None
 ) -> report.Outcome:
     """What was not asked for stays as it was in the run."""
     policy = args.policy or recording.policy

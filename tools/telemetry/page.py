@@ -12,24 +12,29 @@ import jinja2
 from dsv41_stream.memory.sizes import format_size
 
 from . import report
+from .advice import Choices, describe_drive
 from .reading import Recording
 from .report import Outcome
+from .speed import Prices
 
-LEFT, RIGHT, TOP, BOTTOM = 48, 500, 12, 252  # of a chart's plot, in a view of 520 x 296
-MAP_WIDTH, MAP_ROW = 1020, 11
+PLOT = {"left": 48, "right": 500, "top": 12, "bottom": 202}  # in a view of 520 x 246
+MAP_WIDTH = 1020
+MAP_ROW = 11
+DRIVE_FACTORS = (0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4)  # of this drive's speed
+
+Chart = dict[str, Any]
+Measure = Callable[[Outcome], float | None]
+Point = tuple[float, Outcome]  # bytes of memory, or bytes a second
 
 
 def render(
     r: Recording,
+    prices: Prices,
     rows: Sequence[tuple[str, Outcome]],
     curves: Mapping[str, Sequence[Outcome]],
+    choices: Choices,
     notes: Sequence[str],
 ) -> str:
-    run, charts = rows[0][1], []
-    if run.decode_hit_rate is not None:
-        rate = _chart(curves, run, lambda o: 100 * (o.decode_hit_rate or 0), "%")
-        speed = _chart(curves, run, lambda o: o.decode_tok_s or 0, "")
-        charts = [("Hit rate while decoding", rate), ("Predicted tokens/s", speed)]
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
@@ -38,14 +43,51 @@ def render(
     return environment.from_string(source).render(
         r=r,
         report=report,
+        advice=choices.advice(),
+        drive=describe_drive(r, prices),
         rows=rows,
-        curves=curves,
         points=[("replayed", outcome) for curve in curves.values() for outcome in curve],
         notes=notes,
-        charts=charts,
-        plot={"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
+        charts=_charts(rows[0][1], curves, choices, prices.read_speed),
+        plot=PLOT,
         heat=_heat_map(r),
     )
+
+
+def _charts(
+    run: Outcome,
+    curves: Mapping[str, Sequence[Outcome]],
+    choices: Choices,
+    read_speed: float | None,
+) -> list[Chart]:
+    by_budget = {policy: [(o.budget_bytes, o) for o in curves[policy]] for policy in curves}
+    speeds = [factor * read_speed for factor in DRIVE_FACTORS] if read_speed else []
+    by_drive = {
+        f"in {format_size(budget)}": [(speed, choices.outcome(budget, speed)) for speed in speeds]
+        for budget in choices.budgets
+    }
+    measures: dict[str, Measure] = {
+        "Decoding": lambda o: o.decode_tok_s,
+        "Prompts": lambda o: o.prefill_tok_s,
+    }
+    here = (run.budget_bytes, run)
+    charts = []
+    for phase, measure in measures.items():
+        if not measure(run):
+            continue
+        title = f"{phase}: predicted tokens/s by"
+        charts.append(_chart(f"{title} memory", "memory budget, {}", by_budget, here, measure))
+        if read_speed:
+            chart = _chart(f"{title} drive", "drive, {}/s", by_drive, (read_speed, run), measure)
+            charts.append(chart | {"first_colour": 3})
+    if run.decode_hit_rate is not None:
+        title = "Hit rate while decoding, %"
+        charts.append(_chart(title, "memory budget, {}", by_budget, here, _percent_of_hits))
+    return charts
+
+
+def _percent_of_hits(outcome: Outcome) -> float:
+    return 100 * (outcome.decode_hit_rate or 0)
 
 
 def _ticks(high: float) -> list[float]:
@@ -56,40 +98,43 @@ def _ticks(high: float) -> list[float]:
 
 
 def _chart(
-    curves: Mapping[str, Sequence[Outcome]],
-    run: Outcome,
-    value: Callable[[Outcome], float],
-    suffix: str,
-) -> dict[str, Any]:
-    every = [run, *(outcome for curve in curves.values() for outcome in curve)]
-    least, most = (pick(outcome.budget_bytes for outcome in every) for pick in (min, max))
-    unit, size = ("GiB", 1 << 30) if most >= 4 << 30 else ("MiB", 1 << 20)
-    low, high = least / size * 0.95, most / size * 1.02
-    step, ys = _ticks(high - low)[1], _ticks(max(map(value, every)))
+    title: str, axis: str, lines: Mapping[str, Sequence[Point]], run: Point, measure: Measure
+) -> Chart:
+    every = [run, *(point for line in lines.values() for point in line)]
+    most = max(x for x, _ in every)
+    unit = "GiB" if most >= 4 << 30 else "MiB"
+    size = 1 << 30 if unit == "GiB" else 1 << 20
+    low = min(x for x, _ in every) / size * 0.95
+    high = most / size * 1.02
+    step = _ticks(high - low)[1]
     xs = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    ys = _ticks(max(measure(outcome) or 0 for _, outcome in every))
 
     def across(x: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (x - low) / (high - low), 1)
+        return round(PLOT["left"] + (PLOT["right"] - PLOT["left"]) * (x - low) / (high - low), 1)
 
     def up(y: float) -> float:
-        return round(BOTTOM - (BOTTOM - TOP) * y / ys[-1], 1)
+        return round(PLOT["bottom"] - (PLOT["bottom"] - PLOT["top"]) * y / ys[-1], 1)
 
-    def point(o: Outcome) -> tuple[float, float, str]:
-        label = f"{o.policy}, {format_size(o.budget_bytes)}, {o.slots:,} slots: {value(o):.1f}"
-        return across(o.budget_bytes / size), up(value(o)), label + suffix
+    def place(x: float, outcome: Outcome) -> tuple[float, float, str]:
+        value = measure(outcome) or 0
+        where = axis.format(format_size(round(x)))
+        return across(x / size), up(value), f"{where}, {outcome.slots:,} slots: {value:,.1f}"
 
     return {
-        "unit": unit,
+        "title": title,
+        "axis": axis.format(unit),
         "xs": [(across(x), f"{x:,g}") for x in xs],
-        "ys": [(up(y), f"{y:,g}{suffix}") for y in ys],
-        "lines": {policy: list(map(point, curve)) for policy, curve in curves.items()},
-        "run": point(run),
+        "ys": [(up(y), f"{y:,g}") for y in ys],
+        "lines": {name: [place(*point) for point in line] for name, line in lines.items()},
+        "run": place(*run),
+        "first_colour": 0,
     }
 
 
 def _heat_map(r: Recording) -> dict[str, Any]:
     decoding = any(r.uses[True])
-    uses, width = r.uses[decoding], MAP_WIDTH / r.width
+    uses = r.uses[decoding]
     most = max(*uses, 1)
     cells = [
         (*divmod(number, r.width), count, round(math.sqrt(count / most), 2))
@@ -101,7 +146,7 @@ def _heat_map(r: Recording) -> dict[str, Any]:
         "cells": cells,
         "most": most,
         "width": MAP_WIDTH,
-        "column": width,
+        "column": MAP_WIDTH / r.width,
         "row": MAP_ROW,
         "experts": range(0, r.width, max(int(_ticks(r.width / 2)[1]), 1)),
     }

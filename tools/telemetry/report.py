@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dsv41_stream.expert_store.arena import SlotLayout
@@ -33,32 +33,56 @@ class Outcome:
     decode_expert_hits: int
     decode_expert_misses: int
     decode_hit_rate: float | None
-    decode_tok_s: float | None
+    decode_tok_s: float | None  # of all the conversations in a batch together
+    prefill_tok_s: float | None
 
 
-def _outcome(policy: str, slots: int, budget: int, t: Tally, speed: float | None) -> Outcome:
-    counts = t.hits, t.misses, t.decode_hits, t.decode_misses
-    return Outcome(policy, slots, budget, *counts, t.decode_hit_rate, speed)
+def _outcome(policy: str, slots: int, budget: int, t: Tally) -> Outcome:
+    counts = (t.hits, t.misses, t.decode_hits, t.decode_misses)
+    return Outcome(policy, slots, budget, *counts, t.decode_hit_rate, None, None)
+
+
+def _speed(sums: Mapping[str, float]) -> float | None:
+    return sums["tokens"] / sums["seconds"] if sums["seconds"] else None
 
 
 def recorded(r: Recording) -> Outcome:
-    speed = r.decode["tokens"] / r.decode["seconds"] if r.decode["seconds"] else None
-    return _outcome(r.policy, r.layout.slots, budget_for(r, r.layout), r.tally, speed)
+    outcome = _outcome(r.policy, r.layout.slots, budget_for(r, r.layout), r.tally)
+    return replace(outcome, decode_tok_s=_speed(r.decode), prefill_tok_s=_speed(r.prefill))
+
+
+def predicted(prices: Prices, tally: Tally, policy: str, slots: int, budget: int) -> Outcome:
+    return replace(
+        _outcome(policy, slots, budget, tally),
+        decode_tok_s=prices.decode.tokens_per_second(tally) if prices.decode else None,
+        prefill_tok_s=prices.prompt.tokens_per_second(tally) if prices.prompt else None,
+    )
 
 
 def replayed(
-    r: Recording, prices: Prices | None, layout: SlotLayout, policy: str, visits: int | None = None
+    r: Recording, prices: Prices, layout: SlotLayout, policy: str, visits: int | None = None
 ) -> Outcome:
     tally = replay(r, layout, policy, visits)
-    speed = prices.tokens_per_second(tally) if prices else None
-    return _outcome(policy, layout.slots, budget_for(r, layout), tally, speed)
+    return predicted(prices, tally, policy, layout.slots, budget_for(r, layout))
+
+
+def mean_batch(r: Recording) -> float | None:
+    """The conversations in a decode step."""
+    return r.decode_segments / r.decode_steps if r.decode_steps else None
+
+
+def describe_batches(r: Recording) -> str | None:
+    if r.decode_segments == r.decode_steps:
+        return None
+    return f"{mean_batch(r):.1f} conversations a step on average; tokens/s is their total"
 
 
 def curves(
-    r: Recording, prices: Prices | None, policies: Sequence[str], points: int, progress: Progress
+    r: Recording, prices: Prices, policies: Sequence[str], points: int, progress: Progress
 ) -> dict[str, list[Outcome]]:
     """For each policy, `points` budgets up to the one that holds every expert."""
-    least, most = r.budgets[0][0], budget_for(r, layout_of(r, sum(r.per_layer)))
+    least = r.budgets[0][0]
+    most = budget_for(r, layout_of(r, sum(r.per_layer)))
     budgets = sorted({least + (most - least) * n // points for n in range(1, points + 1)})
     found: dict[str, list[Outcome]] = {policy: [] for policy in policies}
     for policy, budget in itertools.product(policies, budgets):
@@ -68,13 +92,13 @@ def curves(
     return found
 
 
-def caveats(r: Recording, prices: Prices | None) -> list[str]:
+def caveats(r: Recording, prices: Prices) -> list[str]:
     notes = []
     if r.cut_short:
         notes.append("The recording ends in the middle of a line, which is left out.")
-    if not prices:
+    if not prices.decode:
         notes.append("No token was decoded, so there is no decode hit rate or speed to predict.")
-    elif not prices.fitted:
+    elif not prices.decode.fitted:
         notes.append(ROUGH)
     if len(r.layers) > CURVE_VISITS:
         share = CURVE_VISITS / len(r.layers)
@@ -85,12 +109,15 @@ def caveats(r: Recording, prices: Prices | None) -> list[str]:
 def cells(o: Outcome) -> list[str]:
     """Under HEADINGS."""
     rate = "-" if o.decode_hit_rate is None else f"{o.decode_hit_rate:.1%}"
-    speed = "-" if o.decode_tok_s is None else f"{o.decode_tok_s:.1f}"
+    speeds = ["-" if s is None else f"{s:,.1f}" for s in (o.decode_tok_s, o.prefill_tok_s)]
     counts = f"{o.expert_hits:,}", f"{o.expert_misses:,}"
-    return [o.policy, format_size(o.budget_bytes), f"{o.slots:,}", *counts, rate, speed]
+    return [o.policy, format_size(o.budget_bytes), f"{o.slots:,}", *counts, rate, *speeds]
 
 
-HEADINGS = ["policy", "budget", "slots", "hits", "misses", "decode hit rate", "tokens/s"]
+HEADINGS = [
+    *("policy", "budget", "slots", "hits", "misses"),
+    *("decode hit rate", "tokens/s", "prompt tokens/s"),
+]
 TIME_PARTS = {
     "compute_seconds": "computing",
     "expert_wait_seconds": "waiting for experts",
@@ -107,6 +134,8 @@ def text(r: Recording, rows: Sequence[tuple[str, Outcome]]) -> Iterator[str]:
             yield f"{phase:<9}{totals['tokens']:,} tokens in {seconds:.2f} s: {parts}"
             size = format_size(totals["bytes_read"])
             yield f"{'':<9}{size} read, {totals['evictions']:,} evictions"
+    if batches := describe_batches(r):
+        yield f"{'':<9}{batches}"
     for reason, count in r.loaded.items():
         yield f"{'loaded':<9}{count:,} experts by {reason.replace('_', ' ')}"
     table = [["", *HEADINGS], *([label, *cells(outcome)] for label, outcome in rows)]
@@ -121,5 +150,6 @@ def csv_lines(r: Recording) -> Iterator[str]:
     for layer, count in enumerate(r.per_layer):
         for expert in range(count):
             number = layer * r.width + expert
-            prefill, decode = r.uses[False][number], r.uses[True][number]
+            prefill = r.uses[False][number]
+            decode = r.uses[True][number]
             yield f"{layer},{expert},{prefill + decode},{prefill},{decode},{r.misses[number]}"

@@ -1,4 +1,4 @@
-"""Predicts decode speed from a replay's misses, at the prices that the recorded run paid."""
+"""Predicts speed from a replay's misses, at the prices that the recorded run paid."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FITTED_VISITS = 50  # with a miss, and without one, for the fit to be trusted
 
 
 @dataclass(frozen=True)
-class Prices:
+class DecodePrices:
     """Seconds. A stall is a visit with any miss: it costs latency, less the compute it hides."""
 
     route: float
@@ -27,25 +27,95 @@ class Prices:
         reading = max(self.stall * tally.decode_stalls + self.byte * tally.decode_bytes, 0)
         return self.tokens_per_route * routes / (self.route * routes + reading) if routes else None
 
-    def with_drive(self, bytes_per_second: int) -> Prices:
-        return replace(self, byte=1 / bytes_per_second)
+
+@dataclass(frozen=True)
+class PromptPrices:
+    """Seconds. A prompt reads while it computes, and so waits for only a share of its reading."""
+
+    route: float
+    byte: float
+    share_waited: float
+    tokens_per_route: float
+
+    def tokens_per_second(self, tally: Tally) -> float | None:
+        routes = _prompt_routes(tally)
+        reading = self.byte * tally.prefill_bytes
+        seconds = max(self.route * routes + self.share_waited * reading, reading)
+        return self.tokens_per_route * routes / seconds if routes else None
 
 
-def fit(recording: Recording) -> Prices | None:
-    """Compares each layer's times with one another, by how many experts it missed.
+@dataclass(frozen=True)
+class Prices:
+    """Each is None where the run tells nothing of it."""
+
+    decode: DecodePrices | None
+    prompt: PromptPrices | None
+    read_speed: float | None  # of the drive, in bytes a second
+
+    def with_drive(self, read_speed: float) -> Prices:
+        decode = self.decode and replace(self.decode, byte=1 / read_speed)
+        prompt = self.prompt
+        if prompt and self.read_speed:
+            prompt = replace(prompt, byte=prompt.byte * self.read_speed / read_speed)
+        return Prices(decode, prompt, read_speed)
+
+
+def fit(r: Recording) -> Prices:
+    decode = _fit_decoding(r)
+    byte = decode.byte if decode else 0.0
+    if not byte and (loading := load_speed(r)):
+        byte = 1 / loading
+        if r.tally.prefill_bytes:  # a load also narrows weights and finds memory for them
+            byte = min(byte, r.prefill["seconds"] / r.tally.prefill_bytes)
+    if not byte and r.tally.prefill_bytes:
+        byte = r.prefill["expert_wait_seconds"] / r.tally.prefill_bytes
+    return Prices(decode, _fit_prompts(r, byte), 1 / byte if byte else None)
+
+
+def load_speed(r: Recording) -> float | None:
+    """Bytes a second, of the loads at the start."""
+    seconds = r.transfers["seconds"]
+    return r.transfers["bytes_read"] / seconds if seconds else None
+
+
+def _prompt_routes(tally: Tally) -> int:
+    return tally.hits + tally.misses - tally.decode_hits - tally.decode_misses
+
+
+def _fit_prompts(r: Recording, byte: float) -> PromptPrices | None:
+    routes = _prompt_routes(r.tally)
+    seconds = r.prefill["seconds"]
+    if not (routes and seconds and r.prefill["tokens"]):
+        return None
+    waited = 0.0
+    share_waited = 1.0
+    if byte and r.tally.prefill_bytes:
+        byte = min(byte, seconds / r.tally.prefill_bytes)  # its reads cannot have taken longer
+        waited = r.prefill["expert_wait_seconds"]
+        share_waited = waited / (byte * r.tally.prefill_bytes)
+    route = max(seconds - waited, 1e-9) / routes
+    return PromptPrices(route, byte, share_waited, r.prefill["tokens"] / routes)
+
+
+def _fit_decoding(r: Recording) -> DecodePrices | None:
+    """Compares one layer's times for batches of one size, by how many experts they missed.
 
     A layer's whole time counts, not only its wait: that takes in the compute which overlaps the
     reads, and the cores that the readers take from it.
     """
-    r, tally = recording, recording.tally
-    routes, seconds = tally.decode_hits + tally.decode_misses, r.decode["seconds"]
+    tally = r.tally
+    routes = tally.decode_hits + tally.decode_misses
+    seconds = r.decode["seconds"]
     if not (routes and seconds and r.decode["tokens"]):
         return None
     unit = max(r.expert_bytes)
-    guess = np.array([0, _first_guess(r) * unit])
-    spread, gain = PRIOR_VISITS * np.eye(2), PRIOR_VISITS * guess
+
+    # Least squares for the prices of a stall and of one expert, from its normal equations.
+    spread = PRIOR_VISITS * np.eye(2)
+    gain = PRIOR_VISITS * np.array([0, _first_guess(r) * unit])
     for (layer, _), by_misses in r.timings.items():
-        misses, (visits, total) = np.array(list(by_misses)), np.array(list(by_misses.values())).T
+        misses = np.array(list(by_misses))
+        visits, total = np.array(list(by_misses.values())).T
         causes = np.stack([misses > 0, misses * r.expert_bytes[layer] / unit], axis=1)
         causes -= visits @ causes / visits.sum()
         spread += causes.T * visits @ causes
@@ -58,16 +128,19 @@ def fit(recording: Recording) -> Prices | None:
         return float(seconds - stall * tally.decode_stalls - miss / unit * tally.decode_bytes)
 
     if miss <= 0 or stall + miss <= 0 or base() <= r.decode["compute_seconds"] / 10:
-        stall, miss, fitted = 0.0, _waited(r) * unit, False  # noise has drowned the misses
+        stall = 0.0  # noise has drowned the misses
+        miss = _waited(r) * unit
+        fitted = False
     route = max(base(), 1e-9) / routes
-    return Prices(route, stall, miss / unit, r.decode["tokens"] / routes, fitted)
+    return DecodePrices(route, stall, miss / unit, r.decode["tokens"] / routes, fitted)
 
 
 def _first_guess(r: Recording) -> float:
     """Seconds for a byte: by the waits of decoding, or else by the loads at the start."""
-    if r.tally.decode_stalls >= FITTED_VISITS or not r.transfers["bytes_read"]:
+    loading = load_speed(r)
+    if r.tally.decode_stalls >= FITTED_VISITS or not loading:
         return _waited(r)
-    return r.transfers["seconds"] / r.transfers["bytes_read"]
+    return 1 / loading
 
 
 def _waited(r: Recording) -> float:

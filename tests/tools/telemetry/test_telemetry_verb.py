@@ -12,7 +12,9 @@ from html.parser import HTMLParser
 import pytest
 from recordings import SAMPLES, records
 
+from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.telemetry.replay import REPLAY_POLICIES
 
 SAMPLE = SAMPLES / "telemetry-v1.jsonl.zst"
 EXPERT_BYTES = 1_000_000
@@ -109,6 +111,66 @@ def test_speed_is_predicted_through_overlap_and_noise(verb, tmp_path, stall):
     assert guess["decode_tok_s"] == pytest.approx(verb(slower, "--json")["decode_tok_s"], rel=0.05)
 
 
+def cycling(experts, count):
+    """Visits that go round the first `experts` of each of four layers."""
+    return [(n % 4, [n // 4 % experts]) for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("visits", "miss_seconds", "advice"),
+    [
+        # Twice the memory leaves 96 misses of 960, and twice the drive halves the price of all.
+        (cycling(24, 960), 0.009, r"Buy memory: .* 5\.3 times as fast, and .* 1\.8 times"),
+        # Each expert is used once, so no memory helps.
+        (cycling(24, 96), 0.009, r"Buy a drive: .* 1\.8 times as fast, and .* 1\.0 times"),
+        (cycling(24, 960), 0.00005, "Buy neither"),
+    ],
+)
+def test_the_advice_names_what_helps_most(verb, tmp_path, visits, miss_seconds, advice):
+    path = made_up(tmp_path / "run", visits, 1, 8, lambda n, m: 0.001 + miss_seconds * m)
+    *lines, step = records(path)
+    step["expert_wait_seconds"] = miss_seconds * len(visits)
+    step["compute_seconds"] = 0.001 * len(visits)
+    summary = verb(write(path, [*lines, step]))
+    assert re.search(advice, summary)
+    assert f"misses at about {format_size(EXPERT_BYTES / miss_seconds)}/s" in summary
+
+
+def test_a_prompt_is_bound_by_its_compute_or_by_its_drive(verb, tmp_path):
+    header, *routes, step = records(made_up(tmp_path / "run", cycling(24, 192), 1, 8))
+    loading = {"type": "transfer", "bytes_read": 96 * EXPERT_BYTES, "seconds": 1}
+    # Its 192 reads take 2 s, of which it waits for 1 and computes through the other.
+    step |= {"tokens": 48, "seconds": 4, "compute_seconds": 3, "expert_wait_seconds": 1}
+    prompt = [line | {"phase": "prefill"} for line in (*routes, step)]
+    path = write(tmp_path / "run", [header, loading, *prompt])
+
+    def seconds(*flags):
+        return 48 / verb(path, "--json", *flags)["prefill_tok_s"]
+
+    assert verb(path, "--json")["recorded"]["read_speed"] == pytest.approx(96 * EXPERT_BYTES)
+    assert seconds() == pytest.approx(4)
+    assert seconds("--cache-slots", 96) == pytest.approx(3.5)
+    assert seconds("--read-speed", f"{192 * EXPERT_BYTES}B") == pytest.approx(3.5)
+    assert seconds("--read-speed", f"{12 * EXPERT_BYTES}B") == pytest.approx(16)
+
+
+def test_a_batch_counts_the_tokens_of_all_its_conversations(verb, tmp_path):
+    header, *routes, step = records(made_up(tmp_path / "run", cycling(2, 4), 1, 8))
+    segment = {"tokens": 1, "drafted": 0, "accepted": 0, "committed": True}
+    rows = [route | {"batch": 3, "missed": []} for route in routes for _ in range(3)]
+    step |= {"phase": "decode", "seconds": 0.5}
+    steps = [
+        step | {"segments": [segment] * 3},
+        step | {"segments": [segment, segment | {"committed": False}]},
+    ]
+    path = write(tmp_path / "run", [header | {"version": 2}, *rows, *steps])
+    recorded = verb(path, "--json")["recorded"]
+    assert (recorded["decode_tok_s"], recorded["mean_batch"]) == (4, 2.5)
+    assert "2.5 conversations a step" in verb(path)
+    assert "2.5 conversations a step" in verb(path, "--html", "-")
+    assert "conversations" not in verb(SAMPLE)
+
+
 def test_the_csv_counts_every_expert(verb):
     rows = list(csv.DictReader(verb(SAMPLE, "--csv", "-").splitlines()))
     assert len(rows) == 96
@@ -135,7 +197,9 @@ def test_the_page_is_self_contained_and_a_name_stays_text(verb, tmp_path):
     verb(write(tmp_path / "run.jsonl", [header, *rest]), "--html")
     page = Page((tmp_path / "run.html").read_text("utf-8"))
     assert page.links == ["data:,"] and not {"blink", "script"} & set(page.tags)
-    assert (page.tags.count("svg"), page.tags.count("polyline")) == (3, 6)
+    assert page.tags.count("svg") == 6  # two speeds by memory and by drive, hits, and the heat map
+    assert page.tags.count("polyline") == 3 * len(REPLAY_POLICIES) + 2 * 2
+    assert verb(SAMPLE).splitlines()[-1] in (tmp_path / "run.html").read_text("utf-8")
     decoded = [route for route in rest if route.get("phase") == "decode" and "layer" in route]
     assert page.tags.count("rect") == len({(r["layer"], e) for r in decoded for e in r["experts"]})
 
