@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
+from dsv41_stream.runtime.narrowing import check_quantizers_built
 from dsv41_stream.runtime.network import Model
 from dsv41_stream.runtime.vision.config import ENCODER_ARCHITECTURES
 
@@ -16,7 +17,7 @@ from .deepseek_v41.forward import V41
 from .granite import Granite
 
 FilePath = str | os.PathLike[str]
-ARCHITECTURES: dict[str, Callable[[ModelFiles, str], Model]] = {
+ARCHITECTURES: dict[str, Callable[[ModelFiles, str, str], Model]] = {
     V41.architecture: V41,
     Granite.architecture: Granite,
 }
@@ -27,10 +28,12 @@ def open_model(
     draft: FilePath | None = None,
     revision: str = "auto",
     tail: str = "exact",
+    dense: str = "file",
     *,
     allow_truncated: bool = False,
 ) -> Model:
     """The caller closes the model. One that may be truncated is good for planning only."""
+    check_quantizers_built(dense)
     with ExitStack() as on_failure:
 
         def open_files(path: FilePath) -> ModelFiles:
@@ -50,7 +53,7 @@ def open_model(
                 f"{files.path} holds the architecture {name[:40]!r}. "
                 f"Use a {' or '.join(ARCHITECTURES)} model."
             )
-        model = ARCHITECTURES[name](files, revision)
+        model = ARCHITECTURES[name](files, revision, dense)
         model.notices = tuple(files.notices)
         if tail == "bounded":
             model.bound_tail()
