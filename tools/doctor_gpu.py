@@ -36,10 +36,11 @@ Report = dict[str, Any]
 
 def _inspected(target: Target, load: Workload) -> list[Report]:
     from dsv41_stream.runtime.backends.gpu.inspection import inspect
+    from dsv41_stream.runtime.backends.gpu.vendor import COMPILERS
 
     variants = load.variants(target)
     kernels = []
-    threads = min(len(os.sched_getaffinity(0)), 8)
+    threads = min(len(os.sched_getaffinity(0)), COMPILERS)
     with Progress("Compiling", "kernels") as progress, ThreadPoolExecutor(threads) as pool:
         for kernel in pool.map(partial(inspect, target), variants):
             kernels.append(kernel)
@@ -188,6 +189,7 @@ _COLUMNS = {
     "spills": "spills",
     "lds": "LDS",
     "per_weight": "per weight",
+    "per_further_row": "next row",
     "per_weight_limit": "its limit",
     "microseconds": "time, us",
     "gb_s": "GB/s",

@@ -44,16 +44,18 @@ def product_tolerance(decoding: bool, dtype: DType) -> float:
 
 @cache
 def _sane_blocks(dtype: DType) -> Bytes:
-    """Random bytes, less the blocks whose scales came out tiny, huge or not finite."""
+    """Random bytes, less the blocks whose scales came out tiny, huge, not finite or off centre."""
     ggml_type = gguf.GGMLQuantizationType(dtype)
     rng = np.random.default_rng(int(dtype))
     if BLOCKS[dtype][0] == 1:
         values = rng.normal(0, 0.1, (4096, 1)).astype(np.float32)
         return gguf.quantize(values, ggml_type).view(np.uint8)
-    blocks = rng.integers(0, 256, (8192, BLOCKS[dtype][1]), np.uint8)
+    blocks = rng.integers(0, 256, (16384, BLOCKS[dtype][1]), np.uint8)
     with np.errstate(all="ignore"):
-        tops = np.abs(gguf.dequantize(blocks, ggml_type)).max(1)
-        return blocks.compress((tops > 0.05) & (tops < 0.5), axis=0)
+        values = gguf.dequantize(blocks, ggml_type)
+        tops = np.abs(values).max(1)
+        is_centred = np.abs(values.mean(1)) < 0.5 * values.std(1)
+        return blocks.compress((tops > 0.05) & (tops < 0.5) & is_centred, axis=0)
 
 
 def typical_weight(dtype: DType) -> float:

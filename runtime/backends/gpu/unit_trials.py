@@ -119,7 +119,7 @@ def _ids(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[np.int32]:
 def _expect(trial: Trial, op: ops.Op) -> None:
     """Name the results that may differ a little. All other bytes must be equal."""
     match op:
-        case ops.Matmul():
+        case ops.Matmul() | ops.Linear():
             one_output = typical_weight(op.weight.dtype) * math.sqrt(op.weight.cols)
             trial.result(op.out, product_tolerance(trial.decoding, op.weight.dtype), one_output)
         case ops.Ffn() | ops.RoutedFfn():
@@ -132,7 +132,7 @@ def _expect(trial: Trial, op: ops.Op) -> None:
             trial.result(op.cache, max(own_error, inherited))
         case ops.IndexQuery():
             trial.result(op.q, PACKED if BLOCKS[op.rounding][0] > 1 else FLOAT)
-        case ops.Attend() | ops.IndexScores():
+        case ops.Attend() | ops.IndexScores() | ops.AttendAll():
             trial.result(op[0], HALF)
         case ops.TopGroups():
             pass

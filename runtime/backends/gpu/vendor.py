@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import sys
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -39,7 +40,9 @@ MAPPED = 2
 COARSE_GRAINED = 8  # HIP's alone
 
 POLL_SECONDS = 0.005  # sleeping through a layer's wait has cost other engines a tenth
-COMPILERS = 4
+# Triton calls `ast.parse`, which two threads could not do at once before 3.11.8 and 3.12.2.
+_PARSES_IN_THREADS = sys.version_info >= (3, 12, 2) or (3, 11, 8) <= sys.version_info < (3, 12)
+COMPILERS = 4 if _PARSES_IN_THREADS else 1
 
 
 def loaded_runtime(amd: bool) -> ctypes.CDLL:

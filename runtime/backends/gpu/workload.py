@@ -52,7 +52,7 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, networks: Sequence[Network], rows: int | None = None) -> Workload:
-        """Both phases of one model's networks, and its draft."""
+        """Both phases of one model's networks, its draft and its image encoder."""
         networks = [_in_own_workspace(network, rows or ROWS) for network in networks]
         stretches: list[Stretch] = []
         for network in networks:
@@ -60,6 +60,9 @@ class Workload(NamedTuple):
             stretches += _cut(_forward(network, rows or ROWS), decoding=False)
             if isinstance(network, DraftedNetwork) and network.block:
                 stretches += _cut(_draft(network.block), decoding=True)
+            if network.encoder:
+                samples = network.encoder.sample(rows or ROWS)
+                stretches += [Stretch(sample, decoding=False) for sample in samples]
         return cls(
             stretches,
             work=max(network.work.size for network in networks),
