@@ -39,8 +39,11 @@ class Binary:
         text = elf.get_section_by_name(".text")
         self._assemble(self._decode(text["sh_addr"] + text["sh_size"]), library)
 
+    def instruction(self, address):
+        return split(self._memory[address : address + 12])
+
     def describe(self, address):
-        opcode = split(self._memory[address : address + 12]).name.lower()
+        opcode = self.instruction(address).name.lower()
         return f"{self.name}+{address - self._entry:#x} {opcode}"
 
     def _read_arguments(self, arguments):
@@ -80,7 +83,7 @@ class Binary:
         address = self._entry
         while address < end:
             try:
-                encoded = split(self._memory[address : address + 12])
+                encoded = self.instruction(address)
                 instructions[address] = steps_of(encoded)
             except UnsupportedError as error:
                 where = f"{self.name}+{address - self._entry:#x}"
@@ -109,6 +112,11 @@ class Binary:
                 packed.append(step.pack(address, function_address(library, step.opcode)))
         self.kernel.steps = b"".join(packed)
         self.kernel.step_count = count
+        self.first_steps = {  # of the instructions that have any, less the end's marker
+            address: first_step[address]
+            for address, steps in instructions.items()
+            if steps and steps[0].opcode != "S_CODE_END"
+        }
 
 
 @cache

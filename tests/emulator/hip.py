@@ -31,7 +31,7 @@ class Recorded(NamedTuple):
     captured: bool
 
 
-_binaries = {}  # by their kernels' addresses
+binaries = {}  # by their kernels' addresses
 
 
 @cache
@@ -39,8 +39,8 @@ def load():
     library = ctypes.CDLL(os.environ["TRITON_LIBHIP_PATH"])
     (c_uint32 * len(CONSTANTS)).in_dll(library, "constants")[:] = CONSTANTS
     c_int.in_dll(library, "ulps").value = int(os.environ.get("EMULATOR_ULPS", "0"))
-    _set_hook(library, "on_load", _on_load)
-    _set_hook(library, "on_fault", _on_fault)
+    set_hook(library, "on_load", _on_load)
+    set_hook(library, "on_fault", _on_fault)
     return library
 
 
@@ -67,14 +67,14 @@ def recording():
         name = kernel.name.decode()
         launches.append(Recorded(name, tuple(launch.grid), tuple(values), bool(captured)))
 
-    _set_hook(load(), "on_launch", record)
+    set_hook(load(), "on_launch", record)
     try:
         yield launches
     finally:
-        _set_hook(load(), "on_launch", None)
+        set_hook(load(), "on_launch", None)
 
 
-def _set_hook(library, name, function):
+def set_hook(library, name, function):
     c_void_p.in_dll(library, name).value = ctypes.cast(function, c_void_p).value
 
 
@@ -90,7 +90,7 @@ def _decode(image):
 
     binary = Binary(image, load())
     address = ctypes.addressof(binary.kernel)
-    _binaries[address] = binary
+    binaries[address] = binary
     return address
 
 
@@ -110,4 +110,4 @@ def _on_load(address):
 
 @CFUNCTYPE(None, c_void_p, c_uint32, c_char_p)
 def _on_fault(kernel, address, what):
-    _report(f"{_binaries[kernel].describe(address)}: {what.decode()}")
+    _report(f"{binaries[kernel].describe(address)}: {what.decode()}")

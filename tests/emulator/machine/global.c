@@ -15,6 +15,7 @@ static bool is_constant(u64 address, int size) {
 
 /* `lanes` has a bit for each address that counts. */
 static void access_global(Wave *wave, const Step *step, const u64 *addresses, u32 lanes) {
+    if (now.runs && access_of(step) != LOAD) lanes = 0;
     u8 *pointers[LANES];
     u64 lowest = ~0ull;
     u64 highest = 0;

@@ -69,6 +69,7 @@ static void run_to_barrier(Wave *wave) {
         for (int i = 0; i < SET_WORDS; i++) early |= step->uses[i] & wave->pending[i];
         if (early) report_missing_wait(wave, step);
         set_scalar(wave, LITERAL, step->literal);
+        if (now.runs) now.runs[step - now.launch->kernel->steps]++;
         step->run(wave, step);
     }
     steps_run += count;
@@ -130,6 +131,7 @@ static bool runs_backwards(Kernel *kernel) {
 bool dispatch(const Launch *launch) {
     now.launch = launch;
     now.launch_number++;
+    now.runs = NULL;
     if (setjmp(abandon)) return false;
     bool backwards = runs_backwards(launch->kernel);
     u32 wave_count = launch->threads / LANES;
@@ -139,5 +141,15 @@ bool dispatch(const Launch *launch) {
         now.group = backwards ? groups - 1 - i : i;
         run_group(wave_count, backwards);
     }
+    return true;
+}
+
+/* Runs one workgroup without its stores to global memory, and counts. False after a fault. */
+bool rehearse(const Launch *launch, u32 group, u64 *runs) {
+    now = (Now){launch, now.launch_number + 1, group, .runs = runs};
+    if (setjmp(abandon)) return false;
+    u32 wave_count = launch->threads / LANES;
+    for (u32 i = 0; i < wave_count; i++) prepare_wave(i, launch->kernel->scratch_bytes);
+    run_group(wave_count, false);
     return true;
 }

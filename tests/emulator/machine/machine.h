@@ -90,6 +90,7 @@ typedef struct {
     const Launch *launch;
     u32 launch_number, group, epoch;
     u32 turn; /* how many waves have had their turn in this epoch */
+    u64 *runs; /* in a rehearsal: how often each step has run */
 } Now;
 extern Now now;
 extern Wave waves[MAX_WAVES];

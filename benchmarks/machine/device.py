@@ -1,0 +1,190 @@
+"""A GPU that computes nothing and keeps time, and the routes that it pretends to choose."""
+
+import ctypes
+import itertools
+from collections import Counter
+
+import constants
+import numpy as np
+import routing
+from clock import Spans
+from drive import Chore
+from prices import Prices, is_for_experts
+
+from dsv41_stream.runtime.backends.gpu.pinning import Pin
+from dsv41_stream.runtime.backends.gpu.vendor import Gpu
+
+RECALL = 0.71  # of a router that is run on the layer before its own, as other engines report it
+
+
+def _at(address, dtype, count):
+    return np.frombuffer((ctypes.c_char * (count * dtype().itemsize)).from_address(address), dtype)
+
+
+class Router:
+    """Gives each `route` launch its routes. A second pass over a wave mostly repeats the first."""
+
+    def __init__(self):
+        self.passes = {}  # by (the step's rows, layer): the last pass's routes, launch by launch
+        self.latest = np.zeros((0, 0), np.int32)
+        self._rng = np.random.default_rng(1)
+        self._guesses = {}
+        self._next_address = None
+
+    def route(self, owners, layer, address, out, experts):
+        """`owners` has each row's conversation and position, or else only the first row's."""
+        key = (owners, layer)
+        if key not in self.passes or address != self._next_address:
+            self._guesses = dict(enumerate(self.passes.get(key, ())))
+            self.passes[key] = []
+        drawn = self.passes[key]
+        self._next_address = address + out.rows * out.stride
+
+        done = sum(map(len, drawn))
+        each = out.rows // len(owners)
+        routes = np.concatenate(
+            [
+                routing.routes(self._rng, who, layer, position + done, each, experts, out.cols)
+                for who, position in owners
+            ]
+        )
+        guess = self._guesses.get(len(drawn), ())
+        if len(guess) == len(routes):
+            was_right = self._rng.random(len(routes)) < RECALL
+            routes[was_right] = guess[was_right]
+        drawn.append(routes)
+        self.latest = routes
+        target = _at(address, np.int32, out.rows * out.stride // 4).reshape(out.rows, -1)
+        target[:, : out.cols] = routes
+
+    def used(self):
+        """Every (layer, expert) that `passes` has."""
+        return {
+            (layer, expert)
+            for (_, layer), drawn in self.passes.items()
+            for expert in np.unique(np.concatenate(drawn)).tolist()
+        }
+
+
+class ClockedGpu(Gpu):
+    """Launches go through Triton's launcher, which costs the host its real time, and no further."""
+
+    def __init__(self, clock, pool, target, **options):
+        super().__init__(target, **options)
+        self.busy = Spans()
+        self.seconds_by_kernel = Counter()
+        self.router = Router()
+        self._clock = clock
+        self._pool = pool
+        self._mapped = {}  # the device's memory: sizes, by address
+        self._serials = {}  # likewise. A context's state is known by its allocation's number
+        self._numbers = itertools.count(1000)  # beyond the conversations that warm the cache
+        self._arena = range(0)
+        self._tables = range(0)
+
+    def attach(self, backend, model):
+        """Once the engine has opened."""
+        self._backend = backend
+        reserved = backend.binder.reserved
+        work = backend._work.address
+        self._tables = range(work + reserved.step.offset, work + reserved.scratch.offset)
+        self._step = _at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
+        self._layers = {layer.router_bias: layer.number for layer in model.layers}
+        launch = super().launch
+        self._prices = Prices(self.target, reserved.step.offset, lambda one: launch([one]))
+
+    # Memory is only address space: nothing but a few tables and the routes is ever written.
+
+    def allocate(self, size):
+        buffer = super().allocate(size)
+        self._mapped[buffer.address] = size
+        self._serials[buffer.address] = next(self._numbers)
+        return buffer
+
+    def pin(self, memory):
+        return Pin()
+
+    def register(self, memory, *, for_kernels=False):
+        if for_kernels:
+            self._arena = range(memory.ctypes.data, memory.ctypes.data + memory.size)
+        return super().register(memory, for_kernels=for_kernels)
+
+    def _is_on_device(self, address):
+        allocated = any(0 <= address - start < size for start, size in self._mapped.items())
+        return allocated or address in self._arena
+
+    def copy(self, target, source, size):
+        super().copy(target, source, 0)
+        with self._clock:
+            if target in self._tables or not self._is_on_device(target):
+                ctypes.memmove(target, source, size)
+            self._queue_work("copies", size / constants.MEMORY_BYTES_PER_SECOND)
+
+    def launch(self, launches):
+        for launch in launches:
+            with self._clock:
+                seconds = self._execute(launch)  # first, so that compiling takes no modelled time
+            super().launch([launch])
+            with self._clock:
+                self._queue_work(launch.variant.kernel.__name__, seconds)
+
+    def capture(self, launches):
+        graph = super().capture(launches)
+
+        def replay():
+            graph()
+            with self._clock:
+                for launch in launches:
+                    name = launch.variant.kernel.__name__
+                    self._queue_work(name, self._execute(launch), in_graph=True)
+
+        return replay
+
+    def _queue_work(self, name, seconds, in_graph=False):
+        seconds += constants.LAUNCH_IN_GRAPH_SECONDS if in_graph else constants.LAUNCH_SECONDS
+        self.busy.add(self._clock.now, seconds)
+        self.seconds_by_kernel[name] += seconds
+
+    def _execute(self, launch):
+        """Returns its seconds."""
+        if launch.variant not in self._kernels:
+            super().launch([launch])
+        if "bias" in launch.values:
+            self._route(launch)
+        experts = 0
+        routes = 0
+        if is_for_experts(launch):
+            is_leased = self._backend.leased[:, 0] >= 0
+            experts = int(is_leased.sum())
+            routes = int(is_leased[self.router.latest % len(is_leased)].sum())
+        return self._prices.seconds(launch, int(self._step[0, 1]), experts, routes)
+
+    def _route(self, launch):
+        out = launch.values["experts"]
+        rows = [(self._serials[state], position) for state, position in self._step.tolist()]
+        is_one_context = len(self._backend._states) == 1
+        owners = tuple(rows[: 1 if is_one_context else out.rows])
+        layer = self._layers.setdefault(launch.values["bias"], len(self._layers))  # or a draft's
+        address = launch.arguments[launch.variant.kernel.arg_names.index("experts")]
+        self.router.route(owners, layer, address, out, launch.values["logits"].cols)
+
+    def mark(self):
+        super().mark()
+        time = self.busy.end
+
+        def wait():
+            if self._pool.noted is None:
+                self._wait_until(time)
+            else:  # on a reader thread
+                self._pool.noted.append(Chore(not_before=time + constants.HOST_WAIT_SECONDS))
+
+        return wait
+
+    polled_mark = mark
+
+    def wait(self):
+        self._wait_until(self.busy.end)
+
+    def _wait_until(self, time):
+        with self._clock:
+            self._clock.wait_until(max(time, self._clock.now) + constants.HOST_WAIT_SECONDS)

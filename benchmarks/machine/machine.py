@@ -1,0 +1,100 @@
+"""The real engine, opened on a sparse file of the published shape, with the stand-ins under it."""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import routing
+from clock import Clock
+from device import ClockedGpu
+from drive import Pool
+from prices import describing
+
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.core.engine_core import Callbacks, EngineCore
+from dsv41_stream.expert_store import readers
+from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.rows import RowCache
+from dsv41_stream.memory import host
+from dsv41_stream.runtime.backends.gpu import selfcheck, vendor
+from dsv41_stream.runtime.backends.gpu.arguments import Binder
+from dsv41_stream.runtime.weight_store import WeightStore
+from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.tools.published_geometry import VOCABULARY
+from dsv41_stream.tools.synth import PROFILES, ds4, vocabulary
+from dsv41_stream.tools.synth.draft import draft_metadata, draft_tensors
+
+HOST_BYTES = 128 << 30
+WARMING_CONVERSATIONS = 8
+
+
+def _nothing(*arguments):
+    pass
+
+
+def _write_sparse(path, tensors, metadata):
+    """A header, and a hole for the weights."""
+    toy = vocabulary.toy_vocabulary()
+    more = range(len(toy.tokens), VOCABULARY)
+    vocab = replace(
+        toy,
+        tokens=[*toy.tokens, *map(str, more)],
+        types=toy.types + [1] * len(more),
+        engram_map=toy.engram_map + list(more),
+    )
+    profile = PROFILES["full"]
+    entries = [Entry(t.name, t.shape, t.type, ()) for t in tensors(profile, VOCABULARY)]
+    with path.open("wb") as out:
+        write_gguf(out, metadata(profile, "full", vocab), entries)
+    return path
+
+
+class Machine:
+    """One to a process, since it patches the engine's modules."""
+
+    def __init__(self, folder, drives, draft, **options):
+        self.clock = Clock()
+        self.pool = Pool(self.clock, drives)
+        self._stand_in()
+        path = _write_sparse(folder / "full.gguf", ds4.tensors, ds4.metadata)
+        if draft:
+            options["draft"] = _write_sparse(folder / "draft.gguf", draft_tensors, draft_metadata)
+        config = EngineConfig(backend="triton", **options)
+        callbacks = Callbacks(progress=_nothing, on_record=None, announce=print)
+        self.core = EngineCore(path, config, callbacks, closing=lambda: False, wake=_nothing)
+        loaded = self.core.loaded
+        self.cache = loaded.store.experts
+        self.device = loaded.backend.device
+        self.device.attach(loaded.backend, loaded.model)
+        self._warm_the_cache()
+
+    def _stand_in(self):
+        clock = self.clock
+        pool = self.pool
+        gather_into = RowCache.gather_into
+
+        def gather_rows(cache, *arguments):
+            pool.note_rows(partial(gather_into, cache, *arguments), cache.row_bytes)
+
+        host.probe = partial(host.of_size, HOST_BYTES)
+        host.check_still_free = _nothing
+        selfcheck.check = lambda found, *_: found
+        WeightStore.load_dense = _nothing
+        readers.ReadPool = lambda: pool
+        readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)
+        RowCache.gather_into = gather_rows
+        vendor.Gpu = partial(ClockedGpu, clock, pool)
+        Binder.launch = describing(Binder.launch)
+        for name, module in list(sys.modules.items()):
+            if name.startswith("dsv41_stream") and hasattr(module, "perf_counter"):
+                module.perf_counter = clock.read
+
+    def _warm_the_cache(self):
+        """As if other conversations had been decoded, until the slots are full."""
+        fill = self.cache._fill
+        self.cache._fill = lambda *_: ()
+        for token in routing.mixed_trace(range(WARMING_CONVERSATIONS)).tolist():
+            for layer, experts in enumerate(token):
+                for _ in ExpertFetch(self.cache, layer, experts, [1] * len(experts), 1, True):
+                    pass
+        self.cache._fill = fill
