@@ -39,7 +39,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         if list(arguments[:1]) == [name]:
             module = importlib.import_module(f"{__package__}.{name}")
             module.add_arguments(verb_parser)
-            verb_parser.set_defaults(verb=module.run)
+            verb_parser.set_defaults(verb=module.run, verb_name=name)
             return verb_parser.parse_args(arguments[1:])
     return parser.parse_args(arguments or ["--help"])
 
@@ -50,7 +50,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="replace")  # a narrow locale must not lose an answer
     try:
         args = _parse(sys.argv[1:] if arguments is None else arguments)
-        args.verb(args)
+        if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
+            from .options import run_as_rank
+
+            run_as_rank(args)
+        else:
+            args.verb(args)
         sys.stdout.flush()
     except StreamError as error:
         print(f"dsv41-stream: {error}", file=sys.stderr)

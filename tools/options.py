@@ -15,6 +15,8 @@ from typing import Any
 from dsv41_stream import Engine, InputError
 from dsv41_stream.config import CHOICES, EngineConfig
 from dsv41_stream.core.engine_core import Callbacks
+from dsv41_stream.core.engine_thread import EngineThread
+from dsv41_stream.distributed.member import world_of
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.sizes import format_size
@@ -23,6 +25,7 @@ from .console import Progress as Progress
 from .console import notice as notice
 from .demo import demo_model
 from .published import how_to_get_a_model, pulled_model
+from .ranks import ending_with_peers
 
 WATCH_SECONDS = 2.0
 NOTICEABLE_STALL_MS = 100
@@ -130,13 +133,15 @@ def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:
     return demo_model()
 
 
-def _starting_line(plan: Plan) -> str:
+def describe_start(plan: Plan) -> None:
     revision = f" Revision: {plan.revision}." if plan.revision else ""
-    return (
+    notice(
         f"Device: {plan.device}. Backend: {plan.backend}. Slots: {plan.slots:,} in "
         f"{plan.slot_memory} memory. Budget: {format_size(plan.budget_bytes)}. Context: "
         f"{plan.context_length:,} tokens.{revision}"
     )
+    for note in plan.notes:
+        notice(note)
 
 
 @contextmanager
@@ -177,14 +182,31 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     with Progress("Loading") as progress:
         engine = Engine(path, options, Callbacks(progress, on_record=None, announce=notice))
     try:
-        with engine, _warning_of_stalls(engine.plan):
-            notice(_starting_line(engine.plan))
-            for note in engine.plan.notes:
-                notice(note)
+        with engine, _warning_of_stalls(engine.plan), ending_with_peers(engine):
+            describe_start(engine.plan)
             yield engine
     finally:
         if engine.telemetry_error:
             notice(engine.telemetry_error)
+
+
+def run_as_rank(args: argparse.Namespace) -> None:
+    """Rank 0 runs the verb, and the others run their layers for it."""
+    config = engine_options(args)
+    world = world_of(config)
+    if not (world and world.rank):
+        args.verb(args)
+        return
+    path = model_path(args)
+    with Progress("Loading") as progress:
+        thread = EngineThread(path, config, Callbacks(progress, on_record=None, announce=notice))
+    describe_start(thread.core.plan)
+    recorder = thread.core.loaded.recorder
+    try:
+        thread.follow_rank_0()
+    finally:
+        if recorder.error:
+            notice(recorder.error)
 
 
 def preload(engine: Engine) -> None:

@@ -4,23 +4,30 @@ import argparse
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.core.loading import open_configured
+from dsv41_stream.distributed.link import printable
+from dsv41_stream.distributed.member import Member, world_of
+from dsv41_stream.distributed.peers import Peers
+from dsv41_stream.distributed.planning import Share, describe_layers, share_out
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory import host
-from dsv41_stream.memory.plan import make_plan
+from dsv41_stream.memory.plan import Plan, make_plan
 from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
-from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.runtime.network import Model
 
-from .options import add_engine_options, engine_options, model_path, notice
+from .options import add_engine_options, count, engine_options, model_path, notice
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser)
     parser.add_argument("--host-memory", metavar="SIZE", help="plan for a machine with this much")
+    parser.add_argument("--ranks", type=count, metavar="N", help="plan for N such machines")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
@@ -41,31 +48,61 @@ def _machine(options: EngineConfig, host_memory: str | None) -> tuple[BackendSpe
 
 def run(args: argparse.Namespace) -> None:
     options = engine_options(args)
+    if args.ranks == 0:
+        raise InputError("--ranks is 0. Give 1 or more.")
+    world = None if args.ranks else world_of(options)
     spec, machine = _machine(options, args.host_memory)
     path = model_path(args, unfinished=True)
-    model = open_model(path, options.draft_file, options.revision, allow_truncated=True)
-    with closing(model):
-        plan = make_plan(model, options, spec, machine)
-    for note in plan.notes:
-        notice(note)
-    if args.json:
-        public = {key: value for key, value in vars(plan).items() if not key.startswith("_")}
-        limits = {"limits": list(map(vars, plan._limits)), "binding": plan._limits[0].name}
-        print(json.dumps(public | limits | {"total_bytes": plan.total_bytes}))
+    with closing(open_configured(path, options, allow_truncated=True)) as model:
+        if world:
+            notice(f"Waiting for all {world.size} ranks at {world.address}.")
+            with Peers(world, poll=lambda: None) as peers:
+                own = _share_report(Member(peers, model, options).plan(spec, machine))
+                reports = peers.gather(own)
+                peers.leave_together()
+        elif (args.ranks or 1) > 1:
+            shares = share_out(model, options, spec, machine, args.ranks, range(args.ranks), list)
+            reports = list(map(_share_report, shares))
+        else:
+            reports = [_report(make_plan(model, options, spec, machine), model)]
+    if world and world.rank:
         return
-    for name, size in [
-        *plan.parts.items(),
-        ("total", plan.total_bytes),
-        ("budget", plan.budget_bytes),
-    ]:
-        print(f"{name:<16}{format_size(size):>12}")
+    for report in reports:
+        for note in report["json"]["notes"]:
+            notice(printable(note))
+    if args.json:
+        plans = [report["json"] for report in reports]
+        print(json.dumps(plans[0] | {"ranks": plans} if len(plans) > 1 else plans[0]))
+    else:
+        print("\n\n".join("\n".join(map(printable, report["lines"])) for report in reports))
+
+
+def _report(plan: Plan, model: Model) -> dict[str, Any]:
+    """What --json prints, and the lines that are printed otherwise."""
+    public = {key: value for key, value in vars(plan).items() if not key.startswith("_")}
+    public["limits"] = list(map(vars, plan._limits))
+    public["binding"] = plan._limits[0].name
+    public["total_bytes"] = plan.total_bytes
+    sizes = [*plan.parts.items(), ("total", plan.total_bytes), ("budget", plan.budget_bytes)]
+    lines = [f"{name:<16}{format_size(size):>12}" for name, size in sizes]
     revision = f"Revision {plan.revision}. " if plan.revision else ""
-    print(
-        f"\n{revision}{plan.slots:,} of {model.experts.count:,} experts in memory."
+    summary = (
+        f"{revision}{plan.slots:,} of {model.experts.count:,} experts in memory."
         f" {plan.contexts} x {plan.context_length:,} tokens of {plan.kv} context, in waves of"
         f" {plan.wave:,}, on {plan.backend}, with the slots in {plan.slot_memory} memory."
     )
-    print("", *describe_limits(plan._limits), sep="\n")
+    return {"json": public, "lines": [*lines, "", summary, "", *describe_limits(plan._limits)]}
+
+
+def _share_report(share: Share) -> dict[str, Any]:
+    shard = share.shard
+    report = _report(share.plan, shard.model)
+    sent = shard.bytes_sent(share.plan._sizes)
+    report["json"] |= {"rank": shard.rank, "layers": shard.layers, "bytes_sent_per_token": sent}
+    report["lines"].insert(
+        0, f"Rank {shard.rank}: layers {describe_layers(shard)}. It sends {sent:,} bytes a token."
+    )
+    return report
 
 
 def describe_limits(limits: Sequence[host.Limit]) -> Iterator[str]:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.distributed.executor import PipelineExecutor
+from dsv41_stream.distributed.member import world_of
+from dsv41_stream.distributed.rank import Rank
+from dsv41_stream.distributed.shard import whole_of
 from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
-from dsv41_stream.executor.base import FilePath
+from dsv41_stream.executor.base import Executor, FilePath
 from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import OnRecord
-from dsv41_stream.runtime.backends.base import Announce
-from dsv41_stream.runtime.model_runner import ModelRunner
+from dsv41_stream.runtime.backends.base import Announce, Backend
+from dsv41_stream.runtime.model_runner import ModelRunner, Poll
 from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.speculative.proposer import Proposer
 from dsv41_stream.tokenizer import end_tokens
+from dsv41_stream.vision.encoder_cache import EncoderCache
+from dsv41_stream.vision.images import ImageReader
 
 from .disk_cache import DiskPrefixCache, prepare_folder
 from .job import Command, Job, Wake
@@ -51,20 +58,38 @@ class EngineCore:
         self.host_sequences: list[SequenceState] = []  # kept by `Engine.context`
         self.waiting: list[Job] = []
         self.failure: str | None = None  # why the engine has stopped for good
-        state = config.state_dir and prepare_folder(config.state_dir, config.state_size)
+        self.stopped_by: BaseException | None = None
+        self.stopped = threading.Event()
+
+        def poll() -> None:
+            if closing():
+                raise Cancelled("The engine was closed.")
+
+        world = world_of(config)
+        self.answers = not (world and world.rank)  # the other ranks only run their layers
+        state = None
+        if config.state_dir and self.answers:
+            state = prepare_folder(config.state_dir, config.state_size)
         with ExitStack() as stack:
-            self.loaded = loaded = LoadedModel(path, config, *callbacks)
+            self.loaded = loaded = LoadedModel(path, config, *callbacks, poll, wake)
             stack.callback(loaded.close)
             self.plan = plan = loaded.plan
             self.end_tokens = end_tokens(loaded.model)
-            runner = ModelRunner(loaded.networks, loaded.backend, loaded.store, loaded.recorder)
-            self.executor = executor = LocalExecutor(runner)
+            self._rank: Rank | None = None
+            self.executor = executor = self._make_executor(poll)
             stack.callback(executor.close)
+
+            self.vision: EncoderCache | None = None
+            self.images: ImageReader | None = None
+            if encoder := loaded.networks.decode.encoder:
+                self.vision = EncoderCache(encoder, self._backend_for_model(), plan)
+                self.images = self.vision.reader
+                stack.callback(self.vision.close)
 
             proposer = None
             if config.draft is not None:
                 proposer = Proposer(executor.draft if config.draft_file else None)
-            self.stepper = Stepper(executor, loaded.networks.prefill, proposer, closing)
+            self.stepper = Stepper(executor, whole_of(loaded.networks.prefill), proposer, closing)
 
             disk = None
             if state:
@@ -84,6 +109,23 @@ class EngineCore:
                 self.warm_start = WarmStart(experts, loaded.store.experts, loaded.check_room, wake)
                 stack.callback(self.warm_start.remember)
             self._stack = stack.pop_all()
+
+    def _make_executor(self, poll: Poll) -> Executor:
+        loaded = self.loaded
+        if not loaded.member:
+            return LocalExecutor(
+                ModelRunner(loaded.networks, loaded.backend, loaded.store, loaded.recorder)
+            )
+
+        def preload() -> None:
+            loaded.store.load_experts(loaded.guarded(lambda done, total: poll()))
+
+        self._rank = Rank(loaded.member, loaded.backend, loaded.store, loaded.recorder, preload)
+        return PipelineExecutor(self._rank)
+
+    def _backend_for_model(self) -> Backend:
+        """One that takes the model's own views, wherever this machine has put their bytes."""
+        return self._rank.stages[0].runner.backend if self._rank else self.loaded.backend
 
     @property
     def jobs(self) -> list[Job]:
@@ -111,6 +153,8 @@ class EngineCore:
         if self.warm_start:
             self.warm_start.advance()
         self._end_finished()
+        if self._rank and not self.answers:
+            return self._rank.follow()
         stepped = self.stepper.step()
         self._end_finished()
         return stepped
@@ -125,6 +169,10 @@ class EngineCore:
             job.finish(failure)
         self.waiting.clear()
         self.stepper.running.clear()
+        if self._rank:
+            self._rank.peers.hang_up(error)
+        self.stopped_by = error
+        self.stopped.set()
 
     def close(self) -> None:
         with self._stack:
@@ -188,6 +236,7 @@ class EngineCore:
         if job in self.waiting:
             self.waiting.remove(job)
         elif isinstance(job, Request) and self.stepper.running.get(job.kv_id) is job:
+            self.stepper.settle(job)
             self._release_context(job)
             self.stepper.remove(job)
         job.finish()

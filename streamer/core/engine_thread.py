@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.distributed.messages import Finished
 from dsv41_stream.errors import Cancelled, InputError, StreamError
 from dsv41_stream.executor.base import FilePath
 
@@ -26,6 +27,7 @@ class EngineThread:
         self._core: EngineCore | None = None
         self._inbox: queue.SimpleQueue[Job | SequenceState | None] = queue.SimpleQueue()
         self._stopped = False
+        self._why_closed = "The engine is closed. Open another."
         self._close_error: Exception | None = None
 
         def progress(done: int, total: int) -> None:
@@ -59,7 +61,20 @@ class EngineThread:
 
     def check_open(self) -> None:
         if self.closing:
-            raise InputError("The engine is closed. Open another.")
+            raise InputError(self._why_closed)
+
+    def follow_rank_0(self) -> None:
+        """On any other rank: waits until rank 0 closes its engine, and then closes this one."""
+        core = self.core
+        if core.answers:
+            return
+        self._why_closed = "Only rank 0 answers. Use the engine there, where RANK is 0."
+        try:
+            core.stopped.wait()
+        finally:
+            self.close()
+        if core.stopped_by and not isinstance(core.stopped_by, Finished):
+            raise core.stopped_by
 
     def submit(self, job: Job) -> None:
         if failure := self.core.failure:

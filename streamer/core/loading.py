@@ -3,24 +3,56 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.distributed.member import Member, world_of
+from dsv41_stream.distributed.peers import Peers
+from dsv41_stream.distributed.shard import whole_of
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import ROW_ROOM, Plan, make_plan
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.backends.base import Announce, Spaces
+from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
+from dsv41_stream.runtime.mirror_check import mirrored
+from dsv41_stream.runtime.model_runner import Poll, ignore
 from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.runtime.network import Model, Networks
+from dsv41_stream.runtime.vision.encoder import add_encoder
 from dsv41_stream.runtime.weight_store import Progress, WeightStore
 
 from . import recording
 
 
+def open_configured(
+    path: str | os.PathLike[str],
+    config: EngineConfig,
+    *,
+    with_encoder: bool = True,
+    allow_truncated: bool = False,
+) -> Model:
+    """The model with all that the options add to it. The caller closes it."""
+    model = open_model(
+        path, config.draft_file, config.revision, config.tail, allow_truncated=allow_truncated
+    )
+    try:
+        if with_encoder and config.vision is not None:
+            add_encoder(model, config.vision, allow_truncated=allow_truncated)
+    except BaseException:
+        model.close()
+        raise
+    return model
+
+
 class LoadedModel:
-    """Holds every file, thread and buffer of an engine, until `close`."""
+    """Holds every file, thread and buffer of an engine, until `close`.
+
+    On several machines, `model` and `networks` are this rank's part. `poll` then raises to stop
+    waiting for the others, and `wake` is called when one of them sends something.
+    """
 
     def __init__(
         self,
@@ -29,21 +61,23 @@ class LoadedModel:
         progress: Progress,
         on_record: OnRecord | None = None,
         announce: Announce | None = None,
+        poll: Poll = ignore,
+        wake: Callable[[], object] = ignore,
     ) -> None:
+        self.config = config
+        self.member: Member | None = None
+        world = world_of(config)
         with ExitStack() as stack:
-            self.model = model = open_model(path, config.draft_file, config.revision, config.tail)
-            stack.callback(model.close)
+            self.model = open_configured(path, config, with_encoder=not (world and world.rank))
+            stack.callback(self.model.close)
             spec = choose_backend(config.backend, config.thread_count, announce)
-            machine = host.probe(gpu=spec.name == "triton")
-            plan = make_plan(model, config, spec, machine)
-            self._lay_out(plan)
-            if spec.check:  # before anything is allocated, so that the check has the budget
-                spec = spec.check(self.networks)
-                if spec.name == plan.backend:
-                    plan = replace(plan, notes=plan.notes + spec.notes)
-                else:
-                    plan = make_plan(model, config, spec, host.probe(gpu=False))
-                    self._lay_out(plan)
+            if world:
+                (announce or ignore)(f"Waiting for all {world.size} ranks at {world.address}.")
+                peers = stack.enter_context(Peers(world, poll, wake))
+                self.member = Member(peers, self.model, config)
+            spec, machine, plan = self._plan_and_check(spec)
+            config = self.config
+            model = self.model
             self._in_host_memory = spec.name != "triton"
 
             self.recorder = Recorder(config.telemetry, on_record)
@@ -52,6 +86,8 @@ class LoadedModel:
                 self.recorder.begin(recording.header(model, config, spec, plan))
 
             self.reader = FileReader(config.io)
+            mirrors = mirrored(self.reader, model.files.files, config.mirrors, progress, announce)
+            plan = replace(plan, notes=plan.notes + stack.enter_context(mirrors))
             spaces = Spaces(
                 work=self.networks.decode.work.size,
                 dense=model.weights.dense_bytes,
@@ -81,10 +117,40 @@ class LoadedModel:
             if self._in_host_memory:
                 self.reader.watch(plan._layout.bytes, host.check_still_free)
             self._evicted_at_start = host.evicted_ms() or 0
+            if self.member:
+                self.member.wait_until_all_are_loaded()
             self._stack = stack.pop_all()
 
-    def _lay_out(self, plan: Plan) -> None:
-        self.networks = self.model.networks(plan._sizes)
+    def _plan_and_check(self, spec: BackendSpec) -> tuple[BackendSpec, host.Host, Plan]:
+        """The check runs before anything is allocated, so that it has the budget.
+
+        If it makes any rank fall back to another backend, all of them plan again.
+        """
+        while True:
+            machine = host.probe(gpu=spec.name == "triton")
+            plan = self._make_plan(spec, machine)
+            self.networks = self.model.networks(plan._sizes)
+            if spec.check:
+                spec = spec.check(Networks(*map(whole_of, self.networks)))._replace(check=None)
+                notes = dict.fromkeys(plan.notes + spec.notes)
+                plan = replace(plan, notes=tuple(notes))
+            fell_back = spec.name != plan.backend
+            if not (self.member.any_says(fell_back) if self.member else fell_back):
+                return spec, machine, plan
+
+    def _make_plan(self, spec: BackendSpec, machine: host.Host) -> Plan:
+        if not self.member:
+            return make_plan(self.model, self.config, spec, machine)
+        share = self.member.plan(spec, machine)
+        self.model = share.shard.model
+        self.config = share.config
+        return share.plan
+
+    @property
+    def all_experts_fit(self) -> bool:
+        if self.member:
+            return self.member.share.all_fit
+        return self.plan.slots >= self.model.experts.count
 
     def evicted_ms(self) -> int:
         """How long the GPU's driver has stalled this process since the load. For any thread."""
@@ -102,6 +168,8 @@ class LoadedModel:
 
         def report(done: int, total: int) -> None:
             self.check_room(total - done)
+            if self.member:
+                self.member.peers.check()
             progress(done, total)
 
         return report

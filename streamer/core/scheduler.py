@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -51,15 +52,22 @@ def _wave_end(request: Schedulable, start: int, most_rows: int) -> int:
 
 
 class Scheduler:
-    """`lookback` is how many earlier tokens a segment needs."""
+    """`lookback` is how many earlier tokens a segment needs.
 
-    def __init__(self, wave: int, lookback: int, propose: Propose | None = None) -> None:
+    Decoding requests are spread over `depth` batches, so that each machine has one to run.
+    """
+
+    def __init__(
+        self, wave: int, lookback: int, propose: Propose | None = None, depth: int = 1
+    ) -> None:
+        self._depth = depth
         self._wave = wave
         self._lookback = lookback
         self._propose = propose
         # Both by `kv_id`, longest wait first.
         self._prefilling: dict[int, Schedulable] = {}
         self._decoding: dict[int, Schedulable] = {}
+        self._under_way: list[Batch] = []  # decode batches that have yet to be `update`d
         self._paused: Batch | None = None  # the wave that holds the prefill workspace
         self._decode_seconds_owed = 0.0
 
@@ -79,11 +87,19 @@ class Scheduler:
     def schedule(self) -> Batch | None:
         """While there are both, prompts and decoding each get half of the time."""
         ready = [request for request in self._decoding.values() if request.room > 0]
+        size = min(math.ceil(len(ready) / self._depth), MAX_DECODE_ROWS)
         if not (ready and self._prefilling):
             self._decode_seconds_owed = 0.0
+        if self._under_way:
+            ready = self._not_under_way(ready) if len(self._under_way) < self._depth else []
         if ready and (self._decode_seconds_owed > 0 or not self._prefilling):
-            return self._decode_batch(ready[:MAX_DECODE_ROWS])
+            self._under_way.append(self._decode_batch(ready[:size]))
+            return self._under_way[-1]
         return self._prefill_batch()
+
+    def _not_under_way(self, requests: list[Schedulable]) -> list[Schedulable]:
+        busy = {segment.kv_id for batch in self._under_way for segment in batch.segments}
+        return [request for request in requests if request.kv_id not in busy]
 
     def update(self, batch: Batch, seconds: float, done: bool) -> None:
         """`batch` has run for that long. Its requests go to the back of their queue."""
@@ -91,6 +107,8 @@ class Scheduler:
         self._decode_seconds_owed += seconds if prefill else -seconds
         if batch.can_pause:
             self._paused = None if done else batch
+        if not prefill:
+            self._under_way.remove(batch)
         queue = self._prefilling if prefill else self._decoding
         for segment in batch.segments:
             if segment.kv_id in queue:

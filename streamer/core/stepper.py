@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,13 @@ from dsv41_stream.speculative.proposer import Proposer
 from .prefix_cache import PausedPrompt
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
+
+
+class _Started(NamedTuple):
+    """A decode batch that is with other machines."""
+
+    batch: Batch
+    began: float
 
 
 class Stepper:
@@ -41,7 +50,8 @@ class Stepper:
         self._has_rings = any(cache.window for cache in network.caches)
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
         propose = self._propose if proposer else None
-        self._scheduler = Scheduler(network.sizes.wave, lookback, propose)
+        self._scheduler = Scheduler(network.sizes.wave, lookback, propose, executor.depth)
+        self._started: deque[_Started] = deque()  # oldest first
 
     def add(self, request: Request, paused: PausedPrompt | None = None) -> None:
         self.running[request.kv_id] = request
@@ -57,6 +67,11 @@ class Stepper:
         request.num_cached = request.num_computed
         self._scheduler.add_prompt(request)
 
+    def settle(self, request: Request) -> None:
+        """Finishes the decode step that the request is in, if one is under way."""
+        while any(request.kv_id == s.kv_id for each in self._started for s in each.batch.segments):
+            self._run(*self._started.popleft())
+
     def remove(self, request: Request) -> None:
         del self.running[request.kv_id]
         self._scheduler.remove(request)
@@ -65,17 +80,28 @@ class Stepper:
 
     def step(self) -> bool:
         """Runs a batch, or a prompt up to its next pause. False if there is nothing to run."""
+        if self._started and self._executor.is_back(self._started[0].batch):
+            self._run(*self._started.popleft())
+            return True
         batch = self._scheduler.schedule()
+        if batch is None and not self._started:
+            return self._executor.advance()
         if batch is None:
-            return False
-        began = perf_counter()
+            self._executor.wait()
+        elif batch.phase is Phase.DECODE and self._executor.depth > 1:
+            self._started.append(_Started(batch, perf_counter()))
+            self._executor.start(batch)
+        else:
+            self._run(batch, perf_counter())
+        return True
+
+    def _run(self, batch: Batch, began: float) -> None:
         done = True
         if batch.phase is Phase.PREFILL:
             done = self._prefill(batch)
         else:
-            self._decode(batch)
+            self._decode(batch, began)
         self._scheduler.update(batch, perf_counter() - began, done)
-        return True
 
     def _execute(self, batch: Batch, take_logits: TakeLogits) -> float:
         requests = [self.running[segment.kv_id] for segment in batch.segments]
@@ -225,7 +251,7 @@ class Stepper:
                 allowed[kv_id] = draft[: request.sampler.num_allowed(draft)]
         return allowed
 
-    def _decode(self, batch: Batch) -> None:
+    def _decode(self, batch: Batch, began: float) -> None:
         requests = [self.running[segment.kv_id] for segment in batch.segments]
         sampled: dict[int, list[int]] = {}
 
@@ -235,7 +261,6 @@ class Stepper:
                 sampled[segment.kv_id] = self._sample(request, segment, logits[row : row + rows])
                 row += rows
 
-        began = perf_counter()
         try:
             self._execute(batch, take_logits)
         except DeviceError:
@@ -245,7 +270,7 @@ class Stepper:
                 requests[0].error = requests[0].error or error
                 return
             for segment in batch.segments:  # to find whose failure it is
-                self._decode(Batch(Phase.DECODE, (segment,)))
+                self._decode(Batch(Phase.DECODE, (segment,)), perf_counter())
             return
         if self._proposer:
             self._proposer.observe(batch, perf_counter() - began, sampled)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.runtime.batch import Batch
 from dsv41_stream.runtime.draft_runner import Anchor, Block
 from dsv41_stream.runtime.model_runner import Poll, TakeLogits
@@ -16,6 +17,22 @@ FilePath = str | os.PathLike[str]
 
 class Executor(ABC):
     """Holds one KV cache for each `kv_id`. Only `reusable` may be called off the engine thread."""
+
+    depth = 1  # how many batches can be under way at once: one for each machine
+
+    def start(self, batch: Batch) -> None:  # noqa: B027
+        """Set a decode batch going. Others may start before `execute` is called to finish it."""
+
+    def is_back(self, batch: Batch) -> bool:
+        """Whether `execute` could finish a started batch without waiting for another machine."""
+        return True
+
+    def wait(self) -> None:  # noqa: B027
+        """Briefly, for a started batch to come back."""
+
+    def advance(self) -> bool:
+        """A little of the work that nobody waits for. False if there is none."""
+        return False
 
     @abstractmethod
     def execute(self, batch: Batch, poll: Poll, take_logits: TakeLogits) -> float:
@@ -64,11 +81,22 @@ class Executor(ABC):
         """The most that `save` writes of the cache."""
 
     @abstractmethod
-    def save(self, kv_id: int, path: FilePath, tokens: array[int], prompt_end: int) -> None: ...
+    def save(
+        self,
+        kv_id: int,
+        path: FilePath,
+        tokens: array[int],
+        prompt_end: int,
+        images: Sequence[SavedImage] = (),
+    ) -> None: ...
 
     @abstractmethod
-    def load(self, kv_id: int, path: FilePath) -> tuple[array[int], int]:
-        """Fill an empty cache. Returns the tokens, and where their prompt ends."""
+    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
+        """Fill an empty cache. The files of its images may take `image_room` bytes."""
+
+    def preload(self, own: Callable[[], object], poll: Poll) -> None:
+        """Read every expert. `own` reads those of this machine."""
+        own()
 
     @abstractmethod
     def close(self) -> None: ...

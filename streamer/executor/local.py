@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dsv41_stream.kv_cache import serialization
-from dsv41_stream.kv_cache.cache import KVCache
+from dsv41_stream.kv_cache.cache import KVCache, saved_bytes
+from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.runtime.batch import Batch
 from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
 from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
@@ -98,7 +99,10 @@ class LocalExecutor(Executor):
         return self._draft_runner.propose(anchors, states)
 
     def allocate(self, kv_id: int) -> None:
-        self._caches[kv_id] = KVCache(self.runner.networks.prefill, self.runner.backend)
+        network = self.runner.networks.prefill
+        backend = self.runner.backend
+        has_rings = any(cache.window for cache in network.caches)
+        self._caches[kv_id] = KVCache(network, backend, backend.new_state(), has_rings)
 
     def free(self, kv_id: int) -> None:
         self._drop_paused(kv_id)
@@ -125,13 +129,23 @@ class LocalExecutor(Executor):
         self._caches[kv_id].keep_checkpoint()
 
     def num_bytes(self, kv_id: int) -> int:
-        return self._caches[kv_id].num_bytes
+        cache = self._caches[kv_id]
+        return saved_bytes(cache.network, cache.length, len(cache.checkpoints))
 
-    def save(self, kv_id: int, path: FilePath, tokens: array[int], prompt_end: int) -> None:
-        serialization.write(path, self._fingerprint, tokens, prompt_end, self._caches[kv_id])
+    def save(
+        self,
+        kv_id: int,
+        path: FilePath,
+        tokens: array[int],
+        prompt_end: int,
+        images: Sequence[SavedImage] = (),
+    ) -> None:
+        saved = Saved(tokens, prompt_end, images)
+        serialization.write(path, self._fingerprint, saved, self._caches[kv_id])
 
-    def load(self, kv_id: int, path: FilePath) -> tuple[array[int], int]:
-        return serialization.read(path, self._fingerprint, self._caches[kv_id])
+    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
+        self.truncate(kv_id, 0)
+        return serialization.read(path, self._fingerprint, self._caches[kv_id], image_room)
 
     @cached_property
     def _fingerprint(self) -> str:

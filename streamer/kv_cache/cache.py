@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.runtime.backends.base import Backend, BoundSegment
+from dsv41_stream.runtime.backends.base import Backend, BoundSegment, State
 from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Segment
 from dsv41_stream.runtime.network import Network
 from dsv41_stream.runtime.views import View
@@ -31,6 +31,12 @@ def history_spans(network: Network, end: int) -> Iterator[View]:
             yield from (cache.view.span(at, min(step, rows - at)) for at in range(0, rows, step))
 
 
+def saved_bytes(network: Network, length: int, num_checkpoints: int) -> int:
+    """What a saved copy holds, before it is compressed."""
+    history = sum(view.rows * view.stride for view in history_spans(network, length))
+    return history + (num_checkpoints + 1) * checkpoint_bytes(network)
+
+
 def _blank(ring: View, rows: int) -> Bytes:
     return np.zeros((rows, ring.stride), np.uint8)
 
@@ -39,17 +45,18 @@ class KVCache:
     """Valid for `length` positions, and at once for any shorter length down to `floor`.
 
     In the middle of a long prompt the rings serve no length at all, and only checkpoints do.
+    `has_rings` is said of the whole model, of which `network` may be a few layers.
     """
 
-    def __init__(self, network: Network, backend: Backend) -> None:
+    def __init__(self, network: Network, backend: Backend, memory: State, has_rings: bool) -> None:
         self.network = network
-        self.memory = backend.new_state()
+        self.memory = memory
         self.length = 0
         self.floor = 0
         self.is_whole = True  # as in `Checkpoint`
         self.checkpoints: list[Checkpoint] = []
         self._backend = backend
-        self._has_rings = any(cache.window for cache in network.caches)
+        self._has_rings = has_rings
         # Of the long prompt in progress:
         self._prompt_floor = 0
         self._wave_start: Checkpoint | None = None  # lets a wave that was dropped run again
@@ -62,12 +69,6 @@ class KVCache:
     def write(self, view: View, rows: Bytes) -> None:
         self._backend.bind([BoundSegment(self.memory)])
         self._backend.write(view, rows)
-
-    @property
-    def num_bytes(self) -> int:
-        """What a saved copy holds, before it is compressed."""
-        history = sum(view.rows * view.stride for view in history_spans(self.network, self.length))
-        return history + (len(self.checkpoints) + 1) * checkpoint_bytes(self.network)
 
     # Going forward
 
@@ -89,7 +90,8 @@ class KVCache:
                 self._prompt_floor = self.floor
             self._wave_start = self.snapshot(segment.position)
         make_room(self.checkpoints, sum(length < segment.end for length in segment.checkpoints))
-        self.length = self.floor = 0
+        self.length = 0
+        self.floor = 0
 
     def save_ring(self, ring: View, end: int) -> None:
         """For a checkpoint inside the running wave, which has this cache bound."""
@@ -102,7 +104,8 @@ class KVCache:
         if not self._wave_start:
             self.length = length
             return
-        for end, saved in sorted(self._saved_rings.items()):
+        for end in (end for end in segment.checkpoints if end < segment.end):
+            saved = self._saved_rings[end]
             is_whole = segment.is_whole(end)
             held = [
                 saved[ring] if is_whole or ring in saved else _blank(ring, rows)
@@ -175,11 +178,22 @@ class KVCache:
         return Checkpoint(end, floor, end, held, self.is_whole)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.length = self.floor = 0  # should this fail half-way, everything is replayed
+        self.length = 0  # should this fail half-way, everything is replayed
+        self.floor = 0
         self._write_rings(checkpoint)
         self.length = checkpoint.top
         self.floor = checkpoint.floor
         self.is_whole = checkpoint.is_whole
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        """For saving. The last is the live state."""
+        return [*self.checkpoints, self.snapshot(self.length)] if self.length else []
+
+    def adopt(self, checkpoints: Sequence[Checkpoint]) -> None:
+        """What `all_checkpoints` gave, into a cache that has been given its append-only rows."""
+        if checkpoints:
+            self.restore(checkpoints[-1])
+            self.checkpoints = list(checkpoints[:-1])
 
     def _serving(self, length: int) -> Checkpoint:
         return next(c for c in self.checkpoints if c.floor <= length <= c.top)

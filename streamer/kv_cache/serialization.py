@@ -1,11 +1,12 @@
 """Saved contexts.
 
 A file is MAGIC, a 32-bit version, one zstandard frame, and the SHA-256 of all that. The frame holds
-the length of a JSON header, the header, the tokens, each cache's append-only rows, and the rings
-of each checkpoint, of which the last is the live state. Numbers are little-endian.
+the length of a JSON header, the header, the tokens, the files of any images, each cache's
+append-only rows, and the rings of each checkpoint, of which the last is the live state. Numbers
+are little-endian.
 
 Version 2 added the model's revision to the header. A file without one loads under any. It also
-marks state that was made with a bounded tail, and lists the checkpoints that are not whole.
+names the dense format and the tail, and lists the images and the checkpoints that are not whole.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ import json
 import os
 import struct
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 import zstandard
@@ -26,10 +27,11 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.atomic import replacing, settle
 from dsv41_stream.expert_store.memory import PAGE, Bytes
 from dsv41_stream.runtime.gguf_header import Strings
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.network import Model, Network
+from dsv41_stream.runtime.views import View
 from dsv41_stream.runtime.wave import SPARE_ROWS
 
-from .cache import COPY_BYTES, KVCache, history_spans
+from .cache import COPY_BYTES, history_spans
 from .checkpoints import MAX_CHECKPOINTS, Checkpoint, rings
 
 MAGIC = b"DSV41CTX"
@@ -41,6 +43,47 @@ _MAX_DRAFT_BYTES = 8 << 20
 _MAX_WINDOW = 8 << 20  # of the decompressor; ours need far less
 _SETTLE_BYTES = 8 << 20
 _SAMPLE_BYTES = 256
+_MAX_NUMBER = 1 << 31
+
+FilePath = str | os.PathLike[str]
+_Take = Callable[[int], Bytes]  # the frame's next bytes
+
+
+class Cache(Protocol):
+    """A `KVCache`, or one that is spread over several machines."""
+
+    network: Network
+    length: int
+
+    def read(self, view: View) -> Bytes: ...
+    def write(self, view: View, rows: Bytes) -> None: ...
+    def all_checkpoints(self) -> list[Checkpoint]: ...
+    def adopt(self, checkpoints: Sequence[Checkpoint]) -> None: ...
+
+
+class SavedImage(NamedTuple):
+    """The file behind the image positions from `start` to `end`."""
+
+    start: int
+    end: int
+    low_detail: bool
+    data: bytes
+
+
+class Saved(NamedTuple):
+    """What a file holds beside the cache."""
+
+    tokens: array[int]
+    prompt_end: int
+    images: Sequence[SavedImage] = ()
+
+
+class DamagedFile(InputError):
+    """No engine can load it, whatever its model and options."""
+
+
+class _Damaged(Exception):
+    pass
 
 
 def fingerprint(model: Model) -> str:
@@ -62,34 +105,32 @@ def fingerprint(model: Model) -> str:
     return digest.hexdigest()
 
 
-def _contents(model: str, tokens: array[int], prompt_end: int, state: KVCache) -> Iterator[Any]:
-    network = state.network
-    checkpoints = [*state.checkpoints, state.snapshot(state.length)] if state.length else []
+def _contents(model: str, saved: Saved, cache: Cache) -> Iterator[Any]:
+    network = cache.network
+    checkpoints = cache.all_checkpoints()
     header = {
         "model": model,
         "revision": network.model.revision,
         "kv": network.sizes.kv,
-        "tokens": len(tokens),
-        "prompt_end": prompt_end,
+        "dense": network.model.weights.dense_format,
+        "tail": "bounded" if network.model.tail_window else "exact",
+        "tokens": len(saved.tokens),
+        "prompt_end": saved.prompt_end,
+        "images": [[i.start, i.end, int(i.low_detail), len(i.data)] for i in saved.images],
         "rings": [[c.window + SPARE_ROWS, c.view.stride] for c in network.caches if c.window],
         "checkpoints": [[c.end, c.floor, c.top] for c in checkpoints],
-        "tail": "bounded" if network.model.tail_window else "exact",
         "partial": [c.top for c in checkpoints if not c.is_whole],
     }
     text = json.dumps(header).encode()
-    yield _WORD.pack(len(text)) + text + np.array(tokens, "<i4").tobytes()
-    yield from (state.read(view).data for view in history_spans(network, state.length))
+    yield _WORD.pack(len(text)) + text + np.array(saved.tokens, "<i4").tobytes()
+    yield from (image.data for image in saved.images)
+    yield from (cache.read(view).data for view in history_spans(network, cache.length))
     yield from (ring.data for checkpoint in checkpoints for ring in checkpoint.rings)
 
 
-def write(
-    path: str | os.PathLike[str],
-    model: str,
-    tokens: array[int],
-    prompt_end: int,
-    state: KVCache,
-) -> None:
-    digest, compressor = hashlib.sha256(), zstandard.ZstdCompressor(level=1).compressobj()
+def write(path: FilePath, model: str, saved: Saved, cache: Cache) -> None:
+    digest = hashlib.sha256()
+    compressor = zstandard.ZstdCompressor(level=1).compressobj()
     with replacing(path, mode=0o600) as file:  # it holds a conversation
 
         def put(data: bytes) -> None:
@@ -99,14 +140,14 @@ def write(
                 settle(file)
 
         put(MAGIC + _WORD.pack(VERSION))
-        for piece in _contents(model, tokens, prompt_end, state):
+        for piece in _contents(model, saved, cache):
             put(compressor.compress(piece))
         put(compressor.flush())
         file.write(digest.digest())
 
 
-def read(path: str | os.PathLike[str], model: str, state: KVCache) -> tuple[array[int], int]:
-    """The tokens and where the prompt ends. `state` is empty, and stays so unless all is well."""
+def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved:
+    """`cache` is empty, and stays so unless all is well. Image files may take `image_room`."""
     path = Path(os.path.expanduser(path))
     try:
         if path.exists() and not path.is_file():
@@ -122,19 +163,15 @@ def read(path: str | os.PathLike[str], model: str, state: KVCache) -> tuple[arra
                 _require(len(data) == size)
                 return np.frombuffer(data, np.uint8).copy()
 
-            return _restore(path, take, model, state)
+            header = _take_header(take)
+            _check_compatible(path, header, model, cache.network)
+            saved = _take_saved(path, take, header, cache.network, image_room)
+            _take_cache(take, header, cache)
+            return saved
     except OSError as error:
         raise InputError(f"{path} could not be read: {error.strerror}. Check the path.") from error
     except (_Damaged, zstandard.ZstdError) as error:
         raise DamagedFile(f"{path} is damaged. Feed the tokens again, and save anew.") from error
-
-
-class DamagedFile(InputError):
-    """No engine can load it, whatever its model and options."""
-
-
-class _Damaged(Exception):
-    pass
 
 
 def _require(holds: object) -> None:
@@ -150,98 +187,116 @@ def _verify(path: Path, file: BinaryIO) -> None:
     start = file.read(len(MAGIC) + _WORD.size)
     if not start.startswith(MAGIC):
         raise DamagedFile(f"{path} is not a saved context. Name a file that `save` wrote.")
-    left, digest = (
-        os.fstat(file.fileno()).st_size - len(start) - _DIGEST_BYTES,
-        hashlib.sha256(start),
-    )
-    _require(left > 0)
-    if (version := _WORD.unpack_from(start, len(MAGIC))[0]) not in (1, VERSION):
+    frame_bytes = os.fstat(file.fileno()).st_size - len(start) - _DIGEST_BYTES
+    _require(frame_bytes > 0)
+    [version] = _WORD.unpack_from(start, len(MAGIC))
+    if version not in (1, VERSION):
         raise InputError(
             f"{path} is damaged, or from a later release (format {version}). Upgrade dsv41-stream."
         )
-    for at in range(0, left, COPY_BYTES):
-        digest.update(file.read(min(COPY_BYTES, left - at)))
+    digest = hashlib.sha256(start)
+    for at in range(0, frame_bytes, COPY_BYTES):
+        digest.update(file.read(min(COPY_BYTES, frame_bytes - at)))
         _drop_pages(file)
     _require(digest.digest() == file.read())
 
 
-def _numbers(value: Any, count: int, high: int) -> list[int]:
+def _numbers(value: Any, count: int) -> list[int]:
     _require(isinstance(value, list) and len(value) == count)
-    _require(all(type(number) is int and 0 <= number <= high for number in value))
+    _require(all(type(number) is int and 0 <= number <= _MAX_NUMBER for number in value))
     return list(value)
 
 
-def _header(path: Path, take: Callable[[int], Bytes], model: str, kv: str) -> dict[str, Any]:
-    size = _WORD.unpack(take(_WORD.size).data)[0]
+def _take_header(take: _Take) -> dict[str, Any]:
+    [size] = _WORD.unpack(take(_WORD.size).data)
     _require(size <= _MAX_HEADER_BYTES)
     try:
-        header: dict[str, Any] = json.loads(take(size).tobytes())
+        stored = json.loads(take(size).tobytes())
     except (ValueError, RecursionError) as error:
         raise _Damaged from error
-    _require(isinstance(header, dict) and isinstance(header.get("kv"), str))
-    _require(all(isinstance(header.get(key), list) for key in ("rings", "checkpoints")))
-    if header.get("model") != model:
-        raise InputError(f"{path} was saved with a different model. Open that one to load it.")
-    if header["kv"] != kv:
-        raise InputError(
-            f"{path} was saved with the cache format {header['kv'][:20]}, and this engine uses "
-            f"{kv}. Open the engine with that format."
-        )
+    _require(isinstance(stored, dict))
+    header: dict[str, Any] = {"dense": "file", "tail": "exact", "images": [], "partial": []}
+    header |= stored  # version 1 lacks those
+    _require(all(isinstance(header.get(key), str) for key in ("kv", "dense", "tail")))
+    lists = ("images", "rings", "checkpoints", "partial")
+    _require(all(isinstance(header.get(key), list) for key in lists))
     return header
 
 
-def _check_revision(path: Path, header: dict[str, Any], revision: str | None) -> None:
-    saved = header.get("revision", revision)
-    if saved != revision:
+def _check_compatible(path: Path, header: dict[str, Any], model: str, network: Network) -> None:
+    if header.get("model") != model:
+        raise InputError(f"{path} was saved with a different model. Open that one to load it.")
+    if header["kv"] != network.sizes.kv:
         raise InputError(
-            f"{path} was saved under the revision {str(saved)[:20]!r}, and this engine computes "
-            f"as {revision!r}. Open the engine with that revision."
+            f"{path} was saved with the cache format {header['kv'][:20]}, and this engine uses "
+            f"{network.sizes.kv}. Open the engine with that format."
         )
-
-
-def _restore(
-    path: Path, take: Callable[[int], Bytes], model: str, state: KVCache
-) -> tuple[array[int], int]:
-    network = state.network
-    header = _header(path, take, model, network.sizes.kv)
-    _check_revision(path, header, network.model.revision)
-    if header.get("tail", "exact") != "exact" and not network.model.tail_window:
+    revision = network.model.revision
+    if header.get("revision", revision) != revision:
+        raise InputError(
+            f"{path} was saved under the revision {str(header['revision'])[:20]!r}, and this "
+            f"engine computes as {revision!r}. Open the engine with that revision."
+        )
+    dense = network.model.weights.dense_format
+    if header["dense"] != dense:
+        raise InputError(
+            f"{path} was saved with dense={header['dense'][:20]}, and this engine has "
+            f"dense={dense}. Open the engine with the same, or feed the text again."
+        )
+    if header["tail"] != "exact" and not network.model.tail_window:
         raise InputError(
             f"{path} was saved with a bounded tail, and this engine is exact. Feed the tokens "
             "again, or open the engine with that tail."
         )
-    partial = header.get("partial", [])
-    _require(isinstance(partial, list))
-    count, prompt_end = _numbers([header.get("tokens"), header.get("prompt_end")], 2, 1 << 31)
+
+
+def _take_saved(
+    path: Path, take: _Take, header: dict[str, Any], network: Network, image_room: int
+) -> Saved:
+    count, prompt_end = _numbers([header.get("tokens"), header.get("prompt_end")], 2)
     if count > network.sizes.context_length:
         raise InputError(
             f"{path} holds {count:,} tokens, and the context length is "
             f"{network.sizes.context_length:,}. Raise it."
         )
     tokens = take(4 * count).view("<i4")
-    _require(prompt_end <= count and ((tokens >= 0) & (tokens < network.model.vocab_size)).all())
-    spans = [_numbers(span, 3, 1 << 31) for span in header["checkpoints"]]
+    _require(prompt_end <= count and (tokens < network.model.vocab_size).all())
+
+    listed = [_numbers(entry, 4) for entry in header["images"]]
+    if sum(size for _, _, _, size in listed) > image_room:
+        raise InputError(
+            f"{path} holds images that this engine has no room for. Open it with the same "
+            "--vision file, and as large a budget."
+        )
+    is_text = np.ones(count, bool)
+    images = []
+    for start, end, low_detail, size in listed:
+        is_text[start:end] = False
+        images.append(SavedImage(start, end, bool(low_detail), take(size).tobytes()))
+    _require((tokens[is_text] >= 0).all())
+    return Saved(array("i", tokens.tolist()), prompt_end, images)
+
+
+def _take_cache(take: _Take, header: dict[str, Any], cache: Cache) -> None:
+    network = cache.network
+    spans = [_numbers(span, 3) for span in header["checkpoints"]]
     tops = [top for _, _, top in spans]
     _require(len(spans) <= MAX_CHECKPOINTS + 1 and tops == sorted(tops))
-    _require(all(floor <= top <= min(end, count) and top for end, floor, top in spans))
-    stored = [_numbers(ring, 2, 1 << 31) for ring in header["rings"]]
-    own = [[rows, view.stride] for view, rows in rings(network, 1 << 31)]
+    _require(all(floor <= top <= min(end, header["tokens"]) and top for end, floor, top in spans))
+    stored = [_numbers(ring, 2) for ring in header["rings"]]  # rows, and the bytes of one
+    own = [[rows, view.stride] for view, rows in rings(network, _MAX_NUMBER)]
     # A draft's rings come last. Those of another draft, or none, only spoil a few guesses.
-    needed = len(own) - sum(cache.for_draft for cache in network.caches)
+    needed = len(own) - sum(each.for_draft for each in network.caches)
     _require(stored[:needed] == own[:needed])
     _require(sum(rows * size for rows, size in stored[needed:]) <= _MAX_DRAFT_BYTES)
 
-    state.go_back(0)
     for view in history_spans(network, max(tops, default=0)):
-        state.write(view, take(view.rows * view.stride).reshape(view.rows, -1))
+        cache.write(view, take(view.rows * view.stride).reshape(view.rows, -1))
     checkpoints = []
     for end, floor, top in spans:
         held = [take(min(rows, end) * size) for rows, size in stored]
         if stored != own:
             held[needed:] = [np.zeros(min(n, end) * size, np.uint8) for n, size in own[needed:]]
         held = [ring.reshape(-1, size) for ring, (_, size) in zip(held, own, strict=True)]
-        checkpoints.append(Checkpoint(end, floor, top, held, top not in partial))
-    if checkpoints:
-        state.restore(checkpoints.pop())
-        state.checkpoints = checkpoints
-    return array("i", tokens.tolist()), prompt_end
+        checkpoints.append(Checkpoint(end, floor, top, held, top not in header["partial"]))
+    cache.adopt(checkpoints)
