@@ -12,6 +12,7 @@ from dsv41_stream.runtime.views import NOTHING, DType, View
 from . import decode_products, products
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import attention, caches, selection, streams
+from .kernels.prompt_attention import prompt_attention
 from .launch import Launch, Shape
 from .vision import lower_vision
 
@@ -42,10 +43,12 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
                 yield from products.prompt_ffn(binder, op)
             case ops.Ffn() | ops.RoutedFfn(), _:
                 yield from decode_products.ffn(binder, op)
-            case ops.Attend(), _:
+            case ops.Attend(), _ if decoding:
                 yield from _attend(binder, op)
             case ops.Linear() | ops.Activate() | ops.AttendAll(), _:
                 yield from lower_vision(binder, op)
+            case ops.Attend(), _:
+                yield _prompt_attend(binder, op)
             case _:
                 yield _single(binder, op)
 
@@ -200,7 +203,40 @@ def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
     )
 
 
+def _prompt_attend(binder: Binder, op: ops.Attend) -> Launch:
+    assert op.keys._replace(offset=op.values.offset) == op.values, "one layout serves both"
+    tiles = binder.tiles
+    key_heads = op.keys.cols // op.head_dim
+    group = op.q.cols // op.keys.cols  # query heads for each key head
+    # A program's whole output stays in its registers.
+    heads = max(min(power_of_two(group), tiles.attention_outputs // _head_tile(op.head_dim)), 16)
+    tile = _dot_tile(binder, group, op.head_dim) | {"heads": heads}
+    results = heads * min(tile["n"], tile["k"])  # of the smaller product
+    return binder.launch(
+        prompt_attention,
+        (op.q.rows, key_heads * divide_up(group, heads)),
+        min(results // MATRIX_UNIT, tiles.attention_warps),
+        q=op.q,
+        keys=binder.cache(op.keys),
+        values=binder.cache(op.values),
+        ring_rows=op.keys.rows,
+        angles=op.angles,
+        sinks=op.sinks,
+        extra=binder.cache(op.extra),
+        selected=op.selected,
+        at=op.at,
+        oldest=op.oldest,
+        window=op.window,
+        group=group,
+        scale=float(op.scale),
+        turn_back=bool(op.turn_back),
+        rounding=op.rounding.name,
+        **tile,
+    )
+
+
 def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
+    assert not op.oldest, "only prompts bound their window"
     heads = op.q.cols // op.head_dim
     key_heads = op.keys.cols // op.head_dim
     tile = _dot_tile(binder, heads // key_heads, op.head_dim)

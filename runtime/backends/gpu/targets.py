@@ -25,12 +25,14 @@ class Tiles(NamedTuple):
     heads: int = 32
     keys: int = 64
     channels: int = 64
+    attention_outputs: int = 32768  # heads times channels, in a program of a prompt's attention
+    attention_warps: int = 16  # of that program
     columns: int = 1024  # of a row, in the kernels that walk one
     programs: int = 512  # that keep the device busy
 
 
 RDNA = Tiles()
-NVIDIA = Tiles(gemv_lanes=128, stages=2)
+NVIDIA = Tiles(gemv_lanes=128, stages=2, attention_outputs=16384, attention_warps=8)
 # The interpreter pays for each instruction of each program, and little for their size.
 INTERPRETED = Tiles(
     gemv_lanes=8192,

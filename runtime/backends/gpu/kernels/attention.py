@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Attention and index scores, straight from the packed cache.
 
-Attention is two kernels with the scores between them: the first spreads over keys and the second
-over channels. One token then fills the device, and no tile holds a whole 512-channel head.
+In decoding, attention is two kernels with the scores between them: the first spreads over keys and
+the second over channels, so that one token fills the device.
 A tile has `C.heads` heads, `C.n` keys and `C.k` channels.
 """
 
@@ -21,7 +21,9 @@ def head_rows(cache, index, key_head, channel, S: tl.constexpr, C: tl.constexpr)
     """`[keys, channels]` of one head. An index of -1 reads row 0."""
     if C.head_dim % C.k != 0:
         channel = tl.minimum(tl.maximum(channel, 0), C.head_dim - 1)
-    return unpack(cache, tl.maximum(index, 0), key_head * C.head_dim + channel, S)
+    if S.cols > C.head_dim:
+        channel += key_head * C.head_dim
+    return unpack(cache, tl.maximum(index, 0), channel, S)
 
 
 @triton.jit
@@ -95,15 +97,42 @@ def attention_scores(
 
 
 @triton.jit
-def absorb(highest, total, sums, scores, index, values, C: tl.constexpr):
-    """One step of a running softmax, over `values` of `[keys, channels]`."""
-    logits = tl.where(index[None, :] >= 0, tl.load(scores), -float("inf"))  # [heads, keys]
+def sink_state(sinks, head, C: tl.constexpr):
+    """A running softmax's highest logit and total, before any key."""
+    if C.sinks.cols:
+        return tl.load(sinks + head), tl.full((C.heads,), 1.0, tl.float32)
+    else:
+        return tl.full((C.heads,), -1e30, tl.float32), tl.full((C.heads,), 0.0, tl.float32)
+
+
+@triton.jit
+def softmax_step(highest, total, scores, index):
+    """Both after these `[heads, keys]`, what earlier sums shrink by, and the keys' weights."""
+    logits = tl.where(index[None, :] >= 0, scores, -float("inf"))
     higher = tl.maximum(highest, tl.max(logits, 1))
     shrink = tl.exp(highest - higher)
     weights = tl.exp(logits - higher[:, None])
+    return higher, total * shrink + tl.sum(weights, 1), shrink, weights
+
+
+@triton.jit
+def finish_heads(heads, real, sums, total, first, angles, C: tl.constexpr):
+    """Stores the output's channels `first ..`, from a pointer to each head."""
+    sums *= (1.0 / total)[:, None]
+    if C.turn_back:
+        sums = turn(sums, first, angles, -1.0, C)
+    channel, real_channel = channels(first, C.k, C)
+    out = heads[:, None] + channel[None, :]
+    tl.store(out, rounded(sums, C.rounding), real[:, None] & real_channel[None, :])
+
+
+@triton.jit
+def absorb(highest, total, sums, scores, index, values, C: tl.constexpr):
+    """Takes in `values` of `[keys, channels]`."""
+    highest, total, shrink, weights = softmax_step(highest, total, tl.load(scores), index)
     values = operand(tl.where(index[:, None] >= 0, values, 0.0), C)
     sums = tl.dot(operand(weights.to(tl.float16), C), values, sums * shrink[:, None])
-    return higher, total * shrink + tl.sum(weights, 1), sums
+    return highest, total, sums
 
 
 @triton.jit
@@ -113,14 +142,9 @@ def attention_values(
     start = tl.program_id(0) * C.k
     row = tl.program_id(2)
     key_head, head, real = program_heads(C)
-    channel, real_channel = channels(start, C.k, C)
+    channel, _ = channels(start, C.k, C)
     scores = scores_of(scores, row, head, C)
-    if C.sinks.cols:
-        highest = tl.load(sinks + head)
-        total = tl.full((C.heads,), 1.0, tl.float32)
-    else:
-        highest = tl.full((C.heads,), -1e30, tl.float32)
-        total = tl.full((C.heads,), 0.0, tl.float32)
+    highest, total = sink_state(sinks, head, C)
     sums = tl.full((C.heads, C.k), 0.0, tl.float32)
     position = position_of(step, at + row, C)
     seen = tl.minimum(position + 1, C.window)
@@ -140,12 +164,8 @@ def attention_values(
                 highest, total, sums = absorb(
                     highest, total, sums, extra_scores + first, chosen, extra_tile, C
                 )
-    sums /= total[:, None]
-    if C.turn_back:
-        sums = turn(sums, start, angles + row * C.angles.stride, -1.0, C)
-    sums = rounded(sums, C.rounding)
-    out = q + row * C.q.stride + head[:, None] * C.head_dim + channel[None, :]
-    tl.store(out, sums, real[:, None] & real_channel[None, :])
+    heads = q + row * C.q.stride + head * C.head_dim
+    finish_heads(heads, real, sums, total, start, angles + row * C.angles.stride, C)
 
 
 @triton.jit

@@ -11,13 +11,13 @@ def from_half_bits(bits):
 
 
 @triton.jit
-def from_e4m3(codes):
-    return from_half_bits((codes & 0x80) << 8 | (codes & 0x7F) << 7) * 256.0
+def from_e4m3(codes, scale=1.0):
+    return from_half_bits((codes & 0x80) << 8 | (codes & 0x7F) << 7) * (256.0 * scale)
 
 
 @triton.jit
-def from_e2m1(codes):
-    return from_half_bits((codes & 8) << 12 | (codes & 7) << 9) * 16384.0
+def from_e2m1(codes, scale=1.0):
+    return from_half_bits((codes & 8) << 12 | (codes & 7) << 9) * (16384.0 * scale)
 
 
 @triton.jit
@@ -138,7 +138,7 @@ def byte_at(address):
 def unpack(cache, index, column, S: tl.constexpr):
     """Some columns of some rows, as float16 `[rows, columns]`."""
     start = index.to(tl.int64)[:, None] * S.stride
-    column = column[None, :]
+    column = column.to(tl.uint32)[None, :]
     row = cache + start
     if S.dtype == "F32":
         values = tl.load(cache.to(tl.pointer_type(tl.float32)) + (start >> 2) + column)
@@ -151,11 +151,11 @@ def unpack(cache, index, column, S: tl.constexpr):
         return (codes.to(tl.float32) * scale.to(tl.float32)).to(tl.float16)
     elif S.dtype == "FP8":
         scale = from_power(byte_at(row + (S.cols + column // 32)))
-        return (from_e4m3(byte_at(row + column)) * scale).to(tl.float16)
+        return from_e4m3(byte_at(row + column), scale).to(tl.float16)
     else:
         codes = byte_at(row + (column // 32 * 16 + column % 16)) >> (column // 16 % 2 * 4)
         if S.dtype == "FP4_32":
             scale = from_power(byte_at(row + (S.cols // 2 + column // 32)))
         else:
             scale = from_e4m3(byte_at(row + (S.cols // 2 + column // 16)))
-        return (from_e2m1(codes) * scale).to(tl.float16)
+        return from_e2m1(codes, scale).to(tl.float16)

@@ -149,9 +149,14 @@ def compressor(head_dim: int = 40, rows: int = 4) -> Trial:
 
 
 def attend(
-    window_dtype: DType, extra_dtype: DType, head_dim: int = 96, position: int = 75, rows: int = 2
+    window_dtype: DType,
+    extra_dtype: DType,
+    head_dim: int = 96,
+    position: int = 75,
+    rows: int = 2,
+    decoding: bool = False,
 ) -> Trial:
-    trial = Trial(position=position)
+    trial = Trial(decoding=decoding, position=position)
     q = trial.result(trial.normal(rows, 20 * head_dim), HALF)
     window_cache = _cache(trial, window_dtype, 73, head_dim)
     selected = np.sort([trial.rng.permutation(99)[:70] for _ in range(rows)])
@@ -174,8 +179,21 @@ def attend(
     return trial
 
 
-def grouped_attend(dtype: DType = DType.F16, head_dim: int = 64, rows: int = 2) -> Trial:
-    trial = Trial(position=63)
+def bounded_attend() -> Trial:
+    """The window's rows before `oldest` hold NaN, and row 0 of the ring is among them."""
+    trial = attend(DType.F16, DType.F16, position=90)
+    [op] = trial.ops
+    oldest = 85
+    ring = dict(trial.inputs)[op.keys].view(np.float16)
+    ring[np.arange(oldest - 60, oldest) % len(ring)] = np.nan
+    trial.ops = [op._replace(oldest=oldest)]
+    return trial
+
+
+def grouped_attend(
+    dtype: DType = DType.F16, head_dim: int = 64, rows: int = 2, decoding: bool = False
+) -> Trial:
+    trial = Trial(decoding=decoding, position=63)
     q = trial.result(trial.normal(rows, 6 * head_dim), HALF)
     angles = _angles(trial, rows, head_dim // 2)
     keys = _cache(trial, dtype, 80, 2 * head_dim)
@@ -257,6 +275,10 @@ CASES: dict[str, Callable[[], Trial]] = {
     "attention native": partial(attend, DType.FP8, DType.FP4_16),
     "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
     "attention grouped F16": grouped_attend,
+    "attention bounded": bounded_attend,
+    "decoded attention native": partial(attend, DType.FP8, DType.FP4_16, decoding=True),
+    "decoded attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32, decoding=True),
+    "decoded attention grouped F16": partial(grouped_attend, decoding=True),
     "index_query": index_query,
     "index_scores": index_scores,
     "top": top,

@@ -5,18 +5,19 @@ import json
 import pytest
 import triton
 
+from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import targets, timing
 from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
-from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES
+from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES, DType
 from dsv41_stream.tools.published_geometry import workload
 
 KERNELS = {
     *("quantize_rows", "activate_rows", "group_routes", "gemv", "narrow", "gemm"),
-    *("attention_scores", "attention_values"),
+    *("attention_scores", "attention_values", "prompt_attention"),
     *("store", "pool", "index_query", "index_scores", "top", "route", "norm", "accumulate"),
     *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
 }
-ON_MATRIX_UNITS = ("gemm", "attention_scores", "attention_values", "index_scores")
+ON_MATRIX_UNITS = {"gemm", "index_scores"} | {name for name in KERNELS if "attention" in name}
 QUANTIZED = {dtype.name for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1}
 # Every product keeps up with the bus when 8 rows use its weights, even if they are one expert's.
 ROWS = 8
@@ -60,6 +61,23 @@ def test_every_kernel_fits_gfx1151_and_its_instruction_limit(cli):
 def test_the_published_kernels_fit_sm_90():
     target = targets.Target.named("sm_90")
     for variant in workload().variants(target):
+        assert_fits(inspect(target, variant))
+
+
+@pytest.mark.slow
+@needs_triton_3_8
+def test_attention_fits_with_the_fp8_step_of_revision_1017():
+    load = workload()
+    stretches = [
+        stretch._replace(ops=[op._replace(rounding=DType.FP8)])
+        for stretch in load.stretches
+        for op in stretch.ops
+        if isinstance(op, ops.Attend) and op.selected.rows
+    ]
+    target = targets.Target.named("gfx1151")
+    variants = load._replace(stretches=stretches).variants(target)
+    assert "prompt_attention" in {variant.kernel.__name__ for variant in variants}
+    for variant in variants:
         assert_fits(inspect(target, variant))
 
 

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import pairwise
 
 import gguf
 import kernel_cases as cases
@@ -15,7 +16,9 @@ from scene import Scene
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.base import BoundSegment
 from dsv41_stream.runtime.backends.gpu import arguments, transfers
+from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, INT8, Trial, rows_of
 from dsv41_stream.runtime.backends.reference_formats import pack, unpack
 from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
@@ -50,7 +53,7 @@ def test_loops_with_a_fence_can_be_pipelined(found, name):
 
 
 @slow
-@each("name", ["index_scores", "attention grouped F16"])
+@each("name", ["index_scores", "attention grouped F16", "decoded attention grouped F16"])
 def test_the_smallest_tiles_leave_no_warp_a_copy_to_race_on(found, name):
     smallest = tiled(found, heads=16, keys=32, channels=32)
     assert cases.CASES[name]().mismatch(smallest.backend) is None
@@ -74,7 +77,8 @@ for name in ("gemv ffn", "gemm Q2_K", "attention grouped F16"):
     assert result.stdout.splitlines() == ["Triton's interpreter", *["None"] * 3], result.stderr
 
 
-def attention_output(found, trial, rounding):
+def attention_output(found, trial, decoding, rounding):
+    trial.decoding = decoding
     [op] = trial.ops
     trial.ops = [op._replace(rounding=rounding)]
     return rows_of(op.q, trial.run(found.backend)).copy()
@@ -98,9 +102,10 @@ def copying_attention():
 
 
 @each("case", [copying_attention, pytest.param(cases.CASES["attention native"], marks=slow)])
-def test_attention_rounds_to_fp8_bit_for_bit(found, case):
-    plain = attention_output(found, case(), DType.F32)
-    rounded = attention_output(found, case(), DType.FP8)
+@each("decoding", [pytest.param(True, marks=slow), False])
+def test_attention_rounds_to_fp8_bit_for_bit(found, case, decoding):
+    plain = attention_output(found, case(), decoding, DType.F32)
+    rounded = attention_output(found, case(), decoding, DType.FP8)
     want = unpack(DType.FP8, pack(DType.FP8, torch.from_numpy(plain)), plain.shape[1]).numpy()
     assert (want != plain).mean() > 0.5
     np.testing.assert_array_equal(rounded.view(np.uint32), want.view(np.uint32))
@@ -196,6 +201,7 @@ ODD = {
     "three streams": partial(cases.streams, 3, 53),
     "odd head stored": partial(cases.compressor, 33),
     "odd head attended": partial(cases.attend, DType.F16, DType.F32, 65),
+    "odd head decoded": partial(cases.attend, DType.F16, DType.F32, 65, decoding=True),
     "first position": partial(cases.attend, DType.FP4_32, DType.FP8, 32, 0),
     "published head": partial(cases.attend, DType.FP8, DType.FP4_16, 512, 1 << 19),
     "grouped Q8_0": partial(cases.grouped_attend, DType.Q8_0),
@@ -221,7 +227,7 @@ def test_work_is_cut_to_fit_the_scratch(found, monkeypatch):
         cases.matmul(DType.Q8_0, False, rows=70, cols=96),
         cases.ffn(False, rows=70),
         cases.routed_ffn(False, (DType.Q8_0,) * 3, rows=70, width=32),
-        cases.attend(DType.F16, DType.F16),
+        cases.attend(DType.FP8, DType.FP4_16, decoding=True),
     ]
     open_backend = tiled(found, routed_m=16).backend
     whole = [trial.run(open_backend)[Space.WORK] for trial in trials]
@@ -240,6 +246,28 @@ def test_a_row_of_a_prompt_has_the_same_bits_alone_and_among_others(found):
     trial.ops += [op._replace(out=apart.span(row, 1), x=op.x.span(row, 1)) for row in range(20)]
     spaces = trial.run(found.backend)
     np.testing.assert_array_equal(rows_of(apart, spaces), rows_of(op.out, spaces))
+
+
+@slow
+def test_a_prompt_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut(found):
+    def output(cuts):
+        trial = cases.attend(DType.FP8, DType.FP4_16, position=60, rows=20)
+        [op] = trial.ops
+        launches = []
+        with trial.opened(found.backend) as (backend, _):
+            state = backend.new_state()
+            backend.bind([BoundSegment(state)])
+            for view, rows in trial.inputs:
+                backend.write(view, rows)
+            for start, end in pairwise(cuts):  # each a wave of its own
+                backend.bind([BoundSegment(state, trial.position + op.at + start)])
+                piece = ops.slice_rows(op, op.at + start, end - start)
+                launches += lower(backend.binder, [piece], decoding=False)
+                backend.compile([piece], decoding=False)()
+            assert len(launches) == len(cuts) - 1
+            return backend.read(op.q)
+
+    np.testing.assert_array_equal(output([0, 1, 4, 13, 20]), output([0, 20]))
 
 
 def test_products_are_not_joined_across_a_store_that_needs_the_first(found):

@@ -1,0 +1,91 @@
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+"""A prompt's attention in one kernel: a running softmax, whose scores never leave the registers.
+
+Each token has keys of its own, so a program takes one token, and its heads are the rows of the
+matrix products. Nothing depends on the other tokens, and so on the wave or where its tiles end.
+The output is a tuple of `[C.heads, C.k]` tiles, since a whole head of values would not fit in LDS.
+"""
+
+import triton
+import triton.language as tl
+
+from .attention import (
+    finish_heads,
+    head_rows,
+    key_dots,
+    program_heads,
+    selected_rows,
+    sink_state,
+    softmax_step,
+    window_rows,
+)
+from .batch import cache_at, position_of
+from .gemm import operand
+from .rope import channels
+
+
+@triton.jit
+def value_tile(values, even, odd, key_head, channel, S: tl.constexpr, C: tl.constexpr):
+    """`[keys, channels]`, built so that neighbouring keys share a thread and a word.
+
+    It then lies in LDS with the keys adjacent, and RDNA's matrix unit is fed by 16-byte loads in
+    place of 2-byte ones.
+    """
+    even_rows = head_rows(values, even, key_head, channel, S, C)
+    odd_rows = head_rows(values, odd, key_head, channel, S, C)
+    pairs = tl.permute(tl.join(even_rows, odd_rows), (1, 0, 2))  # [channels, keys / 2, 2]
+    return tl.trans(operand(tl.reshape(pairs, (C.k, C.n)), C))
+
+
+@triton.jit
+def attend_to(
+    state, heads, angles, keys, values, index, key_head, S: tl.constexpr, C: tl.constexpr
+):
+    """Takes in one tile of keys. `S` describes both caches."""
+    highest, total, sums = state
+    dots = key_dots(heads, angles, keys, index, key_head, S, C)  # [heads, keys]
+    highest, total, shrink, weights = softmax_step(highest, total, dots * C.scale, index)
+    weights = weights.to(tl.float16)
+    index = tl.where(index >= 0, index, tl.max(index, 0))  # any other row could hold a NaN
+    even, odd = tl.split(tl.reshape(index, (C.n // 2, 2)))
+    for first in range(0, len(sums) * C.k, C.k):
+        channel, _ = channels(first, C.k, C)
+        tile = value_tile(values, even, odd, key_head, channel, S, C)
+        # Registers cannot be indexed, so the tuple goes round. Unrolled, this loop takes them all.
+        finished = (tl.dot(weights, tile, sums[0] * shrink[:, None]),)
+        sums = sums[1:] + finished
+    return highest, total, sums
+
+
+@triton.jit
+def prompt_attention(
+    q, keys, values, ring_rows, angles, sinks, extra, selected, step, at, oldest, C: tl.constexpr
+):
+    PARTS: tl.constexpr = (C.head_dim + C.head_dim % 2 + C.k - 1) // C.k
+    row = tl.program_id(0)
+    key_head, head, real = program_heads(C)
+    heads = q + row.to(tl.int64) * C.q.stride + head * C.head_dim
+    angles += row * C.angles.stride
+    highest, total = sink_state(sinks, head, C)
+    state = highest, total, (tl.full((C.heads, C.k), 0.0, tl.float32),) * PARTS
+
+    position = position_of(step, at + row, C)
+    seen = tl.minimum(position + 1 - oldest, C.window)
+    key_cache = cache_at(step, at + row, keys, C.keys, C)
+    value_cache = cache_at(step, at + row, values, C.values, C)
+    for first in range(0, seen, C.n):
+        index = window_rows(first, position, seen, ring_rows, C)
+        state = attend_to(state, heads, angles, key_cache, value_cache, index, key_head, C.keys, C)
+    if C.selected.cols:
+        selected += row * C.selected.stride
+        rows = cache_at(step, at + row, extra, C.extra, C)
+        for first in range(0, C.selected.cols, C.n):
+            if tl.load(selected + first) >= 0:
+                chosen = selected_rows(selected, first, C)
+                state = attend_to(state, heads, angles, rows, rows, chosen, key_head, C.extra, C)
+
+    _, total, sums = state
+    tl.debug_barrier()  # the result replaces the query, which other warps have read
+    for first in range(0, PARTS * C.k, C.k):
+        finish_heads(heads, real, sums[0], total, first, angles, C)
+        sums = sums[1:] + sums[:1]
