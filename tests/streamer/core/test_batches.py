@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 from drafting import always_verify
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
@@ -69,8 +69,8 @@ class Member:
             assert ending != "error"
         self.sampled_from |= {length: seen[length] for length in range(start, len(self.tokens))}
 
-    async def take_a_turn(self, rng):
-        if not self.tokens or rng.random() < 0.25:
+    async def take_a_turn(self, rng, feeding):
+        if not self.tokens or rng.random() < feeding:
             await self.feed(rng)
         await self.generate(rng)
         assert self.context.tokens == self.tokens
@@ -110,16 +110,19 @@ def machine(engine, alone, run):
             self.members.append(Member(run(parent.context.fork()), list(parent.tokens)))
 
         @rule(seed=seeds)
-        def run_together(self, seed):
+        def run_together(self, seed, feeding=0.25):
             async def together():
                 ready = [member for member in self.members if len(member.tokens) < LENGTH - 60]
-                rngs = [random.Random(seed + number) for number in range(len(ready))]
+                turns = [
+                    member.take_a_turn(random.Random(seed + number), feeding)
+                    for number, member in enumerate(ready)
+                ]
                 all_posted = threading.Event()  # so that they do meet, however threads are run
                 engine._thread.post(Command(lambda _: all_posted.wait(60)))
-                turns = asyncio.gather(*map(Member.take_a_turn, ready, rngs))
+                running = asyncio.gather(*turns)
                 await asyncio.sleep(0)
                 all_posted.set()
-                await turns
+                await running
 
             run(together())
 
@@ -127,7 +130,7 @@ def machine(engine, alone, run):
             try:
                 self.join(CONTEXTS)
                 self.run_together(0)
-                self.run_together(100)
+                self.run_together(100, feeding=0)
                 for member in self.members:
                     member.check(alone)
             finally:
@@ -175,8 +178,8 @@ def test_contexts_that_join_leave_fail_fork_and_draft_each_equal_a_run_alone(
         monkeypatch.setattr(Proposer, "guess", guess_from(alone))
         run_state_machine_as_test(
             machine(AsyncEngine(engine), alone, runner.run),
-            settings=settings(max_examples=2, stateful_step_count=10),
+            settings=settings(max_examples=2, stateful_step_count=10, phases=[Phase.generate]),
         )
         stats = engine.stats()
-    assert widest[0] >= 12
+    assert widest[0] == 16
     assert 0 < stats.accepted_tokens < stats.drafted_tokens
