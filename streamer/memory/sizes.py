@@ -22,7 +22,8 @@ def _parse_text(text: str, total: int) -> int:
     match = _SIZE.fullmatch(text.upper())
     if not match:
         raise InputError(f"{text[:40]!r} is not a size. Give one {_EXAMPLES}.")
-    number, unit = Fraction(match[1]), match[2]
+    number = Fraction(match[1])
+    unit = match[2]
     if not unit:
         meant = f"{text}G" if number < 512 else f"{text}M" if number < 1 << 20 else f"{text}B"
         raise InputError(f"The size {text} has no unit. Did you mean {meant}?")
@@ -39,6 +40,7 @@ def format_size(size: float) -> str:
     for prefix in _PREFIXES:
         if abs(size) < 1024:
             break
-        size, unit = size / 1024, f"{prefix}iB"
+        size /= 1024
+        unit = f"{prefix}iB"
     decimals = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
     return f"{size:.{decimals}f} {unit}"
