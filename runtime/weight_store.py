@@ -16,6 +16,7 @@ from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 
 from .backends.base import Backend
+from .narrowing import load_narrowed
 from .network import Model
 
 Progress = Callable[[int, int], object]  # done, total
@@ -61,7 +62,8 @@ class WeightStore:
 
     def load_dense(self, progress: Progress) -> None:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
-        total = sum(extent.size for extent, _ in pieces)
+        narrowed = self._model.weights.narrowed
+        total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in narrowed)
         done = 0
         reading: deque[tuple[int, Read]] = deque()
         with self._timed("dense"):
@@ -72,6 +74,9 @@ class WeightStore:
                     read.result()
                     done += size
                     progress(done, total)
+        for size in load_narrowed(narrowed, self._backend, self.reader):  # not the drive's time
+            done += size
+            progress(done, total)
 
     def load_experts(self, progress: Progress) -> None:
         """Read the experts that are not in memory yet. For a cache that has room for all."""
