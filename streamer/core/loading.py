@@ -36,7 +36,12 @@ def open_configured(
 ) -> Model:
     """The model with all that the options add to it. The caller closes it."""
     model = open_model(
-        path, config.draft_file, config.revision, config.tail, allow_truncated=allow_truncated
+        path,
+        config.draft_file,
+        config.revision,
+        config.tail,
+        config.dense,
+        allow_truncated=allow_truncated,
     )
     try:
         if with_encoder and config.vision is not None:
