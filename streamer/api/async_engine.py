@@ -12,12 +12,12 @@ from typing import Any, ParamSpec, Self, Unpack
 from dsv41_stream.chat.events import Event
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel
-from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.vision.images import Image
 
 from .context_jobs import ContextJobs
 from .engine import Engine, Messages
@@ -64,6 +64,9 @@ class AsyncEngine:
     def encode(self, text: str) -> list[int]:
         return self.engine.encode(text)
 
+    async def encode_image(self, data: bytes) -> Image:
+        return await asyncio.to_thread(self.engine.encode_image, data)
+
     def decode(self, tokens: Iterable[int]) -> str:
         return self.engine.decode(tokens)
 
@@ -96,7 +99,7 @@ class AsyncEngine:
     def _answer(
         self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> AsyncGenerator[Event, None]:
-        request = ChatRequest(generation, cancel, progress)
+        request = self.engine._chat_request(generation, cancel, progress)
         return awaiting(functools.partial(outputs_of, self._thread, request))
 
     async def close(self) -> None:
@@ -118,11 +121,11 @@ class AsyncContext:
 
     @property
     def tokens(self) -> list[int]:
-        return self._jobs.sequence.tokens.tolist()
+        return self._jobs.tokens()
 
     async def feed(
         self,
-        tokens: Iterable[int],
+        tokens: Iterable[int | Image],
         all_logits: bool = False,
         *,
         cancel: Cancel = None,
@@ -134,7 +137,11 @@ class AsyncContext:
         return logits
 
     async def score(
-        self, tokens: Iterable[int], *, cancel: Cancel = None, progress: Progress | None = None
+        self,
+        tokens: Iterable[int | Image],
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
     ) -> Floats:
         request, scores = self._jobs.score(tokens, cancel, progress)
         await run_async(self._thread, request)

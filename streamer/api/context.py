@@ -10,6 +10,7 @@ from dsv41_stream.core.job import Cancel
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import LogitsFunction, SamplingParams
+from dsv41_stream.vision.images import Image
 
 from .context_jobs import ContextJobs
 from .waiting import blocking, run
@@ -24,27 +25,31 @@ class Context:
 
     @property
     def tokens(self) -> list[int]:
-        """Every token fed or generated so far."""
-        return self._jobs.sequence.tokens.tolist()
+        """Every token fed or generated so far. Each position of an image shows the image token."""
+        return self._jobs.tokens()
 
     def feed(
         self,
-        tokens: Iterable[int],
+        tokens: Iterable[int | Image],
         all_logits: bool = False,
         *,
         cancel: Cancel = None,
         progress: Progress | None = None,
         checkpoints: Iterable[int] = (),
     ) -> Floats:
-        """Append tokens, and return the last one's logits, or everyone's."""
+        """Append tokens and images, and return the last one's logits, or everyone's."""
         request, logits = self._jobs.feed(tokens, all_logits, cancel, progress, checkpoints)
         run(self._thread, request)
         return logits
 
     def score(
-        self, tokens: Iterable[int], *, cancel: Cancel = None, progress: Progress | None = None
+        self,
+        tokens: Iterable[int | Image],
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
     ) -> Floats:
-        """Append tokens, and return the log probability of each but the first."""
+        """Append tokens, and return the log probability of each but the first. Images get NaN."""
         request, scores = self._jobs.score(tokens, cancel, progress)
         run(self._thread, request)
         return scores

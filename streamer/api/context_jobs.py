@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from dsv41_stream.config import UNLIMITED, checked_tokens, whole_number
+from dsv41_stream.config import UNLIMITED, whole_number
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Cancel, Command, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
@@ -22,6 +22,8 @@ from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
+from dsv41_stream.vision.images import Image, no_encoder
+from dsv41_stream.vision.placement import Placed, cut, expand
 
 from .waiting import Stream, Wait, outputs_of
 
@@ -38,6 +40,11 @@ class ContextJobs:
         self.close = weakref.finalize(self, _close, thread, sequence)
         self._vocab_size = thread.core.loaded.model.vocab_size
         self._context_length = thread.core.plan.context_length
+        vision = thread.core.vision
+        self._image_token = vision.token_id if vision else 0
+
+    def tokens(self) -> list[int]:
+        return [self._image_token if token < 0 else token for token in self.sequence.tokens]
 
     def reusable(self, length: int) -> int:
         with contextlib.suppress(InputError):  # a closed engine keeps nothing
@@ -46,14 +53,14 @@ class ContextJobs:
 
     def feed(
         self,
-        tokens: Iterable[int],
+        tokens: Iterable[int | Image],
         all_logits: bool,
         cancel: Cancel,
         progress: Progress | None,
         checkpoints: Iterable[int],
     ) -> tuple[FeedRequest, Floats]:
         """The request, and the array that it fills."""
-        new = self._checked(tokens)
+        new, images = self._checked(tokens)
         logits = np.empty((len(new) if all_logits else 1, self._vocab_size), np.float32)
         filled = 0
 
@@ -62,14 +69,15 @@ class ContextJobs:
             logits[filled : filled + len(rows)] = rows
             filled += len(rows)
 
-        request = FeedRequest(self.sequence, new, len(logits), take, cancel, progress)
+        request = FeedRequest(self.sequence, new, images, len(logits), take, cancel, progress)
+        request.vision = self.thread.core.vision
         request.marks = {whole_number("A checkpoint", mark, 0) for mark in checkpoints}
         return request, logits if all_logits else logits[0]
 
     def score(
-        self, tokens: Iterable[int], cancel: Cancel, progress: Progress | None
+        self, tokens: Iterable[int | Image], cancel: Cancel, progress: Progress | None
     ) -> tuple[FeedRequest, Floats]:
-        new = self._checked(tokens)
+        new, images = self._checked(tokens)
         scores = np.empty(len(new) - 1, np.float32)
         places = iter(range(len(scores)))
 
@@ -77,9 +85,12 @@ class ContextJobs:
             for row, place in zip(rows, places, strict=False):
                 shifted = row - row.max()
                 log_total = np.log(np.exp(shifted).sum(dtype=np.float64))
-                scores[place] = shifted[new[place + 1]] - log_total
+                token = new[place + 1]
+                scores[place] = np.nan if token < 0 else shifted[token] - log_total
 
-        return FeedRequest(self.sequence, new, len(new), take, cancel, progress), scores
+        request = FeedRequest(self.sequence, new, images, len(new), take, cancel, progress)
+        request.vision = self.thread.core.vision
+        return request, scores
 
     def generate(self, params: SamplingParams, cancel: Cancel) -> Callable[[Wake], Stream[int]]:
         self._check_open()
@@ -104,6 +115,7 @@ class ContextJobs:
                 length = len(tokens)
                 sampler = self._sampler(params, generated)
             request = GenerateRequest(sequence, sampler, limit - len(generated), stops, cancel)
+            request.vision = self.thread.core.vision
             with contextlib.closing(outputs_of(self.thread, request, wake)) as outputs:
                 for token in outputs:
                     if isinstance(token, Wait):
@@ -125,7 +137,7 @@ class ContextJobs:
 
     def _sampler(self, params: SamplingParams, generated: array[int]) -> Sampler:
         """One that has seen just the tokens that were given out, however many were drawn."""
-        prompt = self.sequence.tokens[:]
+        prompt = array("i", (token for token in self.sequence.tokens if token >= 0))
         sampler = Sampler(params, make_processors(params, prompt, self._vocab_size))
         for token in generated:
             sampler.accept(token)
@@ -154,13 +166,19 @@ class ContextJobs:
         self._check_open()
         return Command(partial(self.sequence.load, path=path), self.sequence)
 
-    def _checked(self, tokens: Iterable[int]) -> array[int]:
+    def _checked(self, tokens: Iterable[int | Image]) -> tuple[array[int], Placed]:
         self._check_open()
-        new = checked_tokens(tokens, self._vocab_size)
+        new, images = expand(tokens, self._vocab_size)
         if not new:
             raise InputError("There is nothing to feed. Give at least one token.")
         check_fits(len(self.sequence.tokens) + len(new), self._context_length)
-        return new
+        if images:
+            reader = self.thread.core.images
+            if reader is None:
+                raise no_encoder()
+            held = cut(self.sequence.images, len(self.sequence.tokens))
+            reader.check_amount([placed.image for placed in held + images])
+        return new, images
 
     def _check_open(self) -> None:
         self.thread.check_open()

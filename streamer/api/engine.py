@@ -25,6 +25,7 @@ from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.expert_store.telemetry import OnRecord, Stats
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.weight_store import Progress
+from dsv41_stream.vision.images import Image, no_encoder
 
 from .context import Context
 from .context_jobs import ContextJobs
@@ -157,6 +158,17 @@ class Engine:
             raise InputError(f"Only text can be encoded, and this is {type(text).__name__}.")
         return self._frontend.tokenizer.encode(text)
 
+    def encode_image(self, data: bytes) -> Image:
+        """From the bytes of an image file. The encoder runs when a prompt first reads the image."""
+        reader = self._core.images
+        if reader is None:
+            raise no_encoder()
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise InputError(f"Give the bytes of an image file, and not {type(data).__name__}.")
+        image = reader.read(bytes(data))
+        reader.check([image])
+        return image
+
     @property
     def prefix(self) -> list[int]:
         """What the model expects ahead of plain text: its beginning-of-sentence token, if any."""
@@ -202,8 +214,9 @@ class Engine:
     @property
     def _frontend(self) -> Frontend:
         with self._lock:
-            model = self._core.loaded.model
-            self._text = frontend = self._text or Frontend(model, self.plan.context_length)
+            core = self._core
+            length = self.plan.context_length
+            self._text = frontend = self._text or Frontend(core.loaded.model, length, core.images)
             return frontend
 
     def _prepare(self, messages: Messages, options: ChatOptions) -> Generation:
@@ -213,8 +226,15 @@ class Engine:
     def _answer(
         self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> Generator[Event, None, None]:
-        request = ChatRequest(generation, cancel, progress)
+        request = self._chat_request(generation, cancel, progress)
         yield from blocking(self._thread, partial(outputs_of, self._thread, request))
+
+    def _chat_request(
+        self, generation: Generation, cancel: Cancel, progress: Progress | None
+    ) -> ChatRequest:
+        request = ChatRequest(generation, cancel, progress)
+        request.vision = self._core.vision
+        return request
 
     def _context_jobs(self) -> ContextJobs:
         with self._lock:

@@ -13,6 +13,8 @@ from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.sampler import Sampler
+from dsv41_stream.vision.encoder_cache import EncoderCache
+from dsv41_stream.vision.placement import Placed, cut, locate, shifted
 
 from .generation import Generation
 from .job import Cancel, Job
@@ -40,6 +42,8 @@ class Request(Job, Schedulable):
         Job.__init__(self, sequences, cancel)
         Schedulable.__init__(self)
         self.marks: Collection[int] = ()  # the checkpoints that the caller asked for
+        self.vision: EncoderCache | None = None  # the engine's, set by whoever posts the request
+        self.images: Placed = ()  # among `tokens`
         self.num_cached = 0  # of the prompt's tokens, those that did not have to be read
         self.num_generated = 0
         self.max_tokens = 0
@@ -73,11 +77,13 @@ class Request(Job, Schedulable):
 
     def prepare_images(self, start: int, end: int) -> bool:
         """One short slice of encoding. True once `image_rows` has these positions."""
-        return True
+        if not self.vision:
+            return True
+        return self.vision.prepare(self.images, start, end, is_abandoned=lambda: self.finished)
 
     def image_rows(self, start: int, end: int) -> Sequence[Floats]:
         """[hidden] for each image position among these."""
-        return ()
+        return self.vision.rows(self.images, start, end) if self.vision else ()
 
     def take_prompt_logits(self, rows: Floats) -> None:
         """Those from `logits_from` on, in order: [a few rows, vocab] at a time."""
@@ -119,6 +125,7 @@ class FeedRequest(Request):
         self,
         sequence: SequenceState,
         new: array[int],
+        new_images: Placed,
         num_logits: int,
         take: Callable[[Floats], object],
         cancel: Cancel,
@@ -126,11 +133,15 @@ class FeedRequest(Request):
     ) -> None:
         super().__init__((sequence,), cancel, progress)
         self._new = new
+        self._new_images = new_images
         self._num_logits = num_logits
         self._take = take
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
+        known = len(sequence.tokens)
         self.tokens = sequence.tokens + self._new
+        self.images = cut(sequence.images, known) + shifted(self._new_images, known)
+        sequence.images = self.images  # ahead of its tokens, which follow at each checkpoint
         self.logits_from = len(self.tokens) - self._num_logits
         super().start(sequence, context_length)
 
@@ -174,6 +185,7 @@ class GenerateRequest(Request):
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
         self.tokens = self.follows[:]
+        self.images = sequence.images = cut(sequence.images, len(self.tokens))
         self.logits_from = len(self.tokens) - 1
         super().start(sequence, context_length)
 
@@ -202,6 +214,7 @@ class ChatRequest(Request):
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
         self.tokens = array("i", self.generation.prompt.tokens.tobytes())
+        self.images = locate(self.generation.prompt.images, self.tokens)
         self.logits_from = 0 if self.generation.take_prompt_logits else len(self.tokens) - 1
         super().start(sequence, context_length)
         self.generation.timings.queue_seconds = self._lap()

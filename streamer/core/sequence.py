@@ -9,6 +9,7 @@ from dsv41_stream.config import whole_number
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor.base import Executor, FilePath
+from dsv41_stream.vision.placement import Placed, cut
 
 
 class SequenceState:
@@ -21,6 +22,7 @@ class SequenceState:
     def __init__(self, kv_ids: itertools.count[int]) -> None:
         self.kv_id = next(kv_ids)
         self.tokens = array("i")
+        self.images: Placed = ()  # of a host's context: going back may need their rows again
         self.prompt_end = 0  # later tokens were generated
         self.prompt_logits: Floats | None = None  # [vocab], of the prompt's last token
         self.closed = False
@@ -41,12 +43,14 @@ class SequenceState:
         executor.truncate(self.kv_id, length)
         if length < len(self.tokens):
             self.tokens = self.tokens[:length]
+            self.images = cut(self.images, length)
             self.prompt_end = min(self.prompt_end, length)
             self.prompt_logits = None
 
     def copy_from(self, executor: Executor, source: SequenceState, length: int) -> None:
         executor.copy(source.kv_id, self.kv_id, length)
         self.tokens = source.tokens[:length]
+        self.images = cut(source.images, length)
         self.prompt_end = min(source.prompt_end, length)
         self.prompt_logits = source.prompt_logits if length >= source.prompt_end else None
 

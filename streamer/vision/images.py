@@ -69,8 +69,8 @@ class ImageReader:
         limits = self.limits
         if len(data) > limits.file_bytes:
             raise InputError(
-                f"An image file has {format_size(len(data))}, and the limit is "
-                f"{format_size(limits.file_bytes)}. Make it smaller{self._or_raise_the_budget}."
+                f"An image file is larger than the limit of {format_size(limits.file_bytes)}. "
+                f"Make it smaller{self._or_raise_the_budget}."
             )
         header = self._decoding.read_header(data)
         width, height = header.size
@@ -102,9 +102,7 @@ class ImageReader:
         """Whether one conversation may hold all of these."""
         if any(image.encoder != self._fingerprint for image in images):
             raise InputError("An image was made for another encoder. Call `encode_image` again.")
-        self.check_sizes([len(image.data) for image in images])
-
-    def check_sizes(self, file_sizes: Sequence[int]) -> None:
+        file_sizes = [len(image.data) for image in images]
         limits = self.limits
         if len(file_sizes) > limits.count:
             raise InputError(

@@ -16,7 +16,9 @@ MAX_COUNT = 600
 MAX_FILE_BYTES = 32 * MIB
 LEAST_TOTAL_BYTES = 4 * MIB
 MOST_TOTAL_BYTES = 64 * MIB
-DECODING_SHARES = 6  # decoding gets this many times the room of one conversation's files
+# A share is the room for one conversation's files. Each context has one, and these are the others.
+DECODING_SHARES = 6
+COPY_SHARES = 3  # for a chat's files as base64, and while they are taken from it
 PILLOW_BYTES = 24 * MIB  # the library, and the strips that an image is converted in
 
 
@@ -29,13 +31,13 @@ class ImageLimits(NamedTuple):
     @classmethod
     def within(cls, room: int, contexts: int) -> ImageLimits:
         """`room` is the plan's FILES_PART."""
-        total = room // (contexts + DECODING_SHARES)
+        total = room // (contexts + DECODING_SHARES + COPY_SHARES)
         return cls(MAX_COUNT, min(total, MAX_FILE_BYTES), total, DECODING_SHARES * total)
 
 
 def file_room(contexts: int, spare: int = 0) -> int:
     """The plan's FILES_PART. Under a tight budget it takes less, which lowers the limits."""
-    shares = contexts + DECODING_SHARES
+    shares = contexts + DECODING_SHARES + COPY_SHARES
     return min(shares * LEAST_TOTAL_BYTES + spare // 4, shares * MOST_TOTAL_BYTES)
 
 

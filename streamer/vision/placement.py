@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from array import array
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from dsv41_stream.config import checked_tokens
 
 from .images import Image
 
@@ -20,6 +23,25 @@ class PlacedImage(NamedTuple):
 
 
 Placed = tuple[PlacedImage, ...]  # ascending
+
+
+def expand(items: Iterable[int | Image], vocab_size: int) -> tuple[array[int], Placed]:
+    """What a caller gave to `feed`, with each image as the ids of its positions."""
+    if isinstance(items, Image):
+        items = [items]
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        return checked_tokens(items, vocab_size), ()  # which refuses it
+    tokens = array("i")
+    placed = []
+    run: Iterator[Any]
+    for is_image, run in itertools.groupby(items, lambda item: isinstance(item, Image)):
+        if not is_image:
+            tokens += checked_tokens(run, vocab_size)
+            continue
+        for image in run:
+            placed.append(PlacedImage(image, len(tokens), len(tokens) + len(image)))
+            tokens.frombytes(image.ids.tobytes())
+    return tokens, tuple(placed)
 
 
 def locate(images: Iterable[Image], tokens: array[int]) -> Placed:

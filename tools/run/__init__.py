@@ -8,12 +8,14 @@ import sys
 from collections.abc import Iterator
 
 from dsv41_stream import InputError
+from dsv41_stream.vision.images import Image
 
 from ..options import add_engine_options, count, open_engine, preload
 from ..text_files import file_pieces, stdin_pieces
 from ..tokenizing import read_prompt
 from .answering import THINK_LEVELS, AnswerOptions, answer
 from .conversation import Conversation
+from .images import check_readable, read_image
 
 PIECES_AHEAD = 16  # of a prompt, read and checked before the model is loaded
 
@@ -27,6 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the prompt (default: stdin, or a chat on a terminal)",
     )
     add("-f", "--file", help="a file to use as the prompt, after any TEXT; - is stdin")
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="an image that goes ahead of the prompt; needs --vision, and may be repeated",
+    )
     add("-n", "--max-tokens", type=count, metavar="N", help="most tokens in an answer")
     add("--system", metavar="TEXT", help="the system prompt")
     add(
@@ -52,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = AnswerOptions.from_flags(args)  # bad flags are refused before the model is loaded
+    _check_image_flags(args)
     prompt = _prompt_pieces(args)
     conversation = Conversation(args.system)
     with open_engine(args) as engine:
@@ -59,12 +69,25 @@ def run(args: argparse.Namespace) -> None:
             from .terminal import TerminalChat  # prompt_toolkit's memory counts in the budget
 
             preload(engine)
-            TerminalChat(engine, options, conversation).run()
+            TerminalChat(engine, options, conversation).run(args.image)
             return
-        messages = conversation.messages_for(read_prompt(engine, prompt))
+        images: list[Image] = []
+        for path in args.image:
+            images.append(read_image(engine, path, beside=images))
+        files = [image.data for image in images]
+        messages = conversation.messages_for(read_prompt(engine, prompt), files)
         preload(engine)
         if answer(engine, options, messages).finish_reason == "cancelled":
             raise KeyboardInterrupt
+
+
+def _check_image_flags(args: argparse.Namespace) -> None:
+    if args.image and args.vision is None:
+        raise InputError("--image needs the model's image encoder. Name it with --vision FILE.")
+    if args.image and args.raw:
+        raise InputError("--raw uses no chat template, so it has no place for --image.")
+    for path in args.image:
+        check_readable(path)
 
 
 def _prompt_pieces(args: argparse.Namespace) -> Iterator[str] | None:
@@ -84,6 +107,6 @@ def _prompt_pieces(args: argparse.Namespace) -> Iterator[str] | None:
         if start:
             start.append("\n\n")
         start.extend(itertools.islice(rest, PIECES_AHEAD))
-    if not "".join(start).strip():
+    if not "".join(start).strip() and not args.image:
         raise InputError("The prompt is empty. Give one with -p TEXT, -f FILE or on stdin.")
     return itertools.chain(start, rest or ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -13,20 +13,23 @@ from dsv41_stream import InputError
 from dsv41_stream.expert_store.atomic import replacing
 
 from ..text_files import file_pieces, read_text
+from .images import content_of, text_and_files
 
 FORMAT = "dsv41-stream chat"
 VERSION = 1
+VERSION_WITH_IMAGES = 2
 MAX_FILE_CHARACTERS = 4 << 20  # about a million tokens
 
 _SIGNATURE = re.compile(rf'\s*\{{\s*"format":\s*"{FORMAT}"')
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 class Turn(NamedTuple):
     question: str
     answer: str
     reasoning: str = ""  # only saved: the model does not see that of earlier turns
+    images: tuple[bytes, ...] = ()  # the files that went with the question
 
 
 @dataclass
@@ -39,9 +42,9 @@ class Conversation:
     def visible(self) -> list[Turn]:
         return self.turns[self.hidden :]
 
-    def messages_for(self, question: str) -> list[Message]:
+    def messages_for(self, question: str, images: Sequence[bytes] = ()) -> list[Message]:
         messages = self._messages(self.visible, with_reasoning=False)
-        return [*messages, {"role": "user", "content": question}]
+        return [*messages, {"role": "user", "content": content_of(question, images)}]
 
     def turns_within(self, room: int, count: Callable[[Turn], int]) -> int:
         """How many of the latest visible turns take at most `room` tokens together."""
@@ -58,9 +61,10 @@ class Conversation:
         """It replaces an earlier chat, and no other file."""
         if os.path.isfile(os.path.expanduser(path)) and not _is_replaceable(path):
             raise InputError(f"{path} exists and is not a saved chat. Name another file.")
+        has_images = any(turn.images for turn in self.turns)
         saved = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION_WITH_IMAGES if has_images else VERSION,
             "hidden_turns": self.hidden,
             "messages": self._messages(self.turns, with_reasoning=True),
         }
@@ -70,13 +74,14 @@ class Conversation:
             file.write(b"\n")
 
     @classmethod
-    def load(cls, path: str) -> Self:
-        text = read_text(path, MAX_FILE_CHARACTERS)
+    def load(cls, path: str, image_bytes: int = 0) -> Self:
+        """The file may be longer by the base64 of that many bytes."""
+        text = read_text(path, MAX_FILE_CHARACTERS + image_bytes * 4 // 3)
         try:
             saved = json.loads(text)
             if saved["format"] != FORMAT:
                 raise ValueError
-            if saved["version"] == VERSION:
+            if saved["version"] in (VERSION, VERSION_WITH_IMAGES):
                 return cls._from_messages(saved["messages"], saved["hidden_turns"])
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(f"{path} is not a saved chat. Name one that /save wrote.") from error
@@ -89,9 +94,11 @@ class Conversation:
             conversation.system = _content(messages[0], "system")
             messages = messages[1:]
         for question, answer in zip(messages[0::2], messages[1::2], strict=True):
-            turn = Turn(_content(question, "user"), _content(answer, "assistant"))
+            if question["role"] != "user":
+                raise ValueError
+            text, images = text_and_files(question["content"])
             reasoning = str(answer.get("reasoning_content") or "")
-            conversation.turns.append(turn._replace(reasoning=reasoning))
+            conversation.turns.append(Turn(text, _content(answer, "assistant"), reasoning, images))
         if not isinstance(hidden, int) or not 0 <= hidden <= len(conversation.turns):
             raise ValueError
         conversation.hidden = hidden
@@ -100,7 +107,7 @@ class Conversation:
     def _messages(self, turns: list[Turn], *, with_reasoning: bool) -> list[Message]:
         messages = [{"role": "system", "content": self.system}] if self.system else []
         for turn in turns:
-            messages.append({"role": "user", "content": turn.question})
+            messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
             messages.append({"role": "assistant", "content": turn.answer})
             if with_reasoning and turn.reasoning:
                 messages[-1]["reasoning_content"] = turn.reasoning

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
@@ -14,12 +14,14 @@ from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.chat.prompts import PromptTooLong
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.vision.images import Image
 
 from ..text_files import file_pieces
 from ..tokenizing import read_prompt, tokenized
 from .answering import THINK_LEVELS, AnswerOptions, answer, closing_line, figures_since
 from .conversation import Conversation, Turn
 from .display import say
+from .images import image_reader, read_image
 from .line_editor import COMMAND, open_session
 
 MARKUP_TOKENS = 12  # at most about what a chat template adds to a turn
@@ -44,11 +46,13 @@ class TerminalChat:
         self._options = options
         self._conversation = conversation
         self._attached = ""  # files that go ahead of the next message
+        self._images: list[Image] = []  # likewise
         self._unsent = ""  # the message that a full context turned away
         paths = PathCompleter(expanduser=True)
         levels = WordCompleter(list(THINK_LEVELS), ignore_case=True)
         self._commands = {
             "/read": Command(self._read, "Add a text file to your next message", "FILE", paths),
+            "/image": Command(self._image, "Add an image to your next message", "FILE", paths),
             "/think": Command(self._think, "Set reasoning to off, low or high", "[LEVEL]", levels),
             "/save": Command(self._save, "Write the conversation as JSON", "FILE", paths),
             "/load": Command(self._load, "Go on with a saved conversation", "FILE", paths),
@@ -59,7 +63,9 @@ class TerminalChat:
             "/exit": Command(self._exit, "Leave, as Ctrl-D does"),
         }
 
-    def run(self) -> None:
+    def run(self, image_paths: Sequence[str] = ()) -> None:
+        for path in image_paths:
+            self._image(path)
         session = open_session({name: entry.completer for name, entry in self._commands.items()})
         say("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D leaves.\n")
         while True:
@@ -100,8 +106,9 @@ class TerminalChat:
     def _send(self, text: str) -> None:
         conversation = self._conversation
         question = read_prompt(self._engine, [self._attached, text], "The message")
+        files = tuple(image.data for image in self._images)
         try:
-            result = answer(self._engine, self._options, conversation.messages_for(question))
+            result = answer(self._engine, self._options, conversation.messages_for(question, files))
         except PromptTooLong:
             if self._options.raw or not conversation.visible:
                 raise
@@ -115,7 +122,8 @@ class TerminalChat:
         if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
             return  # as if it had not been sent
         self._attached = ""
-        conversation.turns.append(Turn(question, result.text, result.reasoning))
+        self._images = []
+        conversation.turns.append(Turn(question, result.text, result.reasoning, files))
         if result.filled_the_context(self._options) and not self._options.raw:
             say("To go on here, /trim hides the oldest turns from the model.")
 
@@ -124,6 +132,20 @@ class TerminalChat:
         name = f"{path}, with the files before it," if self._attached else path
         self._attached = read_prompt(self._engine, pieces, name).rstrip("\n") + "\n\n"
         say(f"Your next message starts with {path}: {self._count(self._attached):,} tokens so far.")
+
+    def _image(self, path: str) -> None:
+        if self._options.raw:
+            raise InputError("--raw uses no chat template, so it has no place for an image.")
+        earlier = [image for turn in self._conversation.turns for image in self._images_of(turn)]
+        image = read_image(self._engine, path, beside=[*earlier, *self._images])
+        positions = sum(map(len, [*self._images, image]))
+        if positions + MARKUP_TOKENS >= self._room(self._conversation):
+            raise InputError(f"{path} does not fit in the context. Raise --context-length.")
+        self._images.append(image)
+        say(f"Your next message starts with {path}, which takes {len(image):,} tokens.")
+
+    def _images_of(self, turn: Turn) -> list[Image]:
+        return [image_reader(self._engine).read(data) for data in turn.images]
 
     def _think(self, level: str) -> None:
         level = level.lower()
@@ -139,7 +161,8 @@ class TerminalChat:
         say(f"Saved {_turns(len(self._conversation.turns))} in {path}.")
 
     def _load(self, path: str) -> None:
-        loaded = Conversation.load(path)
+        reader = self._engine._core.images
+        loaded = Conversation.load(path, reader.limits.total_bytes if reader else 0)
         if loaded.system:
             read_prompt(self._engine, [loaded.system], f"The system prompt in {path}")
         loaded.show_only(loaded.turns_within(self._room(loaded), self._count_turn))
@@ -153,6 +176,7 @@ class TerminalChat:
         if not conversation.visible:
             raise InputError("The model sees no turn, so there is nothing to trim.")
         room = self._room(conversation) - self._count(self._attached + self._unsent)
+        room -= sum(map(len, self._images))
         fitting = conversation.turns_within(room // 2, self._count_turn)
         conversation.show_only(min(fitting, len(conversation.visible) - 1))
         say(self._visibility())
@@ -162,6 +186,7 @@ class TerminalChat:
     def _reset(self) -> None:
         self._conversation = Conversation(self._conversation.system)
         self._attached = ""
+        self._images = []
         self._unsent = ""
         say("This is a new conversation.")
 
@@ -200,7 +225,8 @@ class TerminalChat:
         return self._engine.plan.context_length - self._count(conversation.system or "")
 
     def _count_turn(self, turn: Turn) -> int:
-        return self._count(turn.question) + self._count(turn.answer) + MARKUP_TOKENS
+        text = self._count(turn.question) + self._count(turn.answer) + MARKUP_TOKENS
+        return text + sum(map(len, self._images_of(turn)))
 
     def _count(self, text: str) -> int:
         return sum(len(ids) for _, ids in tokenized(self._engine, [text]))

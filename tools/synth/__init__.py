@@ -20,6 +20,7 @@ from .draft import draft_metadata, draft_tensors
 from .ds4 import metadata, tensors
 from .mainline import mainline_metadata, mainline_tensors
 from .profiles import PROFILES, Profile
+from .vision import encoder_metadata, encoder_tensors, mmproj_metadata, mmproj_tensors
 from .vocabulary import real_vocabulary, toy_vocabulary
 from .weights import Tensor, payload
 
@@ -30,6 +31,8 @@ _LAYOUTS = {
     "ds4": (tensors, metadata),
     "mainline": (mainline_tensors, mainline_metadata),
     "draft": (draft_tensors, draft_metadata),
+    "ds4 encoder": (encoder_tensors, encoder_metadata),
+    "mainline encoder": (mmproj_tensors, mmproj_metadata),
 }
 
 
@@ -47,18 +50,22 @@ def write_model(
     dialect: str = "ds4",
     shards: int = 1,
     draft: bool = False,
+    vision: bool = False,
     revision: str | None = None,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Path:
     """Returns the file to open: `path`, or the first of its shards."""
     if not 1 <= shards <= MAX_SHARDS or (shards > 1 and draft):
         raise InputError(f"--shards takes 1 to {MAX_SHARDS}, and does not split a draft.")
+    if vision and (draft or shards > 1):
+        raise InputError("--vision writes the encoder as one file. Leave out --draft and --shards.")
     name = profile if isinstance(profile, str) else "custom"
     geometry = PROFILES[profile] if isinstance(profile, str) else profile
     if revision:
         geometry = replace(geometry, revision=revision)
     vocab = real_vocabulary(Path(tokenizer)) if tokenizer else toy_vocabulary()
-    list_tensors, list_keys = _LAYOUTS["draft" if draft else dialect]
+    layout = f"{dialect} encoder" if vision else dialect
+    list_tensors, list_keys = _LAYOUTS["draft" if draft else layout]
     done = 0
     total = 0
 
@@ -114,6 +121,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dialect", type=str.lower, choices=("ds4", "mainline"), default="ds4")
     parser.add_argument("--shards", type=int, default=1, help="split the model into this many")
     parser.add_argument("--draft", action="store_true", help="write the profile's DSpark draft")
+    parser.add_argument("--vision", action="store_true", help="write the profile's image encoder")
     parser.add_argument(
         "--revision",
         type=str.lower,
@@ -131,6 +139,7 @@ def run(args: argparse.Namespace) -> None:
             dialect=args.dialect,
             shards=args.shards,
             draft=args.draft,
+            vision=args.vision,
             revision=args.revision,
             progress=progress,
         )

@@ -5,6 +5,20 @@ from typing import Any
 
 
 @dataclass(frozen=True)
+class Encoder:
+    """The image encoder's geometry, with the published values as defaults."""
+
+    blocks: int = 32
+    width: int = 1024
+    heads: int = 16
+    ffn_width: int = 2816
+    patch_size: int = 14
+    cell_size: int = 3
+    max_positions: int = 1024
+    min_pixels: int = 544 * 544
+
+
+@dataclass(frozen=True)
 class Profile:
     """Model geometry. Upper half: the published keys, with the published values as defaults."""
 
@@ -47,6 +61,7 @@ class Profile:
     mainline_table: str = "BF16"  # BF16 holds the ds4 Engram rows exactly; other types are redrawn
     draft_experts: int = 128
     markov_rank: int = 256
+    encoder: Encoder = Encoder()
     holes: bool = False  # leave routed experts and Engram tables unwritten: they read as zeros
     seed: int = 0
     revision: str | None = None  # only marks the file
@@ -83,6 +98,7 @@ _NARROW = Profile(
     engram_buckets=1000,
     draft_experts=8,
     markov_rank=32,
+    encoder=Encoder(blocks=3, width=64, heads=2, ffn_width=96, max_positions=24, min_pixels=3600),
 )
 _FOUR_LAYERS: dict[str, Any] = {
     "compress_ratios": (0, 2, 1, 1),

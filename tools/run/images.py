@@ -1,0 +1,65 @@
+"""Image files that the user names, as parts of a chat message."""
+
+from __future__ import annotations
+
+import base64
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from dsv41_stream import Engine, InputError
+from dsv41_stream.vision.images import Image, ImageReader, no_encoder
+
+Content = str | list[dict[str, Any]]
+
+_URL_START = "data:image/png;base64,"  # the engine goes by the bytes, whatever this says
+
+
+def check_readable(path: str) -> None:
+    """So that a mistyped name is refused before the model is loaded. A pipe is left unread."""
+    full_path = os.path.expanduser(path)
+    if os.path.isdir(full_path) or not os.access(full_path, os.R_OK):
+        raise InputError(f"{path} is not a file that can be read. Check the path.")
+
+
+def image_reader(engine: Engine) -> ImageReader:
+    if engine._core.images is None:
+        raise no_encoder()
+    return engine._core.images
+
+
+def read_image(engine: Engine, path: str, beside: Sequence[Image]) -> Image:
+    """`beside` are the conversation's other images, which count towards its limits."""
+    reader = image_reader(engine)
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(reader.limits.file_bytes + 1)
+    except OSError as error:
+        raise InputError(f"{path} could not be read: {error.strerror}. Check the path.") from error
+    try:
+        image = reader.read(data)
+        reader.check([*beside, image])
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    return image
+
+
+def content_of(text: str, files: Sequence[bytes]) -> Content:
+    """The images come first."""
+    if not files:
+        return text
+    urls = (_URL_START + base64.b64encode(data).decode() for data in files)
+    images = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [*images, {"type": "text", "text": text}]
+
+
+def text_and_files(content: Any) -> tuple[str, tuple[bytes, ...]]:
+    """The reverse of `content_of`. Anything else raises ValueError, LookupError or TypeError."""
+    if isinstance(content, str):
+        return content, ()
+    *images, last = content
+    urls = [part["image_url"]["url"] for part in images]
+    if not all(isinstance(text, str) for text in (*urls, last["text"])):
+        raise TypeError
+    files = (base64.b64decode(url.split(";base64,")[1], validate=True) for url in urls)
+    return last["text"], tuple(files)
