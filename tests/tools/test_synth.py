@@ -11,6 +11,8 @@ from dsv41_stream.tools.synth import PROFILES, write_model
 DIGESTS = {
     (): ["b915e69c421655d4"],
     ("--draft",): ["ce0c0d21166497c9"],
+    ("--vision",): ["65da30a0fdddb606"],
+    ("--vision", "--dialect", "mainline"): ["00846e44a48b1284"],
     ("--revision", "1017"): ["9d2a0b93f0030e89"],
     ("--revision", "1017", "--draft"): ["4fdde07d7dfbdf8e"],
     ("--revision", "1017", "--dialect", "mainline"): ["c67e54b3f158c197"],
