@@ -1,61 +1,20 @@
 """The encoder's file, and its results against NeMo AutoModel's float32 outputs."""
 
-import hashlib
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from mock_files import edited, write
-from picturing import encoder, png, saved  # noqa: F401
+from picturing import NARROWED, assert_conforms, encoder, errors, png  # noqa: F401
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.runtime.vision.config import VisionConfig
-from dsv41_stream.runtime.vision.runner import PIXEL_VALUES, cut_patches
 from dsv41_stream.tools.gguf_writer import Entry
 from dsv41_stream.tools.synth import PROFILES, vision, write_model
 from dsv41_stream.tools.synth.profiles import Encoder
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 
-EXACT = 1e-4
-NARROWED = {"f32": 0.02, "native": 0.06}  # as for text
 DS4 = "deepseek4-vision."
-
-
-def errors(got, want):
-    return np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)
-
-
-def span_of(engine, data):
-    image = engine.encode_image(data)
-    with engine.context() as context:
-        context.feed([image])
-    return engine._core.vision._spans[image.digest]
-
-
-def assert_conforms(shared, model, encoder_file, backend, kv):
-    golden = np.load(shared / "conformance/small_vision.npz")
-    assert hashlib.sha256(encoder_file.read_bytes()).hexdigest() == golden["encoder_sha256"]
-    is_exact = backend == "reference"
-    files = [saved(golden[f"pixels_{number}"]) for number in range(6)]
-    options = {"vision": encoder_file, "backend": backend, "kv": kv, "context_length": 256}
-    with Engine.open(model, **options) as engine:
-        items = golden["tokens"].tolist()
-        for number in golden["images"]:
-            image = engine.encode_image(files[number])
-            start = items.index(190)
-            items[start : start + len(image)] = [image]
-        context = engine.context()
-        error = errors(context.feed(items, all_logits=True), golden[f"logits_{kv}"])
-        assert context.tokens == golden["tokens"].tolist()
-        assert np.median(error) <= (EXACT if is_exact else NARROWED[kv])
-        assert error.max() <= (EXACT if is_exact and kv == "f32" else 0.6)
-
-        for number in golden["images"] if backend == "triton" else range(6):
-            canvas = engine._core.images.decode(engine.encode_image(files[number])).result()
-            patches = golden[f"patches_{number}"].reshape(-1, 588)
-            np.testing.assert_array_equal(PIXEL_VALUES[cut_patches(canvas, 14)], patches)
-            error = errors(span_of(engine, files[number]), golden[f"span_{number}"])
-            assert error.max() <= (EXACT if is_exact else NARROWED["f32"])
 
 
 @pytest.mark.slow

@@ -66,7 +66,7 @@ def mmproj_tensors(profile: Profile, vocab_size: int) -> Iterator[Tensor]:
     """Gate and up are apart. Vectors and the patch kernel are float32."""
     gate, up = MMPROJ_NAMES.gate_and_up
     pairs = zip(_tensors(profile, DS4_NAMES), _tensors(profile, MMPROJ_NAMES), strict=True)
-    for source, tensor in pairs:
+    for source, tensor in sorted(pairs, key=lambda pair: pair[0].name):
         values = partial(_values, source, profile.seed)
         if gate in tensor.name:
             shape = (profile.encoder.ffn_width, profile.encoder.width)
