@@ -164,7 +164,8 @@ class ContextJobs:
 
     def load(self, path: FilePath) -> Command:
         self._check_open()
-        return Command(partial(self.sequence.load, path=path), self.sequence)
+        load = partial(self.sequence.load_for_host, path=path, reader=self.thread.core.images)
+        return Command(load, self.sequence)
 
     def _checked(self, tokens: Iterable[int | Image]) -> tuple[array[int], Placed]:
         self._check_open()

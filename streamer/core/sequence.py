@@ -9,7 +9,9 @@ from dsv41_stream.config import whole_number
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor.base import Executor, FilePath
-from dsv41_stream.vision.placement import Placed, cut
+from dsv41_stream.kv_cache.serialization import Saved, SavedImage
+from dsv41_stream.vision.images import ImageReader
+from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
 
 
 class SequenceState:
@@ -57,10 +59,47 @@ class SequenceState:
     def save(self, executor: Executor, path: FilePath) -> None:
         tokens = self.tokens[:]
         executor.truncate(self.kv_id, len(tokens))
-        executor.save(self.kv_id, path, tokens, self.prompt_end)
+        images = [
+            SavedImage(start, end, image.low_detail, image.data)
+            for image, start, end in cut(self.images, len(tokens))
+        ]
+        executor.save(self.kv_id, path, tokens, self.prompt_end, images)
 
     def load(self, executor: Executor, path: FilePath) -> None:
+        """For a chat, whose next prompt brings its images again."""
+        self._check_empty()
+        self._take(executor.load(self.kv_id, path), images=())
+
+    def load_for_host(self, executor: Executor, path: FilePath, reader: ImageReader | None) -> None:
+        self._check_empty()
+        saved = executor.load(self.kv_id, path, reader.limits.total_bytes if reader else 0)
+        try:
+            images = _read_images(saved, reader)
+        except InputError as error:
+            executor.truncate(self.kv_id, 0)
+            raise InputError(f"{path} cannot be loaded. {error}") from error
+        self._take(saved, images)
+
+    def _check_empty(self) -> None:
         if self.tokens:
             raise InputError("Only an empty context can load. Reset it, or open another.")
-        self.tokens, self.prompt_end = executor.load(self.kv_id, path)[:2]
+
+    def _take(self, saved: Saved, images: Placed) -> None:
+        self.tokens = saved.tokens
+        self.images = images
+        self.prompt_end = saved.prompt_end
         self.prompt_logits = None
+
+
+def _read_images(saved: Saved, reader: ImageReader | None) -> Placed:
+    images: Placed = ()
+    if reader:
+        images = tuple(
+            PlacedImage(reader.read(each.data, each.low_detail), each.start, each.end)
+            for each in saved.images
+        )
+    if agree(images, saved.tokens):
+        return images
+    if not saved.images:
+        raise InputError("It is a chat's, which keeps no image files. Send the chat again.")
+    raise InputError("Its images are another encoder's. Open the engine with that --vision file.")

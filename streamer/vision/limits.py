@@ -35,10 +35,9 @@ class ImageLimits(NamedTuple):
         return cls(MAX_COUNT, min(total, MAX_FILE_BYTES), total, DECODING_SHARES * total)
 
 
-def file_room(contexts: int, spare: int = 0) -> int:
-    """The plan's FILES_PART. Under a tight budget it takes less, which lowers the limits."""
-    shares = contexts + DECODING_SHARES + COPY_SHARES
-    return min(shares * LEAST_TOTAL_BYTES + spare // 4, shares * MOST_TOTAL_BYTES)
+def file_room(contexts: int) -> int:
+    """The least of the plan's FILES_PART. The plan multiplies it as the budget allows."""
+    return (contexts + DECODING_SHARES + COPY_SHARES) * LEAST_TOTAL_BYTES
 
 
 def held_rows(config: VisionConfig, wave: int, contexts: int) -> int:

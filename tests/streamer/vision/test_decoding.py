@@ -18,7 +18,7 @@ from dsv41_stream.vision.limits import ImageLimits, file_room
 
 PUBLISHED = VisionConfig(32, 1024, 16, 2816, 14, 3, 1e4, 1e-6, 1024, 295936, 5120)
 SMALL = PUBLISHED._replace(max_positions=24, min_pixels=3600)
-LARGEST = ImageLimits.within(file_room(1, spare=1 << 40), 1)
+LARGEST = ImageLimits.within(16 * file_room(1), 1)
 SMALLEST = ImageLimits.within(file_room(1), 1)
 
 
