@@ -8,6 +8,7 @@ import sys
 import pexpect
 import pyte
 import pytest
+from picturing import encoder, image_part, png  # noqa: F401
 from recordings import SAMPLES
 
 from dsv41_stream import Engine
@@ -158,3 +159,19 @@ def test_the_chat_fits_in_the_least_budget(start, small, cli):
     peak = re.search(r"peak memory ([\d.]+) MiB", chat.enter("1" * 500))[1]
     print(f"{peak} of {least} MiB")
     assert float(peak) < int(least)
+
+
+def test_an_image_goes_with_the_next_message_and_is_saved(start, small, encoder, tmp_path):  # noqa: F811
+    (tmp_path / "my photo.png").write_bytes(png())
+    (tmp_path / "notes.txt").write_text("words")
+    terminal = start(small, "--vision", encoder, "-n", 2, "--think", "off")
+    assert "not a JPEG" in terminal.enter("/image notes.txt")
+    assert "takes 10 tokens" in terminal.enter("/image 'my photo.png'")
+    terminal.enter("What is it?")
+    terminal.enter("And now?")
+    with_image = [image_part(png()), {"type": "text", "text": "What is it?"}]
+    assert terminal.said() == [with_image, "And now?"]
+    terminal.enter("/reset")
+    assert "Loaded 2 turns" in terminal.enter("/load my chat.json")
+    terminal.enter("Again")
+    assert terminal.said() == [with_image, "And now?", "Again"]
