@@ -29,12 +29,14 @@ _FORMATS: dict[bytes, type[ImageFile]] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
+_PACKED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")
 _PILLOW_ERRORS = (
     OSError,
     SyntaxError,
     ValueError,
     EOFError,
-    IndexError,
+    LookupError,
+    ArithmeticError,
     TypeError,
     struct.error,
     Image.DecompressionBombError,
@@ -71,9 +73,11 @@ def _opened(data: bytes) -> Iterator[ImageFile]:
     reader = next((kind for magic, kind in _FORMATS.items() if data.startswith(magic)), None)
     if reader is None:
         raise InputError("An image is not a JPEG, PNG, GIF or WebP file. Convert it to one.")
-    if reader is GifImagePlugin.GifImageFile and len(data) >= 10:
-        _check_sides(struct.unpack_from("<HH", data, 6))  # Pillow may fill a frame as it opens
     try:
+        if reader is GifImagePlugin.GifImageFile:
+            _check_gif_sides(data)
+        if reader is PngImagePlugin.PngImageFile:
+            data = _without_packed_notes(data)
         with contextlib.closing(reader(io.BytesIO(data))) as image:
             _check_sides(image.size)
             yield image
@@ -91,6 +95,37 @@ def _check_sides(size: Size) -> None:
             f"An image is {size[0]:,} x {size[1]:,} pixels, and the limit is {MAX_SIDE:,} a side. "
             "Make it smaller."
         )
+
+
+def _check_gif_sides(data: bytes) -> None:
+    """Of the screen and the first frame, which Pillow may fill while it reads the header."""
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    _check_sides((width, height))
+    at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # past the palette
+    while data[at] == ord("!"):  # an extension: a label, then pieces up to an empty one
+        at += 2
+        while data[at]:
+            at += 1 + data[at]
+        at += 1
+    if data[at] != ord(","):
+        raise ValueError("it has no frame")
+    left, top, width, height = struct.unpack_from("<4H", data, at + 1)
+    _check_sides((left + width, top + height))
+
+
+def _without_packed_notes(png: bytes) -> bytes:
+    """Pillow unpacks text and colour profiles with the header, and refuses a file for long ones."""
+    if not any(kind in png for kind in _PACKED_CHUNKS):
+        return png
+    kept = io.BytesIO()
+    at = kept.write(png[:8])
+    while at + 8 <= len(png):
+        size, kind = struct.unpack_from(">I4s", png, at)
+        end = at + 12 + size  # with its checksum
+        if kind not in _PACKED_CHUNKS:
+            kept.write(memoryview(png)[at:end])
+        at = end
+    return kept.getvalue()
 
 
 def _orientation(image: ImageFile) -> _Orientation:

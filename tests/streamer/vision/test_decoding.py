@@ -8,7 +8,7 @@ import zlib
 import numpy as np
 import pytest
 from picturing import noise, saved
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from dsv41_stream import InputError
 from dsv41_stream.runtime.vision.config import VisionConfig
@@ -109,6 +109,8 @@ def test_every_mode_gives_the_colours_that_a_viewer_shows(canvas):
     def over_white(picture, mask):
         return np.where(mask[..., None], 253, picture)
 
+    notes = PngImagePlugin.PngInfo()
+    notes.add_itxt("XML:com.adobe.xmp", "history " * 300_000, zip=True)
     frames = {"save_all": True, "append_images": [flat]}
     cases = {
         "grey": (saved(grey), as_grey),
@@ -128,6 +130,7 @@ def test_every_mode_gives_the_colours_that_a_viewer_shows(canvas):
         "GIF animation": (saved(palette, "GIF", **frames), indexed),
         "PNG animation": (saved(colours, **frames), colours),
         "WebP animation": (saved(colours, "WEBP", lossless=True, **frames), colours),
+        "an editor's long notes": (saved(colours, pnginfo=notes), colours),
         "damaged EXIF": (saved(colours, exif=b"Exif\0\0nonsense"), colours),
     }
     for name, (data, want) in cases.items():
@@ -145,10 +148,11 @@ def test_every_mode_gives_the_colours_that_a_viewer_shows(canvas):
         (png_header(8193, 1), "8,192 a side"),
         (png_header(60000, 60000), "8,192 a side"),
         (b"GIF89a\x10\x27\x10\x27" + bytes(20), "8,192 a side"),
+        (b"GIF89a\1\0\1\0\0\0\0!\xf9\4\x08\0\0\0\0,\0\0\0\0\x10\x27\x10\x27\0\2", "a side"),
         (png_header(4000, 3000), "to decode.*--mem-budget"),
         (png_header(9, 9) + bytes(4 << 20), "larger than the limit"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_refused_from_the_header(reader_with, data, words):
     with warnings.catch_warnings(action="error"), pytest.raises(InputError, match=words):
