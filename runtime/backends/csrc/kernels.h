@@ -16,7 +16,7 @@ enum DType {
 /* name, values and bytes in a block, and the form of its runs (see blocks.h) */
 #define QUANTIZED_DTYPES(X)                                                          \
     X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \
-    X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES)       \
+    X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES | BIASED) \
     X(IQ2_XXS, 256, 66, MINS | CROSSED) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \
     X(IQ3_XXS, 256, 98, PLAIN) X(IQ3_S, 256, 110, PLAIN) X(IQ1_S, 256, 50, PLAIN)   \
     X(IQ1_M, 256, 56, HALVES) X(IQ4_NL, 32, 18, PLAIN) X(IQ4_XS, 256, 136, PLAIN) X(MXFP4, 32, 17, PLAIN)

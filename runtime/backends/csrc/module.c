@@ -235,7 +235,10 @@ static PyObject *supports(PyObject *module, PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "s", &path) ? PyBool_FromLong(!!kernels_for(path)) : NULL;
 }
 
+PyObject *narrow_blocks(PyObject *module, PyObject *arguments); /* narrowing.c */
+
 static PyMethodDef METHODS[] = {
+    {"narrow", narrow_blocks, METH_VARARGS, "Quantize blocks of weights to Q6_K or Q5_K, in place."},
     {"create", create, METH_VARARGS, "A runner over these buffers. Its threads end with it."},
     {"run", run, METH_VARARGS, "Run a packed program on a batch's segments."},
     {"supports", supports, METH_VARARGS, "Whether this processor can run a vector path."},
