@@ -63,6 +63,7 @@ class Engine:
         self._evicted_ms = 0
         self._lock = threading.RLock()
         self._text: Frontend | None = None
+        thread.follow_rank_0()
 
     @classmethod
     def open(
@@ -133,7 +134,7 @@ class Engine:
         """A snapshot of the counters. It never waits for a step."""
         with contextlib.suppress(InputError):  # a closed engine keeps its last figures
             self._evicted_ms = self._core.loaded.evicted_ms()
-        bytes_read = self._reader.bytes_read
+        bytes_read = self._reader.bytes_read + self._recorder.stats.bytes_read  # other ranks'
         return replace(self._recorder.stats, bytes_read=bytes_read, evicted_ms=self._evicted_ms)
 
     @property
@@ -250,16 +251,20 @@ class Engine:
         """None if the experts do not fit."""
         loaded = self._core.loaded
         thread = self._thread
-        if self.plan.slots < loaded.model.experts.count:
+        if not loaded.all_experts_fit:
             return None
+
+        def poll() -> None:
+            if thread.closing or command.has_failed():
+                raise Cancelled("The preload was cancelled.")
 
         def report(done: int, total: int) -> None:
             with command.guarded():
                 (progress or _silent)(done, total)
-            if thread.closing or command.has_failed():
-                raise Cancelled("The preload was cancelled.")
+            poll()
 
-        command = Command(lambda _: loaded.store.load_experts(loaded.guarded(report)))
+        load = partial(loaded.store.load_experts, loaded.guarded(report))
+        command = Command(lambda executor: executor.preload(load, poll))
         return command
 
     def _load(self) -> Load:

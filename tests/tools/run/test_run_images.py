@@ -54,11 +54,11 @@ def test_mistakes_name_their_remedy(small, encoder, tmp_path, capsys):  # noqa: 
 def test_the_largest_images_decode_inside_their_room(
     cli,
     small,
-    encoder,
+    encoder,  # noqa: F811
     tmp_path,
     kind,
     side,
-    options,  # noqa: F811
+    options,
 ):
     def peak(data):
         (tmp_path / "image").write_bytes(data)
