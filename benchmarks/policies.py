@@ -5,6 +5,10 @@ The constants in expert_store/policies.py were chosen on the `tuning` traces alo
 """
 
 import argparse
+import bisect
+import colorsys
+import inspect
+import sched
 from pathlib import Path
 
 from dsv41_stream import Engine
@@ -12,6 +16,13 @@ from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.telemetry.reading import read
 from dsv41_stream.tools.telemetry.replay import BELADY, layout_of, replay
+
+ROOT = Path(__file__).parents[1]
+
+
+def about(task: str, document: str) -> str:
+    return f"{task}\n\n{document[:1500]}"
+
 
 PROMPTS = {
     "tuning": {
@@ -30,6 +41,11 @@ PROMPTS = {
             "One of them can't eat dairy. What should we look for in restaurants?",
             "Thanks! How would I split 840 euros over those days?",
         ],
+        "documents": [
+            about("Summarize this.", (ROOT / "tests/samples/prose.txt").read_text()),
+            about("Translate this code into C.", inspect.getsource(colorsys)),
+            about("Explain this licence to a child.", (ROOT / "LICENSE").read_text()),
+        ],
     },
     "judging": {
         "prose": [
@@ -46,6 +62,11 @@ PROMPTS = {
             "My sourdough keeps coming out flat and dense. What am I doing wrong?",
             "My kitchen is about 17 degrees. Does that matter, and what can I do?",
             "Good to know. Unrelated: how do I ask my manager for a raise?",
+        ],
+        "documents": [
+            about("Write unit tests for this.", inspect.getsource(bisect)),
+            about("Put this into French.", sched.__doc__ or ""),
+            (ROOT / "benchmarks/edit_prompt.txt").read_text(),
         ],
     },
 }

@@ -53,6 +53,7 @@ class Router(NamedTuple):
     norm: View  # of its input
     weight: View  # [experts, hidden]
     bias: View
+    scale: float  # what a token's weights sum to
 
 
 @dataclass(frozen=True)
@@ -214,7 +215,8 @@ class Network(ABC):
                 logits = tile.scratch(self.router_logits)
                 weights = tile.scratch(self.foretold_weights)
                 yield Matmul(logits, tile.of(self.x), router.weight)
-                yield Route(tile.of(self.foretold_ids), weights, logits, router.bias, 1.0)
+                expert_ids = tile.of(self.foretold_ids)
+                yield Route(expert_ids, weights, logits, router.bias, router.scale)
         yield Foretold(number, self.foretold_ids, ranges)
 
     def for_wave(self, rows: int) -> Network:

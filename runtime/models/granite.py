@@ -135,7 +135,7 @@ class GraniteNetwork(Network):
 
     def router(self, number: int) -> Router:
         layer = self.model.layers[number]
-        return Router(layer.ffn_norm, layer.router, NOTHING)
+        return Router(layer.ffn_norm, layer.router, NOTHING, 1.0)
 
     def normed(self, rows: Tile, norm: View) -> ops.Op:
         return ops.Norm(rows.of(self.x), rows.of(self.residual), norm, self.model.eps)

@@ -174,7 +174,7 @@ class V41Network(Network):
 
     def router(self, number: int) -> Router:
         layer = self.model.layers[number]
-        return Router(layer.ffn_site.norm, layer.router, layer.router_bias)
+        return Router(layer.ffn_site.norm, layer.router, layer.router_bias, self.config.route_scale)
 
     def normed(self, rows: Tile, norm: View) -> ops.Op:
         return self.collapse(rows, norm, NOTHING, NOTHING, NOTHING)

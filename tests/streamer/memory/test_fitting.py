@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -16,28 +15,10 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.cli import main
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
-from dsv41_stream.tools.synth import PROFILES, ds4
-from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 
 CPU = choose_backend("cpu", 16)
 LARGE_HOST = host.of_size(512 * GIB)
-
-
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    """The published geometry and vocabulary size: a header, and a hole of 365 GB."""
-    path, profile = tmp_path_factory.mktemp("published") / "full.gguf", PROFILES["full"]
-    vocabulary = replace(toy_vocabulary(), tokens=["a"] * 129280, engram_map=[0] * 129280)
-    with path.open("wb") as out:
-        entries = [Entry(t.name, t.shape, t.type, ()) for t in ds4.tensors(profile, 129280)]
-        write_gguf(out, ds4.metadata(profile, "full", vocabulary), entries)
-    model = open_model(path)
-    yield model
-    model.files.close()
-    path.unlink()
 
 
 @pytest.mark.parametrize(
