@@ -81,7 +81,8 @@ class Parts:
         parts.update(self._spec.overhead)
         if self._config.serving:
             parts["requests"] = max(REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN * shape.context_length)
-            parts["grammars"] = shape.contexts * GRAMMAR_BYTES
+            if shape.contexts > 1:  # the first request's grammar is among the requests
+                parts["grammars"] = (shape.contexts - 1) * GRAMMAR_BYTES
         if model.encoder:
             parts.update(image_parts(model.encoder.config, prefill.sizes.wave, shape.contexts))
             parts[FILES_PART] *= shape.image_room
