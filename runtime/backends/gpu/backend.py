@@ -23,7 +23,7 @@ from dsv41_stream.runtime.ops import Op, RoutedFfn
 from dsv41_stream.runtime.views import Space, View, row_bytes
 
 from . import products
-from .arguments import Binder, Reserved, divide_up
+from .arguments import Binder, Reserved
 from .device import Buffer, Device
 from .kernels.codebooks import codebooks
 from .launch import Launch
@@ -53,40 +53,50 @@ class Replayed:
 
 
 class Sweep:
-    """A prompt's `RoutedFfn`. The host cuts each lease's routes into tiles of one expert."""
+    """A prompt's `RoutedFfn`. The host cuts each lease's routes into tiles of one expert.
+
+    A layer has a hundred leases, so whatever they have in common is worked out once.
+    """
 
     def __init__(self, backend: TritonBackend, op: RoutedFfn) -> None:
+        binder = backend.binder
         self._backend = backend
         self._op = op
-        self._routes_of: list[NDArray[np.intp]] = []  # by expert
+        self._tiles_at_once = products.ffn_scratch(binder, op)[0].rows // binder.tiles.routed_m
+        self._tiles_of: list[NDArray[np.int32]] = []  # by expert
+        self._launches: dict[int, list[Launch]] = {}  # by the number of routes
 
     def __call__(self) -> None:
         backend = self._backend
         binder = backend.binder
-        routes, experts = self._tiles()
-        room = products.ffn_scratch(binder, self._op)[0].rows // binder.tiles.routed_m
-        for first in range(0, len(experts), room):
-            batch = routes[first : first + room].ravel()
-            offsets = backend.leased[experts[first : first + room]]  # [tiles, 3]
-            backend.write(binder.reserved.routes.columns(0, len(batch)), batch)
-            backend.write(binder.reserved.offsets.first(len(offsets)), offsets)
-            backend.device.launch(list(products.ffn_batch(binder, self._op, len(batch))))
-
-    def _tiles(self) -> tuple[NDArray[np.int32], list[int]]:
-        """The routes of the leased experts as `[tiles, routed_m]`, padded with -1, and whose."""
-        backend = self._backend
-        if not self._routes_of:  # a prompt's programs are compiled for one wave
+        if not self._tiles_of:  # a prompt's programs are compiled for one wave
             chosen = backend.read(self._op.experts).view(np.int32).ravel()
-            counts = np.bincount(chosen, minlength=self._op.slot_of.cols)
-            self._routes_of = np.split(np.argsort(chosen, kind="stable"), np.cumsum(counts)[:-1])
-        size = backend.binder.tiles.routed_m
-        padded = []
-        experts = []
-        for expert in np.flatnonzero(backend.leased[:, 0] >= 0).tolist():
-            routes = self._routes_of[expert]
-            padded += [routes, np.full(-len(routes) % size, -1)]
-            experts += [expert] * divide_up(len(routes), size)
-        return np.concatenate(padded).astype(np.int32).reshape(-1, size), experts
+            self._tiles_of = _tiles_by_expert(chosen, self._op.slot_of.cols, binder.tiles.routed_m)
+        experts = np.flatnonzero(backend.leased[:, 0] >= 0)
+        tiles = [self._tiles_of[expert] for expert in experts.tolist()]
+        all_routes = np.concatenate(tiles)  # [tiles, routed_m]
+        all_offsets = backend.leased[experts.repeat(list(map(len, tiles)))]  # [tiles, 3]
+        for first in range(0, len(all_routes), self._tiles_at_once):
+            routes = all_routes[first : first + self._tiles_at_once].ravel()
+            offsets = all_offsets[first : first + self._tiles_at_once]
+            count = len(routes)
+            if count not in self._launches:
+                self._launches[count] = list(products.ffn_batch(binder, self._op, count))
+            backend.write(binder.reserved.routes.columns(0, count), routes)
+            backend.write(binder.reserved.offsets.first(len(offsets)), offsets)
+            backend.device.launch(self._launches[count])
+
+
+def _tiles_by_expert(chosen: NDArray[np.int32], experts: int, size: int) -> list[NDArray[np.int32]]:
+    """Each expert's routes as `[tiles, size]`, padded with -1."""
+    counts = np.bincount(chosen, minlength=experts)
+    padding = -counts % size
+    tile_ends = np.cumsum(counts + padding) // size
+    padding_before = np.cumsum(padding) - padding
+    places = np.arange(len(chosen)) + padding_before.repeat(counts)
+    tiles = np.full((tile_ends[-1], size), -1, np.int32)
+    tiles.flat[places] = np.argsort(chosen, kind="stable")
+    return np.split(tiles, tile_ends[:-1])
 
 
 class TritonBackend(Backend):
