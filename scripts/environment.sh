@@ -71,7 +71,7 @@ find_torch() {
 
 prepare() {
     local extras=${1:-} stamp
-    stamp=$venv/installed$extras-$(cat "$root"/{pyproject.toml,setup.py,runtime/backends/csrc/*} | cksum | tr -d ' ')
+    stamp=$venv/installed$extras-$(cat "$root"/{pyproject.toml,setup.py,runtime/backends/csrc/*,expert_store/csrc/*} | cksum | tr -d ' ')
     [ -x "$venv/bin/pip" ] || create
     find_torch
     [ ! -e "$stamp" ] || return 0

@@ -90,6 +90,7 @@ class Machine:
         self.write("my clone/backend.py", BUILD_BACKEND)
         self.write("my clone/setup.py", "")
         self.write("my clone/runtime/backends/csrc/module.c", "")
+        self.write("my clone/expert_store/csrc/module.c", "")
         files = {
             "dsv41_stream/__init__.py": PROGRAM,
             "dsv41_stream/runtime/backends/_kernels.py": "",
