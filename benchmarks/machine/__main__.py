@@ -13,6 +13,8 @@ from pathlib import Path
 sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tests"))
 from emulator import disguise
 
+LISTED_KERNELS = 16
+
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
@@ -20,7 +22,9 @@ def arguments():
     add("--prompts", type=int, nargs="*", default=[512, 4096, 16384], metavar="TOKENS")
     add("--conversations", type=int, nargs="*", default=[1, 4, 8], metavar="COUNT")
     add("--steps", type=int, default=64, help="decode steps to time")
-    add("--draft", action="store_true", help="add the draft model, and time its steps of 6 rows")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--draft", action="store_true", help="add the draft model, and time steps of 6 rows")
+    either("--two-machines", action="store_true", help="which hold every expert")
     add("--drives", type=int, default=1, help="2 gives the file a mirror")
     add("--tail", default="exact")
     add("--dense", default="file")
@@ -43,43 +47,45 @@ def show(estimate, with_kernels):
     for part, line in estimate.timeline.items():
         print(f"  {part:<6} {estimate.busy_seconds[part]:5.2f} s |{line}|")
     if with_kernels:
-        kernels = estimate.kernel_seconds.items()
-        print("  " + ", ".join(f"{name} {seconds:.3f}" for name, seconds in kernels))
-    sys.stdout.flush()
+        for name, seconds in estimate.kernel_seconds.most_common(LISTED_KERNELS):
+            print(f"  {seconds:12.3f} s  {name}")
 
 
-def estimates(args, folder):
+def run(args, folder):
     import scenarios
+    import two_machines
     from machine import Machine
 
-    machine = Machine(
-        folder,
-        args.drives,
-        args.draft,
-        mem_budget=args.mem_budget,
-        context_length=args.context_length,
-        contexts=max([4, *args.conversations]),
-        tail=args.tail,
-        dense=args.dense,
-    )
-    plan = machine.core.plan
-    print(f"{plan.slots:,} slots and a wave of {plan.wave:,}. All figures are estimates.")
+    options = {
+        "mem_budget": args.mem_budget,
+        "context_length": args.context_length,
+        "contexts": max([4, *args.conversations]),
+        "tail": args.tail,
+        "dense": args.dense,
+    }
+    if args.two_machines:
+        machine = Machine(folder, args.drives, draft=False, **options | two_machines.OPTIONS)
+        for line in two_machines.report(machine, args.conversations, args.steps, args.prompts):
+            print(line)
+        return
+    machine = Machine(folder, args.drives, args.draft, **options)
+    print(f"{machine.core.plan.slots:,} slots and a wave of {machine.core.plan.wave:,}.")
     for count in args.conversations:
-        yield scenarios.conversations(machine, count, args.steps)
+        show(scenarios.conversations(machine, count, args.steps), args.kernels)
     if args.draft:
-        yield scenarios.conversations(machine, 1, args.steps, drafting=True)
+        show(scenarios.conversations(machine, 1, args.steps, drafting=True), args.kernels)
     for length in args.prompts:
-        yield scenarios.prompt(machine, length)
+        show(scenarios.prompt(machine, length), args.kernels)
 
 
 def main():
     args = arguments()
+    sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= disguise.environment(Path(folder, "findings"))
         os.environ |= {"EMULATOR_KERNELS": "skip", "XDG_CACHE_HOME": folder}
-        disguise.on_import()
-        for estimate in estimates(args, Path(folder)):
-            show(estimate, args.kernels)
+        disguise.on_import()  # so the engine is imported only now
+        run(args, Path(folder))
 
 
 main()

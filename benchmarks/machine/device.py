@@ -9,7 +9,7 @@ import numpy as np
 import routing
 from clock import Spans
 from drive import Chore
-from prices import Prices, is_for_experts
+from prices import Price, Prices, is_for_experts
 
 from dsv41_stream.runtime.backends.gpu.pinning import Pin
 from dsv41_stream.runtime.backends.gpu.vendor import Gpu
@@ -72,7 +72,7 @@ class ClockedGpu(Gpu):
     def __init__(self, clock, pool, target, **options):
         super().__init__(target, **options)
         self.busy = Spans()
-        self.seconds_by_kernel = Counter()
+        self.spent = Counter()  # seconds, by the binary and by what limits it
         self.router = Router()
         self._clock = clock
         self._pool = pool
@@ -118,15 +118,16 @@ class ClockedGpu(Gpu):
         with self._clock:
             if target in self._tables or not self._is_on_device(target):
                 ctypes.memmove(target, source, size)
-            self._queue_work("copies", size / constants.MEMORY_BYTES_PER_SECOND)
+            price = Price(size / constants.MEMORY_BYTES_PER_SECOND, "copying")
+            self._queue_work(None, price, constants.LAUNCH_SECONDS)
 
     def launch(self, launches):
         for launch in launches:
             with self._clock:
-                seconds = self._execute(launch)  # first, so that compiling takes no modelled time
+                price = self._execute(launch)  # first, so that compiling takes no modelled time
             super().launch([launch])
             with self._clock:
-                self._queue_work(launch.variant.kernel.__name__, seconds)
+                self._queue_work(launch.variant, price, constants.LAUNCH_SECONDS)
 
     def capture(self, launches):
         graph = super().capture(launches)
@@ -135,18 +136,18 @@ class ClockedGpu(Gpu):
             graph()
             with self._clock:
                 for launch in launches:
-                    name = launch.variant.kernel.__name__
-                    self._queue_work(name, self._execute(launch), in_graph=True)
+                    price = self._execute(launch)
+                    self._queue_work(launch.variant, price, constants.LAUNCH_IN_GRAPH_SECONDS)
 
         return replay
 
-    def _queue_work(self, name, seconds, in_graph=False):
-        seconds += constants.LAUNCH_IN_GRAPH_SECONDS if in_graph else constants.LAUNCH_SECONDS
-        self.busy.add(self._clock.now, seconds)
-        self.seconds_by_kernel[name] += seconds
+    def _queue_work(self, variant, price, overhead):
+        self.busy.add(self._clock.now, overhead + price.seconds)
+        self.spent[variant, price.limit] += price.seconds
+        self.spent[None, "launching"] += overhead
 
     def _execute(self, launch):
-        """Returns its seconds."""
+        """Returns its price."""
         if launch.variant not in self._kernels:
             super().launch([launch])
         if "bias" in launch.values:
@@ -157,7 +158,7 @@ class ClockedGpu(Gpu):
             is_leased = self._backend.leased[:, 0] >= 0
             experts = int(is_leased.sum())
             routes = int(is_leased[self.router.latest % len(is_leased)].sum())
-        return self._prices.seconds(launch, int(self._step[0, 1]), experts, routes)
+        return self._prices.of(launch, int(self._step[0, 1]), experts, routes)
 
     def _route(self, launch):
         out = launch.values["experts"]

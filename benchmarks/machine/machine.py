@@ -13,6 +13,7 @@ from prices import describing
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.engine_core import Callbacks, EngineCore
 from dsv41_stream.expert_store import readers
+from dsv41_stream.expert_store.cache import PRELOAD
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
@@ -24,7 +25,6 @@ from dsv41_stream.tools.published_geometry import VOCABULARY
 from dsv41_stream.tools.synth import PROFILES, ds4, vocabulary
 from dsv41_stream.tools.synth.draft import draft_metadata, draft_tensors
 
-HOST_BYTES = 128 << 30
 WARMING_CONVERSATIONS = 8
 
 
@@ -52,10 +52,10 @@ def _write_sparse(path, tensors, metadata):
 class Machine:
     """One to a process, since it patches the engine's modules."""
 
-    def __init__(self, folder, drives, draft, **options):
+    def __init__(self, folder, drives, draft, host_bytes=128 << 30, **options):
         self.clock = Clock()
         self.pool = Pool(self.clock, drives)
-        self._stand_in()
+        self._stand_in(host_bytes)
         path = _write_sparse(folder / "full.gguf", ds4.tensors, ds4.metadata)
         if draft:
             options["draft"] = _write_sparse(folder / "draft.gguf", draft_tensors, draft_metadata)
@@ -68,7 +68,7 @@ class Machine:
         self.device.attach(loaded.backend, loaded.model)
         self._warm_the_cache()
 
-    def _stand_in(self):
+    def _stand_in(self, host_bytes):
         clock = self.clock
         pool = self.pool
         gather_into = RowCache.gather_into
@@ -76,7 +76,7 @@ class Machine:
         def gather_rows(cache, *arguments):
             pool.note_rows(partial(gather_into, cache, *arguments), cache.row_bytes)
 
-        host.probe = partial(host.of_size, HOST_BYTES)
+        host.probe = partial(host.of_size, host_bytes)
         host.check_still_free = _nothing
         selfcheck.check = lambda found, *_: found
         WeightStore.load_dense = _nothing
@@ -90,11 +90,14 @@ class Machine:
                 module.perf_counter = clock.read
 
     def _warm_the_cache(self):
-        """As if other conversations had been decoded, until the slots are full."""
-        fill = self.cache._fill
-        self.cache._fill = lambda *_: ()
+        """As if other conversations had been decoded, and all that then fits had been loaded."""
+        cache = self.cache
+        fill = cache._fill
+        cache._fill = lambda *_: ()
         for token in routing.mixed_trace(range(WARMING_CONVERSATIONS)).tolist():
             for layer, experts in enumerate(token):
-                for _ in ExpertFetch(self.cache, layer, experts, [1] * len(experts), 1, True):
+                for _ in ExpertFetch(cache, layer, experts, [1] * len(experts), 1, True):
                     pass
-        self.cache._fill = fill
+        for layer, count in enumerate(self.core.loaded.model.experts.counts):
+            cache.load(layer, range(count), PRELOAD)
+        cache._fill = fill

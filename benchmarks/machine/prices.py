@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import constants
 from emulator import counting
@@ -14,6 +15,11 @@ from dsv41_stream.runtime.views import Space, View, row_bytes
 LANES = 32
 FLOPS_PER_WMMA = 2 * 16**3
 POSITIONS_PER_OCTAVE = 6  # at which a kernel that depends on its position is counted anew
+
+
+class Price(NamedTuple):
+    seconds: float
+    limit: str
 
 
 class Described(Launch):
@@ -43,7 +49,7 @@ class Prices:
         self._launch_now = launch_now
         self._counts = {}
 
-    def seconds(self, launch, position, experts, routes):
+    def of(self, launch, position, experts, routes):
         """A launch for experts serves that many of them, with that many routes in all."""
         values = launch.values
         if not is_for_experts(launch):
@@ -59,9 +65,9 @@ class Prices:
         weight_bytes = sum(shape.rows * shape.stride for shape in _matrices(launch.variant))
         size = min(experts, values.get("rows", 1)) * weight_bytes + self._activation_bytes(launch)
         return max(
-            size / constants.MEMORY_BYTES_PER_SECOND,
-            flops / constants.MATRIX_FLOPS,
-            lane_instructions / constants.LANE_INSTRUCTIONS_PER_SECOND,
+            Price(size / constants.MEMORY_BYTES_PER_SECOND, "bytes"),
+            Price(flops / constants.MATRIX_FLOPS, "matrix"),
+            Price(lane_instructions / constants.LANE_INSTRUCTIONS_PER_SECOND, "vector"),
         )
 
     def _counted(self, launch, position):

@@ -1,6 +1,7 @@
 """Prompts and conversations on the modelled machine, and what each one took."""
 
 from array import array
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -27,11 +28,12 @@ class Estimate:
     name: str
     tokens: float = 0.0
     steps: int = 0
+    began: float = 0.0
     seconds: float = 0.0
     bound_seconds: float = 0.0  # the device's time, or that of the reads which had to be made
     gigabytes_read: float = 0.0
     busy_seconds: dict[str, float] = field(default_factory=dict)
-    kernel_seconds: dict[str, float] = field(default_factory=dict)
+    kernel_seconds: Counter[str] = field(default_factory=Counter)
     timeline: dict[str, str] = field(default_factory=dict)
 
 
@@ -56,16 +58,18 @@ def measured(machine, name):
             for expert in machine.cache.resident(layer, range(count))
         }
     machine.device.router.passes.clear()
-    machine.device.seconds_by_kernel.clear()
+    machine.device.spent.clear()
     machine.pool.row_seconds = 0.0
     bytes_before = machine.pool.count(0)
     began = machine.clock.read()
     yield estimate
     ended = machine.clock.read()
 
+    estimate.began = began
     estimate.seconds = ended - began
     estimate.gigabytes_read = (machine.pool.count(0) - bytes_before) / 1e9
-    estimate.kernel_seconds = dict(machine.device.seconds_by_kernel.most_common())
+    for (variant, limit), seconds in machine.device.spent.items():
+        estimate.kernel_seconds[f"{variant.name} ({limit})" if variant else limit] += seconds
     for part, seconds in _busy(machine, np.linspace(began, ended, TIMELINE_COLUMNS + 1)).items():
         estimate.busy_seconds[part] = seconds.sum()
         estimate.timeline[part] = shaded(seconds * TIMELINE_COLUMNS / estimate.seconds)

@@ -13,6 +13,7 @@ import sys
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ctypes import byref, c_size_t, c_ulonglong, c_void_p
 from functools import partial
 from pathlib import Path
@@ -163,14 +164,19 @@ class Gpu(Device):
     def launch(self, launches: Sequence[Launch]) -> None:
         self._launch(launches, self._queue)
 
+    def _compiled(self, launches: Sequence[Launch]) -> list[Any]:
+        with suppress(KeyError):  # one look for each: a variant is slow to hash
+            return [self._kernels[launch.variant] for launch in launches]
+        missing = list({launch.variant for launch in launches}.difference(self._kernels))
+        with ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1)) as pool:
+            compiled = pool.map(partial(compile_for, self.target), missing)
+            self._kernels.update(zip(missing, compiled, strict=True))
+        return [self._kernels[launch.variant] for launch in launches]
+
     def _launch(self, launches: Sequence[Launch], stream: c_void_p) -> None:
         try:
-            if missing := list({launch.variant for launch in launches}.difference(self._kernels)):
-                with ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1)) as pool:
-                    compiled = pool.map(partial(compile_for, self.target), missing)
-                    self._kernels.update(zip(missing, compiled, strict=True))
-            for variant, grid, arguments in launches:
-                _run(self._kernels[variant], grid, arguments, stream)
+            for launch, kernel in zip(launches, self._compiled(launches), strict=True):
+                _run(kernel, launch.grid, launch.arguments, stream)
         except Exception as error:  # Triton's have no common base
             self._function("GetLastError")()
             cause: BaseException = error
