@@ -1,10 +1,10 @@
 """The real engine, opened on a sparse file of the published shape, with the stand-ins under it."""
 
 import sys
-from dataclasses import replace
 from functools import partial
 
 import routing
+import sparse_files
 from clock import Clock
 from device import ClockedGpu
 from drive import Pool
@@ -20,33 +20,12 @@ from dsv41_stream.memory import host
 from dsv41_stream.runtime.backends.gpu import selfcheck, vendor
 from dsv41_stream.runtime.backends.gpu.arguments import Binder
 from dsv41_stream.runtime.weight_store import WeightStore
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
-from dsv41_stream.tools.published_geometry import VOCABULARY
-from dsv41_stream.tools.synth import PROFILES, ds4, vocabulary
-from dsv41_stream.tools.synth.draft import draft_metadata, draft_tensors
 
 WARMING_CONVERSATIONS = 8
 
 
 def _nothing(*arguments):
     pass
-
-
-def _write_sparse(path, tensors, metadata):
-    """A header, and a hole for the weights."""
-    toy = vocabulary.toy_vocabulary()
-    more = range(len(toy.tokens), VOCABULARY)
-    vocab = replace(
-        toy,
-        tokens=[*toy.tokens, *map(str, more)],
-        types=toy.types + [1] * len(more),
-        engram_map=toy.engram_map + list(more),
-    )
-    profile = PROFILES["full"]
-    entries = [Entry(t.name, t.shape, t.type, ()) for t in tensors(profile, VOCABULARY)]
-    with path.open("wb") as out:
-        write_gguf(out, metadata(profile, "full", vocab), entries)
-    return path
 
 
 class Machine:
@@ -56,9 +35,9 @@ class Machine:
         self.clock = Clock()
         self.pool = Pool(self.clock, drives)
         self._stand_in(host_bytes)
-        path = _write_sparse(folder / "full.gguf", ds4.tensors, ds4.metadata)
+        path = sparse_files.write_model(folder)
         if draft:
-            options["draft"] = _write_sparse(folder / "draft.gguf", draft_tensors, draft_metadata)
+            options["draft"] = sparse_files.write_draft(folder)
         config = EngineConfig(backend="triton", **options)
         callbacks = Callbacks(progress=_nothing, on_record=None, announce=print)
         self.core = EngineCore(path, config, callbacks, closing=lambda: False, wake=_nothing)

@@ -1,23 +1,50 @@
 """Every binary of the published geometry, at its full shape, against `reference`.
 
-The binaries come from lowering the real forward pass, so a new kernel is checked unasked.
+The binaries come from lowering the real forward passes, so a new kernel is checked unasked.
 """
 
-import pytest
+from contextlib import closing
 
+import pytest
+import sparse_files
+
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.core.loading import open_configured
 from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
-from dsv41_stream.tools.published_geometry import workload
+from dsv41_stream.runtime.backends.gpu.workload import Workload
+from dsv41_stream.runtime.network import MAX_TILE, Sizes
+from dsv41_stream.tools.published_geometry import CONTEXT
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("decoding", [True, False], ids=["decode", "prompt"])
-def test_every_binary_agrees_with_the_reference(found, subtests, decoding):
-    load = workload(decoding=[decoding])
+def workload(folder, **options):
+    path = sparse_files.write_model(folder)
+    with closing(open_configured(path, EngineConfig(**options))) as model:
+        return Workload.of(model.networks(Sizes("native", CONTEXT, MAX_TILE)))
+
+
+def check(found, subtests, load, known=()):
+    """All of its binaries but the `known`."""
+    wanted = set(load.variants(found.target)).difference(known)
     launched = set()
     for unit in load.units(found.target):
+        if wanted.isdisjoint(unit.variants):
+            continue
         trial = unit_trial(unit)
-        launched.update(load._replace(stretches=[(trial.ops, decoding)]).variants(found.target))
+        tried = load._replace(stretches=[(trial.ops, unit.decoding)])
+        launched.update(tried.variants(found.target))
         with subtests.test(unit.name):
             assert trial.mismatch(found.backend) is None
-    assert launched == set(load.variants(found.target))
+    assert wanted and wanted <= launched
+
+
+def test_the_model(found, subtests, tmp_path):
+    check(found, subtests, workload(tmp_path))
+
+
+@pytest.mark.parametrize("option", ["draft", "vision"])
+def test_what_another_file_adds(found, subtests, tmp_path, option):
+    write = {"draft": sparse_files.write_draft, "vision": sparse_files.write_encoder}[option]
+    load = workload(tmp_path, **{option: write(tmp_path)})
+    check(found, subtests, load, known=workload(tmp_path).variants(found.target))
