@@ -52,18 +52,20 @@ class Prices:
     def of(self, launch, position, experts, routes):
         """A launch for experts serves that many of them, with that many routes in all."""
         values = launch.values
-        if not is_for_experts(launch):
-            experts = 1
-        if is_for_experts(launch) and launch.variant.kernel.__name__.endswith("gemv"):
+        kernel = launch.variant.kernel.__name__
+        if is_for_experts(launch) and kernel == "gemv":
             lane_instructions = _routed_gemv(self._target, launch.variant, experts, routes)
             flops = 0
+            matrices = experts
         else:
             counts = self._counted(launch, position + values.get("at", 0))
             groups = math.prod(launch.grid)
             lane_instructions = groups * counts.vector * LANES
             flops = groups * counts.matrix * FLOPS_PER_WMMA
+            # A tile of routes has one expert, and a long lease takes several launches.
+            matrices = min(experts, values["rows"] // values["m"]) if is_for_experts(launch) else 1
         weight_bytes = sum(shape.rows * shape.stride for shape in _matrices(launch.variant))
-        size = min(experts, values.get("rows", 1)) * weight_bytes + self._activation_bytes(launch)
+        size = matrices * weight_bytes + self._activation_bytes(launch)
         return max(
             Price(size / constants.MEMORY_BYTES_PER_SECOND, "bytes"),
             Price(flops / constants.MATRIX_FLOPS, "matrix"),
