@@ -62,6 +62,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if args.compare and all(getattr(args, name) == value for name, value in EXACT.items()):
         raise InputError("These are the exact settings. To compare, give --dense, --tail or --kv.")
+    if args.compare and args.distributed:
+        raise InputError("--compare opens two engines in turn. Leave out --distributed.")
     strings = file_pieces(args.file)
     strings = itertools.chain([next(strings, "")], strings)  # refuses a bad file before the load
     report = _compare(args, strings) if args.compare else _score(args, strings)
@@ -150,7 +152,7 @@ def _feed(
     progress: Callable[[int, int], object],
 ) -> None:
     """As `Context.feed`, but the last logits come a few rows at a time: all would not fit."""
-    request = FeedRequest(context._jobs.sequence, ids, num_logits, take, None, progress)
+    request = FeedRequest(context._jobs.sequence, ids, (), num_logits, take, None, progress)
     run_job(context._thread, request)
 
 

@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
         args.parallel = args.parallel or 1
     if args.peer and args.file:
         raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
+    if args.peer and options.distributed:
+        raise InputError("Each turn beside a peer opens a new engine. Leave out --distributed.")
     path = model_path(args)
     with closing(open_model(path)) as model:  # the limits are those of plain decoding
         job = {
@@ -81,7 +83,8 @@ def run(args: argparse.Namespace) -> None:
         report["disk_bytes_s"] = drive.expert_speed(model.experts)
         for phase in PHASES:
             report[f"{phase}_tok_s"] = statistics.median(report[phase]["runs_tok_s"])
-            report[phase] |= speed_limits(model, report, phase)
+            if not options.distributed:  # this machine reads only its share
+                report[phase] |= speed_limits(model, report, phase)
     print(json.dumps(report) if args.json else "\n".join(_describe(report)))
 
 
@@ -117,10 +120,13 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
     for phase in PHASES:
         own = report[phase]
         speed = report[f"{phase}_tok_s"]
-        yield (
-            f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s, {own['share_of_limit']:.0%} of "
-            f"the {own['limit_tok_s']:,.1f} that the {own['limited_by']} allows"
-        )
+        headline = f"\n{phase} {own['tokens']:,}: {speed:,.2f} tokens/s"
+        if "limit_tok_s" in own:
+            headline += (
+                f", {own['share_of_limit']:.0%} of the {own['limit_tok_s']:,.1f} that the "
+                f"{own['limited_by']} allows"
+            )
+        yield headline
         if own["bytes_read_per_token"]:
             yield f"  reads {format_size(round(own['bytes_read_per_token']))} a token from disk"
         if shares := own.get("breakdown"):
@@ -129,7 +135,6 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
             peer = statistics.median(own["peer_runs_tok_s"])
             yield f"  peer {peer:,.2f} tokens/s: ours is {own['peer_ratio']:.2f} times as fast"
     if draft := report.get("draft"):
-        yield (
-            f"  {draft['speedup']:.2f} times as fast as without the draft; "
-            f"{draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} drafted tokens accepted"
-        )
+        yield f"  {draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} guesses accepted"
+        if "speedup" in draft:
+            yield f"  {draft['speedup']:.2f} times as fast as without the draft"

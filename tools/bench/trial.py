@@ -27,7 +27,7 @@ def measure(job: Json) -> Json:
     config.contexts = max(config.contexts or 1, job["parallel"] or 1)
     if text is None and not config.context_length:
         config.context_length = job["prompt_tokens"] + job["max_tokens"] + 3
-    if config.draft is None:
+    if config.draft is None or config.distributed:  # the other machines follow one engine only
         return _measure_engine(job, config, text)
 
     report = _measure_engine(job | {"profile": False}, config, text)

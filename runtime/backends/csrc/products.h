@@ -6,7 +6,6 @@
 #define TASK_TOKENS 264 /* a whole tile of the forward pass, so that its weights are decoded once */
 #define FLOAT_TASK_TOKENS 48
 #define FILL_TOKENS 4 /* decoding a panel takes about as long as this many tokens do with it */
-#define FORM(name, form) ((form) | (name == Q6_K ? BIASED : 0))
 
 typedef struct {
     View weight;
@@ -80,18 +79,18 @@ typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i6
     }                                                                                                       \
     static vf one_token_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x) {      \
         vf total = {0};                                                                                     \
-        stream_##name(&(Sink){grids, FORM(name, form), TO_ONE_TOKEN, x, .totals = &total}, p, first_row);   \
+        stream_##name(&(Sink){grids, form, TO_ONE_TOKEN, x, .totals = &total}, p, first_row);               \
         return total;                                                                                       \
     }                                                                                                       \
     static void few_tokens_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x,     \
                                   i64 x_stride, i64 tokens, vf *restrict totals) {                          \
-        stream_##name(&(Sink){grids, FORM(name, form), TO_FEW_TOKENS, x, x_stride, tokens, totals}, p, first_row);\
+        stream_##name(&(Sink){grids, form, TO_FEW_TOKENS, x, x_stride, tokens, totals}, p, first_row);      \
     }                                                                                                       \
     static void fill_panel_##name(const Grids *grids, const View *weight, i64 first_row, i64 first_run,     \
                                   i64 runs, Run *panel, Prefetch *ahead) {                                  \
         const uint8_t *rows[LANES];                                                                         \
         point_at_rows(rows, weight, first_row);                                                             \
-        Sink sink = {grids, FORM(name, form), TO_PANEL, .panel = panel, .ahead = *ahead};                   \
+        Sink sink = {grids, form, TO_PANEL, .panel = panel, .ahead = *ahead};                               \
         for (i64 run = first_run; run < first_run + runs; run += values / 32)                               \
             decode_##name(&sink, rows, run / (values / 32) * bytes);                                        \
         ahead->next = sink.ahead.next;                                                                      \
@@ -102,7 +101,7 @@ QUANTIZED_DTYPES(X)
 /* Only short blocks gain from `few_tokens`: they decode so fast that memory sets their pace. */
 static const struct { OneToken *one_token; FewTokens *few_tokens; FillPanel *fill_panel; int form; } DECODERS[DTYPES] = {
 #define X(name, values, bytes, form) \
-    [name] = {one_token_##name, FEW_TOKENS > 1 && values == 32 ? few_tokens_##name : NULL, fill_panel_##name, FORM(name, form)},
+    [name] = {one_token_##name, FEW_TOKENS > 1 && values == 32 ? few_tokens_##name : NULL, fill_panel_##name, form},
     QUANTIZED_DTYPES(X)
 #undef X
 };
