@@ -13,7 +13,7 @@ from . import decode_products, products
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import attention, caches, selection, streams
 from .kernels.prompt_attention import prompt_attention
-from .launch import Launch, Shape
+from .launch import Argument, Launch, Shape
 from .vision import lower_vision
 
 KEY_SPLITS = 16  # programs that share one head's keys
@@ -203,6 +203,11 @@ def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
     )
 
 
+def _extra_cache(binder: Binder, op: ops.Attend) -> Argument:
+    """Its rows are named outright, so layers of any ratio can share a binary."""
+    return binder.cache(op.extra._replace(ratio=1))
+
+
 def _prompt_attend(binder: Binder, op: ops.Attend) -> Launch:
     assert op.keys._replace(offset=op.values.offset) == op.values, "one layout serves both"
     tiles = binder.tiles
@@ -222,7 +227,7 @@ def _prompt_attend(binder: Binder, op: ops.Attend) -> Launch:
         ring_rows=op.keys.rows,
         angles=op.angles,
         sinks=op.sinks,
-        extra=binder.cache(op.extra),
+        extra=_extra_cache(binder, op),
         selected=op.selected,
         at=op.at,
         oldest=op.oldest,
@@ -251,7 +256,7 @@ def _attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
             "q": op.q.span(first, rows),
             "scores": scores,
             "angles": op.angles.span(first, op.angles.rows),
-            "extra": binder.cache(op.extra),
+            "extra": _extra_cache(binder, op),
             "selected": op.selected.span(first, op.selected.rows),
             "at": op.at + first,
             "window": op.window,
