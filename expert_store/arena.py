@@ -48,10 +48,11 @@ class ExpertFiles:
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
         """Gate, up and down."""
+        count = self.counts[layer]
         parts = []
-        for tensor in self.layers[layer]:
-            size = tensor.size // self.counts[layer]
-            parts.append(tensor.part(expert * size, size))
+        for file, offset, tensor_size in self.layers[layer]:
+            size = tensor_size // count
+            parts.append(Extent(file, offset + expert * size, size))
         return parts
 
     def slot_bytes(self, layer: int) -> int:

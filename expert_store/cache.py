@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil, inf
+from typing import Any
 
 import numpy as np
 
@@ -33,15 +34,17 @@ class Lease:
     missed: list[ExpertId]
     reads: list[Read]
     layer: int = 0
+    is_read: bool = False
 
     def wait(self) -> None:
         for read in self.reads:
             read.result()
+        self.is_read = True
 
     def release(self) -> None:
         slots = self.slots
         self.slots = []
-        self.cache.unpin(self.layer, slots)
+        self.cache.unpin(self.layer, slots, self.is_read)
 
 
 class ExpertCache:
@@ -97,8 +100,21 @@ class ExpertCache:
         base = layer * self.per_layer
         return [expert for expert in experts if self._slot_of[base + expert] is not None]
 
+    def use_if_resident(self, layer: int, experts: list[ExpertId]) -> Lease | None:
+        """The short way for a decode step that misses nothing, as most of its layers do.
+
+        Nothing is pinned, so the lease holds only until the next call to this cache.
+        """
+        base = layer * self.per_layer
+        slot_of = self._slot_of
+        slots: list[Any] = [slot_of[base + expert] for expert in experts]
+        if self._reads or None in slots:
+            return None
+        self.policy.use(base, experts)
+        return Lease(self, experts, slots, [], [], layer)
+
     def lease_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
-        """Pin those of `experts` that have a slot. It runs for every layer of every token."""
+        """Pin those of `experts` that have a slot."""
         with self._lock:
             if self._reads:
                 self._settle_idle()
@@ -121,8 +137,9 @@ class ExpertCache:
                     self._slots_unpinned.wait()
                 finally:
                     self._waiters -= 1
-            if self._reads:
-                self._settle([self._slot_of[layer * self.per_layer + e] for e in experts])
+            for expert in experts:
+                if (slot := self._slot_of[layer * self.per_layer + expert]) in self._reads:
+                    self._settle([slot])
             return self._pin_all(layer, experts)
 
     def load(self, layer: int, experts: Sequence[ExpertId], reason: str) -> Reads:
@@ -154,10 +171,13 @@ class ExpertCache:
         with self._lock:
             self._settle_idle()
 
-    def unpin(self, layer: int, slots: Sequence[SlotId]) -> None:
+    def unpin(self, layer: int, slots: Sequence[SlotId], is_read: bool = False) -> None:
         with self._lock:
             self._unpin(layer, slots)
-            if self._reads:
+            if is_read:
+                for slot in slots:
+                    self._reads.pop(slot, None)
+            elif self._reads:
                 self._settle(slots)
 
     def abandon(self, lease: Lease) -> None:

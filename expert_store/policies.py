@@ -24,7 +24,8 @@ class Policy:
 
     def __init__(self, experts: int, per_layer: int) -> None:
         self._heat, self._heats = zeros(experts)
-        self._per_layer, self._clock = per_layer, 0
+        self._per_layer = per_layer
+        self._clock = 0
         self.changed = set(range(experts // per_layer))
 
     def use(self, base: int, experts: Sequence[int]) -> None:
@@ -38,7 +39,7 @@ class Policy:
         self.hint(base, experts, [count / tokens for count in counts])
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
-        """Weaker evidence, from a prompt or an earlier run: the share of tokens that chose each."""
+        """Weaker evidence, as from an earlier run: the share of tokens that chose each."""
 
     def victim(self, barred: Scores, layer: int) -> int:
         """Who makes room for an expert of `layer`. `barred` is 0 for those who may, or infinite."""
@@ -49,7 +50,7 @@ class Policy:
 
 
 class Lru(Policy):
-    """Ignores hints, so that a prompt cannot flush the cache."""
+    """Ignores prompts, which use nearly every expert and would flush the cache."""
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         for now, expert in enumerate(experts, self._clock + 1):
@@ -65,7 +66,8 @@ class Frequency(Policy):
     count for more instead, and every PERIOD tokens a layer's sums are scaled back.
     """
 
-    RECENT_HALF_LIFE, LASTING_HALF_LIFE = 2, 64  # in tokens
+    RECENT_HALF_LIFE = 2  # in tokens
+    LASTING_HALF_LIFE = 256
     RECENT_SHARE = 0.2
     PERIOD = 256
 
@@ -73,19 +75,26 @@ class Frequency(Policy):
         super().__init__(experts, per_layer)
         layers = experts // per_layer
         self._recent, recent = zeros(experts)
-        self._recents, self._lasting = recent.reshape(layers, -1), self._heats.reshape(layers, -1)
+        self._recents = recent.reshape(layers, per_layer)
+        self._lasting = self._heats.reshape(layers, per_layer)
+        self._age = [0] * layers  # tokens since a layer was scaled back
+
+        # By age, and then for the recent and the lasting average.
         half_lives = np.array([self.RECENT_HALF_LIFE, self.LASTING_HALF_LIFE])
-        weights = np.array([self.RECENT_SHARE, 1 - self.RECENT_SHARE]) * (
-            1 - 0.5 ** (1 / half_lives)
-        )
+        shares = np.array([self.RECENT_SHARE, 1 - self.RECENT_SHARE])
         self._growth = 2 ** (np.arange(self.PERIOD + 1)[:, None] / half_lives)
-        self._gains: list[list[float]] = (weights * self._growth).tolist()
+        gains = shares * (1 - 0.5 ** (1 / half_lives)) * self._growth
+        self._gains: list[list[float]] = gains.tolist()
         self._to_lasting: list[float] = (self._growth[:, 1] / self._growth[:, 0]).tolist()
-        self._lasting_growth = self._growth[:, 1].copy()
-        self._age = array("q", [0]) * layers
-        self._ages = np.frombuffer(self._age, np.int64)
-        self._distances = np.tile(np.arange(layers) + 1, 2) / layers  # in tokens, to later layers
-        self._coldest, self._waits = [0] * layers, np.zeros(layers)  # each layer's candidate
+        self._lasting_growth: list[float] = self._growth[:, 1].tolist()
+
+        # Each layer's candidate for eviction, and the tokens until its next use.
+        self._coldest = [0] * layers
+        self._waits = np.zeros(layers)
+        # From each layer, the part of a token until each of the others runs.
+        distances = (np.arange(layers) + 1) / layers
+        self._distances = [np.roll(distances, layer + 1) for layer in range(layers)]
+        self._rows = list(zip(self._recents, self._lasting, strict=True))
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         layer = base // self._per_layer
@@ -93,7 +102,8 @@ class Frequency(Policy):
             self._scale_back(layer)
         self._age[layer] += 1
         self.changed.add(layer)
-        recent, lasting = self._recent, self._heat
+        recent = self._recent
+        lasting = self._heat
         recent_gain, lasting_gain = self._gains[self._age[layer]]
         for expert in experts:
             recent[base + expert] += recent_gain
@@ -101,36 +111,62 @@ class Frequency(Policy):
 
     def _scale_back(self, layer: int) -> None:
         self._age[layer] = 0
-        for sums, growth in zip((self._recents, self._lasting), self._growth[-1], strict=True):
-            sums[layer] /= growth
-            sums[layer, sums[layer] < 1e-100] = 0  # subnormal numbers are slow
+        for sums, growth in zip(self._rows[layer], self._growth[-1], strict=True):
+            sums /= growth
+            sums[sums < 1e-100] = 0  # subnormal numbers are slow
+
+    def use_in_prompt(
+        self, base: int, experts: Sequence[int], counts: Sequence[int], tokens: int
+    ) -> None:
+        """As decoded tokens would count, but a wave for no more than one half-life.
+
+        So other conversations keep half of their claim, however long it is.
+        """
+        layer = base // self._per_layer
+        self.changed.add(layer)
+        kept = 0.5 ** min(tokens / self.LASTING_HALF_LIFE, 1)
+        gain = (1 - kept) * (1 - self.RECENT_SHARE) * self._lasting_growth[self._age[layer]]
+        lasting = self._lasting[layer]
+        lasting *= kept
+        lasting[lasting < 1e-100] = 0
+        lasting[list(experts)] += np.multiply(counts, gain / tokens)
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
-        """Hints never add up, so a prompt of any length counts for no more than one token."""
-        self.changed.add(layer := base // self._per_layer)
-        lasting, gain = self._heat, self._gains[self._age[layer]][1]
+        """Hints never add up, and count for no more than one token."""
+        layer = base // self._per_layer
+        self.changed.add(layer)
+        lasting = self._heat
+        _, gain = self._gains[self._age[layer]]
         for expert, share in zip(experts, shares, strict=True):
             lasting[base + expert] = max(lasting[base + expert], share * gain)
 
     def victim(self, barred: Scores, layer: int) -> int:
         while self.changed:
             self._nominate(self.changed.pop(), barred)
-        layers = len(self._waits)
-        waits = self._waits + self._distances[layers - 1 - layer : 2 * layers - 1 - layer]
+        waits = self._waits + self._distances[layer]
         return self._coldest[waits.argmax()]  # never a barred one: any other waits over a token
 
     def _nominate(self, layer: int, barred: Scores) -> None:
-        age, base = self._age[layer], layer * self._per_layer
-        sums = self._recents[layer] * self._to_lasting[age]
-        sums += self._lasting[layer]
+        age = self._age[layer]
+        base = layer * self._per_layer
+        recent, lasting = self._rows[layer]
+        sums = recent * self._to_lasting[age]
+        sums += lasting
         sums += barred[base : base + self._per_layer]
         coldest = int(sums.argmin())
         self._coldest[layer] = base + coldest
-        self._waits[layer] = self._lasting_growth[age] / (sums[coldest] + 1e-12)
+        self._waits[layer] = self._lasting_growth[age] / (sums.item(coldest) + 1e-12)
 
     def heat(self) -> Scores:
-        heat: Scores = self._lasting / self._lasting_growth[self._ages, None]
+        heat: Scores = self._lasting / self._growth[self._age, 1:]
         return heat.reshape(-1)
+
+
+class FirstFrequency(Frequency):
+    """`frequency` as it was in recordings of version 1, which replay under it."""
+
+    LASTING_HALF_LIFE = 64
+    use_in_prompt = Policy.use_in_prompt
 
 
 POLICIES: dict[str, type[Policy]] = {"lru": Lru, "frequency": Frequency}

@@ -202,22 +202,33 @@ class ModelRunner:
         experts, counts = _tally(expert_ids)
         decoding = step.batch.phase is not Phase.PREFILL
         cache = self.store.experts
-        fetch = ExpertFetch(cache, moe.layer, experts, counts, len(routes), decoding, self._ahead)
-        try:
+        missed: list[ExpertId] = []
+        if decoding and (lease := cache.use_if_resident(moe.layer, experts)):
             for program in shared:
                 program()
-            for lease in fetch:
-                if lease.reads:
-                    step.poll()
-                    began = perf_counter()
-                    lease.wait()
-                    step.record.expert_wait_seconds += perf_counter() - began
-                for program in moe.routed:
-                    backend.run_experts(program, moe.slot_of, lease)
-        except BaseException:
-            fetch.close()
-            raise
-        self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, fetch.missed)
+            for program in moe.routed:
+                backend.run_experts(program, moe.slot_of, lease)
+        else:
+            tokens = len(routes)
+            fetch = ExpertFetch(cache, moe.layer, experts, counts, tokens, decoding, self._ahead)
+            try:
+                for program in shared:
+                    program()
+                self._run_as_read(step, moe, fetch)
+            finally:
+                fetch.close()
+            missed = fetch.missed
+        self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, missed)
+
+    def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> None:
+        for lease in fetch:
+            if lease.reads:
+                step.poll()
+                began = perf_counter()
+                lease.wait()
+                step.record.expert_wait_seconds += perf_counter() - began
+            for program in moe.routed:
+                self.backend.run_experts(program, moe.slot_of, lease)
 
     def write_inputs(self, step: Step, network: Network) -> None:
         segments = step.batch.segments

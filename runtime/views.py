@@ -100,3 +100,7 @@ class Layout:
         self.size += size
         self.parts[part] += size
         return view
+
+    def add_padded(self, rows: int, cols: int) -> View:
+        """For a GPU's tiles: rows a power of two apart would share a few memory channels."""
+        return self.add(rows, cols + 32).columns(0, cols)

@@ -101,12 +101,9 @@ class Backend(ABC):
     def write(self, view: View, rows: NDArray[Any]) -> None:
         """`rows` holds the view's bytes, for each row or once for all."""
 
+    @abstractmethod
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
         """Run a `RoutedFfn` on the experts of a lease whose reads have finished."""
-        slots = np.full((1, slot_of.cols), -1, np.int32)
-        slots[0, lease.experts] = lease.slots
-        self.write(slot_of, slots)
-        program()
 
     def read_speed(self) -> float | None:
         """Bytes a second at which a device reads its memory; None for the host's own."""
@@ -160,6 +157,15 @@ class HostBackend(Backend):
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
         self.bytes_of(view)[...] = rows.view(np.uint8)
+
+    def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
+        """Without numpy, which takes several times as long for so few numbers."""
+        raw = self.memory[slot_of.space].data[slot_of.offset : slot_of.offset + 4 * slot_of.cols]
+        raw[:] = b"\xff" * len(raw)  # -1
+        slots = raw.cast("i")
+        for expert, slot in zip(lease.experts, lease.slots, strict=True):
+            slots[expert] = slot
+        program()
 
     def finish(self) -> None:
         pass

@@ -109,6 +109,8 @@ class WarmStart:
 def _path_for(files: ExpertFiles) -> Path:
     """Named by content, so that a model keeps its file when it is moved."""
     digest = hashlib.sha256(repr([[t.size for t in layer] for layer in files.layers]).encode())
+    if 0 in files.counts:  # one rank's layers
+        digest.update(repr(list(files.counts)).encode())
     for tensor in files.layers[0]:
         sample = memoryview(bytearray(min(PAGE, tensor.size)))
         tensor.file.read_into(sample, tensor.offset)

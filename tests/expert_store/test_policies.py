@@ -86,13 +86,13 @@ def test_only_frequency_hits_in_a_cache_smaller_than_one_token():
     assert hits("lru") == 0 and hits("frequency") > 800
 
 
-@pytest.mark.parametrize("policy", POLICIES)
-def test_a_long_prompt_leaves_the_hot_set(policy):
+@pytest.mark.parametrize(("policy", "waves"), [("lru", 50), ("frequency", 1)])
+def test_a_long_prompt_leaves_the_hot_set(policy, waves):
     cache, hot = cache_of(policy, 4, 64, 32 + SWEEP_GROUP * SWEEP_DEPTH), list(range(20, 28))
-    for _, layer in itertools.product(range(3), range(4)):
+    for _, layer in itertools.product(range(100), range(4)):
         visit(cache, layer, hot)
-    for _, layer in itertools.product(range(50), range(4)):
-        visit(cache, layer, [e for e in range(64) if e not in hot], count=100, batch=100)
+    for _, layer in itertools.product(range(waves), range(4)):
+        visit(cache, layer, [e for e in range(64) if e not in hot], count=2340, batch=16384)
     assert [visit(cache, layer, hot) for layer in range(4)] == [[]] * 4
 
 
@@ -109,6 +109,27 @@ def test_frequency_keeps_what_a_prompt_used_most():
         counts = [90 if expert % 16 == 3 else 2 for expert in range(64)]
         list(ExpertFetch(cache, layer, list(range(64)), counts, 100, decoding=False))
     assert [visit(cache, layer, [3, 19, 35, 51]) for layer in range(2)] == [[], []]
+
+
+def test_a_prompt_counts_as_its_tokens_would_if_they_were_decoded():
+    decoded = Frequency(8, 8)
+    prompted = Frequency(8, 8)
+    for policy in (decoded, prompted):
+        for _ in range(300):
+            policy.use(0, [0, 1])
+    for token in range(100):
+        decoded.use(0, [1, 2] if token % 4 else [1, 3])
+    prompted.use_in_prompt(0, [1, 2, 3], [100, 75, 25], 100)
+    assert prompted.heat() == pytest.approx(decoded.heat(), rel=0.01)
+
+
+def test_the_answer_finds_its_prompts_experts_in_a_cache_that_was_full_of_others():
+    cache = cache_of("frequency", 1, 64, 8 + SWEEP_GROUP * SWEEP_DEPTH)
+    for token in range(100):
+        visit(cache, 0, [40 + token % 5 * 4 + i for i in range(4)])
+    counts = [400 if expert < 4 else 10 for expert in range(40)]
+    list(ExpertFetch(cache, 0, list(range(40)), counts, 490, decoding=False))
+    assert visit(cache, 0, [0, 1, 2, 3]) == []
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -132,4 +153,4 @@ def test_the_default_closes_40_percent_of_the_gap_on_traces_it_was_not_tuned_on(
     script = ROOT / "benchmarks" / "policies.py"
     table = subprocess.check_output([sys.executable, script, tmp_path, "--model", demo], text=True)
     halves = [line.split("|")[-2] for line in table.splitlines() if "| 384 |" in line]
-    assert len(halves) == 3 and all(int(gap.strip(" %")) >= 40 for gap in halves), table
+    assert len(halves) == 4 and all(int(gap.strip(" %")) >= 40 for gap in halves), table

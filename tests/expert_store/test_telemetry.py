@@ -18,7 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, InputError
+from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
+from dsv41_stream.runtime import model_runner
 from dsv41_stream.tools import metrics
 
 each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
@@ -57,9 +59,28 @@ def test_the_file_the_callback_and_the_counters_agree(small, answer, tmp_path, n
     assert stats.decode_expert_misses == sum(len(route["missed"]) for route in decoded)
     assert stats.evictions == sum(step["evictions"] for step in steps) == misses - 20
     assert stats.bytes_read == sum(record.get("bytes_read", 0) for record in seen)
-    for step in steps:
-        parts = step["compute_seconds"] + step["expert_wait_seconds"] + step["row_wait_seconds"]
-        assert parts == pytest.approx(step["seconds"], abs=1e-5)
+
+
+def test_waits_for_experts_are_measured(narrow_granite, monkeypatch):
+    """Each takes a second of a stand-in clock, which otherwise stands still."""
+    now = 0.0
+    wait = Lease.wait
+
+    def wait_a_second(lease):
+        nonlocal now
+        now += 1
+        wait(lease)
+
+    monkeypatch.setattr(Lease, "wait", wait_a_second)
+    monkeypatch.setattr(model_runner, "perf_counter", lambda: now)
+    seen = []
+    with Engine.open(narrow_granite, cache_slots=6, on_record=seen.append, **OPTIONS) as engine:
+        converse(engine)
+    steps = [record for record in seen if record["type"] == "step"]
+    assert engine.stats().expert_wait_seconds == now >= engine.stats().decode_expert_misses > 0
+    assert sum(step["expert_wait_seconds"] for step in steps) == now
+    assert all(step["seconds"] == step["expert_wait_seconds"] for step in steps)
+    assert not any(step["compute_seconds"] for step in steps)
 
 
 def test_a_recording_holds_no_text_token_or_path(narrow_granite, tmp_path):

@@ -79,6 +79,7 @@ class Recording:
         self.page_table_ratio = _whole(header["page_table_ratio"], 1)
         keys = ("class_of_layer", "sizes", "counts")
         self.layout = SlotLayout(*(tuple(map(_whole, plan["layout"][key])) for key in keys))
+        self.version = header["version"]
         self.width = max(self.per_layer)
         lists = self.per_layer, self.expert_bytes, self.slot_bytes, self.layout.class_of_layer
         _require(len(set(map(len, lists))) == 1 and self.budgets)

@@ -13,7 +13,7 @@ from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
-from dsv41_stream.expert_store.policies import POLICIES, Policy
+from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Policy
 from dsv41_stream.expert_store.read_ahead import ReadAhead
 from dsv41_stream.expert_store.telemetry import Record
 from dsv41_stream.memory.sizes import format_size
@@ -54,6 +54,8 @@ def replay(
     """Of the first `visits`, or of all."""
     if policy == BELADY:
         ranking: Policy = Belady(recording)
+    elif policy == "frequency" and recording.version == 1:
+        ranking = FirstFrequency(len(recording.misses), recording.width)
     else:
         ranking = POLICIES[policy](len(recording.misses), recording.width)
     cache = ExpertCache(layout, recording.width, ranking, lambda layer, expert, slot: ())

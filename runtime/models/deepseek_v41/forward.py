@@ -134,12 +134,12 @@ class V41Network(Network):
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)
         self.q_latent = add(tile, config.q_rank)
-        self.q = add(tile, config.heads * config.head_dim)
+        self.q = self.work.add_padded(tile, config.heads * config.head_dim)
         self.kv = add(tile, config.head_dim)
         self.kv_and_gate = add(tile, 2 * config.head_dim)
-        self.o_latent = add(tile, config.o_groups * config.o_rank)
+        self.o_latent = self.work.add_padded(tile, config.o_groups * config.o_rank)
         self.index_key = add(tile, config.index_dim)
-        self.index_q = add(tile, config.index_heads * config.index_dim)
+        self.index_q = self.work.add_padded(tile, config.index_heads * config.index_dim)
         self.index_weights = add(tile, config.index_heads)
 
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:

@@ -9,7 +9,7 @@ import random
 
 import pytest
 from drafting import always_verify
-from recordings import OPTIONS, converse, counted, generate, records, replayed, tokens
+from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import BudgetError, Cancelled, Engine, ReadError
 from dsv41_stream.config import EngineConfig
@@ -60,6 +60,22 @@ def test_a_drafts_layers_and_its_verification_replay_exactly(small, tmp_path, pa
     assert several == {"prefill", "decode", "draft"}
     assert replayed(path) == counted(engine)
     assert read(path).decode["tokens"] == engine.stats().decode_tokens
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_recording_replays_to_its_own_counts(version):
+    sample = SAMPLES / f"telemetry-v{version}.jsonl.zst"
+    routes = records(sample, "route")
+    misses = sum(len(route["missed"]) for route in routes)
+    assert records(sample)[0]["version"] == version
+    assert replayed(sample) == (sum(len(route["experts"]) for route in routes) - misses, misses)
+
+
+def test_the_sample_of_version_2_has_batches_borrowing_and_read_ahead():
+    sample = SAMPLES / "telemetry-v2.jsonl.zst"
+    assert {"lend", "reclaim", "foretell"} <= {record["type"] for record in records(sample)}
+    assert max(len(step["segments"]) for step in records(sample, "step")) == 3
+    assert read(sample).decode_segments > 2 * read(sample).decode_steps
 
 
 def stumble(engine, seed, cancel=None):
