@@ -1,8 +1,16 @@
 """The C extensions. Everything else is in pyproject.toml."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# The kernels need -O3, and the -O2 that environments put in CFLAGS must not replace it. A lower
+# level there is meant: it asks for a quick build.
+QUICK = [flag for flag in os.environ.get("CFLAGS", "").split() if flag in ("-O0", "-O1", "-Og")]
+LEVEL = QUICK[-1] if QUICK else "-O3"
 
 
 def extension(name: str, folder: str) -> Extension:
@@ -12,11 +20,26 @@ def extension(name: str, folder: str) -> Extension:
         depends=sorted(glob(f"{folder}/*.h")),
         # No contraction: a fused multiply-add appears only where the source asks for one, so
         # two copies of a loop cannot round differently.
-        extra_compile_args=["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
+        extra_compile_args=[LEVEL, "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
         libraries=["m", "pthread"],
         py_limited_api=True,
         optional=True,  # without a compiler the package still runs, on `reference`
     )
+
+
+class ParallelBuild(build_ext):
+    """setuptools compiles the files of one extension one after another."""
+
+    def build_extensions(self) -> None:
+        compile_in_turn = self.compiler.compile
+
+        def compile_together(sources: list[str], **options: object) -> list[str]:
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                jobs = [pool.submit(compile_in_turn, [source], **options) for source in sources]
+            return [path for job in jobs for path in job.result()]
+
+        self.compiler.compile = compile_together
+        super().build_extensions()
 
 
 setup(
@@ -24,5 +47,6 @@ setup(
         extension("runtime.backends._kernels", "runtime/backends/csrc"),
         extension("expert_store._store", "expert_store/csrc"),
     ],
+    cmdclass={"build_ext": ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
