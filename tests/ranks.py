@@ -30,7 +30,10 @@ def variables(rank, size, port, address="127.0.0.1"):
 
 
 class Followers:
-    def __init__(self):
+    """`preamble` is Python that each follower runs first."""
+
+    def __init__(self, preamble=""):
+        self._preamble = preamble
         self.processes = []
         self.endings = []  # of the last engine, by rank less one
 
@@ -38,7 +41,7 @@ class Followers:
     def engine(self, size, path, others=None, **options):
         """Rank 0's engine. `others` has options, or a `path`, that differ on other ranks."""
         while len(self.processes) < size - 1:
-            command = [sys.executable, __file__]
+            command = [sys.executable, __file__, self._preamble]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self.processes.append(subprocess.Popen(command, text=True, **pipes))
         port = free_port()
@@ -46,7 +49,6 @@ class Followers:
         followers = self.processes[: size - 1]
         for rank, process in enumerate(followers, 1):
             own = {"path": path} | options | (others or {}).get(rank, {})
-            own.pop("on_record", None)
             environment = variables(rank, size, port)
             environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
             print(json.dumps([environment, own], default=str), file=process.stdin, flush=True)
@@ -74,6 +76,7 @@ def _follow(options):
 
 
 if __name__ == "__main__":
+    exec(sys.argv[1])
     for line in sys.stdin:
         environment, options = json.loads(line)
         os.environ.update(environment)

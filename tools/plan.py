@@ -67,9 +67,8 @@ def run(args: argparse.Namespace) -> None:
             reports = [_report(make_plan(model, options, spec, machine), model)]
     if world and world.rank:
         return
-    for report in reports:
-        for note in report["json"]["notes"]:
-            notice(printable(note))
+    for note in dict.fromkeys(note for report in reports for note in report["json"]["notes"]):
+        notice(printable(note))
     if args.json:
         plans = [report["json"] for report in reports]
         print(json.dumps(plans[0] | {"ranks": plans} if len(plans) > 1 else plans[0]))

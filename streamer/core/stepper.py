@@ -105,10 +105,11 @@ class Stepper:
 
     def _execute(self, batch: Batch, take_logits: TakeLogits) -> float:
         requests = [self.running[segment.kv_id] for segment in batch.segments]
+        can_pause = batch.can_pause
 
         def poll() -> None:
             # A long wave is only ever stopped at a pause, where a retry can take it over.
-            nobody_left = not batch.can_pause and all(each.has_failed() for each in requests)
+            nobody_left = not can_pause and all(map(Request.has_failed, requests))
             if nobody_left or self._closing():
                 raise Cancelled("The step was cancelled.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from array import array
 from collections import defaultdict
@@ -20,7 +21,7 @@ from dsv41_stream.runtime.model_runner import Poll, TakeLogits, ignore
 from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
 
 from .link import printable
-from .messages import Message, encode_batch, require
+from .messages import Message, PeerError, encode_batch, require
 from .rank import COUNTERS, Rank
 from .saving import GatheredCache
 from .stage import Flight
@@ -200,11 +201,15 @@ class PipelineExecutor(Executor):
     def _drop(self, flight: Flight) -> None:
         if flight is self._wave:
             self._wave = None
+        elif flight in self._started:
+            self._started.remove(flight)
         self._commit(flight, [None] * len(flight.batch.segments))
 
-    def _drop_wave_of(self, kv_id: int) -> None:
-        if self._wave and self._wave.batch.segments[0].kv_id == kv_id:
-            self._drop(self._wave)
+    def _drop_all_of(self, kv_id: int) -> None:
+        """A started batch is only ever dropped when the engine closes."""
+        for flight in [self._wave, *self._started]:
+            if flight and any(segment.kv_id == kv_id for segment in flight.batch.segments):
+                self._drop(flight)
 
     def commit(self, lengths: Sequence[int | None]) -> None:
         flight = self._done
@@ -229,7 +234,7 @@ class PipelineExecutor(Executor):
 
     def free(self, kv_id: int) -> None:
         """It waits: the plan has no room for the next context until every rank has freed this."""
-        self._drop_wave_of(kv_id)
+        self._drop_all_of(kv_id)
         self._ask(Message.of("free", kv_id))
         self._failed.pop(kv_id, None)
 
@@ -241,7 +246,7 @@ class PipelineExecutor(Executor):
         return self._first.caches[kv_id].is_whole
 
     def truncate(self, kv_id: int, length: int) -> int:
-        self._drop_wave_of(kv_id)
+        self._drop_all_of(kv_id)
         length = self.reusable(kv_id, length)
         self._rewrite(Message.of("truncate", kv_id, length=length))
         return length
@@ -257,7 +262,7 @@ class PipelineExecutor(Executor):
         return saved_bytes(self._rank.whole, cache.length, len(cache.checkpoints))
 
     def _gathered(self, kv_id: int) -> GatheredCache:
-        self._drop_wave_of(kv_id)
+        self._drop_all_of(kv_id)
         return GatheredCache(self._rank.whole, kv_id, self._first.caches[kv_id], self._ask)
 
     def save(
@@ -290,4 +295,11 @@ class PipelineExecutor(Executor):
             del self._answers[ticket]
 
     def close(self) -> None:
-        self._rank.close()
+        """Freeing waits for the other ranks, so their telemetry has its last steps."""
+        try:
+            with contextlib.suppress(PeerError):
+                if self._rank.peers.rank == 0 and not self._rank.peers.has_hung_up:
+                    for kv_id in list(self._first.caches):
+                        self.free(kv_id)
+        finally:
+            self._rank.close()

@@ -32,6 +32,7 @@ class Peers:
 
         self.rank = world.rank
         self.size = world.size
+        self.has_hung_up = False
         self._poll = poll
         self._wake = wake
         self._failure: StreamError | None = None
@@ -102,6 +103,7 @@ class Peers:
 
     def hang_up(self, error: BaseException | None = None) -> None:
         """Tells the others why this rank stops, and does not wait for them."""
+        self.has_hung_up = True
         error = error or self._failure
         reason: str | None
         if isinstance(error, Finished):

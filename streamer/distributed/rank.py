@@ -85,10 +85,9 @@ class Rank:
         found = self._next(long=False)
         if found:
             self._handle(*found)
-        deadline = 2 * perf_counter() - began
-        # Bookkeeping and decode steps that are ready at once all count as one turn.
-        if found and found[1].op != "run":
+        if found and found[1].op != "run":  # mere bookkeeping earns a prompt no time
             return True
+        deadline = 2 * perf_counter() - began
         sliced = self.run_slice()
         while sliced and perf_counter() < deadline and self.run_slice():
             pass
@@ -97,11 +96,7 @@ class Rank:
     def _next(self, long: bool) -> tuple[Stage, Message] | None:
         """Later stages first: what is nearly done frees memory, and ends somebody's wait."""
         while arrived := self.peers.receive():
-            sender, message = arrived
-            stage = self.stages[-1 if sender > self.peers.rank else 0]
-            with self.blaming(stage):
-                require(isinstance(message.kv_ids, list), "contexts")
-                stage.post(message)
+            self._take_in(*arrived)
         holders = [stage for stage in self.stages if long and stage.holds_workspace]
         for stage in holders or reversed(self.stages):
             with self.blaming(stage):
@@ -109,6 +104,17 @@ class Rank:
                     if stage.is_long(message) == long:
                         return stage, message
         return None
+
+    def _take_in(self, sender: int, message: Message) -> None:
+        goes_down = sender < self.peers.rank
+        stage = self.stages[0 if goes_down else -1]
+        with self.blaming(stage):
+            if goes_down and message.op == "begin":
+                number = message.number("flight")
+                require(number not in self.flights, "batch")
+                batch = decode_batch(message, self.whole)
+                self.flights[number] = Flight(number, batch, poll=self.peers.check)
+            stage.post(message)
 
     @contextmanager
     def blaming(self, stage: Stage) -> Iterator[None]:
@@ -134,11 +140,6 @@ class Rank:
         is_first = stage is self.stages[0]
         is_last = stage is self.stages[-1]
         if message.op == "begin":
-            if is_first and self.peers.rank:
-                number = message.number("flight")
-                require(number not in self.flights, "batch")
-                batch = decode_batch(message, self.whole)
-                self.flights[number] = Flight(number, batch, poll=self.peers.check)
             stage.begin(message)
         elif message.op == "commit":
             lengths = stage.commit(message)

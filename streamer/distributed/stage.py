@@ -63,8 +63,9 @@ class Stage:
         return self._paused is not None
 
     def post(self, message: Message) -> None:
-        """A prompt's wave is not worth running once it is known that nothing of it is kept."""
-        drops = message.op == "commit" and message.header.get("lengths") == [None]
+        """A batch is not worth running once it is known that nothing of it is kept."""
+        keeps_nothing = [None] * len(message.kv_ids)
+        drops = message.op == "commit" and message.header.get("lengths") == keeps_nothing
         if drops or message.op in ("truncate", "free"):
             for earlier in self.queue:
                 if earlier.op != "run" or earlier.kv_ids != message.kv_ids:
@@ -96,8 +97,7 @@ class Stage:
             wave_ahead = wave_ahead or is_wave
 
     def _is_wave(self, run: Message) -> bool:
-        flight = self._flights.get(run.number("flight"))
-        return flight is not None and flight.batch.can_pause
+        return self.flight_of(run).batch.can_pause
 
     def _is_held(self, run: Message) -> bool:
         return self._is_last and not run.header.get("skipped") and not self.flight_of(run).awaited

@@ -37,12 +37,13 @@ class LocalExecutor(Executor):
     def execute(self, batch: Batch, poll: Poll, take_logits: TakeLogits) -> float:
         running = self._resume(batch) or self._start(batch)
         step = running.step
+        can_pause = batch.can_pause
         step.poll = poll
         step.take_logits = take_logits
         try:
             with self.runner.running(step):
                 for _ in running.pauses:
-                    if batch.can_pause:
+                    if can_pause:
                         self._paused = running
                         return step.share_done
                     poll()

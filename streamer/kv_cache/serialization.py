@@ -268,12 +268,10 @@ def _take_saved(
             f"{path} holds images that this engine has no room for. Open it with the same "
             "--vision file, and as large a budget."
         )
-    is_text = np.ones(count, bool)
-    images = []
-    for start, end, low_detail, size in listed:
-        is_text[start:end] = False
-        images.append(SavedImage(start, end, bool(low_detail), take(size).tobytes()))
-    _require((tokens[is_text] >= 0).all())
+    images = [
+        SavedImage(start, end, bool(low_detail), take(size).tobytes())
+        for start, end, low_detail, size in listed
+    ]
     return Saved(array("i", tokens.tolist()), prompt_end, images)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from chatting import Answer, prose, system, user
 from drafting import always_verify
+from picturing import encoder, png  # noqa: F401
 
 from dsv41_stream import Cancelled, Engine
 from dsv41_stream.tools.synth import write_model
@@ -109,6 +110,23 @@ def test_options_that_change_the_logits(followers, deep, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_images(followers, small, encoder, tmp_path):  # noqa: F811
+    def logits_of(engine):
+        context = engine.context()
+        prompt = [*ids(0, 40), engine.encode_image(png()), *ids(1, 50)]
+        context.feed(prompt)
+        context.save(tmp_path / "saved")
+        loaded = engine.context()
+        loaded.load(tmp_path / "saved")
+        return decoded(loaded, 3)
+
+    with Engine.open(small, vision=encoder, **SIZES) as engine:
+        expected = logits_of(engine)
+    with followers.engine(3, small, vision=encoder, **SIZES) as engine:
+        assert np.array_equal(logits_of(engine), expected)
+
+
+@pytest.mark.slow
 def test_ranks_may_have_different_backends(followers, small):
     options = SIZES | {"kv": "f32"}
     with Engine.open(small, **options) as engine:
@@ -124,7 +142,7 @@ def test_chats_reuse_their_prefixes_from_memory_and_from_disk(followers, deep, t
     def ask(engine, question):
         messages = [system(prose(0, 120)), user(prose(question, 50))]
         answer = Answer(engine.chat(messages, max_tokens=5, seed=0, think="off"))
-        return answer.text, answer.end.usage
+        return answer.text, answer.end.cached_tokens
 
     def both_starts(open_engine, folder):
         with open_engine(deep, state_dir=folder, **SIZES) as engine:
@@ -137,7 +155,7 @@ def test_chats_reuse_their_prefixes_from_memory_and_from_disk(followers, deep, t
 
     got = both_starts(on_three_ranks, tmp_path / "several")
     assert got == both_starts(Engine.open, tmp_path / "one")
-    assert [usage.cached_tokens >= 100 for _, usage in got] == [False, True, True]
+    assert [cached >= 100 for _, cached in got] == [False, True, True]
 
 
 @pytest.mark.slow
