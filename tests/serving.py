@@ -14,6 +14,7 @@ from pathlib import Path
 
 import anthropic
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from dsv41_stream.tools.serve.options import Options
 from dsv41_stream.tools.serve.server import Server, listen, url_of
@@ -62,6 +63,13 @@ class Clients:
 
     def get(self, path):
         return self.fetch(None, path, "GET")
+
+    def metrics(self):
+        """Each value, by its name without the prefix and then its labels' values."""
+        with self.sent(None, "/metrics", "GET") as link:
+            families = text_string_to_metric_families(link.getresponse().read().decode())
+        samples = [sample for family in families for sample in family.samples]
+        return {(s.name.removeprefix("dsv41_"), *s.labels.values()): s.value for s in samples}
 
     def close(self):
         self.openai.close()

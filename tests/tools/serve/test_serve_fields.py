@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 from chatting import END, SCHEMA, TOOLS, Answer, Script, assistant, prose, user
-from prometheus_client.parser import text_string_to_metric_families
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving
 
 from dsv41_stream import Engine
@@ -282,9 +281,7 @@ def test_metrics_count_requests_tokens_and_reuse(engine):
     with serving(engine) as clients:
         usages = [clients.post(CHAT, **ASK)["usage"] for _ in range(2)]
         clients.fetch({})
-        with clients.sent(None, "/metrics", "GET") as link:
-            families = text_string_to_metric_families(link.getresponse().read().decode())
-        found = {(s.name[6:], *s.labels.values()): s.value for f in families for s in f.samples}
+        found = clients.metrics()
     reused = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
     assert found["prefill_tokens_total",] == engine.stats().prefill_tokens
     assert found["prompt_tokens_total",] == 2 * usages[0]["prompt_tokens"]
