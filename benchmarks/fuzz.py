@@ -116,11 +116,14 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mem-budget", default="200M")
     parser.add_argument("--seconds", type=float, default=60, help="the most that a request takes")
+    parser.add_argument("--vision", metavar="FILE", help="an encoder; it needs a larger budget")
     args = parser.parse_args()
     budget = parse_size(args.mem_budget, 0)
     command = [sys.executable, "-m", "dsv41_stream", "serve", args.model, "--port", "0"]
     command += ["--threads", "1", "--backend", "cpu", "--mem-budget", args.mem_budget]
     command += ["--context-length", str(CONTEXT_LENGTH)]
+    if args.vision:
+        command += ["--vision", args.vision]
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as threads:
         log = Path(folder, "log")
         with log.open("w") as out, subprocess.Popen(command, stderr=out) as server:

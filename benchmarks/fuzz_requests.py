@@ -1,14 +1,32 @@
 """What fuzz.py starts from."""
 
+import base64
+import io
 import json
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
+from PIL import Image
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 
+
+def in_base64(picture: Image.Image, kind: str = "PNG", **options: Any) -> str:
+    file = io.BytesIO()
+    picture.save(file, kind, **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def image_block(data: str) -> dict[str, Any]:
+    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+
+
+PNG = in_base64(Image.new("RGB", (5, 3)))
+PNG_URL = f"data:image/png;base64,{PNG}"
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -22,7 +40,7 @@ FUNCTION = {"name": "tides", "description": "Tides.", "parameters": SCHEMA, "str
 CUSTOM = {"name": "query", "format": {"type": "grammar", "syntax": "regex", "definition": "a+"}}
 USER = {"role": "user", "content": "Hello"}
 CALL = {"id": "a", "type": "function", "function": {"name": "tides", "arguments": '{"name": "x"}'}}
-IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
+IMAGE = image_block(PNG)
 
 _CHAT = {
     "messages": [
@@ -76,7 +94,12 @@ EXAMPLES: list[tuple[str, dict[str, Any]]] = [
     (CHAT, {"messages": [USER, {"role": "assistant", "content": "The", "prefix": True}]}),
     (CHAT, {"messages": [USER], "response_format": {"type": "json_object"}, "think": False}),
     (RESPONSES, _RESPONSES),
+    (
+        CHAT,
+        {"messages": [USER | {"content": [{"type": "image_url", "image_url": {"url": PNG_URL}}]}]},
+    ),
     (RESPONSES, {"input": "Hello"}),
+    (RESPONSES, {"input": [USER | {"content": [{"type": "input_image", "image_url": PNG_URL}]}]}),
     (MESSAGES, _MESSAGES),
     (MESSAGES, {"messages": [USER, {"role": "assistant", "content": "The"}]}),
     (COMPLETIONS, {"prompt": ["One", [11, 12]], "echo": True, "logprobs": 1}),
@@ -185,7 +208,25 @@ def _costly_bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "a deep regex", COMPLETIONS, {"prompt": "a", "guided_regex": "(" * 9999 + ")" * 9999}
 
 
+def _costly_images() -> Iterator[tuple[str, list[str]]]:
+    def noise(side: int) -> str:
+        pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
+        return in_base64(Image.fromarray(pixels), compress_level=0)
+
+    large = noise(1100)
+    yield "a vast blank image", [in_base64(Image.new("1", (8192, 8192)))]
+    yield "many images", [PNG] * 700
+    yield "large images", [large] * 6
+    yield "an image near the body's limit", [noise(2800)]
+    yield "the same, wrapped", [base64.encodebytes(base64.b64decode(noise(2800))).decode()]
+    yield "a large image, cut short", [large[: len(large) // 8 * 4]]
+
+
 def costly_requests() -> Iterator[tuple[str, str, bytes]]:
     for name, path, body in _costly_bodies():
         yield name, path, json.dumps(body | {"max_tokens": 2}).encode()
+    for name, images in _costly_images():
+        result = {"type": "tool_result", "content": list(map(image_block, images))}
+        body = {"messages": [USER | {"content": [result]}], "max_tokens": 2}
+        yield name, MESSAGES, json.dumps(body).encode()
     yield "a deep body", CHAT, b'{"messages":' + b"[" * 15_000

@@ -138,8 +138,7 @@ def test_with_tools_and_a_schema_the_answer_is_one_or_the_other(request, model, 
         assert (json.loads(answer.text), answer.calls) == ({"a": 1}, [])
 
 
-@pytest.mark.parametrize("seed", range(2))
-@pytest.mark.slow
+@pytest.mark.parametrize("seed", seeds(1, 4))
 def test_a_draft_changes_no_enforced_text(v41, small, models, seed):
     schema = seeded_schema(300 + seed)
     requests = [

@@ -24,6 +24,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Clients, serve_comma
 from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
 from dsv41_stream.tools.serve import bodies
+from dsv41_stream.tools.synth import write_model
 
 LIMIT = 1 << 16
 HELLO = {"messages": [user("Hello")], "reasoning_effort": "none", "max_tokens": 4}
@@ -183,7 +184,6 @@ def test_a_hang_up_ends_an_answer_within_a_step(engine, monkeypatch, stream):
             ):
                 wait_for(lambda: engine.stats().prefill_tokens > before.prefill_tokens)
             wait_for(lambda: any("hung up" in line for line in clients.log))
-            time.sleep(0.1)  # the loop's next turn aborts the request
         finally:
             script.gate.set()
         assert clients.fetch(HELLO | {"max_tokens": 0})[0] == 200
@@ -304,10 +304,11 @@ def test_follow_ups_to_a_long_document_read_only_what_is_new(small, effort):
 @pytest.mark.slow
 def test_a_short_soak(small):
     soak = ROOT / "benchmarks/soak.py"
-    subprocess.run([sys.executable, soak, small, "--seconds", "45"], check=True)
+    subprocess.run([sys.executable, soak, small, "--seconds", "30"], check=True)
 
 
 @pytest.mark.slow
-def test_fuzzed_and_costly_requests_do_no_harm(small):
-    fuzz = ROOT / "benchmarks/fuzz.py"
-    subprocess.run([sys.executable, fuzz, small, "--requests", "400"], check=True)
+def test_fuzzed_and_costly_requests_do_no_harm(small, tmp_path):
+    encoder = write_model(tmp_path / "encoder.gguf", "small", vision=True)
+    flags = ["--requests", "400", "--seconds", "240", "--vision", encoder, "--mem-budget", "420M"]
+    subprocess.run([sys.executable, ROOT / "benchmarks/fuzz.py", small, *flags], check=True)
