@@ -71,7 +71,7 @@ class Band(NamedTuple):
 
     def round_up(self, target: float) -> float:
         """The first of the sums that reaches `target`."""
-        return float(self.sums[min(self.sums.searchsorted(target), len(self.sums) - 1)])
+        return float(self.sums[min(int(self.sums.searchsorted(target)), len(self.sums) - 1)])
 
 
 class Histogram:

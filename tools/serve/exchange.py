@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import math
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -117,6 +116,7 @@ class _Exchange:
         self._wire = wire
         self._news = asyncio.Event()  # there are bytes to send, or the answer has ended
         self._running = False  # a generation has started, and not finished
+        self._finished = 0  # generations
         self._prompt_tokens = 0
         self._cached_tokens = 0
         self._generated_tokens = 0
@@ -130,12 +130,13 @@ class _Exchange:
         watcher = asyncio.create_task(self._watch(receive, work))
         try:
             await self._relay(work)
-            if work.cancelled():
+            if not work.cancelled():
+                if error := work.exception():
+                    return await self._fail(as_refusal(error))
+                await self._finish()
+            elif self._finished < self._reply.choices:  # Codex leaves right at the last event
                 metrics.count("hung_up")
                 return "the client hung up"
-            if error := work.exception():
-                return await self._fail(as_refusal(error))
-            await self._finish()
         except TimeoutError:
             metrics.count("hung_up")
             return "the client stopped reading"
@@ -172,7 +173,10 @@ class _Exchange:
         exchanges = self._exchanges
         reply = self._reply
         loop = asyncio.get_running_loop()
-        progress = functools.partial(loop.call_soon_threadsafe, self._on_progress)
+
+        def progress(done: int, total: int) -> None:
+            loop.call_soon_threadsafe(self._on_progress, done, total)
+
         for choice in range(reply.choices):
             if choice:
                 await exchanges.off_loop(reply.advance)
@@ -190,6 +194,7 @@ class _Exchange:
 
     def _count(self, end: Finished) -> None:
         self._running = False
+        self._finished += 1
         self._prompt_tokens += end.prompt_tokens
         self._cached_tokens += end.cached_tokens
         self._generated_tokens += len(end.tokens)

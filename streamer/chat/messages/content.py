@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from msgspec import Struct
@@ -45,7 +46,7 @@ class Media(NamedTuple):
 Content = list[str | Media]
 
 
-def read_content(content: str | list[Part] | list[str | Part] | None) -> Content:
+def read_content(content: str | Sequence[str | Part] | None) -> Content:
     if content is None or isinstance(content, str):
         return [content or ""]
     return [part if isinstance(part, str) else _read_part(part) for part in content]

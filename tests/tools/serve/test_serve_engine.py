@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from chatting import Script, prose, user, wait_for
-from serving import CHAT, serve_command, serving
+from serving import CHAT, RESPONSES, serve_command, serving
 
 from dsv41_stream import Engine
+from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.tools.synth import write_model
 
 ASK = {"messages": [user("Hello")], "reasoning_effort": "none", "max_tokens": 4}
@@ -73,6 +74,21 @@ def test_a_retry_after_a_hang_up_resumes_the_prompt(small, length, wave):
         assert 0.75 * length - wave <= retry["timings"]["cache_n"] < length
         assert engine.stats().prefill_tokens == retry["usage"]["prompt_tokens"]
         assert retry["choices"] == clients.post(CHAT, **ask, cache_prompt=False)["choices"]
+
+
+def test_a_client_that_leaves_at_the_last_event_was_answered(small, monkeypatch):
+    finish = ChatRequest.finish
+
+    def finish_late(request, error=None):
+        wait_for(lambda: any(line.startswith("resp_") for line in clients.log))
+        finish(request, error)
+
+    monkeypatch.setattr(ChatRequest, "finish", finish_late)
+    with Engine.open(small, context_length=256, threads=1) as engine, serving(engine) as clients:
+        ask = {"input": "?", "max_output_tokens": 2, "ignore_eos": True, "stream": True}
+        with clients.sent(ask, RESPONSES) as link, link.getresponse() as response:
+            assert any(b"response.incomplete" in line for line in response)
+    assert "2 generated" in clients.log[-1]
 
 
 def test_thousands_of_chained_refs_are_answered_or_refused(small):
