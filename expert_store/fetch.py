@@ -66,8 +66,9 @@ class ExpertFetch:
         self._group_size = max(1, min(SWEEP_GROUP, self._cache.capacity(layer) // SWEEP_DEPTH))
         self._depth = SWEEP_DEPTH
         if ahead and ahead.expects(layer):
-            self._depth = max(ahead.window(layer) // SWEEP_GROUP, SWEEP_DEPTH)
             early = ahead.take(layer, experts)
+            room = ahead.window(layer) - self._cache.pins_ahead
+            self._depth = max(room // SWEEP_GROUP, SWEEP_DEPTH)
             for first in range(0, len(early), SWEEP_GROUP):
                 self._leases.append(_joined(early[first : first + SWEEP_GROUP]))
             self.missed = [expert for lease in self._leases for expert in lease.experts]

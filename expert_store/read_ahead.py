@@ -9,6 +9,16 @@ from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
 
 FEWEST_ROWS = 17  # with fewer, too many guesses are wrong
+LONG_WAVE = 8192  # its early layers leave the drive time to spare, and its late ones lack it
+MANY_ROWS = 1024  # they use most of a layer's experts, so even an early guess is mostly right
+MOST_LAYERS_AHEAD = 5
+
+
+def layers_ahead(wave: int, rows: int, layers_done: int) -> int:
+    """How early to foretell a layer that routes `rows` of the wave."""
+    if wave < LONG_WAVE or rows < MANY_ROWS:
+        return 1
+    return min(layers_done + 1, MOST_LAYERS_AHEAD)  # at first, the drive has table rows to read
 
 
 class ReadAhead:

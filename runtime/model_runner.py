@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,17 +83,18 @@ class ModelRunner:
     def forward(self, step: Step) -> Pauses:
         """Yields between layers' programs. Advance it inside `running`, then call `finish`."""
         batch = step.batch
-        step.table_rows = self._table_rows.fetch(batch)
         if not batch.can_pause:
-            yield from self._run(step, self.networks.decode)
+            network = self.networks.decode
+            step.table_rows = self._table_rows.fetch(batch)
+            self.write_inputs(step, network)
+            yield from self.run_stages(step, self._stages(batch, network))
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
         with self.borrow(network.work.size), closing(self._ahead):
-            yield from self._run(step, network)
-
-    def _run(self, step: Step, network: Network) -> Pauses:
-        self.write_inputs(step, network)
-        return self.run_stages(step, self._stages(step.batch, network))
+            # The embedding first: its reads would queue behind a whole wave of Engram rows.
+            self.write_inputs(step, network)
+            step.table_rows = self._table_rows.fetch(batch)
+            yield from self.run_stages(step, self._stages(batch, network))
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[None]:
@@ -263,4 +265,4 @@ def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
         return expert_ids[0].tolist(), [1] * expert_ids.size
     counts = np.bincount(expert_ids.reshape(-1))
     experts = counts.nonzero()[0]
-    return experts.tolist(), counts[experts].tolist()
+    return cast(list[ExpertId], experts.tolist()), counts[experts].tolist()

@@ -14,7 +14,7 @@ from dsv41_stream.engram.tables import Engram, Floats, RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.expert_store.memory import round_up
-from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS
+from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS, layers_ahead
 
 from .batch import MAX_DECODE_ROWS
 from .model_files import ModelFiles
@@ -189,12 +189,16 @@ class Network(ABC):
         """Logits follow the model's last layer, if that is among `layers`."""
         every_layer = range(len(wave.rows) - 1)
         layers = every_layer if layers is None else layers
-        for number in layers:
-            if number == layers.start:
-                yield from self.foretell(number, wave, from_x=False)
+        foretold = layers.start
+        yield from self.foretell(foretold, wave, from_x=False)
+        for done, number in enumerate(layers):
             yield from self.attend_and_route(number, wave)
-            if number + 1 in layers:
-                yield from self.foretell(number + 1, wave, from_x=True)
+            while foretold + 1 in layers:
+                row_count = sum(rows.size for rows in wave.rows[foretold + 2])
+                if foretold + 1 - number > layers_ahead(wave.size, row_count, done):
+                    break
+                foretold += 1
+                yield from self.foretell(foretold, wave, from_x=True)
             if ranges := wave.rows[number + 1]:
                 yield from self.experts(number, ranges)
         if every_layer[-1] in layers:
@@ -203,7 +207,7 @@ class Network(ABC):
                 yield from self.project(rows)
 
     def foretell(self, number: int, wave: Wave, from_x: bool) -> Steps:
-        """A guess at a layer's routes: its router, on the input of the experts before it."""
+        """A guess at a layer's routes: its router, on the input of earlier experts."""
         ranges = wave.rows[number + 1]
         if sum(rows.size for rows in ranges) < FEWEST_ROWS:
             return

@@ -9,6 +9,7 @@ from narrow_granite import write_narrow_granite
 from recordings import OPTIONS, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, ReadError
+from dsv41_stream.expert_store import read_ahead
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
@@ -83,6 +84,26 @@ def test_one_recording_foretells_read_ahead_in_other_caches(granite, tmp_path):
     assert run(telemetry=path) == replayed(path)
     for slots in (20, 40, 150):
         assert run(cache_slots=slots) == replayed(path, slots)
+
+
+def test_a_long_wave_looks_further_ahead_as_it_goes(tmp_path, monkeypatch):
+    model = write_narrow_granite(tmp_path / "tall.gguf", num_hidden_layers=12, num_local_experts=16)
+    with Engine.open(model, **OPTIONS) as engine:
+        want = engine.context().feed(tokens(20))
+    monkeypatch.setattr(read_ahead, "LONG_WAVE", 20)
+    monkeypatch.setattr(read_ahead, "MANY_ROWS", 20)
+    path = tmp_path / "run.jsonl"
+    with Engine.open(model, cache_slots=80, telemetry=path, **OPTIONS) as engine:
+        np.testing.assert_array_equal(engine.context().feed(tokens(20)), want)
+    leads = []
+    running = 0
+    for record in records(path):
+        if record["type"] == "route":
+            running = record["layer"] + 1
+        elif record["type"] == "foretell":
+            leads.append(record["layer"] - running)
+    assert leads == [0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5]  # the last layer routes only one row
+    assert replayed(path) == counted(engine)
 
 
 def test_a_failed_read_ahead_fails_one_prompt(granite, tmp_path, monkeypatch):
