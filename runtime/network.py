@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +20,8 @@ from .batch import MAX_DECODE_ROWS
 from .model_files import ModelFiles
 from .ops import Foretold, Handoff, Logits, Matmul, NeedExperts, Op, Route, RoutedFfn
 from .views import BLOCKS, DType, Layout, Space, View
-from .vision.forward import EncoderNetwork
 from .wave import SPARE_ROWS, Ranges, Tile, Wave
 from .weights import Weights
-
-if TYPE_CHECKING:
-    from .vision.encoder import ImageEncoder
 
 KV_FORMATS = ("native", "q8_0", "f16", "f32")
 MAX_TILE = 256
@@ -84,6 +80,23 @@ def rope_frequencies(channels: int, theta: float) -> Floats:
     return np.float32(1) / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
 
 
+class EncoderPass(Protocol):
+    """An image encoder with its workspace laid out."""
+
+    def sample(self, rows: int) -> Iterator[list[Op]]: ...
+
+
+class Encoder(Protocol):
+    """What the planner needs of an image encoder, which `runtime/vision` implements."""
+
+    files: ModelFiles
+    max_positions: int  # of one image
+    row_bytes: int  # of one position
+    host_bytes: int  # that encoding an image takes outside the workspace
+
+    def network(self, work: Layout) -> EncoderPass: ...
+
+
 class Model(ABC):
     """A validated file: its geometry, and where each tensor lies."""
 
@@ -102,7 +115,7 @@ class Model(ABC):
     output: View
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
-    encoder: ImageEncoder | None = None  # for images
+    encoder: Encoder | None = None  # for images
     takes_images = False  # it has the router bias for image positions
     tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
 
@@ -117,7 +130,7 @@ class Model(ABC):
         decode_sizes = sizes._replace(wave=MAX_DECODE_ROWS, borrowed=False)
         decode = self.network(decode_sizes, beside=prefill)
         if self.encoder:
-            decode.encoder = EncoderNetwork(self.encoder, decode.work)
+            decode.encoder = self.encoder.network(decode.work)
         return Networks(prefill, decode)
 
     def close(self) -> None:
@@ -134,7 +147,7 @@ class Network(ABC):
     """
 
     host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
-    encoder: EncoderNetwork | None = None  # the decoding network has it
+    encoder: EncoderPass | None = None  # the decoding network has it
 
     def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
         self.model = model

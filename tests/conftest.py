@@ -48,6 +48,12 @@ def small(models):
 
 
 @pytest.fixture(scope="session")
+def encoder(models):
+    """`small`'s, for images."""
+    return write_model(models / "small-vision.gguf", "small", vision=True)
+
+
+@pytest.fixture(scope="session")
 def deep(models):
     write_model(models / "deep.gguf", "deep")
     return models / "deep.gguf"

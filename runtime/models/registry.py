@@ -9,7 +9,6 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
 from dsv41_stream.runtime.narrowing import check_quantizers_built
 from dsv41_stream.runtime.network import Model
-from dsv41_stream.runtime.vision.config import ENCODER_ARCHITECTURES
 
 from .deepseek_v41.draft import Drafted
 from .deepseek_v41.draft_config import DRAFT_ARCHITECTURES
@@ -17,6 +16,7 @@ from .deepseek_v41.forward import V41
 from .granite import Granite
 
 FilePath = str | os.PathLike[str]
+ENCODER_ARCHITECTURES = ("deepseek4-vision", "clip")
 ARCHITECTURES: dict[str, Callable[[ModelFiles, str, str], Model]] = {
     V41.architecture: V41,
     Granite.architecture: Granite,

@@ -12,7 +12,6 @@ from dsv41_stream.runtime.model_files import Keys, ModelFiles
 
 DS4_ARCHITECTURE = "deepseek4-vision"
 MMPROJ_ARCHITECTURE = "clip"
-ENCODER_ARCHITECTURES = (DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE)
 IMAGE_TOKEN = "<｜deepseek_image｜>"
 
 # An mmproj has no key for these.

@@ -1,174 +1,32 @@
-"""An image encoder's file, checked against the text model, and where each of its tensors lies."""
+"""The image encoder as a model's companion."""
 
 from __future__ import annotations
 
-import math
 import os
 from pathlib import Path
-from typing import NamedTuple
 
-from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.gguf_header import Strings
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.models.deepseek_v41.forward import V41
-from dsv41_stream.runtime.models.deepseek_v41.revisions import marked_revision
+from dsv41_stream.runtime.model_files import ModelFiles
 from dsv41_stream.runtime.network import Model
-from dsv41_stream.runtime.views import NOTHING, View
-from dsv41_stream.runtime.weights import Weights
+from dsv41_stream.runtime.views import Layout
 
-from .config import DS4_ARCHITECTURE, IMAGE_TOKEN, is_mmproj, read_vision_config
-
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+from .forward import TILE, EncoderNetwork
+from .tensors import EncoderTensors
 
 
-class Names(NamedTuple):
-    """How a layout spells the tensors."""
-
-    patch: str
-    block: str  # the prefix of those of one block, before its number
-    attention_norm: str
-    qkv: str
-    attention_out: str
-    ffn_norm: str
-    gate_and_up: tuple[str, ...]  # in one tensor, or in two
-    down: str
-    norm: str
-    aligner: tuple[str, str]
-    markers: tuple[str, str, str]  # start, newline, end
-
-
-DS4_NAMES = Names(
-    patch="vision.patch_embed.proj",
-    block="vision.blocks",
-    attention_norm="norm1",
-    qkv="attn.wqkv",
-    attention_out="attn.wo",
-    ffn_norm="norm2",
-    gate_and_up=("mlp.w1",),
-    down="mlp.w2",
-    norm="vision.norm",
-    aligner=("aligner.w1", "aligner.w2"),
-    markers=("image_start", "image_newline", "image_end"),
-)
-MMPROJ_NAMES = Names(
-    patch="v.patch_embd",
-    block="v.blk",
-    attention_norm="ln1",
-    qkv="attn_qkv",
-    attention_out="attn_out",
-    ffn_norm="ln2",
-    gate_and_up=("ffn_gate", "ffn_up"),
-    down="ffn_down",
-    norm="v.post_ln",
-    aligner=("mm.1", "mm.2"),
-    markers=("v.token_embd.img_start", "v.image_newline", "v.token_embd.img_end"),
-)
-
-
-class Affine(NamedTuple):
-    weight: View
-    bias: View = NOTHING
-
-
-class Block(NamedTuple):
-    attention_norm: View
-    qkv: Affine
-    attention_out: Affine
-    ffn_norm: View
-    gate: Affine
-    up: Affine
-    down: Affine
-
-
-class ImageEncoder:
-    """Its weights are placed after the model's. Vectors have the file's type, as matrices do."""
-
+class ImageEncoder(EncoderTensors):
     def __init__(self, files: ModelFiles, model: Model) -> None:
-        self.files = files
-        self.config = config = read_vision_config(files)
-        self.token_id = self._check_against(model)
-        self.weights = Weights(files, after=model.weights)
-        self.vectors: list[View] = []
-        self.matrices: list[View] = []
+        super().__init__(files, model)
+        config = self.config
+        self.max_positions = config.max_positions
+        self.row_bytes = 4 * config.out_width
+        pixels = 18 * config.patch_size**2  # Pillow's three copies, the canvas, and its patches
+        each_patch = pixels + 4 * config.width + 16 * config.head_dim  # its result, and its angles
+        each_cell = 3 * 4 * config.width * config.cell_size**2 + self.row_bytes
+        cells = min(TILE, config.max_positions)
+        self.host_bytes = config.max_patches * each_patch + cells * each_cell
 
-        names = MMPROJ_NAMES if is_mmproj(files) else DS4_NAMES
-        self.patch = self._affine(names.patch, config.width, 3, *[config.patch_size] * 2)
-        self.blocks = [self._block(names, number) for number in range(config.blocks)]
-        self.norm = self._vector(f"{names.norm}.weight", config.width)
-        cell_width = config.width * config.cell_size**2
-        self.aligner_in = self._affine(names.aligner[0], config.out_width, cell_width)
-        self.aligner_out = self._affine(names.aligner[1], config.out_width, config.out_width)
-        self.markers = [self._vector(name, config.out_width) for name in names.markers]
-        self.weights.finish()
-
-    def _check_against(self, model: Model) -> int:
-        """Returns the token that image positions show as."""
-        files = self.files
-        if not isinstance(model, V41):
-            raise InputError(f"{model.files.path} is not V4.1, and takes no images. Omit --vision.")
-        if not model.takes_images:
-            raise InputError(
-                f"{model.files.path} cannot take images: its conversion dropped the tensors "
-                "exp_probs_b_vl.bias. Use a newer file, or omit --vision."
-            )
-        fits = self.config.out_width == model.width
-        if is_mmproj(files):
-            token_id = _tokenizers_image_token(model)
-        else:
-            keys = Keys(files, f"{DS4_ARCHITECTURE}.")
-            token_id = keys.integer("image.token_id", 0)
-            fits &= keys.integer("language.block_count") == model.config.layers
-            fits &= keys.integer("language.expert_count") == model.config.experts
-        if not fits or token_id >= model.vocab_size:
-            raise InputError(
-                f"{files.path} is the encoder of another model: its width, vocabulary, layers or "
-                "experts are not this one's. Name the model's own."
-            )
-        mark = marked_revision(files)
-        if mark and model.known_revision and mark != model.known_revision:
-            raise InputError(
-                f"{files.path} is the encoder of revision {mark}, and the model is revision "
-                f"{model.revision}. Name the model's own."
-            )
-        return token_id
-
-    def _block(self, names: Names, number: int) -> Block:
-        prefix = f"{names.block}.{number}."
-        width = self.config.width
-        ffn_width = self.config.ffn_width
-        rows = 2 * ffn_width // len(names.gate_and_up)
-        halves = [self._matrix(prefix + name, rows, width) for name in names.gate_and_up]
-        return Block(
-            attention_norm=self._vector(f"{prefix}{names.attention_norm}.weight", width),
-            qkv=self._affine(prefix + names.qkv, 3 * width, width),
-            attention_out=self._affine(prefix + names.attention_out, width, width),
-            ffn_norm=self._vector(f"{prefix}{names.ffn_norm}.weight", width),
-            gate=Affine(halves[0].first(ffn_width)),
-            up=Affine(halves[-1].span(rows - ffn_width, ffn_width)),
-            down=Affine(self._matrix(prefix + names.down, width, ffn_width)),
-        )
-
-    def _affine(self, name: str, rows: int, *row_shape: int) -> Affine:
-        return Affine(self._matrix(name, rows, *row_shape), self._vector(f"{name}.bias", rows))
-
-    def _matrix(self, name: str, rows: int, *row_shape: int) -> View:
-        cols = math.prod(row_shape)
-        shapes = (rows, cols), (rows, *row_shape)
-        tensor = self.weights.claim_exactly(f"{name}.weight", _FLOAT_TYPES, *shapes)
-        self.matrices.append(self.weights.place(tensor, rows, cols))
-        return self.matrices[-1]
-
-    def _vector(self, name: str, size: int) -> View:
-        tensor = self.weights.claim_exactly(name, _FLOAT_TYPES, (size,))
-        self.vectors.append(self.weights.place(tensor, 1, size))
-        return self.vectors[-1]
-
-
-def _tokenizers_image_token(model: Model) -> int:
-    """Nothing is computed from it, so a vocabulary without one can show token 0."""
-    tokens = model.files.metadata.get("tokenizer.ggml.tokens")
-    spellings = tokens if isinstance(tokens, Strings) else ()
-    return next((token for token, text in enumerate(spellings) if text == IMAGE_TOKEN), 0)
+    def network(self, work: Layout) -> EncoderNetwork:
+        return EncoderNetwork(self, work)
 
 
 def add_encoder(

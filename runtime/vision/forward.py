@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.views import NOTHING, DType, Layout, View
 from dsv41_stream.runtime.wave import Tile
 
-if TYPE_CHECKING:
-    from .encoder import Affine, Block, ImageEncoder
+from .tensors import Affine, Block, EncoderTensors
 
 TILE = 480  # patches or cells that go through a product together
 PART = "image workspace"
@@ -21,7 +19,7 @@ Stretch = list[ops.Op]  # short enough for other conversations to wait for
 class EncoderNetwork:
     """An encoder with its workspace laid out. It holds no memory."""
 
-    def __init__(self, encoder: ImageEncoder, work: Layout) -> None:
+    def __init__(self, encoder: EncoderTensors, work: Layout) -> None:
         self.encoder = encoder
         self.config = config = encoder.config
         patches = config.max_patches

@@ -16,7 +16,7 @@ from dsv41_stream.runtime.network import rope_frequencies
 from dsv41_stream.runtime.views import View
 from dsv41_stream.runtime.wave import Tile
 
-from .config import Grid, VisionConfig
+from .config import Grid
 from .forward import TILE, EncoderNetwork, Stretch
 
 Pixels = NDArray[np.uint8]  # [height, width, 3]
@@ -37,15 +37,6 @@ def cut_patches(canvas: Pixels, size: int) -> Pixels:
     height, width, _ = canvas.shape
     squares = canvas.reshape(height // size, size, width // size, size, 3)
     return squares.transpose(0, 2, 4, 1, 3).reshape(-1, 3 * size * size)
-
-
-def host_bytes(config: VisionConfig) -> int:
-    """The most that `encode` holds outside the workspace, apart from its result."""
-    pixels = 2 * 3 * config.patch_size**2  # of a patch: on the canvas, and cut out
-    each_patch = pixels + 4 * config.width + 16 * config.head_dim
-    cell_width = config.width * config.cell_size**2
-    cells = min(TILE, config.max_positions) * 4 * (3 * cell_width + config.out_width)
-    return config.max_patches * each_patch + cells
 
 
 class EncoderRunner:
@@ -95,9 +86,11 @@ class EncoderRunner:
         for tile in Tile(0, grid.size).split(TILE):
             pixels = PIXEL_VALUES[patches[tile.at : tile.at + tile.size]]
             self._backend.write(tile.scratch(network.pixels), pixels)
-            yield self._run(network.embed(tile))
+            self._run(network.embed(tile))
+            yield
         for stretch in network.transform(grid.size):
-            yield self._run(stretch)
+            self._run(stretch)
+            yield
 
         span, cell_places = self._span_with_markers(grid)
         for tile, cells in self._cells(grid):
@@ -125,8 +118,8 @@ class EncoderRunner:
         cells = self.config.cells(grid)
         numbers = np.full((cells.rows * side, cells.columns * side), -1)
         numbers[: grid.rows, : grid.columns] = np.arange(grid.size).reshape(grid)
-        members = numbers.reshape(cells.rows, side, cells.columns, side).swapaxes(1, 2)
-        members = members.reshape(cells.size, side * side)  # [cells, patches in a cell]
+        squares = numbers.reshape(cells.rows, side, cells.columns, side).swapaxes(1, 2)
+        members = squares.reshape(cells.size, side * side)  # [cells, patches in a cell]
         hidden = self._backend.read(self._network.hidden.first(grid.size)).view(np.float32)
         for tile in Tile(0, cells.size).split(TILE):
             chosen = members[tile.at : tile.at + tile.size]

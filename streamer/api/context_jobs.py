@@ -69,7 +69,7 @@ class ContextJobs:
             logits[filled : filled + len(rows)] = rows
             filled += len(rows)
 
-        request = FeedRequest(self.sequence, new, images, len(logits), take, cancel, progress)
+        request = FeedRequest(self.sequence, new, len(logits), take, cancel, progress, images)
         request.vision = self.thread.core.vision
         request.marks = {whole_number("A checkpoint", mark, 0) for mark in checkpoints}
         return request, logits if all_logits else logits[0]
@@ -88,7 +88,7 @@ class ContextJobs:
                 token = new[place + 1]
                 scores[place] = np.nan if token < 0 else shifted[token] - log_total
 
-        request = FeedRequest(self.sequence, new, images, len(new), take, cancel, progress)
+        request = FeedRequest(self.sequence, new, len(new), take, cancel, progress, images)
         request.vision = self.thread.core.vision
         return request, scores
 

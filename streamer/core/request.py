@@ -125,11 +125,11 @@ class FeedRequest(Request):
         self,
         sequence: SequenceState,
         new: array[int],
-        new_images: Placed,
         num_logits: int,
         take: Callable[[Floats], object],
         cancel: Cancel,
         progress: Progress | None,
+        new_images: Placed = (),
     ) -> None:
         super().__init__((sequence,), cancel, progress)
         self._new = new

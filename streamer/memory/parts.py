@@ -14,7 +14,8 @@ from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
 from dsv41_stream.runtime.network import Model, Networks, Sizes
 from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
-from dsv41_stream.vision.limits import FILES_PART, image_parts
+
+from .image_limits import FILES_PART, image_parts
 
 MIB = 1 << 20
 INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
@@ -84,7 +85,7 @@ class Parts:
             if shape.contexts > 1:  # the first request's grammar is among the requests
                 parts["grammars"] = (shape.contexts - 1) * GRAMMAR_BYTES
         if model.encoder:
-            parts.update(image_parts(model.encoder.config, prefill.sizes.wave, shape.contexts))
+            parts.update(image_parts(model.encoder, prefill.sizes.wave, shape.contexts))
             parts[FILES_PART] *= shape.image_room
             if self._config.serving:
                 parts["requests"] += IMAGE_REQUEST_BYTES

@@ -15,8 +15,8 @@ from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
 from dsv41_stream.runtime.network import MAX_TILE, Model
-from dsv41_stream.vision.limits import LEAST_TOTAL_BYTES, MOST_TOTAL_BYTES
 
+from .image_limits import LEAST_TOTAL_BYTES, MOST_TOTAL_BYTES
 from .parts import Parts, Shape
 
 PAGE_TABLE_RATIO = 512  # Linux keeps 8 bytes for every 4 KiB, under huge pages too

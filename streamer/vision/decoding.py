@@ -13,9 +13,8 @@ from PIL import ExifTags, GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin
 from PIL.ImageFile import ImageFile
 
 from dsv41_stream.errors import InputError
+from dsv41_stream.memory.image_limits import MAX_SIDE
 from dsv41_stream.runtime.vision.runner import Pixels
-
-from .limits import MAX_SIDE
 
 Size = tuple[int, int]  # width, height
 

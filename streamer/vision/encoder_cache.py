@@ -11,13 +11,14 @@ import numpy as np
 
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import DeviceError, StreamError
+from dsv41_stream.memory.image_limits import FILES_PART, ImageLimits, held_rows
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.backends.base import Backend
+from dsv41_stream.runtime.network import EncoderPass
 from dsv41_stream.runtime.vision.forward import EncoderNetwork
 from dsv41_stream.runtime.vision.runner import EncoderRunner
 
 from .images import Image, ImageReader
-from .limits import FILES_PART, ImageLimits, held_rows
 from .placement import Placed, overlapping
 
 SLICE_SECONDS = 0.05  # a slice ends with the first stretch of operations that passes this
@@ -35,13 +36,14 @@ class EncoderCache:
     A prompt asks again at each of its turns, so what it is about to read is never that one.
     """
 
-    def __init__(self, network: EncoderNetwork, backend: Backend, plan: Plan) -> None:
+    def __init__(self, network: EncoderPass, backend: Backend, plan: Plan) -> None:
+        assert isinstance(network, EncoderNetwork)
         self.num_encoded = 0
         self._runner = EncoderRunner(network, backend)
         limits = ImageLimits.within(plan.parts[FILES_PART], plan.contexts)
         self.reader = ImageReader(network.config, self._runner.fingerprint, limits)
         self.token_id = network.encoder.token_id
-        self._capacity = held_rows(network.config, plan.wave, plan.contexts)
+        self._capacity = held_rows(network.config.max_positions, plan.wave, plan.contexts)
         self._spans: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
         self._encoding: _Encoding | None = None  # it holds the encoder's workspace
 

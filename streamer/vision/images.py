@@ -11,11 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream.errors import InputError
+from dsv41_stream.memory.image_limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.runtime.vision.config import VisionConfig
 from dsv41_stream.runtime.vision.runner import Pixels
-
-from .limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
 
 LOW_DETAIL_SIDE = 512
 _REMEMBERED = 4 * MAX_COUNT  # images that are known to decode
@@ -41,7 +40,7 @@ class Image:
         tells two images apart: the first row, a marker, is the same for all of them anyway.
         """
         bits = hashlib.shake_128(self.digest).digest(4 * self.positions)
-        return np.frombuffer(bits, "<i4") | np.int32(-(1 << 31))
+        return (np.frombuffer(bits, "<u4") | 1 << 31).astype(np.int32)
 
 
 def no_encoder() -> InputError:

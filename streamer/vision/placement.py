@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class PlacedImage(NamedTuple):
 Placed = tuple[PlacedImage, ...]  # ascending
 
 
-def expand(items: Iterable[int | Image], vocab_size: int) -> tuple[array[int], Placed]:
+def expand(items: Iterable[Any], vocab_size: int) -> tuple[array[int], Placed]:
     """What a caller gave to `feed`, with each image as the ids of its positions."""
     if isinstance(items, Image):
         items = [items]
@@ -33,7 +33,6 @@ def expand(items: Iterable[int | Image], vocab_size: int) -> tuple[array[int], P
         return checked_tokens(items, vocab_size), ()  # which refuses it
     tokens = array("i")
     placed = []
-    run: Iterator[Any]
     for is_image, run in itertools.groupby(items, lambda item: isinstance(item, Image)):
         if not is_image:
             tokens += checked_tokens(run, vocab_size)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from mock_files import edited, write
-from picturing import NARROWED, assert_conforms, encoder, errors, png  # noqa: F401
+from picturing import NARROWED, assert_conforms, errors, png
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.runtime.vision.config import VisionConfig
@@ -20,7 +20,7 @@ DS4 = "deepseek4-vision."
 @pytest.mark.slow
 @pytest.mark.parametrize("kv", NARROWED)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_conformance(shared, small, encoder, backend, kv):  # noqa: F811
+def test_conformance(shared, small, encoder, backend, kv):
     assert_conforms(shared, small, encoder, backend, kv)
 
 
@@ -96,7 +96,7 @@ def test_a_bad_encoder_is_refused(small, tmp_path, edits, words):
         Engine.open(small, vision=edited_encoder(tmp_path / "bad.gguf", **edits))
 
 
-def test_a_bad_pair_is_refused(small, narrow_granite, encoder, tmp_path):  # noqa: F811
+def test_a_bad_pair_is_refused(small, narrow_granite, encoder, tmp_path):
     marked = write_model(tmp_path / "marked.gguf", "small", vision=True, revision="1017")
     without_bias = {f"blk.{layer}.exp_probs_b_vl.bias": None for layer in range(4)}
     cut_short = tmp_path / "short.gguf"

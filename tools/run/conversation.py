@@ -105,7 +105,9 @@ class Conversation:
         return conversation
 
     def _messages(self, turns: list[Turn], *, with_reasoning: bool) -> list[Message]:
-        messages = [{"role": "system", "content": self.system}] if self.system else []
+        messages: list[Message] = []
+        if self.system:
+            messages.append({"role": "system", "content": self.system})
         for turn in turns:
             messages.append({"role": "user", "content": content_of(turn.question, turn.images)})
             messages.append({"role": "assistant", "content": turn.answer})

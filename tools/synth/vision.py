@@ -10,7 +10,7 @@ import numpy as np
 
 from dsv41_stream.runtime.models.deepseek_v41.revisions import REVISION_1017, SOURCE_COMMITS
 from dsv41_stream.runtime.vision.config import DS4_ARCHITECTURE, IMAGE_TOKEN, MMPROJ_ARCHITECTURE
-from dsv41_stream.runtime.vision.encoder import DS4_NAMES, MMPROJ_NAMES, Names
+from dsv41_stream.runtime.vision.tensors import DS4_NAMES, MMPROJ_NAMES, Names
 
 from .profiles import Profile
 from .vocabulary import Vocabulary

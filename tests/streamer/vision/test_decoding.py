@@ -11,10 +11,10 @@ from picturing import noise, saved
 from PIL import Image, ImageOps, PngImagePlugin
 
 from dsv41_stream import InputError
+from dsv41_stream.memory.image_limits import ImageLimits, file_room
 from dsv41_stream.runtime.vision.config import VisionConfig
 from dsv41_stream.vision import decoding
 from dsv41_stream.vision.images import ImageReader
-from dsv41_stream.vision.limits import ImageLimits, file_room
 
 PUBLISHED = VisionConfig(32, 1024, 16, 2816, 14, 3, 1e4, 1e-6, 1024, 295936, 5120)
 SMALL = PUBLISHED._replace(max_positions=24, min_pixels=3600)

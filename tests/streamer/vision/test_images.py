@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from picturing import IMAGE_TOKEN, encoder, image_part, png  # noqa: F401
+from picturing import IMAGE_TOKEN, image_part, png
 
 from dsv41_stream import AsyncEngine, Cancelled, Engine, Finished, InputError
 from dsv41_stream.runtime.vision.runner import EncoderRunner
@@ -23,14 +23,9 @@ def opened(model, vision, **options):
 
 
 @pytest.fixture(scope="module")
-def engine(small, encoder):  # noqa: F811
+def engine(small, encoder):
     with opened(small, encoder) as engine:
         yield engine
-
-
-@pytest.fixture
-def vision(encoder):  # noqa: F811
-    return encoder
 
 
 def prompt(engine, *files):
@@ -62,17 +57,17 @@ def test_an_image_takes_its_positions_and_changes_what_follows(engine):
 
 
 @pytest.mark.parametrize("wave", [8, 11, 19])
-def test_cutting_a_prompt_inside_an_image_changes_no_bit(engine, small, vision, wave):
-    with opened(small, vision, wave=wave, threads=2, cache_slots=7) as cutting:
+def test_cutting_a_prompt_inside_an_image_changes_no_bit(engine, small, encoder, wave):
+    with opened(small, encoder, wave=wave, threads=2, cache_slots=7) as cutting:
         np.testing.assert_array_equal(
             logits_of(cutting, prompt(cutting)), logits_of(engine, prompt(engine))
         )
         assert num_encoded(cutting) == 2
 
 
-def test_more_images_than_the_rows_that_are_kept(engine, small, vision):
+def test_more_images_than_the_rows_that_are_kept(engine, small, encoder):
     files = [png(160, 160, seed) for seed in range(8)]
-    with opened(small, vision, wave=32, contexts=1) as tight:
+    with opened(small, encoder, wave=32, contexts=1) as tight:
         got = logits_of(tight, prompt(tight, *files))
         assert num_encoded(tight) == 8
         np.testing.assert_array_equal(logits_of(tight, prompt(tight, *files)), got)
@@ -80,7 +75,7 @@ def test_more_images_than_the_rows_that_are_kept(engine, small, vision):
     np.testing.assert_array_equal(got, logits_of(engine, prompt(engine, *files)))
 
 
-def test_a_fork_or_a_saved_context_can_go_back_into_an_image(engine, small, vision, tmp_path):
+def test_a_fork_or_a_saved_context_can_go_back_into_an_image(engine, small, encoder, tmp_path):
     want = logits_of(engine, prompt(engine))
     inside = 5 + len(engine.encode_image(ONE)) // 2
     path = tmp_path / "context"
@@ -98,7 +93,7 @@ def test_a_fork_or_a_saved_context_can_go_back_into_an_image(engine, small, visi
             tokens, logits = branch(fork, engine)
             fork.save(tmp_path / "branch")
         assert tokens[0] == want[inside - 1].argmax()
-    with opened(small, vision) as later:
+    with opened(small, encoder) as later:
         context = later.context()
         context.load(path)
         assert num_encoded(later) == 0
@@ -138,12 +133,12 @@ def ask(engine, *files, later=()):
     return finished
 
 
-def test_chats_tell_images_apart_in_memory_and_on_disk(small, vision, tmp_path):
+def test_chats_tell_images_apart_in_memory_and_on_disk(small, encoder, tmp_path):
     follow_up = [{"role": "assistant", "content": "Noise."}, {"role": "user", "content": "Why?"}]
-    with opened(small, vision, state_dir=tmp_path) as engine:
+    with opened(small, encoder, state_dir=tmp_path) as engine:
         first = ask(engine, ONE)
         image_length = len(engine.encode_image(ONE))
-    with opened(small, vision, state_dir=tmp_path) as engine:
+    with opened(small, encoder, state_dir=tmp_path) as engine:
         assert ask(engine, ONE, later=follow_up).cached_tokens >= first.prompt_tokens - 1
         assert num_encoded(engine) == 0
         other = ask(engine, OTHER)
@@ -172,11 +167,11 @@ def endless_encoding(monkeypatch):
     return began, finish
 
 
-def test_encoding_pauses_for_others_and_can_be_cancelled(engine, small, vision, endless_encoding):
+def test_encoding_pauses_for_others_and_can_be_cancelled(engine, small, encoder, endless_encoding):
     began, finish = endless_encoding
 
     async def main():
-        async with await AsyncEngine.open(small, vision=vision, context_length=512) as shared:
+        async with await AsyncEngine.open(small, vision=encoder, context_length=512) as shared:
             talker, looker, waiter = (shared.context() for _ in range(3))
             await talker.feed(TEXT)
             image = await shared.encode_image(ONE)
@@ -210,9 +205,9 @@ def test_bad_input_changes_nothing(engine):
         assert context.tokens == []
 
 
-def test_closing_leaves_no_thread(small, vision):
+def test_closing_leaves_no_thread(small, encoder):
     before = set(threading.enumerate())
-    with opened(small, vision) as engine:
+    with opened(small, encoder) as engine:
         logits_of(engine, prompt(engine))
     assert set(threading.enumerate()) == before
     with pytest.raises(InputError, match="closed"):

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from picturing import encoder, image_part, png, saved  # noqa: F401
+from picturing import image_part, png, saved
 
 from dsv41_stream import Engine
 from dsv41_stream.tools.cli import main
@@ -12,7 +12,7 @@ from dsv41_stream.tools.cli import main
 FLAGS = ["-p", "What?", "-n", "6", "--temperature", "0", "--ignore-eos", "--threads", "1", "--json"]
 
 
-def test_it_answers_as_the_library_does(small, encoder, tmp_path, capsys):  # noqa: F811
+def test_it_answers_as_the_library_does(small, encoder, tmp_path, capsys):
     files = [png(seed=1), png(50, 200)]
     flags = ["--vision", str(encoder)]
     for number, data in enumerate(files):
@@ -29,7 +29,7 @@ def test_it_answers_as_the_library_does(small, encoder, tmp_path, capsys):  # no
     assert printed["prompt_tokens"] == finished.prompt_tokens
 
 
-def test_mistakes_name_their_remedy(small, encoder, tmp_path, capsys):  # noqa: F811
+def test_mistakes_name_their_remedy(small, encoder, tmp_path, capsys):
     photo = tmp_path / "photo.png"
     photo.write_bytes(png()[:300])
     for flags, words in [
@@ -54,7 +54,7 @@ def test_mistakes_name_their_remedy(small, encoder, tmp_path, capsys):  # noqa: 
 def test_the_largest_images_decode_inside_their_room(
     cli,
     small,
-    encoder,  # noqa: F811
+    encoder,
     tmp_path,
     kind,
     side,

@@ -8,7 +8,7 @@ import sys
 import pexpect
 import pyte
 import pytest
-from picturing import encoder, image_part, png  # noqa: F401
+from picturing import image_part, png
 from recordings import SAMPLES
 
 from dsv41_stream import Engine
@@ -161,7 +161,7 @@ def test_the_chat_fits_in_the_least_budget(start, small, cli):
     assert float(peak) < int(least)
 
 
-def test_an_image_goes_with_the_next_message_and_is_saved(start, small, encoder, tmp_path):  # noqa: F811
+def test_an_image_goes_with_the_next_message_and_is_saved(start, small, encoder, tmp_path):
     (tmp_path / "my photo.png").write_bytes(png())
     (tmp_path / "notes.txt").write_text("words")
     terminal = start(small, "--vision", encoder, "-n", 2, "--think", "off")

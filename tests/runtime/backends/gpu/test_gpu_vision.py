@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from picturing import assert_conforms, encoder  # noqa: F401
+from picturing import assert_conforms
 
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import check_process
@@ -50,6 +50,6 @@ def test_a_kernel_matches_the_reference(found, name):
 
 
 @pytest.mark.slow
-def test_conformance(shared, small, encoder, monkeypatch):  # noqa: F811
+def test_conformance(shared, small, encoder, monkeypatch):
     monkeypatch.setattr(check_process, "first_failure", lambda *_: None)  # it could hide a fault
     assert_conforms(shared, small, encoder, "triton", "native")

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.vision.config import VisionConfig
-from dsv41_stream.runtime.vision.runner import host_bytes
+from dsv41_stream.runtime.network import Encoder
 
 MIB = 1 << 20
 FILES_PART = "image files"
@@ -22,7 +21,8 @@ COPY_SHARES = 3  # for a chat's files as base64, and while they are taken from i
 PILLOW_BYTES = 24 * MIB  # the library, and the strips that an image is converted in
 
 
-class ImageLimits(NamedTuple):
+@dataclass(frozen=True)
+class ImageLimits:
     count: int  # in one conversation
     file_bytes: int
     total_bytes: int  # of one conversation's files
@@ -40,20 +40,19 @@ def file_room(contexts: int) -> int:
     return (contexts + DECODING_SHARES + COPY_SHARES) * LEAST_TOTAL_BYTES
 
 
-def held_rows(config: VisionConfig, wave: int, contexts: int) -> int:
+def held_rows(max_positions: int, wave: int, contexts: int) -> int:
     """Enough for every prompt's next rows, and the rest of the images that those begin and end in.
 
     One prompt at a time has a whole wave.
     """
-    return wave + contexts * (MAX_DECODE_ROWS + 2 * config.max_positions)
+    return wave + contexts * (MAX_DECODE_ROWS + 2 * max_positions)
 
 
-def image_parts(config: VisionConfig, wave: int, contexts: int) -> dict[str, int]:
+def image_parts(encoder: Encoder, wave: int, contexts: int) -> dict[str, int]:
     """The least that images take beside the encoder's weights and workspace."""
-    rows = held_rows(config, wave, contexts) * config.out_width * 4
-    canvases = 3 * 4 * config.max_patches * config.patch_size**2  # Pillow's, and their copy
+    rows = held_rows(encoder.max_positions, wave, contexts) * encoder.row_bytes
     return {
         FILES_PART: file_room(contexts),
-        "image rows": rows + host_bytes(config) + canvases,
+        "image rows": rows + encoder.host_bytes,
         "process": PILLOW_BYTES,
     }
