@@ -23,6 +23,7 @@ POSITION = 1201  # the published windows have wrapped by then, and the selection
 SELECTION_POSITION = 40001  # there are more blocks to choose from than candidates
 DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no tile repeats
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
+ROUNDED = 2e-2  # likewise a few values of revision 1017's attention, which ends in FP8
 _MATRICES = ("weight", "gate", "up", "down")
 _CACHES = ("cache", "inputs", "keys", "values", "extra")
 _SELECTIONS = (ops.IndexScores, ops.TopGroups, ops.TopBlocks)
@@ -132,6 +133,8 @@ def _expect(trial: Trial, op: ops.Op) -> None:
             trial.result(op.cache, max(own_error, inherited))
         case ops.IndexQuery():
             trial.result(op.q, PACKED if BLOCKS[op.rounding][0] > 1 else FLOAT)
+        case ops.Attend() if BLOCKS[op.rounding][0] > 1:
+            trial.result(op.q, ROUNDED)
         case ops.Attend() | ops.IndexScores() | ops.AttendAll():
             trial.result(op[0], HALF)
         case ops.TopGroups():

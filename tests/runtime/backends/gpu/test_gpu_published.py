@@ -43,8 +43,14 @@ def test_the_model(found, subtests, tmp_path):
     check(found, subtests, workload(tmp_path))
 
 
-@pytest.mark.parametrize("option", ["draft", "vision"])
-def test_what_another_file_adds(found, subtests, tmp_path, option):
-    write = {"draft": sparse_files.write_draft, "vision": sparse_files.write_encoder}[option]
-    load = workload(tmp_path, **{option: write(tmp_path)})
+OPTIONS = {
+    "revision": lambda folder: "1017",
+    "draft": sparse_files.write_draft,
+    "vision": sparse_files.write_encoder,
+}
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_what_an_option_adds(found, subtests, tmp_path, option):
+    load = workload(tmp_path, **{option: OPTIONS[option](tmp_path)})
     check(found, subtests, load, known=workload(tmp_path).variants(found.target))
