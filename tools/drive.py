@@ -6,7 +6,6 @@ import mmap
 import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from time import perf_counter
 
@@ -16,7 +15,7 @@ from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate
-from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.runtime.weight_store import Progress
 
@@ -62,7 +61,7 @@ def _read_in_order(reader: FileReader, extents: Sequence[Extent]) -> Iterator[By
     size = max(extent.room for extent in extents)
     rooms = allocate(THREADS * size).reshape(THREADS, size)
     rooms[:] = 0  # the first touch of a page is not the drive's time
-    reading: deque[tuple[Future[None], Bytes]] = deque()
+    reading: deque[tuple[Read, Bytes]] = deque()
     for number, extent in enumerate(extents):
         room = rooms[number % THREADS, : extent.room]
         reading.append((reader.submit(extent, room), room[extent.lead :][: extent.size]))
