@@ -35,6 +35,7 @@ class Fetched:
         self.ids = ids  # [batch rows * columns]
         self.rows = np.zeros((len(ids), cache.row_bytes), np.uint8)
         self.followed_by: Segment | None = None  # the segment whose `next_ids` to fetch afterwards
+        self.next_table: Fetched | None = None  # of the same wave, which starts when this is in
         self._cache = cache
         self._reader = reader
         order = ids.argsort()  # so that repeats and neighbours on disk are read together
@@ -59,6 +60,10 @@ class Fetched:
             self.stopped = True
             raise
 
+    @property
+    def started(self) -> bool:
+        return bool(self._threads)
+
     def done(self) -> bool:
         return all(thread.done() for thread in self._threads)
 
@@ -76,6 +81,7 @@ class Fetched:
         self.stopped = True
         wait_all([thread for thread in self._threads if not thread.cancel()])
         self._threads = []
+        self._parts = range(0)
         self.rows = np.zeros((0, 0), np.uint8)
         self.ids = self._order = _NO_IDS
         return True
@@ -96,11 +102,17 @@ class TableRows:
     def fetch(self, batch: Batch, tables: Container[int] | None = None) -> list[Fetched]:
         """Starts the reads of `tables`, or of all. The list has an entry for every table."""
         started = []
+        last_table = None
         for table, cache in enumerate(self._store.rows[: len(self._engrams)]):
             if tables is not None and table not in tables:
                 fetched = Fetched(cache, self._reader, _NO_IDS)
             elif batch.can_pause:
                 fetched = self._fetch_wave(table, *batch.segments)
+                if last_table:  # the first is needed at once, and should have the drive to itself
+                    last_table.next_table = fetched
+                else:
+                    self._start_wave(fetched)
+                last_table = fetched
             else:
                 ids = [self._ids(table, s.earlier_ids, s.token_ids) for s in batch.segments]
                 fetched = Fetched(cache, self._reader, np.concatenate(ids))
@@ -119,8 +131,6 @@ class TableRows:
             if fetched:
                 fetched.cancel()
             fetched = Fetched(self._store.rows[table], self._reader, ids)
-        with self._reader.background():
-            fetched.start(WAVE_THREADS)
 
         # Where prompts take turns, the next wave is another's and would throw these rows away.
         takes_turns = self._unfinished.get(table) not in (None, segment.kv_id)
@@ -128,6 +138,10 @@ class TableRows:
         if segment.next_ids and not takes_turns:
             fetched.followed_by = segment
         return fetched
+
+    def _start_wave(self, fetched: Fetched) -> None:
+        with self._reader.background():
+            fetched.start(WAVE_THREADS)
 
     def _fetch_ahead(self, table: int, segment: Segment) -> None:
         if unused := self._ahead.pop(table, None):
@@ -141,12 +155,16 @@ class TableRows:
         self, need: ops.NeedRows, fetched: Fetched, record: StepRecord
     ) -> Generator[None, None, None]:
         """Yields while it waits."""
+        if not fetched.started:
+            self._start_wave(fetched)
         while not fetched.done():
             yield
             began = perf_counter()
             fetched.wait(ROW_WAIT_SECONDS)
             record.row_wait_seconds += perf_counter() - began
         fetched.check()
+        if fetched.next_table:
+            self._start_wave(fetched.next_table)
         engram = self._engrams[need.table]
         for tile in Tile(0, need.out.rows).split(HOST_ROWS):
             first = (need.at + tile.at) * engram.columns
