@@ -14,7 +14,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from dsv41_stream.chat.messages.checks import Json, count_values, plain
-from dsv41_stream.chat.messages.images import Base64, ImageSet
+from dsv41_stream.chat.messages.images import ImageSet
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 
@@ -28,7 +28,6 @@ STALL_SECONDS = 1  # an upload that is silent for this long gives way, if its ro
 # Of base64 images, beyond a body's limit. With an encoder, all open requests share this much.
 # Without one, they are dropped as they arrive.
 IMAGE_BYTES = 32 << 20
-_SMALL_IMAGE = 256  # bytes of base64 that are not worth setting aside
 _CONNECTIONS_PER_BODY = 16  # what an open connection is counted as, before any of its body is in
 # An image's data, as each API carries it. A quote that is not escaped cannot be inside a text.
 _IMAGE = re.compile(
@@ -45,6 +44,7 @@ _ESCAPES |= {rb"\u003d": b"=", rb"\u003D": b"="}
 class Body:
     def __init__(self) -> None:
         self.raw = bytearray()
+        self.received = 0  # bytes, dropped ones included
         self.cost = 0  # in bytes: what it counts for, until its request ends
         self.image_cost = 0  # and what it has beyond its limit, which must be images
         self.last_heard = time.monotonic()
@@ -72,19 +72,18 @@ class Bodies:
         limit = self._options.max_body
         if int(request.headers.get("content-length", 0)) > limit + IMAGE_BYTES:
             raise self._too_large()
-        received = 0
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as body.arriving:
                 self.charge(body, limit // _CONNECTIONS_PER_BODY)
                 async for chunk in request.stream():
                     body.last_heard = time.monotonic()
                     body.raw += chunk
-                    received += len(chunk)
+                    body.received += len(chunk)
                     if len(body.raw) > limit and not self._keeps_images:
                         body.raw = bytearray(_IMAGE.sub(_dropped, body.raw))
                         if len(body.raw) > limit:
                             raise self._too_large()
-                    if received > limit + IMAGE_BYTES:
+                    if body.received > limit + IMAGE_BYTES:
                         raise self._too_large()
                     body.image_cost = max(len(body.raw) - limit, 0)
                     self.charge(body, max(body.cost, len(body.raw) - body.image_cost))
@@ -121,7 +120,7 @@ class Bodies:
     def read(self, body: Body, images: ImageSet, convert: Callable[[Json, ImageSet], T]) -> T:
         """What `convert` makes of the body. Parsing would copy its images several times."""
         try:
-            if body.image_cost:
+            if body.received > self._options.max_body:
                 body.raw = self._without_images(body.raw, images.set_aside)
             result = convert(self._parse(body), images)
             if images.set_aside:  # no image took it, so it was text
@@ -130,13 +129,15 @@ class Bodies:
         finally:
             images.set_aside.clear()
 
-    def _without_images(self, raw: bytearray, set_aside: dict[str, Base64]) -> bytearray:
+    def _without_images(
+        self, raw: bytearray, set_aside: dict[str, bytes | memoryview]
+    ) -> bytearray:
         view = memoryview(raw)
-        pieces: list[Base64] = []
+        pieces: list[bytes | memoryview] = []
         done = 0
         for image in _IMAGE.finditer(raw):
             start, end = image.span(2)
-            if end - start > _SMALL_IMAGE:
+            if end - start >= _KEPT_BYTES:
                 key = secrets.token_hex(16)
                 is_escaped = raw.find(b"\\", start, end) >= 0
                 set_aside[key] = _unescaped(view[start:end]) if is_escaped else view[start:end]

@@ -17,8 +17,6 @@ from .content import Media
 PLACEHOLDER = f"<image {secrets.token_hex(16)}>"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 
-Base64 = bytes | memoryview
-
 
 class ImageMarker(str):
     """In a rendered prompt, the marker of the request's image with this `number`."""
@@ -39,20 +37,21 @@ class ImageSet:
         self.images: list[Image] = []
         self.notices: list[str] = []  # why images were left out
         # The server takes large data out of a body before parsing it, and leaves these keys.
-        self.set_aside: dict[str, Base64] = {}
+        self.set_aside: dict[str, bytes | memoryview] = {}
         self._reader = reader
         self._positions_left = context_length
 
     def add(self, media: Media) -> recipe.ImageSource | InputError:
         """Returns why an image cannot be shown. Raises if all together are past a limit."""
         reader = self._reader
+        data = self._base64_of(media)
         if reader is None:
             return InputError(
                 "Without an encoder this engine reads text only, not images. Name one with "
                 "--vision FILE (`vision=`), or send the request without them."
             )
         try:
-            image = reader.read(self._file_of(media), media.low_detail)
+            image = reader.read(_decoded(data), media.low_detail)
         except InputError as error:
             return self._left_out(error)
         reader.check_amount([*self.images, image])
@@ -71,16 +70,22 @@ class ImageSet:
             self.notices.append(notice)
         return error.with_traceback(None)  # whose frames hold the file
 
-    def _file_of(self, media: Media) -> bytes:
+    def _base64_of(self, media: Media) -> str | bytes | memoryview | None:
         text = media.data if isinstance(media.data, str) else ""
         if url := _DATA_URL.match(text):
             text = text[url.end() :]
-        elif media.is_url or not text:
-            raise InputError(
-                "An image is not given inline, and no URL or file is ever opened. Send its bytes "
-                "in base64, as in data:image/png;base64,..."
-            )
-        try:
-            return binascii.a2b_base64(self.set_aside.pop(text, text))
-        except ValueError as error:
-            raise InputError(f"An image is not valid base64: {error}. Encode it again.") from None
+        elif media.is_url and text not in self.set_aside:
+            return None
+        return self.set_aside.pop(text, text)
+
+
+def _decoded(data: str | bytes | memoryview | None) -> bytes:
+    if not data:
+        raise InputError(
+            "An image is not given inline, and no URL or file is ever opened. Send its bytes in "
+            "base64, as in data:image/png;base64,..."
+        )
+    try:
+        return binascii.a2b_base64(data)
+    except ValueError as error:
+        raise InputError(f"An image is not valid base64: {error}. Encode it again.") from None

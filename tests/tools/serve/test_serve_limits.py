@@ -215,6 +215,8 @@ def test_an_image_in_a_result_does_not_count_towards_the_body(clients):
     assert clients.fetch(HELLO | {"input": [item]}, RESPONSES)[0] == 200
     quoted = HELLO | {"messages": [user(json.dumps(image))]}  # text is never dropped
     assert clients.fetch(quoted)[0] == 413
+    call = {"type": "tool_use", "id": "1", "name": "save", "input": image}
+    assert clients.fetch(HELLO | {"messages": [assistant([call])]}, MESSAGES)[0] == 413
 
 
 def test_a_reply_that_outgrows_its_room_is_refused(engine):
