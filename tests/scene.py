@@ -1,7 +1,6 @@
 """Buffers with known contents, on which any backend can run a few operations."""
 
 import tempfile
-from concurrent.futures import wait
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import torch
 from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.expert_store.arena import ExpertFiles, SlotLayout
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.expert_store.readers import FileReader, wait_all
 from dsv41_stream.runtime.backends.base import BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference_formats import pack
 from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
@@ -132,7 +131,7 @@ class Scene:
             sizes = (max(layout.size, 64) for layout in self.layouts.values())
             reader = stack.enter_context(closing(FileReader()))
             backend = stack.enter_context(closing(spec.open(Spaces(*sizes, slots, files), reader)))
-            wait(
+            wait_all(
                 [
                     read
                     for slot, expert in self.slots.items()

@@ -34,8 +34,9 @@ class Layer:
         block = f"blk.{number}."
         self.attn_norm = weights.vector(f"{block}attn_norm", width)
         self.q = weights.matrix(f"{block}attn_q", model.q_width, width)
-        self.k = weights.matrix(f"{block}attn_k", model.kv_width, width)
-        self.v = weights.matrix(f"{block}attn_v", model.kv_width, width)
+        # Keys and values are the smallest projections, and by far the most hurt by narrowing.
+        self.k = weights.matrix(f"{block}attn_k", model.kv_width, width, exact=True)
+        self.v = weights.matrix(f"{block}attn_v", model.kv_width, width, exact=True)
         self.output = weights.matrix(f"{block}attn_output", width, model.q_width)
         self.ffn_norm = weights.vector(f"{block}ffn_norm", width)
         self.router = weights.matrix(f"{block}ffn_gate_inp", experts, width, exact=True)
