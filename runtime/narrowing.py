@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate
-from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 
 from .backends.base import Backend
 from .views import View, row_bytes
@@ -19,21 +17,13 @@ BLOCK = 256  # values, which are quantized without regard to any others
 BUFFER_BYTES = 1 << 20
 
 
-def check_quantizers_built(dense: str) -> None:
-    if dense != "file" and not importlib.util.find_spec(f"{__package__}.backends._kernels"):
-        raise InputError(
-            f"dense={dense} needs the C kernels, which were not built. Install a C compiler and "
-            "reinstall dsv41-stream, or leave dense at file."
-        )
-
-
 def load_narrowed(
     matrices: Sequence[Narrowed], backend: Backend, reader: FileReader
 ) -> Iterator[int]:
     """Yields the size of each piece that has reached the backend."""
     pieces = deque(piece for matrix in matrices for piece in _pieces(matrix))
     free_buffers = [allocate(BUFFER_BYTES, huge=False) for _ in range(min(THREADS, len(pieces)))]
-    running = []  # oldest first
+    running: list[tuple[Narrowed, Bytes, Read]] = []  # oldest first
     while pieces or running:
         while pieces and free_buffers:
             piece = pieces.popleft()

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.narrowing import check_quantizers_built
 from dsv41_stream.runtime.network import Model
 
 from .deepseek_v41.draft import Drafted
@@ -33,7 +32,6 @@ def open_model(
     allow_truncated: bool = False,
 ) -> Model:
     """The caller closes the model. One that may be truncated is good for planning only."""
-    check_quantizers_built(dense)
     with ExitStack() as on_failure:
 
         def open_files(path: FilePath) -> ModelFiles:

@@ -47,7 +47,7 @@ def granite(tmp_path, weight_type):
 def test_only_wide_projections_are_narrowed_in_the_model_and_its_draft(small, tmp_path):
     draft = write_model(tmp_path / "draft.gguf", "small", draft=True)
     # attn_q_b, attn_output_a and attn_output_b have fewer than 256 columns here.
-    layers = {"attn_q_a", "attn_kv", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"}
+    layers = {"attn_q_a", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"}
     with closing(open_model(small, draft, dense="q6_k")) as model:
         assert narrowed_names(model, model.files) == layers | {"engram_kv", "output"}
         assert narrowed_names(model, model.draft.files) == layers | {"fc"}

@@ -50,7 +50,7 @@ class Layer:
         self.q_a = weights.matrix(f"{block}attn_q_a", config.q_rank, config.width)
         self.q_a_norm = weights.vector(f"{block}attn_q_a_norm", config.q_rank)
         self.q_b = weights.matrix(f"{block}attn_q_b", all_heads, config.q_rank)
-        self.kv = weights.matrix(f"{block}attn_kv", config.head_dim, config.width)
+        self.kv = weights.matrix(f"{block}attn_kv", config.head_dim, config.width, exact=True)
         self.kv_norm = weights.vector(f"{block}attn_kv_a_norm", config.head_dim)
         self.output_a = weights.matrix(
             f"{block}attn_output_a", joined, all_heads // config.o_groups, config.o_groups
