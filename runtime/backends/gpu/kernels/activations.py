@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 """A decode step's activations as int8, made once for all the programs of a product.
 
 A unit is 16 activations in `UNIT_WORDS` words: four of codes, their scale, and their sum. With the

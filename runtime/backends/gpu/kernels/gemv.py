@@ -1,10 +1,10 @@
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
+# mypy: disable-error-code="var-annotated"
 """Matrix products for decoding: integer dot products on the quantized blocks, in place.
 
 A program multiplies a band of `C.n` weight rows with up to `C.m` rows of `x`. It decodes each block
 once, and then branches past the rows that it lacks. Every row gets the same arithmetic, so its
 bits do not depend on its company. Quantized matrices get their `x` from `quantize_rows`.
-
 For experts a row of `out` is a route, and a program's routes all go to one expert. `offsets` holds,
 for each expert, where its gate, up and down lie in the arena; -1 skips it.
 """

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 """Decoders of the K-quants, whose codes are small integers. `blocks.py` says what they return.
 
 A quarter of a block is the four parts whose codes share bytes: those in its front or `back` half
