@@ -95,7 +95,7 @@ def _feed(machine, length):
     sequence = SequenceState(core.kv_ids)
     ids = np.random.default_rng(sequence.kv_id).integers(3, core.loaded.model.vocab_size, length)
     tokens = array("i", ids.tolist())
-    request = FeedRequest(sequence, tokens, (), 1, lambda logits: None, cancel=None, progress=None)
+    request = FeedRequest(sequence, tokens, 1, lambda logits: None, cancel=None, progress=None)
     core.receive(request)
     _run(core, [request], until=lambda: request.finished)
     return sequence
