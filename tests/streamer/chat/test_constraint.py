@@ -7,6 +7,7 @@ import re
 import jsonschema
 import pytest
 from chatting import END, Answer, assistant, user
+from drafting import always_verify
 from narrow_granite import END as GRANITE_END
 
 from dsv41_stream import Engine, InputError
@@ -74,7 +75,21 @@ def hurry(engine):
     return {engine.encode(text)[0]: bias for text, bias in closers.items()}
 
 
+def finish_closers(engine):
+    """A string in a call ends only with three tokens in a row."""
+    closer = engine.encode("<") + engine.encode("/") + engine.encode("｜DSML｜")
+
+    def nudge(generated, logits):
+        for length in (1, 2):
+            if generated[-length:].tolist() == closer[:length]:
+                logits[closer[length]] += 5
+        return logits
+
+    return nudge
+
+
 def ask(engine, seed=0, **options):
+    options.setdefault("logits_processors", [finish_closers(engine)])
     options = {"think": "off", "max_tokens": 1500, "logit_bias": hurry(engine), **options}
     return Answer(engine.chat([user("?")], seed=seed, temperature=1, **options))
 
@@ -139,7 +154,8 @@ def test_with_tools_and_a_schema_the_answer_is_one_or_the_other(request, model, 
 
 
 @pytest.mark.parametrize("seed", seeds(1, 4))
-def test_a_draft_changes_no_enforced_text(v41, small, models, seed):
+def test_a_draft_changes_no_enforced_text(v41, small, models, monkeypatch, seed):
+    always_verify(monkeypatch)
     schema = seeded_schema(300 + seed)
     requests = [
         {"response_format": schema_format(schema), "think": "low", "thinking_budget": 6},

@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from drafting import always_verify
 
 from dsv41_stream import Engine, InputError
 
@@ -56,7 +57,8 @@ def test_bias_then_penalties_then_the_callers_processor(engine, repetition, pres
         assert (generated, logits.argmax()) == (tokens[:step], tokens[step])
 
 
-def test_a_processor_is_called_once_for_each_kept_token_under_a_draft(engine, small):
+def test_a_processor_is_called_once_for_each_kept_token_under_a_draft(engine, small, monkeypatch):
+    always_verify(monkeypatch)
     options = {"seed": 3, "logit_bias": {11: 9, 12: 9}, "frequency_penalty": 0.1, "max_tokens": 60}
     calls = []
     with Engine.open(small, context_length=256, threads=1, draft="copy") as drafting:
