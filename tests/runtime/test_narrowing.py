@@ -2,19 +2,23 @@
 
 import json
 import os
+import sys
 from contextlib import closing
 
 import numpy as np
 import pytest
 from mock_files import edited
 from narrow_granite import write_narrow_granite
-from paths import SAMPLES
+from paths import ROOT, SAMPLES
 
 from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.runtime import narrowing
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.synth import write_model
+
+sys.path.append(str(ROOT / "benchmarks"))
+from memory_grid import run_case
 
 TOKENS = list(range(3, 23))
 MIB = 1 << 20
@@ -125,6 +129,17 @@ def test_a_saved_context_opens_only_under_its_own_format(small, tmp_path):
     for other in ("file", "q5_k"):
         with Engine.open(small, dense=other) as engine, pytest.raises(InputError, match="q6_k"):
             engine.context().load(tmp_path / "saved")
+
+
+@pytest.mark.slow
+def test_narrowing_stays_inside_a_tight_budget(tmp_path):
+    model = write_model(tmp_path / "wide.gguf", "wide")
+    try:
+        options = {"dense": "q5_k", "backend": "cpu", "context_length": 256, "cache_slots": 6}
+        _, planned, _, peak = run_case(model, **options)
+    finally:
+        model.unlink()
+    assert peak <= planned < 1000 * MIB  # the file's dense weights alone take more
 
 
 @pytest.mark.slow
