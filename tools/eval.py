@@ -152,7 +152,7 @@ def _feed(
     progress: Callable[[int, int], object],
 ) -> None:
     """As `Context.feed`, but the last logits come a few rows at a time: all would not fit."""
-    request = FeedRequest(context._jobs.sequence, ids, (), num_logits, take, None, progress)
+    request = FeedRequest(context._jobs.sequence, ids, num_logits, take, None, progress)
     run_job(context._thread, request)
 
 
