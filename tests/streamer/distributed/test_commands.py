@@ -10,10 +10,13 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 from ranks import free_port, variables
+
+from dsv41_stream.tools.cli import main
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("torch")
@@ -107,6 +110,11 @@ def listening_on(rank):
     return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
 
 
+def peak_memory(rank):
+    status = Path(f"/proc/{rank.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
+
+
 def test_a_peer_that_is_killed_stopped_or_cut_off_in_mid_step_is_named(small, tmp_path):
     def lose_a_peer(fault, size):
         folder = tmp_path / fault
@@ -144,12 +152,15 @@ def complete(url):
 
 
 @pytest.mark.parametrize("ending", ["ctrl-c", "lost peer"])
-def test_a_server_ends_with_its_ranks(small, tmp_path, ending):
+def test_a_server_ends_with_its_ranks(small, tmp_path, ending, capsys):
+    assert main(["plan", str(small), "--json", "--ranks", "2", *FLAGS]) == 0
+    planned = json.loads(capsys.readouterr().out)["ranks"][1]["total_bytes"]
     with ranks_of(["serve", small, "--port", "0"], 2, tmp_path) as (first, second):
         url = first.wait_for(lambda: re.search(r"http://\S+/v1", first.log))[0]
         assert complete(url)["usage"]["completion_tokens"] == 3
         assert listening_on(first) == listening_on(second) == {"127.0.0.1"}
         assert "rank 1 of 2, with layers 1-2" in second.log
+        assert peak_memory(second) <= planned
         if ending == "ctrl-c":
             first.process.send_signal(signal.SIGINT)
             assert [first.status(), second.status()] == [0, 0]
