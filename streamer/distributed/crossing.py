@@ -70,7 +70,8 @@ def max_payload(network: Network, cuts: Sequence[Cut]) -> int:
 def link_bytes(network: Network, payload_bytes: int, num_ranks: int) -> int:
     """What a rank may hold at once. As many waves as ranks are under way, and a few decode steps.
 
-    One more payload is being sent, and a save gathers a context's checkpoints on rank 0.
+    One more payload is being sent, and a save gathers a context's checkpoints on rank 0. Each of
+    two links has a frame coming in and one going out.
     """
     saving = (MAX_CHECKPOINTS + 2) * checkpoint_bytes(network)
-    return (num_ranks + 1) * payload_bytes + saving + 2 * COPY_BYTES
+    return (num_ranks + 1) * payload_bytes + saving + 4 * COPY_BYTES

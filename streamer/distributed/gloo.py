@@ -10,7 +10,12 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch.distributed import (  # type: ignore[attr-defined]
+    PrefixStore,
+    ProcessGroupGloo,
+    Store,
+    TCPStore,
+)
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import Bytes
@@ -28,8 +33,8 @@ class Channel:
     Both calls block, and raise RuntimeError once the peer is gone or has been silent for too long.
     """
 
-    def __init__(self, store: dist.Store, world: World, peer: int) -> None:
-        gloo: Any = dist.ProcessGroupGloo  # `init_process_group` would change the whole process
+    def __init__(self, store: Store, world: World, peer: int) -> None:
+        gloo: Any = ProcessGroupGloo  # `init_process_group` would change the whole process
         options = gloo._Options()
         options._timeout = _TIMEOUT
         options._threads = 1
@@ -38,7 +43,7 @@ class Channel:
         else:
             options._devices = [gloo.create_device(hostname=world.own_address())]
         self._other = int(peer > world.rank)
-        pair = dist.PrefixStore(f"link{min(peer, world.rank)}", store)
+        pair = PrefixStore(f"link{min(peer, world.rank)}", store)
         self._group = gloo(pair, 1 - self._other, 2, options)
 
     def send(self, data: Bytes) -> None:
@@ -71,8 +76,8 @@ def connect(world: World, poll: Callable[[], object]) -> dict[int, Channel]:
             server = _serve_store(world)
         else:
             wait_for(0, world.store_is_up)
-            server = dist.TCPStore(world.host, world.port, is_master=False, timeout=_TIMEOUT)
-        store = dist.PrefixStore(_next_meeting(server, world), server)
+            server = TCPStore(world.host, world.port, is_master=False, timeout=_TIMEOUT)
+        store = PrefixStore(_next_meeting(server, world), server)
         store.set(f"size{world.rank}", str(world.size))
         for rank in range(world.size):
             wait_for(rank, lambda key=f"size{rank}": store.check([key]))  # type: ignore[misc]
@@ -90,7 +95,7 @@ def connect(world: World, poll: Callable[[], object]) -> dict[int, Channel]:
         ) from error
 
 
-def _serve_store(world: World) -> dist.TCPStore:
+def _serve_store(world: World) -> TCPStore:
     """On MASTER_ADDR alone. Left to itself, torch would listen on every interface."""
     family, address = world.resolved()
     try:
@@ -100,7 +105,7 @@ def _serve_store(world: World) -> dist.TCPStore:
             f"Rank 0 cannot listen on {world.address}: {os.strerror(error.errno or 0)}. Set "
             "MASTER_ADDR to its own address on the link, and MASTER_PORT to a free port."
         ) from error
-    return dist.TCPStore(
+    return TCPStore(
         address[0],
         world.port,
         is_master=True,
@@ -110,7 +115,7 @@ def _serve_store(world: World) -> dist.TCPStore:
     )
 
 
-def _next_meeting(store: dist.Store, world: World) -> str:
+def _next_meeting(store: Store, world: World) -> str:
     """`torchrun`'s store outlives an engine, so each engine of a process takes keys of its own."""
     if not world.under_torchrun:
         return "dsv41"

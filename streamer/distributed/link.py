@@ -15,7 +15,7 @@ import numpy as np
 from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.memory import allocate
 
-from .messages import BadMessage, Finished, Message, PeerError, require
+from .messages import NO_PAYLOAD, BadMessage, Finished, Message, PeerError, require
 from .world import SILENCE_SECONDS
 
 if TYPE_CHECKING:
@@ -24,26 +24,28 @@ if TYPE_CHECKING:
 HEARTBEAT_SECONDS = 1.0
 MAX_HEADER_BYTES = 16 << 20  # a checkpoint at each of a million positions; most touch one page
 CHUNK_BYTES = 4 << 20  # each has its own timeout, so a slow link is not taken for a silent one
+INLINE_BYTES = 1 << 20  # a decode step's payload goes with its header, which saves a round trip
 MAX_REASON = 2000
-_SIZES = struct.Struct("<QQ")  # of the JSON header that follows, and of the payload
+_SIZES = struct.Struct("<QQ")  # of a JSON list of headers, and of the last one's payload
 
 
 class Link:
-    """`deliver` gets each message, and last the reason why no more will come."""
+    """`deliver` gets each frame's messages, and last the reason why no more will come."""
 
     def __init__(
         self,
         channel: Channel,
         peer: int,
-        deliver: Callable[[int, Message | StreamError], object],
+        deliver: Callable[[int, list[Message] | StreamError], object],
     ) -> None:
         self.peer = peer
         self.max_payload = 0  # until the plan has room for any
         self._channel = channel
         self._deliver = deliver
-        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._goodbye: Message | None = None
-        self._frame = allocate(_SIZES.size + MAX_HEADER_BYTES, huge=False)
+        self._outbox: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
+        self._held: list[Message] = []
+        self._goodbye: list[Message] | None = None
+        self._frame = allocate(_SIZES.size + MAX_HEADER_BYTES + INLINE_BYTES, huge=False)
         self._threads = [
             threading.Thread(target=loop, name=f"dsv41-link-{peer}", daemon=True)
             for loop in (self._send_loop, self._receive_loop)
@@ -52,13 +54,23 @@ class Link:
             thread.start()
 
     def send(self, message: Message) -> None:
-        """The message is the link's from here on."""
-        self._outbox.put(message)
+        """The message is the link's from here on.
+
+        Bookkeeping waits for the next other message, or for `flush`: a step then takes one frame.
+        """
+        self._held.append(message)
+        if message.op not in ("begin", "commit"):
+            self.flush()
+
+    def flush(self) -> None:
+        if self._held:
+            self._outbox.put(self._held)
+            self._held = []
 
     def hang_up(self, reason: str | None = None, bad_input: bool = False) -> None:
         """Drops what has not been sent. The peer hangs up in turn, which ends both threads."""
         if not self._goodbye:
-            self._goodbye = Message.of("goodbye", reason=reason, bad_input=bad_input)
+            self._goodbye = [Message.of("goodbye", reason=reason, bad_input=bad_input)]
             self._outbox.put(self._goodbye)
 
     def close(self) -> None:
@@ -73,16 +85,18 @@ class Link:
 
     def _send_next(self) -> bool:
         try:
-            message = self._outbox.get(timeout=HEARTBEAT_SECONDS)
+            messages = self._outbox.get(timeout=HEARTBEAT_SECONDS)
         except queue.Empty:
-            message = Message.of("heartbeat")
-        message = self._goodbye or message
-        header = json.dumps(message.header).encode()
-        frame = bytearray(_SIZES.pack(len(header), len(message.payload)) + header)
+            messages = [Message.of("heartbeat")]
+        messages = self._goodbye or messages
+        headers = json.dumps([message.header for message in messages]).encode()
+        payload = messages[-1].payload
+        frame = bytearray(_SIZES.pack(len(headers), len(payload)) + headers)
+        frame += payload[:INLINE_BYTES].data
         self._channel.send(np.frombuffer(frame, np.uint8))
-        for at in range(0, len(message.payload), CHUNK_BYTES):
-            self._channel.send(message.payload[at : at + CHUNK_BYTES])
-        return message is not self._goodbye
+        for at in range(INLINE_BYTES, len(payload), CHUNK_BYTES):
+            self._channel.send(payload[at : at + CHUNK_BYTES])
+        return messages is not self._goodbye
 
     def _receive_loop(self) -> None:
         try:
@@ -102,17 +116,20 @@ class Link:
         header_bytes, payload_bytes = _SIZES.unpack_from(self._frame.data)
         require(header_bytes <= MAX_HEADER_BYTES and payload_bytes <= self.max_payload, "sizes")
         try:
-            header = json.loads(self._frame[_SIZES.size :][:header_bytes].tobytes())
+            headers = json.loads(self._frame[_SIZES.size :][:header_bytes].tobytes())
         except (ValueError, RecursionError) as error:
             raise BadMessage("JSON") from error
-        require(isinstance(header, dict), "JSON")
-        message = Message(header, np.empty(payload_bytes, np.uint8))
-        for at in range(0, payload_bytes, CHUNK_BYTES):
+        require(isinstance(headers, list) and headers, "JSON")
+        require(all(isinstance(header, dict) for header in headers), "JSON")
+        message = Message(headers.pop(), np.empty(payload_bytes, np.uint8))
+        inline = message.payload[:INLINE_BYTES]
+        inline[:] = self._frame[_SIZES.size + header_bytes :][: len(inline)]
+        for at in range(INLINE_BYTES, payload_bytes, CHUNK_BYTES):
             self._channel.receive(message.payload[at : at + CHUNK_BYTES])
         if message.op == "goodbye":
             return _reason_of(message)
         if message.op != "heartbeat" and not self._goodbye:
-            self._deliver(self.peer, message)
+            self._deliver(self.peer, [*(Message(each, NO_PAYLOAD) for each in headers), message])
         return None
 
 

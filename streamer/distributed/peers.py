@@ -41,9 +41,9 @@ class Peers:
         channels = connect(world, poll)
         self._links = {peer: Link(each, peer, self._deliver) for peer, each in channels.items()}
 
-    def _deliver(self, peer: int, item: Message | StreamError) -> None:
-        if isinstance(item, Message):
-            self._inbox.append((peer, item))
+    def _deliver(self, peer: int, item: list[Message] | StreamError) -> None:
+        if isinstance(item, list):
+            self._inbox.extend([(peer, message) for message in item])
         elif not self._failure:
             self._failure = item
         if self._bell.empty():
@@ -61,6 +61,10 @@ class Peers:
 
     def send(self, peer: int, message: Message) -> None:
         self._links[peer].send(message)
+
+    def flush(self) -> None:
+        for link in self._links.values():
+            link.flush()
 
     def receive(self) -> tuple[int, Message] | None:
         """The next message that has arrived, and its sender."""

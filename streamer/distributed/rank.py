@@ -74,6 +74,7 @@ class Rank:
 
     def run_slice(self) -> bool:
         """A long wave, up to its next pause. False if there is none to run."""
+        self.peers.flush()  # a rank always comes here before it waits
         found = self._next(long=True)
         if found:
             self._handle(*found)

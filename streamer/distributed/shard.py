@@ -50,7 +50,8 @@ class MappedBackend:
         return view._replace(offset=view.offset - start + new_start)
 
     def _mapped_op(self, op: ops.Op) -> ops.Op:
-        return op._make(self._mapped(field) if isinstance(field, View) else field for field in op)
+        fields: list[Any] = [self._mapped(each) if isinstance(each, View) else each for each in op]
+        return type(op)(*fields)
 
     def compile(self, steps: Sequence[ops.Op], *, decoding: bool) -> Program:
         return self._backend.compile([self._mapped_op(op) for op in steps], decoding=decoding)
@@ -183,6 +184,8 @@ class Shard:
         tables = self.flow.tables_of(own_layers)
 
         def forward(wave: Wave, layers: range | None = None) -> Steps:
+            if not own_layers:  # the stage only embeds, or passes rows on
+                return
             for step in whole_of(network).forward(wave, own_layers):
                 if isinstance(step, ops.NeedRows):
                     step = step._replace(table=tables.index(step.table))

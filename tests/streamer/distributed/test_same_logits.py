@@ -110,6 +110,15 @@ def test_options_that_change_the_logits(followers, deep, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_wave_that_crosses_in_several_chunks(followers, small):
+    options = SIZES | {"context_length": 2048, "wave": 1400}  # over 5 MB
+    with Engine.open(small, **options) as engine:
+        expected = engine.context().feed(ids(0, 1400))
+    with followers.engine(2, small, **options) as engine:
+        assert np.array_equal(engine.context().feed(ids(0, 1400)), expected)
+
+
+@pytest.mark.slow
 def test_images(followers, small, encoder, tmp_path):  # noqa: F811
     def logits_of(engine):
         context = engine.context()
