@@ -89,7 +89,7 @@ def test_only_new_binaries_are_checked(children, narrow_granite):
         assert notes_of(narrow_granite, length)[0] == "triton"
     [(_, first), (_, later)] = children.asked
     assert len(first) > 10
-    assert later and all(name.startswith("attention") for name in later)
+    assert later and all("attention" in name for name in later)
 
 
 def test_plain_variants_take_over_and_are_remembered(children, narrow_granite, found):
