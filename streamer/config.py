@@ -47,7 +47,7 @@ def whole_number(name: str, value: Any, low: int, high: int = UNLIMITED) -> int:
     return operator.index(value)
 
 
-def checked_tokens(tokens: Iterable[int], vocab_size: int) -> array[int]:
+def checked_tokens(tokens: Iterable[Any], vocab_size: int) -> array[int]:
     try:
         if isinstance(tokens, str | bytes):
             raise TypeError

@@ -40,7 +40,8 @@ class Image:
         tells two images apart: the first row, a marker, is the same for all of them anyway.
         """
         bits = hashlib.shake_128(self.digest).digest(4 * self.positions)
-        return (np.frombuffer(bits, "<u4") | 1 << 31).astype(np.int32)
+        ids: NDArray[np.int32] = (np.frombuffer(bits, "<u4") | 1 << 31).astype(np.int32)
+        return ids
 
 
 def no_encoder() -> InputError:

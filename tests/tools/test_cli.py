@@ -110,7 +110,9 @@ def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(verb, small):
     reasoning = json.loads(verb(*seeded, "--think", "high", "--json").stdout)["reasoning"]
     done = verb(*seeded, "--think", "high")
     assert (done.returncode, done.stdout) == (0, "\n")
-    assert reasoning.strip() and done.stderr.startswith(reasoning)
+    starting_line, rest = done.stderr.split("\n", 1)
+    assert starting_line.startswith("Device: ")
+    assert reasoning.strip() and rest.startswith(reasoning)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from dsv41_stream import Cancelled, Engine, InputError, ReadError
+from dsv41_stream.api.waiting import run
 from dsv41_stream.core import scheduler
+from dsv41_stream.core.job import Command
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.tools.synth import write_model
 
@@ -125,6 +127,7 @@ def machine(engine, cold, folder):
                     assert len(self.context.tokens) >= scheduler.CHECKPOINT_SPACING  # a whole step
                     self.tokens += new[:committed]
             assert self.context.tokens == self.tokens
+            run(engine._thread, Command(lambda _: None))  # a reader may leave in mid-step
             assert engine._core.loaded.store.experts.pinned == 0
 
         @rule()

@@ -22,7 +22,7 @@ def test_the_sample_of_version_1_opens_and_survives_saving(tmp_path):
 @pytest.mark.parametrize(
     "change, remedy",
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"format": "other"}, "/save wrote"),
         ({"hidden_turns": 3}, "/save wrote"),
         ({"messages": "hi"}, "/save wrote"),
