@@ -26,7 +26,7 @@ class Peers:
     ) -> None:
         if not importlib.util.find_spec("torch"):
             raise InputError(
-                "Several machines need PyTorch: pip install 'dsv41-stream[distributed]'."
+                "Several machines need PyTorch: pip install '.[distributed]'."
             )
         from .gloo import connect
 
