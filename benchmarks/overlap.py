@@ -9,6 +9,7 @@ twice as much as either. Exits 1 above 1.2 times.
 
 import argparse
 import random
+import statistics
 import sys
 import threading
 from contextlib import contextmanager
@@ -47,20 +48,12 @@ def seconds_for(engine, prompt):
         return perf_counter() - began
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--mem-budget", default="4G", help="of the cold run")
-    parser.add_argument("--threads", type=int)
-    args = parser.parse_args()
-    options = {"context_length": args.tokens, "contexts": 1, "threads": args.threads}
-    prompt = random.Random(0).choices(range(3, 500), k=args.tokens)
-
+def measure(model, prompt, mem_budget, options):
+    """Prints one round, and returns the time of both together over that of either alone."""
     header = []
-    with Engine.open(args.model, on_record=header.append, **options):
+    with Engine.open(model, on_record=header.append, **options):
         [expert_bytes] = set(header[0]["model"]["expert_bytes"])
-    with Engine.open(args.model, **options) as engine:
+    with Engine.open(model, **options) as engine:
         seconds_for(engine, prompt)  # which reads each expert that it needs, once
         needed = engine.stats().expert_misses
         compute = seconds_for(engine, prompt)
@@ -68,17 +61,33 @@ def main():
             sys.exit("This machine cannot hold all the experts that the prompt needs.")
 
     speed = needed * expert_bytes / compute
-    with Engine.open(args.model, mem_budget=args.mem_budget, **options) as engine:
+    with Engine.open(model, mem_budget=mem_budget, **options) as engine:
         with drive_of(speed):
             both = seconds_for(engine, prompt)
         waited = engine.stats().expert_wait_seconds
-        plan = engine.plan
-    print(f"{args.tokens} tokens, {plan.slots} slots, waves of {plan.wave}")
-    print(f"compute alone  {compute:6.2f} s")
-    print(f"reads alone    {compute:6.2f} s: {needed} experts at {speed / 1e6:.0f} MB/s")
-    print(f"together       {both:6.2f} s, of which {waited:.2f} s waiting for experts")
-    print(f"{both / compute:.2f} times the larger")
-    return int(both > TARGET * compute)
+        slots = engine.plan.slots
+    print(
+        f"Compute alone {compute:.2f} s, as are {needed} experts at {speed / 1e6:.0f} MB/s. "
+        f"Together in {slots} slots {both:.2f} s, with {waited:.2f} s of waiting for experts: "
+        f"{both / compute:.2f} times."
+    )
+    return both / compute
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--mem-budget", default="4G", help="of the cold run")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    options = {"context_length": args.tokens, "contexts": 1, "threads": args.threads}
+    prompt = random.Random(0).choices(range(3, 500), k=args.tokens)
+    ratios = [measure(args.model, prompt, args.mem_budget, options) for _ in range(args.rounds)]
+    ratio = statistics.median(ratios)
+    print(f"{ratio:.2f} times the larger, in the median.")
+    return int(ratio > TARGET)
 
 
 if __name__ == "__main__":
