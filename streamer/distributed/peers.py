@@ -25,9 +25,7 @@ class Peers:
         self, world: World, poll: Callable[[], object], wake: Callable[[], object] = lambda: None
     ) -> None:
         if not importlib.util.find_spec("torch"):
-            raise InputError(
-                "Several machines need PyTorch: pip install '.[distributed]'."
-            )
+            raise InputError("Several machines need PyTorch: pip install '.[distributed]'.")
         from .gloo import connect
 
         self.rank = world.rank
