@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import closing
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -143,9 +144,14 @@ def test_narrowing_stays_inside_a_tight_budget(tmp_path):
 
 
 @pytest.mark.slow
-def test_q6_k_raises_the_demos_perplexity_by_under_one_percent(demo, cli):
-    flags = "-f", SAMPLES / "prose.txt", "--dense", "q6_k", "--compare", "--json"
+def test_q6_k_raises_the_demos_perplexity_by_under_one_percent(demo, cli, tmp_path):
+    # The rise has a standard error of sqrt(2 * KL / tokens): 0.4% on the sample alone.
+    text = tmp_path / "text.txt"
+    parts = (SAMPLES / "prose.txt").read_text(), topics["execmodel"], topics["objects"]
+    text.write_text("\n".join(parts))
+    flags = "-f", text, "--context-length", "1024", "--dense", "q6_k", "--compare", "--json"
     report = json.loads(cli("eval", demo, *flags).stdout)
     print(report)
+    assert report["tokens"] > 3000
     assert report["perplexity"] < 1.01 * report["exact_perplexity"]
     assert 0 < report["kl_divergence"] < 0.02
