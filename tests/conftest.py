@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +24,10 @@ _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch spins, and crawls beside any other work
 os.environ.pop("DSV41_MODEL", None)
-os.environ["DSV41_BACKEND"] = "cpu"  # also beside a GPU, which tests/gpu is for
+os.environ["DSV41_BACKEND"] = "cpu"  # also beside a GPU, which has tests of its own
+
+# A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
