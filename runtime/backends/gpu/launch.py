@@ -124,7 +124,13 @@ def compile_for(target: Target, variant: Variant) -> Any:
     return triton.compile(
         ASTSource(variant.kernel, signature, constants, attributes),
         target=GPUTarget("hip" if target.amd else "cuda", arch, target.warp_size),
-        options={"num_warps": variant.warps, "num_stages": variant.stages},
+        options={
+            "num_warps": variant.warps,
+            "num_stages": variant.stages,
+            # Fusing a * b + c changes the last bits. Left out, this follows an environment
+            # variable, and Triton 3.9 warns that its default will change.
+            "enable_fp_fusion": True,
+        },
     )
 
 
