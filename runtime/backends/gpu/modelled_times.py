@@ -1,0 +1,115 @@
+"""The cost model's time for each kernel of a workload, for `doctor` to print beside its own.
+
+`benchmarks/machine` counts a kernel's instructions by running it on the emulator, which an install
+does not have. Here they are read from the assembly, with each loop's rounds worked out from the
+shapes. The bytes and the rule are the same.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import NamedTuple
+
+from dsv41_stream.runtime.views import Space, View
+
+from . import cost_model
+from .arguments import Reserved, divide_up
+from .cost_model import Described, DescribingBinder, Occasion, Work
+from .inspection import inspect, instructions_per_weight
+from .launch import Variant, compile_for
+from .targets import Target
+from .workload import Workload
+
+FLOPS_PER_WMMA = 2 * 16**3
+
+
+class Instructions(NamedTuple):
+    """Of a binary's text."""
+
+    straight: int  # vector instructions outside any loop
+    looped: int
+    matrix: int
+
+
+def modelled_seconds(target: Target, load: Workload, position: int) -> dict[Variant, float]:
+    """Each binary's first launch, inside a graph. Empty for a GPU that is not RDNA.
+
+    Each route, or each tile of routes, has an expert of its own, as when `timing` measures them.
+    """
+    if not target.arch.startswith(("gfx11", "gfx12")):
+        return {}
+    reserved = Reserved(load.work)
+    binder = DescribingBinder(target, reserved, dict.fromkeys(Space, 0), 16)
+    seconds: dict[Variant, float] = {}
+    for launch in load.launches(binder):
+        assert isinstance(launch, Described)
+        if launch.variant not in seconds:
+            work = _work(target, launch, reserved, position)
+            taken = cost_model.price(work).seconds
+            seconds[launch.variant] = cost_model.LAUNCH_IN_GRAPH_SECONDS + taken
+    return seconds
+
+
+def _work(target: Target, launch: Described, reserved: Reserved, position: int) -> Work:
+    values = launch.values
+    is_gemv = launch.variant.kernel.__name__ == "gemv"
+    experts = 1
+    if cost_model.is_routed(launch):
+        experts = values["rows"] // (1 if is_gemv else values["m"])
+    work = cost_model.traffic(launch, reserved, Occasion(position, experts=experts))
+    shapes = cost_model.matrices(launch)
+    weights = sum(shape.rows * shape.cols for shape in shapes)
+
+    if is_gemv and shapes[0].parts and target.intrinsics:
+        entry = inspect(target, launch.variant)
+        per_weight = instructions_per_weight(entry, values["rows"] // experts)
+        return work._replace(lane_instructions=experts * weights * per_weight)
+
+    text = _instructions(compile_for(target, launch.variant).asm["amdgcn"])
+    flops = _matrix_flops(launch, weights, position) if text.matrix else 0
+    if flops:  # the loops run until the matrix unit has done its work
+        rounds = flops / FLOPS_PER_WMMA / text.matrix / work.waves
+    else:
+        rounds = _rounds(launch, position)
+    each_wave = text.straight + rounds * text.looped
+    lane_instructions = work.waves * each_wave * target.warp_size
+    return work._replace(matrix_flops=flops, lane_instructions=lane_instructions)
+
+
+def _instructions(assembly: str) -> Instructions:
+    straight = 0
+    looped = 0
+    for block in re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M):
+        count = len(re.findall(r"^\s*v_(?!wmma)", block, re.M))
+        if "in Loop:" in block or "Loop Header" in block:
+            looped += count
+        else:
+            straight += count
+    return Instructions(straight, looped, len(re.findall(r"^\s*v_wmma", assembly, re.M)))
+
+
+def _matrix_flops(launch: Described, weights: int, position: int) -> int:
+    values = launch.values
+    if weights:
+        return int(2 * weights * divide_up(values["rows"], values["m"]) * values["m"])
+    if "window" in values:
+        products = sum(name in values for name in ("keys", "values"))
+        keys = sum(cost_model.attended_keys(launch, position))
+    elif "block" in values:
+        products = 1
+        keys = cost_model.scored_keys(launch, position)
+    else:
+        return 0
+    return int(2 * products * keys * values["q"].rows * values["q"].cols)
+
+
+def _rounds(launch: Described, position: int) -> float:
+    """Of a kernel that walks along a row, a tile at a time."""
+    values = launch.values
+    if "block" in values:
+        return math.ceil(cost_model.scored_keys(launch, position) / values.get("n", 1))
+    row = values.get("x", values.get("out"))
+    if isinstance(row, View) and "k" in values and launch.grid[1] == 1:
+        return math.ceil(row.cols / values["k"])
+    return 1
