@@ -58,6 +58,14 @@ class AsyncEngine:
         return self.engine.telemetry_error
 
     @property
+    def failure(self) -> str | None:
+        return self.engine.failure
+
+    async def wait_until_stopped(self) -> str | None:
+        """Wait until the engine dies or is closed. Returns `failure`."""
+        return await asyncio.wrap_future(self._thread.ended)
+
+    @property
     def prefix(self) -> list[int]:
         return self.engine.prefix
 

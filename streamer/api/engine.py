@@ -142,6 +142,18 @@ class Engine:
         """Why recording stopped early, if it did. A full disk or a callback ends no step."""
         return self._recorder.error
 
+    @property
+    def failure(self) -> str | None:
+        """Why the engine has stopped for good, such as a device error. None while it works."""
+        return self.wait_until_stopped(timeout=0)
+
+    def wait_until_stopped(self, timeout: float | None = None) -> str | None:
+        """Block until the engine dies or is closed, or for `timeout` seconds. Returns `failure`."""
+        try:
+            return self._thread.ended.result(timeout)
+        except TimeoutError:
+            return None
+
     def preload(self, progress: Progress | None = None) -> bool:
         """Read every expert now, if all of them fit. Says whether they do."""
         command = self._preload_command(progress)

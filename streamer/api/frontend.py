@@ -12,7 +12,7 @@ from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
 from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
 from dsv41_stream.chat.parser import Parser
-from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of
+from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
@@ -132,6 +132,7 @@ class Frontend:
         constraint: Constraint | None,
         notices: tuple[str, ...],
     ) -> Generation:
+        prompt = replace(prompt, salt=salt_of(params.cache_salt))
         if params.temperature is None:
             params = replace(params, temperature=self._format.temperature)
         processors = make_processors(params, prompt.tokens.data, self.vocab_size)

@@ -38,6 +38,7 @@ class ChatOptions(GenerateOptions, PromptOptions, total=False):
     thinking_budget: int | None
     logprobs: int | None
     reuse: bool
+    cache_salt: str | None
 
 
 def split_chat_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], SamplingParams]:

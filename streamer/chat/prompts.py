@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -31,11 +32,19 @@ class Prompt:
     tokens: Ids
     checkpoints: tuple[int, ...] = ()
     images: tuple[Image, ...] = ()  # in order. Their positions are the negative ids
+    salt: bytes = b""  # a digest of `cache_salt`, or empty. State is reused within one salt only
 
     @property
     def stem(self) -> int:
         """How many tokens a follow-up repeats: dropping the reasoning changes the last one."""
         return max(len(self.tokens) - 1, 1)
+
+
+def salt_of(cache_salt: str | None) -> bytes:
+    """The `Prompt.salt` for a caller's `cache_salt`, which may be a secret of any length."""
+    if not cache_salt:
+        return b""
+    return hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
 
 
 def shared_length(a: Ids, b: Ids) -> int:

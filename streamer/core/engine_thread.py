@@ -6,6 +6,7 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.messages import Finished
@@ -24,6 +25,9 @@ class EngineThread:
 
     def __init__(self, path: FilePath, config: EngineConfig, callbacks: Callbacks) -> None:
         self.closing = False
+        # Set once no job can run any more: why the engine died, or None if it was closed.
+        self.ended: Future[str | None] = Future()
+        self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
         self._core: EngineCore | None = None
         self._inbox: queue.SimpleQueue[Job | SequenceState | None] = queue.SimpleQueue()
         self._stopped = False
@@ -129,6 +133,11 @@ class EngineThread:
             self._core = None  # so that a caller who keeps the engine keeps none of its memory
             self._stopped = True
             self._refuse_the_rest()
+            self._announce_end(None)
+
+    def _announce_end(self, failure: str | None) -> None:
+        if not self.ended.done():
+            self.ended.set_result(failure)
 
     def _loop(self, core: EngineCore) -> None:
         busy = True
@@ -141,6 +150,7 @@ class EngineThread:
                 busy = not (core.failure or self.closing) and core.step()
             except BaseException as error:
                 core.stop(error)
+                self._announce_end(core.failure)
 
     def _sleep(self, core: EngineCore) -> None:
         timeout = POLL_SECONDS if core.waiting else None

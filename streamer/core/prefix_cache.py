@@ -32,7 +32,12 @@ class Conversation:
 
     def shared_with(self, prompt: Prompt) -> int:
         """The prompt's last token is always read, for its logits."""
+        if prompt.salt != self.prompt.salt:
+            return 0
         return shared_length(np.array(self.sequence.tokens, np.int32), prompt.tokens[:-1])
+
+    def has_same(self, prompt: Prompt) -> bool:
+        return prompt.salt == self.prompt.salt and np.array_equal(prompt.tokens, self.prompt.tokens)
 
     def continues_as(self, prompt: Prompt) -> bool:
         repeated = shared_length(self.prompt.tokens, prompt.tokens)
@@ -106,12 +111,13 @@ class PrefixCache:
 
     def _resume(self, prompt: Prompt) -> Conversation:
         for conversation in self._idle():
-            if conversation.paused and np.array_equal(conversation.prompt.tokens, prompt.tokens):
+            if conversation.paused and conversation.has_same(prompt):
                 return conversation
         saved, source = self._best_source(prompt)
-        while self._disk and (path := self._disk.find(prompt.tokens[:-1], longer_than=saved)):
+        disk = None if prompt.salt else self._disk
+        while disk and (path := disk.find(prompt.tokens[:-1], longer_than=saved)):
             conversation = self._empty(prompt)
-            if self._disk.load(path, conversation.sequence):
+            if disk.load(path, conversation.sequence):
                 return conversation
             self._discard(conversation)
             saved, source = self._best_source(prompt)
@@ -169,5 +175,5 @@ class PrefixCache:
         self._executor.free(conversation.sequence.kv_id)
 
     def _save(self, conversation: Conversation) -> None:
-        if self._disk:
+        if self._disk and not conversation.prompt.salt:
             self._disk.save(conversation.sequence, conversation.prompt)

@@ -55,6 +55,7 @@ class SamplingParams:
     grammar: Grammar | None = None
     call_deltas: bool = False  # also give out each call's arguments as they are written
     reuse: bool = True
+    cache_salt: str | None = None  # only chats with the same salt reuse each other's state
 
     def __post_init__(self) -> None:
         for name in ("top_p", "top_k", "min_p", "logits_processors", *_PENALTIES):
@@ -69,6 +70,8 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "logits_processors", _checked_functions(self.logits_processors))
         _check_stops(self.stop)
+        if not isinstance(self.cache_salt, str | None):
+            raise InputError(f"cache_salt is {type(self.cache_salt).__name__}. Give a string.")
         if not isinstance(self.grammar, Grammar | None):
             raise InputError("grammar must be a Grammar. For JSON, use response_format.")
 
