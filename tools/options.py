@@ -113,9 +113,9 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
 
 
 def engine_options(args: argparse.Namespace) -> EngineConfig:
-    return EngineConfig(
-        **{field.name: getattr(args, field.name) for field in dataclasses.fields(EngineConfig)}
-    )
+    """An option for which the verb has no flag keeps its default."""
+    names = {field.name for field in dataclasses.fields(EngineConfig)}
+    return EngineConfig(**{name: value for name, value in vars(args).items() if name in names})
 
 
 def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:

@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
     api_key = _api_key(args)
     origins = _origins(args)
-    max_body = args.max_body and parse_size(args.max_body, 0)
+    args.max_body = max_body = parse_size(args.max_body, 0) if args.max_body else None
     with listen(args.host, args.port) as listener, open_engine(args) as engine:
         _warm_up(engine)
         plan = engine.plan
