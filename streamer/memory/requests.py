@@ -20,8 +20,11 @@ def max_connections(contexts: int, queue: int) -> int:
     return contexts + queue + SPARE_CONNECTIONS
 
 
-def request_bytes(context_length: int, contexts: int, max_body: int | None, queue: int) -> int:
-    """The plan's room for all open requests and connections. `max_body` None is the default."""
+def request_bytes(
+    context_length: int, contexts: int, max_body: int | None, queue: int | None
+) -> int:
+    """The plan's room for all open requests and connections. None stands for a default."""
+    queue = DEFAULT_QUEUE if queue is None else queue
     default = default_max_body(context_length)
     bodies = max(REQUEST_BYTES, BYTES_PER_BODY_BYTE * default)
     bodies += BYTES_PER_BODY_BYTE * max((max_body or default) - default, 0)
