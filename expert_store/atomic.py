@@ -16,6 +16,7 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
     """A file that takes the place of `path` only once the block has ended and it is on disk.
 
     Where the file system allows, it has no name until then, so a kill leaves nothing behind.
+    It replaces whatever is there. For a path that a user named, use `outputs.writing_output`.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))  # write through a link, as open does
     partial = f".{target.name[:48]}.{os.urandom(6).hex()}.partial"
@@ -30,7 +31,7 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
             cleanup.callback(_remove, partial, folder)
             fd, named = _create(partial, folder, mode)
         except OSError as error:
-            raise _failure(path, error, InputError) from error
+            raise write_failure(path, error, InputError) from error
         try:
             with open(fd, "wb") as file:
                 yield file
@@ -39,7 +40,7 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
                     os.link(f"/proc/self/fd/{fd}", partial, dst_dir_fd=folder)
             os.replace(partial, target.name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError as error:
-            raise _failure(path, error, StreamError) from error
+            raise write_failure(path, error, StreamError) from error
         with contextlib.suppress(OSError):  # not every file system can sync a folder
             os.fsync(folder)
 
@@ -64,7 +65,8 @@ def _remove(name: str, folder: int) -> None:
         os.unlink(name, dir_fd=folder)
 
 
-def _failure(path: object, error: OSError, kind: type[StreamError]) -> StreamError:
+def write_failure(path: object, error: OSError, kind: type[StreamError]) -> StreamError:
+    """The error for a failed write: a `kind`, unless the drive is full."""
     cause = f"{path} could not be written: {error.strerror or error}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return StreamError(f"{cause} Make room on that drive or choose another, then retry.")

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from dsv41_stream import InputError, StreamError
 
+from .signals import Stopped, stopping_at_signals
+
 VERBS = {
     "pull": "list the published V4.1 files, or download one and verify it",
     "run": "answer a prompt, or chat on a terminal",
@@ -44,19 +46,25 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parser.parse_args(arguments or ["--help"])
 
 
+def _run(args: argparse.Namespace) -> None:
+    if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
+        from .options import run_as_rank
+
+        run_as_rank(args)
+    else:
+        args.verb(args)
+    sys.stdout.flush()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a narrow locale must not lose an answer
     try:
-        args = _parse(sys.argv[1:] if arguments is None else arguments)
-        if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
-            from .options import run_as_rank
-
-            run_as_rank(args)
-        else:
-            args.verb(args)
-        sys.stdout.flush()
+        with stopping_at_signals():
+            _run(_parse(sys.argv[1:] if arguments is None else arguments))
+    except Stopped as stop:
+        return stop.status
     except StreamError as error:
         print(f"dsv41-stream: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
