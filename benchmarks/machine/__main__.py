@@ -11,9 +11,11 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "tests"))
+import gil
 from emulator import disguise
 
-LISTED_KERNELS = 16
+LISTED_KERNELS = 40
+LEAST_CONTEXT = 32768
 
 
 def arguments():
@@ -22,14 +24,17 @@ def arguments():
     add("--prompts", type=int, nargs="*", default=[512, 4096, 16384], metavar="TOKENS")
     add("--conversations", type=int, nargs="*", default=[1, 4, 8], metavar="COUNT")
     add("--steps", type=int, default=64, help="decode steps to time")
+    add("--depth", type=int, default=0, help="tokens that each context holds already")
+    add("--turn", action="store_true", help="an agent's turn: 1,000 in at a depth of 64K, 300 out")
+    add("--busy-thread", action="store_true", help="one conversation beside a busy Python thread")
     either = parser.add_mutually_exclusive_group().add_argument
-    either("--draft", action="store_true", help="add the draft model, and time steps of 6 rows")
+    either("--draft", action="store_true", help="add the draft model")
     either("--two-machines", action="store_true", help="which hold every expert")
     add("--drives", type=int, default=1, help="2 gives the file a mirror")
     add("--tail", default="exact")
     add("--dense", default="file")
     add("--mem-budget", default="96G")
-    add("--context-length", type=int, default=32768)
+    add("--context-length", type=int, help="default: 32,768, or as much as the scenarios need")
     add("--kernels", action="store_true", help="also split the device's time by kernel")
     return parser.parse_args()
 
@@ -37,18 +42,23 @@ def arguments():
 def show(estimate, with_kernels):
     rate = estimate.tokens / estimate.seconds
     bound = estimate.tokens / estimate.bound_seconds
-    each_step = (
-        f", {1e3 * estimate.seconds / estimate.steps:.1f} ms a step" if estimate.steps else ""
-    )
     print(
-        f"\n{estimate.name}: an estimated {rate:,.1f} tokens/s, {rate / bound:.0%} of its bound of "
-        f"{bound:,.1f} ({estimate.seconds:.2f} s{each_step}, {estimate.gigabytes_read:.1f} GB read)"
+        f"\n{estimate.name}: an estimated {rate:,.2f} tokens/s, {rate / bound:.0%} of its bound of "
+        f"{bound:,.1f} ({estimate.seconds:.2f} s, {estimate.gigabytes_read:.1f} GB read)"
     )
+    if steps := estimate.steps:
+        print(
+            f"  a step: {1e3 * estimate.seconds / steps:.1f} ms, {estimate.tokens / steps:.2f} "
+            f"tokens, {estimate.launches / steps:,.0f} launches and copies, "
+            f"{estimate.gil_releases / steps:.1f} releases of the GIL"
+        )
+    if estimate.prefill_seconds:
+        print(f"  its prefill: {estimate.prefill_seconds:.2f} s")
     for part, line in estimate.timeline.items():
         print(f"  {part:<6} {estimate.busy_seconds[part]:5.2f} s |{line}|")
     if with_kernels:
         for name, seconds in estimate.kernel_seconds.most_common(LISTED_KERNELS):
-            print(f"  {seconds:12.3f} s  {name}")
+            print(f"  {seconds:12.4f} s  {name}")
 
 
 def run(args, folder):
@@ -56,9 +66,12 @@ def run(args, folder):
     import two_machines
     from machine import Machine
 
+    longest = args.depth + max([*args.prompts, 2048])
+    if args.turn:
+        longest = max(longest, scenarios.TURN_DEPTH + 2048)
     options = {
         "mem_budget": args.mem_budget,
-        "context_length": args.context_length,
+        "context_length": args.context_length or max(LEAST_CONTEXT, longest + 1024),
         "contexts": max([4, *args.conversations]),
         "tail": args.tail,
         "dense": args.dense,
@@ -70,16 +83,20 @@ def run(args, folder):
         return
     machine = Machine(folder, args.drives, args.draft, **options)
     print(f"{machine.core.plan.slots:,} slots and a wave of {machine.core.plan.wave:,}.")
+    depth = max(args.depth, scenarios.OPENING_TOKENS)
     for count in args.conversations:
-        show(scenarios.conversations(machine, count, args.steps), args.kernels)
-    if args.draft:
-        show(scenarios.conversations(machine, 1, args.steps, drafting=True), args.kernels)
+        show(scenarios.conversations(machine, count, args.steps, depth), args.kernels)
     for length in args.prompts:
-        show(scenarios.prompt(machine, length), args.kernels)
+        show(scenarios.prompt(machine, length, args.depth), args.kernels)
+    if args.turn:
+        show(scenarios.agent_turn(machine), args.kernels)
+    if args.busy_thread:
+        show(scenarios.conversations(machine, 1, args.steps, depth, has_rival=True), args.kernels)
 
 
 def main():
     args = arguments()
+    gil.preload()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:
         os.environ |= disguise.environment(Path(folder, "findings"))

@@ -2,6 +2,7 @@
 
 from time import thread_time
 
+import constants
 import numpy as np
 
 SHADES = " ░▒▓█"
@@ -38,24 +39,47 @@ def shaded(shares):
 class Clock:
     """The engine thread's time: the processor time that it really takes, and its modelled waits.
 
-    The stand-ins do their own work inside `with clock:`, which stops it.
+    The stand-ins do their own work inside `with clock:`, which stops it. `count_releases()` gives
+    this thread's releases of the GIL so far.
     """
 
-    def __init__(self):
+    def __init__(self, count_releases=lambda: 0):
         self.busy = Spans()
         self.now = 0.0  # current while it is stopped
+        self.releases = 0  # of the GIL, by the engine's own code
+        self.has_rival = False  # a Python thread that never sleeps
+        self._count_releases = count_releases
+        self._held = 0.0  # seconds since the engine last took the GIL
         self._stops = 0
+        self._start()
+
+    def _start(self):
+        self._releases_before = self._count_releases()
         self._started = thread_time()
 
     def __enter__(self):
         if not self._stops:
-            self.now = self.busy.add(self.now, thread_time() - self._started)
+            seconds = thread_time() - self._started
+            self.now = self.busy.add(self.now, seconds)
+            self._hold(seconds)
+            self._release(self._count_releases() - self._releases_before)
         self._stops += 1
 
     def __exit__(self, *exception):
         self._stops -= 1
         if not self._stops:
-            self._started = thread_time()
+            self._start()
+
+    def _hold(self, seconds):
+        """A rival that has waited for one interval takes the GIL for the next."""
+        turns, self._held = divmod(self._held + seconds, constants.GIL_SWITCH_SECONDS)
+        self.now += self.has_rival * turns * constants.GIL_SWITCH_SECONDS
+
+    def _release(self, count):
+        self.releases += count
+        self.now += self.has_rival * count * constants.GIL_SWITCH_SECONDS
+        if count:
+            self._held = 0.0
 
     def read(self):
         """In place of `perf_counter`."""
@@ -65,3 +89,15 @@ class Clock:
     def wait_until(self, time):
         with self:
             self.now = max(self.now, time)
+
+    def poll_until(self, time):
+        """A wait that keeps the GIL."""
+        with self:
+            seconds = max(time - self.now, 0)
+            self.now += seconds
+            self._hold(seconds)
+
+    def wake(self):
+        """Ends a wait that gave the GIL up."""
+        with self:
+            self._release(1)

@@ -1,11 +1,10 @@
-"""What the parts of a Strix Halo cost. They are fixed: change the engine, never these."""
+"""What the parts of a Strix Halo cost. They are fixed: change the engine, never these.
 
-LAUNCH_SECONDS = 10e-6  # and of a copy
-LAUNCH_IN_GRAPH_SECONDS = 3e-6
-MEMORY_BYTES_PER_SECOND = 200e9
-MATRIX_FLOPS = 25e12
-LANE_INSTRUCTIONS_PER_SECOND = 3.7e12
+A launch's constants are in `runtime/backends/gpu/cost_model.py`, which `doctor` shares.
+"""
+
 HOST_WAIT_SECONDS = 20e-6
+GIL_SWITCH_SECONDS = 5e-3  # Python's switch interval: what a busy thread keeps the GIL for
 
 READ_SECONDS = 100e-6
 READS_AT_ONCE = 32
@@ -14,3 +13,6 @@ READS_PER_SECOND = 600_000
 
 MESSAGE_SECONDS = 50e-6
 LINK_BYTES_PER_SECOND = 1.2e9
+
+DRAFTED = 5
+ACCEPTANCE_LENGTH = 2.82  # tokens a step when all are verified (vllm-project/vllm#56797)

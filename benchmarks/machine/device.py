@@ -9,8 +9,9 @@ import numpy as np
 import routing
 from clock import Spans
 from drive import Chore
-from prices import Price, Prices, is_for_experts
+from prices import Prices
 
+from dsv41_stream.runtime.backends.gpu import cost_model
 from dsv41_stream.runtime.backends.gpu.pinning import Pin
 from dsv41_stream.runtime.backends.gpu.vendor import Gpu
 
@@ -73,6 +74,7 @@ class ClockedGpu(Gpu):
         super().__init__(target, **options)
         self.busy = Spans()
         self.spent = Counter()  # seconds, by the binary and by what limits it
+        self.launches = 0  # and copies
         self.router = Router()
         self._clock = clock
         self._pool = pool
@@ -91,7 +93,7 @@ class ClockedGpu(Gpu):
         self._step = _at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
         self._layers = {layer.router_bias: layer.number for layer in model.layers}
         launch = super().launch
-        self._prices = Prices(self.target, reserved.step.offset, lambda one: launch([one]))
+        self._prices = Prices(self.target, reserved, lambda one: launch([one]))
 
     # Memory is only address space: nothing but a few tables and the routes is ever written.
 
@@ -118,8 +120,8 @@ class ClockedGpu(Gpu):
         with self._clock:
             if target in self._tables or not self._is_on_device(target):
                 ctypes.memmove(target, source, size)
-            price = Price(size / constants.MEMORY_BYTES_PER_SECOND, "copying")
-            self._queue_work(None, price, constants.LAUNCH_SECONDS)
+            price = cost_model.price(cost_model.Work(size))._replace(limit="copying")
+            self._queue_work(None, price, cost_model.LAUNCH_SECONDS)
 
     def launch(self, launches):
         for launch in launches:
@@ -127,7 +129,7 @@ class ClockedGpu(Gpu):
                 price = self._execute(launch)  # first, so that compiling takes no modelled time
             super().launch([launch])
             with self._clock:
-                self._queue_work(launch.variant, price, constants.LAUNCH_SECONDS)
+                self._queue_work(launch.variant, price, cost_model.LAUNCH_SECONDS)
 
     def capture(self, launches):
         graph = super().capture(launches)
@@ -137,7 +139,7 @@ class ClockedGpu(Gpu):
             with self._clock:
                 for launch in launches:
                     price = self._execute(launch)
-                    self._queue_work(launch.variant, price, constants.LAUNCH_IN_GRAPH_SECONDS)
+                    self._queue_work(launch.variant, price, cost_model.LAUNCH_IN_GRAPH_SECONDS)
 
         return replay
 
@@ -145,6 +147,7 @@ class ClockedGpu(Gpu):
         self.busy.add(self._clock.now, overhead + price.seconds)
         self.spent[variant, price.limit] += price.seconds
         self.spent[None, "launching"] += overhead
+        self.launches += 1
 
     def _execute(self, launch):
         """Returns its price."""
@@ -154,11 +157,13 @@ class ClockedGpu(Gpu):
             self._route(launch)
         experts = 0
         routes = 0
-        if is_for_experts(launch):
+        if cost_model.is_routed(launch):
             is_leased = self._backend.leased[:, 0] >= 0
             experts = int(is_leased.sum())
             routes = int(is_leased[self.router.latest % len(is_leased)].sum())
-        return self._prices.of(launch, int(self._step[0, 1]), experts, routes)
+        contexts = len(self._backend._states)
+        occasion = cost_model.Occasion(int(self._step[0, 1]), contexts, experts)
+        return self._prices.of(launch, occasion, routes)
 
     def _route(self, launch):
         out = launch.values["experts"]

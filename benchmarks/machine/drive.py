@@ -65,7 +65,7 @@ class Task:
     def exception(self, timeout=None):
         if self._cancelled:
             raise CancelledError
-        if not self.ended and not self._pool.wait(self, timeout):
+        if not self.done() and not self._pool.wait(self, timeout):
             raise TimeoutError
 
     result = exception
@@ -158,6 +158,7 @@ class Pool:
                 self._clock.wait_until(self._next_event())
             if not task.ended:
                 self._clock.wait_until(deadline)
+            self._clock.wake()
         return task.ended
 
     def withdraw(self, task):

@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 
+import gil
 import routing
 import sparse_files
 from clock import Clock
@@ -32,9 +33,10 @@ class Machine:
     """One to a process, since it patches the engine's modules."""
 
     def __init__(self, folder, drives, draft, host_bytes=128 << 30, **options):
-        self.clock = Clock()
+        self.clock = Clock(gil.counter())
         self.pool = Pool(self.clock, drives)
         self._stand_in(host_bytes)
+        self.has_draft = draft
         path = sparse_files.write_model(folder)
         if draft:
             options["draft"] = sparse_files.write_draft(folder)
@@ -46,6 +48,9 @@ class Machine:
         self.device = loaded.backend.device
         self.device.attach(loaded.backend, loaded.model)
         self._warm_the_cache()
+
+    def kv_cache(self, kv_id):
+        return self.core.executor._caches[kv_id]
 
     def _stand_in(self, host_bytes):
         clock = self.clock

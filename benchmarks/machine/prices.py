@@ -1,43 +1,29 @@
-"""How long a launch takes: the largest of its bytes, its matrix work and its vector work."""
+"""What each launch does, counted on the emulator and priced by the package's `cost_model`."""
 
+import json
 import math
 from functools import cache
-from typing import NamedTuple
 
-import constants
 from emulator import counting
+from triton.runtime.cache import get_cache_manager
 
+from dsv41_stream.runtime.backends.gpu import cost_model
 from dsv41_stream.runtime.backends.gpu.inspection import inspect
-from dsv41_stream.runtime.backends.gpu.launch import Launch, Shape
+from dsv41_stream.runtime.backends.gpu.launch import compile_for
 from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.views import Space, View, row_bytes
 
 LANES = 32
 FLOPS_PER_WMMA = 2 * 16**3
-POSITIONS_PER_OCTAVE = 6  # at which a kernel that depends on its position is counted anew
-
-
-class Price(NamedTuple):
-    seconds: float
-    limit: str
-
-
-class Described(Launch):
-    """With the `values` that `Binder.launch` was given."""
+LENGTHS_PER_OCTAVE = 3  # at which a kernel that depends on its position is counted anew
 
 
 def describing(bind):
     def launch(binder, kernel, grid, warps, **values):
-        described = Described(*bind(binder, kernel, grid, warps, **values))
+        described = cost_model.Described(*bind(binder, kernel, grid, warps, **values))
         described.values = values
         return described
 
     return launch
-
-
-def is_for_experts(launch):
-    offsets = launch.values.get("offsets")
-    return bool(offsets and offsets.rows)
 
 
 class Prices:
@@ -45,72 +31,71 @@ class Prices:
 
     def __init__(self, target, reserved, launch_now):
         self._target = target
-        self._reserved = reserved  # where the backend's own tables and scratch begin
+        self._reserved = reserved
         self._launch_now = launch_now
         self._counts = {}
 
-    def of(self, launch, position, experts, routes):
-        """A launch for experts serves that many of them, with that many routes in all."""
+    def of(self, launch, occasion, routes):
+        """A launch for experts serves `occasion.experts` of them, with `routes` routes in all."""
         values = launch.values
-        kernel = launch.variant.kernel.__name__
-        if is_for_experts(launch) and kernel == "gemv":
-            lane_instructions = _routed_gemv(self._target, launch.variant, experts, routes)
-            flops = 0
-            matrices = experts
-        else:
-            counts = self._counted(launch, position + values.get("at", 0))
-            groups = math.prod(launch.grid)
-            lane_instructions = groups * counts.vector * LANES
-            flops = groups * counts.matrix * FLOPS_PER_WMMA
-            # A tile of routes has one expert, and a long lease takes several launches.
-            matrices = min(experts, values["rows"] // values["m"]) if is_for_experts(launch) else 1
-        weight_bytes = sum(shape.rows * shape.stride for shape in _matrices(launch.variant))
-        size = matrices * weight_bytes + self._activation_bytes(launch)
-        return max(
-            Price(size / constants.MEMORY_BYTES_PER_SECOND, "bytes"),
-            Price(flops / constants.MATRIX_FLOPS, "matrix"),
-            Price(lane_instructions / constants.LANE_INSTRUCTIONS_PER_SECOND, "vector"),
+        is_routed = cost_model.is_routed(launch)
+        if is_routed and launch.variant.kernel.__name__ == "gemv":
+            work = cost_model.traffic(launch, self._reserved, occasion)
+            instructions = _routed_gemv(self._target, launch, occasion.experts, routes)
+            waves = work.waves * occasion.experts // values["rows"]  # the others end at once
+            return cost_model.price(work._replace(lane_instructions=instructions, waves=waves))
+        if is_routed:  # a tile of routes has one expert, and a long lease takes several launches
+            tiles = values["rows"] // values["m"]
+            occasion = occasion._replace(experts=min(occasion.experts, tiles))
+        work = cost_model.traffic(launch, self._reserved, occasion)
+        vector, matrix = self._counted(launch, occasion.position)
+        groups = math.prod(launch.grid)
+        return cost_model.price(
+            work._replace(
+                lane_instructions=groups * vector * LANES,
+                matrix_flops=groups * matrix * FLOPS_PER_WMMA,
+            )
         )
 
     def _counted(self, launch, position):
-        """The binary's own instructions, as the emulator runs some of its workgroups."""
-        is_positional = "step" in launch.variant.kernel.arg_names
+        """A workgroup's vector and matrix instructions, as the emulator runs a few."""
         rows = launch.values.get("rows", 0)
+        length = _keys_walked(launch, position)
         key = (
             launch.variant,
-            rows if rows <= MAX_DECODE_ROWS else None,  # a decode product skips its spare rows
-            is_positional and round(POSITIONS_PER_OCTAVE * math.log2(position + 256)),
+            rows if rows <= MAX_DECODE_ROWS else 0,  # a decode product skips its spare rows
+            round(LENGTHS_PER_OCTAVE * math.log2(length)),
         )
         if key not in self._counts:
-            least_groups = 8 if is_positional else 2
-            self._counts[key] = counting.count(lambda: self._launch_now(launch), least_groups)
-        return self._counts[key]
+            self._counts[key] = self._count(launch, "counts-{}-{}.json".format(*key[1:]), length)
+        vector, matrix, counted_length = self._counts[key]
+        return vector * length / counted_length, matrix * length / counted_length
 
-    def _activation_bytes(self, launch):
-        """Each buffer once. Scratch, and a wave that routes pick from, count the launch's rows."""
-        views = {view for view in launch.values.values() if isinstance(view, View) and view.rows}
-        routes = launch.values.get("routes")
-        picks_rows = bool(routes and routes.rows)
-        rows = launch.values.get("rows") or max(launch.grid)
-        size = 0
-        for view in views:
-            is_scratch = view.space is Space.WORK and view.offset >= self._reserved
-            used = min(view.rows, rows) if is_scratch or picks_rows else view.rows
-            size += used * row_bytes(view.dtype, view.cols)
-        return size
+    def _count(self, launch, name, length):
+        """Counting is slow, so the result is kept beside the binary in Triton's cache."""
+        store = get_cache_manager(compile_for(self._target, launch.variant).hash)
+        if not store.has_file(name):
+            least_groups = 8 if "step" in launch.variant.kernel.arg_names else 2
+            counts = counting.count(lambda: self._launch_now(launch), least_groups)
+            store.put(json.dumps([*counts, length]), name, binary=False)
+        with open(store.get_file(name)) as file:
+            return json.load(file)
 
 
-@cache
-def _matrices(variant):
-    return [shape for _, shape in variant.constants if isinstance(shape, Shape) and shape.rows]
+def _keys_walked(launch, position):
+    """What a kernel's instructions grow with as its context does; 1 if they do not."""
+    if cost_model.is_indexer(launch):
+        return max(cost_model.scored_keys(launch, position), 1)
+    if "window" in launch.values:
+        return sum(cost_model.attended_keys(launch, position))
+    return 1
 
 
 _inspect = cache(inspect)
 
 
-def _routed_gemv(target, variant, experts, routes):
+def _routed_gemv(target, launch, experts, routes):
     """Its workgroups take their work from an earlier launch, so its loop is read, not run."""
-    loop = _inspect(target, variant)
-    weights = sum(shape.rows * shape.cols for shape in _matrices(variant))
-    further = loop.get("per_further_row", loop["per_weight"])
-    return weights * (experts * loop["per_weight"] + (routes - experts) * further)
+    loop = _inspect(target, launch.variant)
+    weights = sum(shape.rows * shape.cols for shape in cost_model.matrices(launch))
+    return weights * (experts * loop["per_weight"] + (routes - experts) * loop["per_further_row"])

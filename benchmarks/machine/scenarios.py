@@ -5,21 +5,24 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+import constants
 import numpy as np
 from clock import shaded
 from drive import transfer_seconds
 
 from dsv41_stream.core.request import FeedRequest, GenerateRequest
 from dsv41_stream.core.sequence import SequenceState
+from dsv41_stream.kv_cache.cache import REACH
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.sampler import Sampler
-from dsv41_stream.speculative.controller import DraftController
 from dsv41_stream.speculative.proposer import Proposer
 
 OPENING_TOKENS = 512  # of a conversation, before it decodes
 UNTIMED_STEPS = 3  # which capture the graphs
-ACCEPTANCE_LENGTH = 2.82  # tokens a step, reported for 5 drafted (vllm-project/vllm#56797)
-DRAFTED = 5
+LEARNING_STEPS = 24  # in which the draft's controller also learns what a further row costs
+TURN_DEPTH = 65536
+TURN_TOKENS_IN = 1000
+TURN_TOKENS_OUT = 300
 TIMELINE_COLUMNS = 90
 
 
@@ -31,7 +34,10 @@ class Estimate:
     began: float = 0.0
     seconds: float = 0.0
     bound_seconds: float = 0.0  # the device's time, or that of the reads which had to be made
+    prefill_seconds: float = 0.0  # of an agent's turn
     gigabytes_read: float = 0.0
+    launches: int = 0
+    gil_releases: int = 0
     busy_seconds: dict[str, float] = field(default_factory=dict)
     kernel_seconds: Counter[str] = field(default_factory=Counter)
     timeline: dict[str, str] = field(default_factory=dict)
@@ -61,11 +67,14 @@ def measured(machine, name):
     machine.device.spent.clear()
     machine.pool.row_seconds = 0.0
     bytes_before = machine.pool.count(0)
-    began = machine.clock.read()
+    began = estimate.began = machine.clock.read()
+    releases_before = machine.clock.releases
+    machine.device.launches = 0
     yield estimate
     ended = machine.clock.read()
 
-    estimate.began = began
+    estimate.launches = machine.device.launches
+    estimate.gil_releases = machine.clock.releases - releases_before
     estimate.seconds = ended - began
     estimate.gigabytes_read = (machine.pool.count(0) - bytes_before) / 1e9
     for (variant, limit), seconds in machine.device.spent.items():
@@ -89,15 +98,30 @@ def _run(core, requests, until):
                 raise request.error
 
 
-def _feed(machine, length):
-    """A new context, with that many random tokens."""
-    core = machine.core
-    sequence = SequenceState(core.kv_ids)
-    ids = np.random.default_rng(sequence.kv_id).integers(3, core.loaded.model.vocab_size, length)
-    tokens = array("i", ids.tolist())
+def _random_tokens(machine, seed, length):
+    ids = np.random.default_rng(seed).integers(3, machine.core.loaded.model.vocab_size, length)
+    return array("i", ids.tolist())
+
+
+def _feed(machine, sequence, length):
+    """Appends that many random tokens."""
+    tokens = _random_tokens(machine, (sequence.kv_id, len(sequence.tokens)), length)
     request = FeedRequest(sequence, tokens, 1, lambda logits: None, cancel=None, progress=None)
-    core.receive(request)
-    _run(core, [request], until=lambda: request.finished)
+    machine.core.receive(request)
+    _run(machine.core, [request], until=lambda: request.finished)
+
+
+def _context(machine, depth=0):
+    """A new context. Its first tokens are really fed; the rest of its depth is only claimed."""
+    sequence = SequenceState(machine.core.kv_ids)
+    if depth:
+        _feed(machine, sequence, OPENING_TOKENS)
+    if depth > OPENING_TOKENS:
+        sequence.tokens = _random_tokens(machine, sequence.kv_id, depth)
+        sequence.prompt_end = depth
+        cache = machine.kv_cache(sequence.kv_id)
+        cache.length = depth
+        cache.floor = depth - REACH
     return sequence
 
 
@@ -106,20 +130,26 @@ def _close(machine, sequence):
     machine.core.receive(sequence)
 
 
-def prompt(machine, length):
-    with measured(machine, f"prompt of {length:,}") as estimate:
-        sequence = _feed(machine, length)
+def _at_depth(name, depth):
+    return f"{name} at a depth of {depth:,}" if depth > OPENING_TOKENS else name
+
+
+def prompt(machine, length, depth=0):
+    sequence = _context(machine, depth)
+    with measured(machine, _at_depth(f"prompt of {length:,}", depth)) as estimate:
+        _feed(machine, sequence, length)
     _close(machine, sequence)
     estimate.tokens = length
     return estimate
 
 
 class Agreeing(Sampler):
-    """Takes a draft's tokens as often as gives the published acceptance length."""
+    """Takes each draft token with the one chance that gives the published acceptance length."""
 
     def __init__(self, seed):
         super().__init__(SamplingParams(temperature=1.0, seed=seed), [])
-        roots = np.roots([1] * DRAFTED + [1 - ACCEPTANCE_LENGTH])  # of 1 + p + ... + p^5
+        # 1 + p + ... + p^5 = the acceptance length
+        roots = np.roots([1] * constants.DRAFTED + [1 - constants.ACCEPTANCE_LENGTH])
         self._chance = roots[np.isreal(roots)].real.max()
         self._agreeing = np.random.default_rng(seed)
 
@@ -128,36 +158,51 @@ class Agreeing(Sampler):
         return 0 if self._agreeing.random() < self._chance else token  # a draft of zeros says 0
 
 
-def conversations(machine, count, steps, drafting=False):
+def _generate(machine, sequence, drafting):
     """All logits are zero, so sampling gives random tokens, whose Engram rows are all misses."""
-    core = machine.core
-    DraftController.should_draft = lambda _: drafting
-    DraftController.choose = lambda _, draft: len(draft)
     Proposer.guess = lambda *_: []  # no copies from the context
-    sequences = [_feed(machine, OPENING_TOKENS) for _ in range(count)]
-    requests = []
-    for sequence in sequences:
-        sampler = Sampler(SamplingParams(temperature=1.0, seed=sequence.kv_id), [])
-        if drafting:
-            sampler = Agreeing(sequence.kv_id)
-        request = GenerateRequest(sequence, sampler, 1 << 20, frozenset(), None)
-        request.num_read = 1 << 20  # its reader never falls behind
-        core.receive(request)
-        requests.append(request)
+    sampler = Sampler(SamplingParams(temperature=1.0, seed=sequence.kv_id), [])
+    if drafting:
+        sampler = Agreeing(sequence.kv_id)
+    request = GenerateRequest(sequence, sampler, 1 << 20, frozenset(), None)
+    request.num_read = 1 << 20  # its reader never falls behind
+    machine.core.receive(request)
+    return request
 
-    def take_steps(number):
-        turns = iter(range(number, -1, -1))
-        _run(core, requests, until=lambda: not next(turns))
 
-    take_steps(UNTIMED_STEPS)
+def _take_steps(machine, requests, number):
+    turns = iter(range(number, -1, -1))
+    _run(machine.core, requests, until=lambda: not next(turns))
+
+
+def conversations(machine, count, steps, depth=OPENING_TOKENS, has_rival=False):
+    """With a draft model, the engine's controller chooses how many of its tokens to verify."""
+    sequences = [_context(machine, depth) for _ in range(count)]
+    requests = [_generate(machine, sequence, machine.has_draft) for sequence in sequences]
+    _take_steps(machine, requests, LEARNING_STEPS if machine.has_draft else UNTIMED_STEPS)
     before = sum(request.num_generated for request in requests)
-    name = f"{count} conversation{'s' * (count > 1)}{', draft' * drafting}"
+    name = _at_depth(f"{count} conversation{'s' * (count > 1)}", depth)
+    name += ", draft" * machine.has_draft + ", beside a busy thread" * has_rival
+    machine.clock.has_rival = has_rival
     with measured(machine, name) as estimate:
-        take_steps(steps)
+        _take_steps(machine, requests, steps)
+    machine.clock.has_rival = False
     estimate.steps = steps
     estimate.tokens = sum(request.num_generated for request in requests) - before
-    if drafting:  # a few steps' luck would be the largest error
-        estimate.tokens = ACCEPTANCE_LENGTH * steps * count
     for sequence in sequences:
         _close(machine, sequence)
+    return estimate
+
+
+def agent_turn(machine):
+    """A tool's result is read at depth, then answered. Its rate is of the tokens that come out."""
+    sequence = _context(machine, TURN_DEPTH)
+    name = _at_depth(f"a turn of {TURN_TOKENS_IN:,} in and {TURN_TOKENS_OUT} out", TURN_DEPTH)
+    with measured(machine, name) as estimate:
+        _feed(machine, sequence, TURN_TOKENS_IN)
+        estimate.prefill_seconds = machine.clock.read() - estimate.began
+        request = _generate(machine, sequence, machine.has_draft)
+        _run(machine.core, [request], until=lambda: request.num_generated >= TURN_TOKENS_OUT)
+    estimate.tokens = request.num_generated
+    _close(machine, sequence)
     return estimate

@@ -125,7 +125,7 @@ def attended_keys(launch: Described, position: int) -> tuple[int, int]:
     return min(length, values["window"]), min(length, selected.cols if selected.rows else 0)
 
 
-def _is_indexer(launch: Described) -> bool:
+def is_indexer(launch: Described) -> bool:
     return "scores" in launch.values and "block" in launch.values
 
 
@@ -141,7 +141,7 @@ def _buffer_bytes(launch: Described, reserved: Reserved, occasion: Occasion) -> 
         is_scratch = view.space is Space.WORK and view.offset >= reserved.step.offset
         used = min(view.rows, rows) if is_scratch or picks_rows else view.rows
         cols = view.cols
-        if _is_indexer(launch) and view == values["scores"]:
+        if is_indexer(launch) and view == values["scores"]:
             cols = scored_keys(launch, occasion.position)
         size += used * row_bytes(view.dtype, cols)
     return size
@@ -156,7 +156,7 @@ def _cache_bytes(launch: Described, occasion: Occasion) -> int:
         rings = {values[name] for name in ("keys", "values") if name in values}
         in_window = (occasion.contexts * window + rows) * sum(ring.shape.stride for ring in rings)
         return int(in_window + rows * selected * values["extra"].shape.stride)
-    if _is_indexer(launch) and "keys" in values:
+    if is_indexer(launch) and "keys" in values:
         keys = values["keys"].shape
         rows = values["scores"].rows
         scored = rows * scored_keys(launch, occasion.position)
