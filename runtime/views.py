@@ -10,6 +10,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from dsv41_stream.expert_store.memory import round_up
 
+CACHE_LINE = 128  # of a GPU
+ALIASING_PITCH = 4096  # rows a multiple of this apart all fall on the same memory channels
+
 
 class Space(IntEnum):
     WORK = 0
@@ -81,6 +84,11 @@ class View(NamedTuple):
 
     def columns(self, start: int, count: int) -> View:
         return self._replace(offset=self.offset + row_bytes(self.dtype, start), cols=count)
+
+
+def unaliased_pitch(size: int) -> int:
+    """The distance between rows of `size` bytes at which they spread over all memory channels."""
+    return size + CACHE_LINE if size % ALIASING_PITCH == 0 else size
 
 
 NOTHING = View(Space.WORK, DType.F32, 0, 0, 0, 0)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dsv41_stream.runtime.views import Space, View, row_bytes
+from dsv41_stream.runtime.views import ALIASING_PITCH, Space, View, row_bytes
 
 from .arguments import Binder, Reserved, divide_up
 from .launch import Launch, Shape
@@ -20,7 +20,6 @@ LAUNCH_IN_GRAPH_SECONDS = 1.75e-6
 MEMORY_LATENCY_SECONDS = 2.5e-6
 MEMORY_BYTES_PER_SECOND = 220e9
 ALIASED_BYTES_PER_SECOND = 80e9  # of a matrix whose rows all fall on the same memory channels
-ALIASING_PITCH = 4096
 MATRIX_FLOPS = 25e12
 LANE_INSTRUCTIONS_PER_SECOND = 3.7e12
 SIMDS = 80
