@@ -25,6 +25,13 @@ class LogitsProcessor:
         """`logits` is [vocab], and may be changed in place."""
         raise NotImplementedError
 
+    def rejects(self, token: int) -> bool:
+        """Whether a drawn token must be drawn again. `apply` then has to rule it out.
+
+        This bans a rare token with no pass over the logits at the other steps.
+        """
+        return False
+
     def accept(self, token: int) -> None:
         """`token` is the next one of the answer."""
 

@@ -40,6 +40,15 @@ class Sampler:
     def sample(self, logits: Floats) -> int:
         """Choose the next token, and accept it. `logits` is [vocab], and is left as it is."""
         logits = self._processed(logits)
+        token = self._pick(logits)
+        while objector := next((p for p in self._processors if p.rejects(token)), None):
+            logits = objector.apply(logits.copy())
+            self._draw = self._random.random()  # the old one would pick the token's neighbor
+            token = self._pick(logits)
+        self.accept(token)
+        return token
+
+    def _pick(self, logits: Floats) -> int:
         best = int(logits.argmax())  # or the first NaN
         highest = float(logits[best])
         if not math.isfinite(highest):
@@ -47,9 +56,7 @@ class Sampler:
                 "No token can be drawn: the logits are all -inf, or hold NaN or +inf. "
                 "Check logit_bias and logits_processors."
             )
-        token = best if self._greedy else self._choose(logits, highest)
-        self.accept(token)
-        return token
+        return best if self._greedy else self._choose(logits, highest)
 
     def accept(self, token: int) -> None:
         self._draw = self._random.random()
