@@ -108,6 +108,8 @@ class EngineConfig:
     vision: str | os.PathLike[str] | None = None
     distributed: bool = False
     serving: bool = False  # the plan then has room for requests
+    max_body: int | None = None  # bytes of the largest of them
+    queue: int | None = None  # how many of them may wait for a context
 
     def __post_init__(self) -> None:
         if not isinstance(self.state_dir, str | os.PathLike | None):

@@ -16,12 +16,11 @@ from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
 
 from .image_limits import FILES_PART, image_parts
+from .requests import request_bytes
 
 MIB = 1 << 20
 INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
 TELEMETRY_BYTES = 4 * MIB
-REQUEST_BYTES = 48 * MIB  # the worst bodies that `serve` accepts
-REQUEST_BYTES_PER_TOKEN = 384  # the same, in a long context
 IMAGE_REQUEST_BYTES = 96 * MIB  # their base64, parsed and decoded
 GRAMMAR_BYTES = 14 * MIB  # the heaviest grammar that a running request may follow
 BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
@@ -81,7 +80,9 @@ class Parts:
             parts["process"] += TELEMETRY_BYTES
         parts.update(self._spec.overhead)
         if self._config.serving:
-            parts["requests"] = max(REQUEST_BYTES, REQUEST_BYTES_PER_TOKEN * shape.context_length)
+            parts["requests"] = request_bytes(
+                shape.context_length, shape.contexts, self._config.max_body, self._config.queue
+            )
             if shape.contexts > 1:  # the first request's grammar is among the requests
                 parts["grammars"] = (shape.contexts - 1) * GRAMMAR_BYTES
         if model.encoder:
