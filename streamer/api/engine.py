@@ -207,6 +207,17 @@ class Engine:
         """How long `chat`'s prompt for these messages is, whether or not it fits the context."""
         return self._frontend.count_tokens(self._frontend.read_chat(messages, **options))
 
+    def encode_chat(self, messages: Messages, **options: Unpack[PromptOptions]) -> list[int]:
+        """The ids of `chat`'s prompt for these messages, which must be text. For `Context.feed`."""
+        request = self._frontend.read_chat(messages, **options)
+        if request.images:
+            raise InputError("encode_chat takes text only. Give messages with images to chat.")
+        return [token for run in self._frontend.prompt_runs(request) for token in run]
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token spells. Unlike `decode`, it keeps a part of a UTF-8 character."""
+        return self._frontend.tokenizer.bytes_of(token)
+
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
         self._text = None

@@ -42,6 +42,9 @@ class Executor(ABC):
         another such batch comes first, or if its cache is changed. An error leaves no trace.
         """
 
+    def drop_paused_wave(self) -> None:  # noqa: B027
+        """Give back the paused wave's workspace. Its prompt keeps the waves that had finished."""
+
     @abstractmethod
     def commit(self, lengths: Sequence[int | None]) -> None:
         """End the batch that is done: each segment's new length, or None to keep none of it."""

@@ -70,6 +70,9 @@ class KVCache:
         self._backend.bind([BoundSegment(self.memory)])
         self._backend.write(view, rows)
 
+    def poll(self) -> None:
+        """For `serialization`. Nothing cancels a file that is read on the engine thread."""
+
     # Going forward
 
     def begin(self, segment: Segment) -> None:
