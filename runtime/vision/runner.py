@@ -73,8 +73,9 @@ class EncoderRunner:
         So the rows of each query and key head are put in that order, which changes no product.
         """
         rows = qkv.first(2 * self.config.width)
-        halves = self._backend.read(rows).reshape(-1, 2, self.config.head_dim // 2, rows.stride)
-        self._backend.write(rows, halves.swapaxes(1, 2).reshape(rows.rows, rows.stride))
+        raw = self._backend.read(rows)  # [rows, bytes in a row]
+        halves = raw.reshape(-1, 2, self.config.head_dim // 2, raw.shape[1])
+        self._backend.write(rows, halves.swapaxes(1, 2).reshape(raw.shape))
 
     def encode(self, canvas: Pixels) -> Generator[None, None, Floats]:
         """Returns [positions, out_width]. It may be paused or dropped wherever it yields."""
