@@ -19,7 +19,7 @@ from .transfers import slot_alignment
 
 ROWS = 5  # no binary depends on their number. These fill one tile of a decode product, and a bit
 ROUTES = 256  # about what one lease of a long prompt has
-LONGEST_JOIN = 4  # operations that `lower` may look at together
+LONGEST_JOIN = 8  # operations that `lower` may look at together
 
 
 class Stretch(NamedTuple):

@@ -32,38 +32,77 @@ def sortable(scores):
 
 
 @triton.jit
-def keys_of(scores, place, count, MEMBERS: tl.constexpr):
-    """Sort keys of runs of `MEMBERS` scores, by the best of each."""
-    best = tl.load(scores + place * MEMBERS, place < count, 0.0)
-    for member in range(1, MEMBERS):
-        best = tl.maximum(best, tl.load(scores + place * MEMBERS + member, place < count, 0.0))
-    return sortable(best)
+def keys_of(scores, first, count, MEMBERS: tl.constexpr, C: tl.constexpr):
+    """`[n]` sort keys, each of the best in a run of `MEMBERS` scores. Past `count` they are 0."""
+    place = first + tl.arange(0, C.n)
+    if MEMBERS == 1:  # a mask that the compiler knows lets a thread load four scores at once
+        best = tl.load(scores + place, place < C.scores.cols, 0.0)
+    else:
+        run = scores + tl.minimum(place, count - 1) * MEMBERS
+        best = tl.load(run)
+        for member in tl.static_range(1, MEMBERS):
+            best = tl.maximum(best, tl.load(run + member))
+    return tl.where(place < count, sortable(best), 0)
 
 
 @triton.jit
-def find_bar(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
-    """The lowest key among the `WANT` best, a byte at a time, and how many of it are taken."""
+def bar_by_counting(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
+    """The lowest key among the `WANT` best, and how many are above it. Reads the row for each bit.
+
+    No `tl.histogram`: for AMD, Triton 3.8 folds comparisons of its result into constants.
+    """
     bar = tl.full((), 0, tl.uint32)
-    ties = tl.full((), WANT, tl.int32)
-    for done in range(4 if count > WANT else 0):
-        shift = tl.cast(24 - 8 * done, tl.uint32)
-        counts = tl.full((256,), 0, tl.int32)
+    above = tl.full((), 0, tl.int32)
+    for done in range(32):
+        higher = bar | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
+        reached = tl.full((C.n,), 0, tl.int32)
         for first in range(0, count, C.n):
-            place = first + tl.arange(0, C.n)
-            keys = keys_of(scores, place, count, MEMBERS)
-            alive = (place < count) & ((keys ^ bar) >> shift < 256)
-            # The others land in bin 0, whose count is never used.
-            counts += tl.histogram(tl.where(alive, keys >> shift & 255, 0).to(tl.int32), 256)
-        above = tl.sum(counts, 0) - tl.cumsum(counts, 0)
-        digit = tl.sum((above >= ties).to(tl.int32), 0)
-        ties -= tl.sum(tl.where(tl.arange(0, 256) == digit, above, 0), 0)
-        bar |= digit.to(tl.uint32) << shift
-    return bar, ties
+            reached += (keys_of(scores, first, count, MEMBERS, C) >= higher).to(tl.int32)
+        total = tl.sum(reached, 0)
+        bar = tl.where(total >= WANT, higher, bar)
+        above = tl.where(total >= WANT, above, total)  # the last key to fall short is bar + 1
+    return bar, above
 
 
 @triton.jit
-def top(out, scores, candidates, step, at, C: tl.constexpr):
-    """The best groups, or under `C.of_blocks` the newest block and the best of the others."""
+def inserted(best, keys):
+    """`best` is a tuple of `[n]` keys in descending order. The lowest of each column drops out."""
+    merged = (tl.maximum(best[0], keys),)
+    for rank in tl.static_range(1, len(best)):
+        merged = merged + (tl.maximum(best[rank], tl.minimum(best[rank - 1], keys)),)  # noqa: RUF005
+    return merged
+
+
+@triton.jit
+def bar_in_registers(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
+    """The same from one read of the row, as a table of `n` columns that each keep their best few.
+
+    In the rare row where a column may have dropped a key above the bar, it counts after all.
+    """
+    SHARE: tl.constexpr = (2 * WANT + C.n - 1) // C.n  # twice a column's mean share of the best
+    DEPTH: tl.constexpr = 7 + SHARE if SHARE < 9 else 16
+    best = (tl.full((C.n,), 0, tl.uint32),)
+    for _ in tl.static_range(1, DEPTH):
+        best = best + (tl.full((C.n,), 0, tl.uint32),)  # noqa: RUF005
+    for first in range(0, count, C.n):
+        best = inserted(best, keys_of(scores, first, count, MEMBERS, C))
+    bar = tl.full((), 0, tl.uint32)
+    above = tl.full((), 0, tl.int32)
+    for done in range(32):
+        higher = bar | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
+        reached = tl.full((C.n,), 0, tl.int32)
+        for rank in tl.static_range(DEPTH):
+            reached += (best[rank] >= higher).to(tl.int32)
+        total = tl.sum(reached, 0)
+        bar = tl.where(total >= WANT, higher, bar)
+        above = tl.where(total >= WANT, above, total)
+    if tl.max(best[DEPTH - 1], 0) > bar:
+        bar, above = bar_by_counting(scores, count, WANT, MEMBERS, C)
+    return bar, above
+
+
+@triton.jit
+def select(out, scores, candidates, step, at, IN_REGISTERS: tl.constexpr, C: tl.constexpr):
     row = tl.program_id(0)
     out += row * C.out.stride
     scores += row * C.scores.stride
@@ -71,22 +110,46 @@ def top(out, scores, candidates, step, at, C: tl.constexpr):
     MEMBERS: tl.constexpr = C.block if C.of_blocks else 1
     WANT: tl.constexpr = C.out.cols - 1 if C.of_blocks else C.out.cols
     count = tl.cdiv(visible, C.block) - 1 if C.of_blocks else scored_count(visible, C)
-    taken = tl.full((), 0, tl.int32)
     if WANT > 0:
-        bar, ties = find_bar(scores, count, WANT, MEMBERS, C)
+        bar = tl.full((), 0, tl.uint32)
+        ties = tl.maximum(count, 0)  # how many keys that equal the bar are taken
+        if count > WANT:
+            if IN_REGISTERS:
+                bar, above = bar_in_registers(scores, count, WANT, MEMBERS, C)
+            else:
+                bar, above = bar_by_counting(scores, count, WANT, MEMBERS, C)
+            ties = WANT - above
+        taken = tl.full((), 0, tl.int32)
         for first in range(0, count, C.n):
             place = first + tl.arange(0, C.n)
-            keys = keys_of(scores, place, count, MEMBERS)
-            tied = ((place < count) & (keys == bar)).to(tl.int32)
-            kept = (place < count) & (keys > bar) | (tied > 0) & (tl.cumsum(tied, 0) <= ties)
-            rank = taken + tl.cumsum(kept.to(tl.int32), 0) - 1
+            keys = keys_of(scores, first, count, MEMBERS, C)
+            # One running sum counts both: keys above the bar in its low half, and ties in its high.
+            marks = tl.where(keys > bar, 1, tl.where(keys == bar, 1 << 16, 0))
+            so_far = tl.cumsum(marks, 0)
+            kept = (keys > bar) | (keys == bar) & (so_far >> 16 <= ties) & (place < count)
+            rank = taken + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties) - 1
             tl.store(out + rank, group_of(place, kept, candidates, row, C), kept)
-            ties -= tl.sum(tied, 0)
-            taken += tl.sum(kept.to(tl.int32), 0)
+            total = tl.sum(marks, 0)
+            tied = tl.minimum(total >> 16, ties)
+            taken += (total & 0xFFFF) + tied
+            ties -= tied
     newest = count if C.of_blocks else -1
-    for first in range(taken, C.out.cols, C.n):
+    filled = tl.minimum(tl.maximum(count, 0), WANT)
+    for first in range(filled, C.out.cols, C.n):
         rest = first + tl.arange(0, C.n)
-        tl.store(out + rest, tl.where(rest == taken, newest, -1), rest < C.out.cols)
+        tl.store(out + rest, tl.where(rest == filled, newest, -1), rest < C.out.cols)
+
+
+@triton.jit
+def top(out, scores, candidates, step, at, C: tl.constexpr):
+    """The best groups, or under `C.of_blocks` the newest block and the best of the others."""
+    select(out, scores, candidates, step, at, True, C)
+
+
+@triton.jit
+def simple_top(out, scores, candidates, step, at, C: tl.constexpr):
+    """What takes over if `top` fails the self-check. It gives the same ids, from 33 reads."""
+    select(out, scores, candidates, step, at, False, C)
 
 
 @triton.jit
