@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dsv41_stream.expert_store.files import ModelFile
+from dsv41_stream.expert_store.memory import PAGE
 
-from .gguf_header import Header
+from .gguf_header import Header, Tensor
 from .shards import PART_NAME
 
-SMALLEST_HOLE = 64 << 10  # a sparse copy of a good file has smaller ones, in padding and biases
+LARGE_HOLE = 64 << 10  # a sparse copy of a good file has smaller ones, in padding and biases
 
 
 def describe_truncation(file: ModelFile, header: Header) -> str:
@@ -49,7 +50,7 @@ def _describe_parts(first: Path, whole: Path, missing: int, header: Header) -> s
     return f"{what}. Join the parts, which needs {later_bytes:,} more bytes: {append} && {rename}"
 
 
-def describe_holes(file: ModelFile, header: Header) -> str | None:
+def describe_holes(file: ModelFile, header: Header, is_random: bool) -> str | None:
     """A downloader that sets the file's size first leaves holes, which read as zeros."""
     tensors = sorted(header.tensors.values(), key=lambda tensor: tensor.extent.offset)
     ends = [tensor.extent.offset + tensor.extent.size for tensor in tensors]
@@ -58,16 +59,54 @@ def describe_holes(file: ModelFile, header: Header) -> str | None:
     for start, end in _holes(file):
         index = bisect_right(ends, start)
         while index < len(tensors) and tensors[index].extent.offset < end:
-            unwritten += min(end, ends[index]) - max(start, tensors[index].extent.offset)
-            first_name = first_name or tensors[index].name
+            tensor = tensors[index]
+            overlap = min(end, ends[index]) - max(start, tensor.extent.offset)
+            if end - start >= LARGE_HOLE or not _could_be_zeros(tensor, overlap):
+                unwritten += overlap
+                first_name = first_name or tensor.name
             index += 1
     if not unwritten:
         return None
-    return (
+    found = (
         f"{file.path} has holes where {unwritten:,} bytes of weights should be, the first in "
-        f"{first_name}. They read as zeros, so answers will be wrong. Finish the download, unless "
-        "`synth` wrote this file."
+        f"{first_name}."
     )
+    if is_random:
+        return f"{found} They read as zeros. Its weights are random, so that spoils nothing."
+    return f"{found} {_remedy(file)}"
+
+
+def _could_be_zeros(tensor: Tensor, size: int) -> bool:
+    """Whether a trained tensor may well hold `size` zero bytes in a row."""
+    return tensor.name.endswith(".bias") or (size < PAGE and size == tensor.extent.size)
+
+
+def describe_zeros(file: ModelFile, tensor_name: str) -> str:
+    found = f"{file.path} has only zeros where weights of {tensor_name} should be."
+    return f"{found} {_remedy(file)}"
+
+
+def _remedy(file: ModelFile) -> str:
+    return (
+        "Finish the download with the program that began it, or download the file again. If its "
+        "sha256 is the publisher's, the zeros are real: say so with "
+        f"`touch {shlex.quote(str(_marker(file)))}`."
+    )
+
+
+def is_vouched_for(file: ModelFile) -> bool:
+    """Whether the user has said, since the file was last written, that its zeros are real.
+
+    Nothing else can tell: ZFS and `cp --sparse=always` store real zeros as holes too.
+    """
+    try:
+        return _marker(file).stat().st_mtime_ns >= os.fstat(file.fd).st_mtime_ns
+    except OSError:
+        return False
+
+
+def _marker(file: ModelFile) -> Path:
+    return Path(f"{file.path}.verified")
 
 
 def _holes(file: ModelFile) -> Iterator[tuple[int, int]]:
@@ -84,5 +123,4 @@ def _holes(file: ModelFile) -> Iterator[tuple[int, int]]:
             if error.errno != errno.ENXIO:
                 return
             end = file.size  # no data follows
-        if end - start >= SMALLEST_HOLE:
-            yield start, end
+        yield start, end

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,29 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import ModelFile
 
 from .gguf_header import Header, Strings, Tensor, read_header
-from .incomplete import describe_holes, describe_truncation
+from .incomplete import describe_holes, describe_truncation, is_vouched_for
 from .shards import SHARD_NAME, model_paths
 
 # Kernels compute in float32.
 _TINY = 1e-38
 _HUGE = 3e38
+_SAYS_RANDOM = re.compile(r"(?<![\w-])(?<!not )random[ _-]weight", re.IGNORECASE)
 
 
 class ModelFiles:
+    """With `allow_truncated`, an unfinished download opens with a notice: good for a plan only."""
+
+    identity: str  # set once the weights are loaded: see identity.py
+
     def __init__(self, path: Path, allow_truncated: bool = False) -> None:
         self.files: list[ModelFile] = []
         self.tensors: dict[str, Tensor] = {}
         self.metadata: dict[str, Any] = {}  # the first shard's
         self.notices: list[str] = []
+        self._holes: str | None = None  # why the weights cannot be used
+        # The tensors that stay on disk, as the architecture claims them.
+        self.expert_counts: dict[str, int] = {}
+        self.tables: set[str] = set()
         try:
             paths = model_paths(path)
             self.path = paths[0]
@@ -74,8 +84,26 @@ class ModelFiles:
             if not allow_truncated:
                 raise InputError(truncation)
             self.notices.append(truncation)
-        if holes := describe_holes(file, header):
+        if not is_vouched_for(file) and (holes := describe_holes(file, header, self.is_random)):
             self.notices.append(holes)
+            if not self.is_random:
+                self._holes = self._holes or holes
+
+    def check_no_holes(self) -> None:
+        """Call before reading weights. The header of such a file is still good for a plan."""
+        if self._holes:
+            raise InputError(self._holes)
+
+    @property
+    def is_random(self) -> bool:
+        """Whether `general.name` says that the weights are random, as in the files of `synth`."""
+        return bool(_SAYS_RANDOM.search(str(self.metadata.get("general.name"))))
+
+    def may_have_zeros(self, file: ModelFile) -> bool:
+        return self.is_random or is_vouched_for(file)
+
+    def is_streamed(self, tensor: Tensor) -> bool:
+        return tensor.name in self.expert_counts or tensor.name in self.tables
 
     def invalid(self, what: str) -> InputError:
         return InputError(

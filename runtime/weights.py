@@ -48,6 +48,7 @@ class Weights:
         self._files = files
         self._unclaimed = dict(files.tensors)
         self.dense_format = dense_format
+        self.sources: list[ModelFiles] = [*after.sources, files] if after else [files]
         # Each tensor that is loaded as it is, with the page-aligned offset of its room.
         self.dense: list[tuple[Extent, int]] = list(after.dense) if after else []
         self.narrowed: list[Narrowed] = list(after.narrowed) if after else []
@@ -110,13 +111,20 @@ class Weights:
             dtype = DType[tensor.type]
             views.append(View(Space.SLOTS, dtype, 0, rows, cols, row_bytes(dtype, cols)))
             extents.append(tensor.extent)
+            self._files.expert_counts[tensor.name] = count
         self.expert_tensors.append(extents)
         gate, up, down = views
         return gate, up, down
 
     def table(self, name: str, rows: int, width: int) -> RowTable:
-        tensor = self.claim(name, (*_WEIGHT_TYPES, MXFP8), (rows, width))
+        tensor = self.claim_table(name, (*_WEIGHT_TYPES, MXFP8), (rows, width))
         return RowTable(tensor.extent, rows, width, tensor.type)
+
+    def claim_table(self, name: str, types: tuple[str, ...], shape: tuple[int, int]) -> Tensor:
+        """A tensor that stays on disk, and is read a row at a time."""
+        tensor = self.claim(name, types, shape)
+        self._files.tables.add(tensor.name)
+        return tensor
 
     def optional_bias(self, name: str, size: int) -> View:
         """NOTHING if the file lacks it, or holds it in a type that a bias cannot have."""

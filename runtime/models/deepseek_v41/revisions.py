@@ -12,6 +12,7 @@ SOURCE_COMMITS = {  # in DeepSeek's repository
 }
 _NAMING_KEYS = ("version", "name", "basename", "base_model.0.name")
 _SAYS_1017 = re.compile(r"(?<!\d)1017(?!\d)")
+_FILE_NAME_SAYS_1017 = re.compile(r"flash-1017(?!\d)", re.IGNORECASE)  # a bare 1017 may be a date
 
 
 def marked_revision(files: ModelFiles) -> str | None:
@@ -22,11 +23,8 @@ def marked_revision(files: ModelFiles) -> str | None:
             return revision
 
     names = [files.metadata.get(f"general.{key}") for key in _NAMING_KEYS]
-    names.append(files.path.name)
-    linked = files.path.resolve()
-    if linked.suffix.lower() == ".gguf":  # not a cache's blob, whose name is a hash
-        names.append(linked.name)
-    for name in names:
-        if isinstance(name, str | int) and _SAYS_1017.search(str(name)):
-            return REVISION_1017
+    if any(isinstance(name, str | int) and _SAYS_1017.search(str(name)) for name in names):
+        return REVISION_1017
+    if any(_FILE_NAME_SAYS_1017.search(path.name) for path in (files.path, files.path.resolve())):
+        return REVISION_1017
     return None

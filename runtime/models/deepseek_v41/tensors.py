@@ -124,6 +124,6 @@ def engrams(weights: Weights, config: BlockConfig) -> list[Engram]:
     else:
         row_bytes = width + width // RUN  # the codes, then a scale for each run
         for layer, rows in zip(config.engram_layers, row_counts, strict=True):
-            tensor = weights.claim(f"blk.{layer}.engram_embd", ("I8",), (rows, row_bytes))
+            tensor = weights.claim_table(f"blk.{layer}.engram_embd", ("I8",), (rows, row_bytes))
             tables.append(RowTable(tensor.extent, rows, width, SCALES_LAST))
     return [Engram(table, ngrams) for table, ngrams in zip(tables, config.hashes, strict=True)]
