@@ -29,6 +29,7 @@ _SPLITS = {
     "gpt-2": _GPT2_SPLITS,
     "refact": _GPT2_SPLITS,
 }
+_OWN_SPLITS = {"deepseek41": "joyai-llm", "granitemoe": "gpt-2"}  # for a file that names none
 _UNUSED_TYPE = 5
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -103,7 +104,7 @@ class _Vocabulary:
         longest_first = sorted(self.markers, key=len, reverse=True)
         self.marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self.encoder: Any = Encoder(models.BPE(ids, merges, cache_capacity=0))
-        splits = _SPLITS[keys.text("pre", "gpt-2")]
+        splits = _SPLITS[keys.text("pre", _OWN_SPLITS.get(model.architecture))]
         self.encoder.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splits]
             + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
