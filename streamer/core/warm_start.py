@@ -46,6 +46,7 @@ class WarmStart:
         self._wake = wake
         self._path = _path_for(files)
         self._hot = _read(self._path, files)
+        self._written = self._hot
         self._waiting = iter(self._hot)
         self._reads: list[Read] = []
         self.loading = bool(self._hot)
@@ -92,18 +93,26 @@ class WarmStart:
         return [read for reads in started for read in reads]
 
     def remember(self) -> None:
-        """This run's order, then what it did not use. Failing only makes the next start cold."""
+        if hot := self.hot_set():
+            self.write(hot)
+
+    def hot_set(self) -> Hot | None:
+        """This run's order, then what it did not use. None if the file says that already."""
         heat = self._cache.policy.heat().tolist()
         per_layer = self._cache.per_layer
         used = [number for number, value in enumerate(heat) if value > 0]
         used.sort(key=heat.__getitem__, reverse=True)
         order = [(number // per_layer, ExpertId(number % per_layer)) for number in used]
         hot = list(dict.fromkeys(order + self._hot))
-        if hot != self._hot:
-            with contextlib.suppress(StreamError, OSError):
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(self._path, mode=0o600) as file:
-                    file.write(json.dumps({"version": VERSION, "hot": hot}).encode())
+        return hot if hot != self._written else None
+
+    def write(self, hot: Hot) -> None:
+        """For any thread. Failing only makes the next start cold."""
+        with contextlib.suppress(StreamError, OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path, mode=0o600) as file:
+                file.write(json.dumps({"version": VERSION, "hot": hot}).encode())
+            self._written = hot
 
 
 def _path_for(files: ExpertFiles) -> Path:
