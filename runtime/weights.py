@@ -15,15 +15,19 @@ from dsv41_stream.expert_store.memory import PAGE, round_up
 
 from .gguf_header import Tensor
 from .model_files import ModelFiles
-from .views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space, View, row_bytes
+from .views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space, View, row_bytes, unaliased_pitch
 
 _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
 _QUANTIZERS = f"{__package__}.backends._kernels"
+LONGEST_PADDED_ROW = 1 << 19  # bytes. It must fit a buffer of `narrowing`
 DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
 
 
 class Narrowed(NamedTuple):
-    """A matrix that is quantized as it loads: from `source`, of `source_dtype`, into `view`."""
+    """A matrix that changes as it loads: from `source`, of `source_dtype`, into `view`.
+
+    It is quantized, or else it keeps its type and its rows are padded.
+    """
 
     source: Extent
     source_dtype: DType
@@ -32,6 +36,10 @@ class Narrowed(NamedTuple):
     @property
     def size(self) -> int:
         return self.view.rows * self.view.stride
+
+    @property
+    def is_padded(self) -> bool:
+        return self.source_dtype is self.view.dtype
 
 
 class Weights:
@@ -75,11 +83,16 @@ class Weights:
         return tensor
 
     def place(self, tensor: Tensor, rows: int, cols: int) -> View:
+        """Rows whose pitch would alias are padded: a GPU reads those at a third of its speed."""
         dtype = DType[tensor.type]
+        size = row_bytes(dtype, cols)
+        if rows > 1 and size < unaliased_pitch(size) <= LONGEST_PADDED_ROW:
+            view = View(Space.DENSE, dtype, 0, rows, cols, unaliased_pitch(size))
+            return self._place_narrowed(tensor.extent, dtype, view)
         offset = self.dense_bytes + tensor.extent.lead
         self.dense.append((tensor.extent, self.dense_bytes))
         self.dense_bytes += tensor.extent.room
-        return View(Space.DENSE, dtype, offset, rows, cols, row_bytes(dtype, cols))
+        return View(Space.DENSE, dtype, offset, rows, cols, size)
 
     def _place_narrowed(self, source: Extent, source_dtype: DType, view: View) -> View:
         matrix = Narrowed(source, source_dtype, view._replace(offset=self.dense_bytes))

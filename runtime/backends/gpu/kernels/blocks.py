@@ -73,7 +73,7 @@ def unit_of(run, NUMBER: tl.constexpr, W: tl.constexpr):
 @triton.jit
 def floats(weight, row, column, W: tl.constexpr):
     """A tile of an F32, F16 or BF16 matrix, with zeros past its last column."""
-    index = row * W.cols + column
+    index = row * (W.stride // (4 if W.dtype == "F32" else 2)) + column
     inside = column < W.cols
     if W.dtype == "F32":
         return tl.load(weight.to(tl.pointer_type(tl.float32)) + index, inside, 0.0)
