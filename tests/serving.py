@@ -16,8 +16,9 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
+from dsv41_stream.tools.serve.connections import listen, url_of
 from dsv41_stream.tools.serve.options import Options
-from dsv41_stream.tools.serve.server import Server, listen, url_of
+from dsv41_stream.tools.serve.server import Server
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -85,7 +86,7 @@ def serving(engine, **options):
         log = []
         server = Server(engine, options, log.append)
         thread = threading.Thread(target=server.run, args=([listener],))
-        with contextlib.closing(Clients(url_of(listener), options.api_key or "none")) as clients:
+        with contextlib.closing(Clients(url_of(listener), *options.api_keys[:1])) as clients:
             clients.log = log
             thread.start()
             try:

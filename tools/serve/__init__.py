@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import ipaddress
-import os
-import re
+import socket
+import sys
 
 from dsv41_stream.api.engine import Engine
-from dsv41_stream.errors import InputError
+from dsv41_stream.errors import InputError, StreamError
+from dsv41_stream.memory.requests import DEFAULT_QUEUE, MAX_QUEUE, default_max_body
 from dsv41_stream.memory.sizes import parse_size
 
 from ..options import add_engine_options, notice, open_engine, preload
 
-BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
-_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
-_LIMITS = {"port": (0, 65535), "queue": (0, 1024), "keep_alive": (0.01, 3600), "drain": (0, 86400)}
+SWITCH_SECONDS = 1e-4  # the longest that the engine waits for Python code of another thread
+_LIMITS = {
+    "port": (0, 65535),
+    "queue": (0, MAX_QUEUE),
+    "keep_alive": (0.01, 3600),
+    "drain": (0, 86400),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +31,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
-    add("--api-key", metavar="KEY", help="what clients must send (default: $DSV41_API_KEY)")
+    add(
+        "--api-key",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="a key that clients may send (repeatable; default: $DSV41_API_KEY)",
+    )
+    add(
+        "--api-key-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a file with one such key on each line",
+    )
+    add("--no-api-key", action="store_true", help="need no key, even on an address of a network")
     add(
         "--think",
         type=str.lower,
@@ -43,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--queue",
         type=int,
-        default=16,
+        default=DEFAULT_QUEUE,
         metavar="N",
         help="requests that may wait for a context; more get 429 (default: %(default)s)",
     )
@@ -64,22 +84,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _api_key(args: argparse.Namespace) -> str | None:
-    key: str | None = os.environ.get("DSV41_API_KEY") if args.api_key is None else args.api_key
-    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
-        raise InputError("The API key is empty or not plain ASCII. Give another, or none at all.")
-    return key and key.strip()
-
-
-def _origins(args: argparse.Namespace) -> tuple[str, ...]:
-    """As browsers send them: in lower case, with no path."""
-    origins = tuple(origin.strip().rstrip("/").lower() for origin in args.cors)
-    for origin in origins:
-        if not _ORIGIN.fullmatch(origin):
-            raise InputError(f"--cors {origin} is no origin. Give one like https://chat.example.")
-    return origins
-
-
 def _log(line: str) -> None:
     with contextlib.suppress(OSError):  # a closed terminal must not fail a request
         notice(line)
@@ -91,31 +95,53 @@ def _warm_up(engine: Engine) -> None:
     preload(engine)
 
 
+def _favour_the_engine() -> None:
+    """Keeps other threads from holding the GIL for long. Both settings are the whole process's."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # a full collection then skips what loading has made
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
 def run(args: argparse.Namespace) -> None:
+    from .access import read_api_keys, read_origins
+    from .connections import listen
     from .options import Options
-    from .server import Server, listen
+    from .server import Server
 
     for name, (low, high) in _LIMITS.items():
         if not low <= getattr(args, name) <= high:
             raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
-    api_key = _api_key(args)
-    origins = _origins(args)
-    args.max_body = max_body = parse_size(args.max_body, 0) if args.max_body else None
-    with listen(args.host, args.port) as listener, open_engine(args) as engine:
-        _warm_up(engine)
-        plan = engine.plan
-        options = Options(
-            model=engine._frontend.model_name,
-            workers=plan.contexts,
-            queue=args.queue,
-            max_body=max_body or max(1 << 20, BODY_BYTES_PER_TOKEN * plan.context_length),
-            keep_alive=args.keep_alive,
-            drain=args.drain,
-            api_key=api_key,
-            think=args.think,
-            reuse=not args.no_reuse,
-            cors=origins,
-        )
-        if not api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            notice("Anyone who can reach this address can use the model. Set --api-key.")
-        Server(engine, options, _log).run([listener])
+    api_keys = read_api_keys(args.api_key, args.api_key_file, args.no_api_key)
+    origins = read_origins(args.cors)
+    args.max_body = parse_size(args.max_body, 0) if args.max_body else None  # the plan reads it
+    with contextlib.ExitStack() as until_saved, listen(args.host, args.port) as listener:
+        if not (api_keys or args.no_api_key or _is_loopback(listener)):
+            raise InputError(
+                f"On --host {args.host}, anyone on the network could use the model. Give "
+                "--api-key or --api-key-file, or allow that with --no-api-key."
+            )
+        with open_engine(args) as engine:
+            _warm_up(engine)
+            options = Options(
+                model=engine._frontend.model_name,
+                workers=engine.plan.contexts,
+                queue=args.queue,
+                max_body=args.max_body or default_max_body(engine.plan.context_length),
+                keep_alive=args.keep_alive,
+                drain=args.drain,
+                api_keys=api_keys,
+                host=args.host,
+                think=args.think,
+                reuse=not args.no_reuse,
+                cors=origins,
+            )
+            server = Server(engine, options, _log)
+            until_saved.enter_context(server.taking_signals())
+            _favour_the_engine()
+            server.run([listener])
+            if failure := engine.failure:
+                raise StreamError(failure)

@@ -23,7 +23,7 @@ from .chat_completions import ChatCompletion
 from .completions import Completion
 from .encoding import append_json
 from .exchange import Exchanges
-from .guard import Guard, json_response, refusal_of_caller
+from .guard import Guard, json_response
 from .health import Health
 from .messages import Message
 from .refusals import Refusal
@@ -47,12 +47,15 @@ class _Answer:
         self._kind = kind
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchanges = self._exchanges
         request = Request(scope, receive)
-        async with self._exchanges.admit(request, self._kind.bytes_per_value, self._read) as reply:
-            await self._exchanges.answer(reply, receive, send)
+        api_key = exchanges.access.key_of(request.headers)
 
-    def _read(self, body: Json, images: ImageSet) -> Reply:
-        return self._kind(body, images, self._exchanges.frontend, self._exchanges.options)
+        def read(body: Json, images: ImageSet) -> Reply:
+            return self._kind(body, images, exchanges.frontend, exchanges.options, api_key)
+
+        async with exchanges.admit(request, self._kind.bytes_per_value, read) as reply:
+            await exchanges.answer(reply, receive, send)
 
 
 class _Convert:
@@ -102,7 +105,7 @@ class _Status:
     async def health(self, request: Request) -> Response:
         problem = await self._health.problem()
         body = {"status": "error" if problem else "ok", "requests": self._exchanges.active}
-        if problem and not refusal_of_caller(request.headers, self._exchanges.options):
+        if problem and not self._exchanges.access.refusal(request.headers):
             body["error"] = Refusal(503, problem).message  # it names files
         return json_response(body, 503 if problem else 200)
 
@@ -140,6 +143,7 @@ def make_app(exchanges: Exchanges) -> Starlette:
     tokens = TokenRoutes(engine._frontend, options, engine.plan.context_length)
     posts: dict[str, _Answer | _Convert] = {
         "/messages/count_tokens": _Convert(exchanges, tokens.count_tokens, Reply.bytes_per_value),
+        "/responses/input_tokens": _Convert(exchanges, tokens.input_tokens, Reply.bytes_per_value),
         "/apply-template": _Convert(exchanges, tokens.apply_template, Reply.bytes_per_value),
         "/tokenize": _Convert(exchanges, tokens.tokenize, Reply.bytes_per_value),
         "/detokenize": _Convert(exchanges, tokens.detokenize, Completion.bytes_per_value),

@@ -51,8 +51,8 @@ def _prompts_in(prompt: object) -> list[Any]:
 def _grammar_of(form: ResponseFormat | None) -> Grammar | None:
     if form is None or form.type == "text":
         return None
-    if form.type == "regex":
-        return Grammar("regex", form.regex or "")
+    if (regex := form.given_regex) is not None:
+        return Grammar("regex", regex)
     return Grammar("json", form.given_schema or {"type": "object"})
 
 

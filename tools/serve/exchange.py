@@ -18,6 +18,7 @@ from dsv41_stream.chat.events import Finished
 from dsv41_stream.chat.messages import ImageSet, Json
 from dsv41_stream.memory.sizes import format_size
 
+from .access import Access
 from .bodies import Bodies
 from .encoding import append_json
 from .options import Options
@@ -39,6 +40,7 @@ class Exchanges:
         self.engine = engine
         self.frontend = engine.engine._frontend
         self.options = options
+        self.access = Access(options)
         self.log = log
         self.metrics = RequestMetrics(engine.engine)
         self.active = 0  # requests whose bodies are in

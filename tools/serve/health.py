@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 import random
+import threading
+from concurrent.futures import Future
 
 from dsv41_stream.errors import StreamError
 from dsv41_stream.sampling.params import SamplingParams
 
 from .exchange import Exchanges
 
-_PROBE_WAIT_SECONDS = 0.5  # a slower probe goes on, and the next check has its result
+DRIVE_SECONDS = 2.0  # a drive that takes longer for one page counts as hung
+_STEP_WAIT_SECONDS = 0.5  # a slower step goes on, and the next check has its result
 _BYTE_TOKENS = 256  # every vocabulary has at least these
 
 
@@ -19,25 +23,52 @@ class Health:
     def __init__(self, exchanges: Exchanges) -> None:
         self._exchanges = exchanges
         self._engine = exchanges.engine.engine
-        self._probe: asyncio.Task[None] | None = None
+        self._files = self._engine._core.loaded.model.files.files
+        self._step: asyncio.Task[None] | None = None
+        self._reading: asyncio.Future[str | None] | None = None
+        self._reading_since = 0.0
 
     async def problem(self) -> str | None:
         """A balancer sends no request to a failed server, so this tries a step of its own."""
-        try:
-            await asyncio.to_thread(self._check_files)  # a failing drive can be slow
-        except (StreamError, OSError) as error:
-            return str(error)
+        if problem := self._engine.failure or await self._problem_of_drive():
+            return problem
         if self._engine._health() and not self._exchanges.active:
-            if self._probe is None or self._probe.done():
-                self._probe = asyncio.create_task(self._step())
-            await asyncio.wait([self._probe], timeout=_PROBE_WAIT_SECONDS)
+            if self._step is None or self._step.done():
+                self._step = asyncio.create_task(self._try_a_step())
+            await asyncio.wait([self._step], timeout=_STEP_WAIT_SECONDS)
         return self._engine._health()
 
-    def _check_files(self) -> None:
-        for file in self._engine._core.loaded.model.files.files:
-            file.check_unchanged()
+    async def _problem_of_drive(self) -> str | None:
+        """All checks share one read, on a thread that neither they nor the exit wait for."""
+        clock = asyncio.get_running_loop().time
+        if self._reading is None or self._reading.done():
+            result: Future[str | None] = Future()
+            threading.Thread(target=self._read, args=[result], name="health", daemon=True).start()
+            self._reading = asyncio.wrap_future(result)
+            self._reading_since = clock()
+        reading, since = self._reading, self._reading_since
+        await asyncio.wait([reading], timeout=max(since + DRIVE_SECONDS - clock(), 0))
+        if reading.done():
+            return reading.result()
+        return f"The model's drive has not answered a read for {clock() - since:.0f} s."
 
-    async def _step(self) -> None:
+    def _read(self, result: Future[str | None]) -> None:
+        """Reads one byte of each file, where no cache is likely to have it."""
+        problem = None
+        try:
+            for file in self._files:
+                offset = random.randrange(file.size)
+                os.pread(file.fd, 1, offset)
+                file.drop_pages(offset, 1)
+                file.check_unchanged()
+        except StreamError as error:
+            problem = str(error)
+        except OSError as error:
+            problem = f"The model cannot be read: {error.strerror}. Check the drive and its cable."
+        finally:
+            result.set_result(problem)
+
+    async def _try_a_step(self) -> None:
         """Tokens that differ each time, so that their experts are seldom in memory."""
         tokens = random.sample(range(_BYTE_TOKENS), 2)
         with contextlib.suppress(StreamError):

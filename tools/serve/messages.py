@@ -58,18 +58,23 @@ class Message(Reply):
         self._text = bytearray()  # and its text, unless that is streamed
         self._next = "thinking" if request.conversation.thinking_mode else "text"  # most likely
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
-        self._usage = _usage(len(generation.prompt.tokens))
+        self._usage: Json = {}  # until `message_start`
         return generation
 
     def start(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
+        yield from ()  # `message_start` waits until the engine knows how much it can reuse
+
+    def progress(self, done: int, total: int) -> Iterator[Json]:
+        yield from self._announce(len(self.generation.prompt.tokens) - total)
 
     def pulse(self) -> Iterator[Json]:
         """Anthropic's libraries keep pings from their callers, so a block gets an empty delta."""
+        yield from self._announce(self.generation.timings.cached_tokens)
         yield {"type": "ping"}
         yield from self._write(self._open or self._next, "")
 
     def add(self, event: Event) -> Iterator[Json]:
+        yield from self._announce(self.generation.timings.cached_tokens)
         match event:
             case Text(text):
                 yield from self._write("text", text)
@@ -104,6 +109,11 @@ class Message(Reply):
     def error(refusal: Refusal) -> Json:
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+
+    def _announce(self, cached_tokens: int) -> Iterator[Json]:
+        if not self._usage:
+            self._usage = _usage(len(self.generation.prompt.tokens), cached_tokens)
+            yield {"type": "message_start", "message": self.whole()}
 
     def _event(self, name: str, **fields: object) -> Json:
         return {"type": f"content_block_{name}", "index": self._index, **fields}

@@ -15,7 +15,8 @@ class Options:
     max_body: int
     keep_alive: float
     drain: float
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
+    host: str = "localhost"  # the name or address that it listens on
     think: str | None = None
     reuse: bool = True
     cors: tuple[str, ...] = ()  # the origins whose pages may call, or "*"

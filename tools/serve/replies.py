@@ -32,12 +32,20 @@ class Reply(ABC):
     bytes_per_value = 64  # a body may hold one JSON value for this many bytes of its limit
     last_frame = b""
 
-    def __init__(self, body: Json, images: ImageSet, frontend: Frontend, options: Options) -> None:
+    def __init__(
+        self,
+        body: Json,
+        images: ImageSet,
+        frontend: Frontend,
+        options: Options,
+        api_key: str | None,
+    ) -> None:
         """Bad input raises `InputError` here. It takes time, so it runs off the event loop."""
         self.id = self.id_prefix + secrets.token_hex(12)
         self.created = int(time.time())
         self.frontend = frontend
         self.options = options
+        self._api_key = api_key
         self.streamed = False
         self.choices = 1  # generations, which run one after another
         self.ignored: list[str] = []  # fields of the body that have no effect
@@ -106,7 +114,9 @@ class Reply(ABC):
         settings = parse(body, shape)
         self.streamed = bool(settings.stream)
         self.choices = answer_count(settings, self.most_answers)
-        self.params = sampling_params(settings, body.get("tool_choice"), self.options.reuse)
+        self.params = sampling_params(
+            settings, body.get("tool_choice"), self.options.reuse, self._api_key
+        )
         self._setting_names = shape.__struct_fields__
         return settings
 

@@ -52,11 +52,22 @@ _CALLS = {
     "custom": ("custom_tool_call", "input"),
     "tool_search": ("tool_search_call", "arguments"),
 }
+_ID_PREFIXES = {
+    "message": "msg",
+    "reasoning": "rs",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
 
 
 class _Settings(Settings, kw_only=True):
     top_logprobs: Number = None
     include: list[str] | None = None
+
+
+def refuse_stored(body: Json) -> None:
+    refuse_keys(body, _STORED, "Send the whole conversation as input: its start is reused.")
 
 
 def _part(kind: str, text: str, logprobs: object) -> Json:
@@ -68,7 +79,7 @@ class Response(Reply):
     id_prefix = "resp_"
 
     def read(self, body: Json, images: ImageSet) -> Generation:
-        refuse_keys(body, _STORED, "Send the whole conversation as input: its start is reused.")
+        refuse_stored(body)
         settings = self.read_settings(body, _Settings)
         if settings.top_logprobs or "message.output_text.logprobs" in (settings.include or ()):
             top_count = whole(settings.top_logprobs or 0)
@@ -80,6 +91,7 @@ class Response(Reply):
         self._numbers = itertools.count()
         self._items: list[Raw] = []  # those that have ended
         self._items_size = 0
+        self._item_id = ""  # of the open item
         self._open: str | None = None  # "output_text", "reasoning_text" or "call"
         self._text = bytearray()
         self._logprobs = JsonList()
@@ -130,14 +142,12 @@ class Response(Reply):
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
-    @property
-    def _item_id(self) -> str:
-        return f"item_{self.id.removeprefix(self.id_prefix)}_{len(self._items)}"
-
     def _inside(self, name: str, /, **fields: object) -> Json:
         return self._event(name, item_id=self._item_id, output_index=len(self._items), **fields)
 
     def _item_added(self, item: Json) -> Json:
+        unique = f"{self.id.removeprefix(self.id_prefix)}_{len(self._items)}"
+        self._item_id = f"{_ID_PREFIXES[item['type']]}_{unique}"
         item = item | {"id": self._item_id, "status": "in_progress"}
         return self._event("output_item.added", output_index=len(self._items), item=item)
 

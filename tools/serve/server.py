@@ -1,52 +1,45 @@
-"""The listening socket, and the way the server stops."""
+"""The HTTP server, and the ways it stops."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
+import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import uvicorn
 
 from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.api.engine import Engine
-from dsv41_stream.errors import InputError
+from dsv41_stream.memory.requests import max_connections
 
 from .app import make_app
+from .connections import Acceptor, Connection, url_of
 from .exchange import Exchanges
 from .options import Options
 
 _LAST_WORDS_SECONDS = 5  # after the drain, for cancelled requests to send their errors
 
 
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
-            "Choose another --host or --port."
-        ) from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
-
-
-def url_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
 class Server(uvicorn.Server):
-    """On a signal it stops listening and finishes what it has taken. A second one cancels that."""
+    """On a signal it stops listening and finishes what it has taken. A second one cancels that.
+
+    It also stops when the engine dies.
+    """
 
     def __init__(self, engine: Engine, options: Options, log: Callable[[str], None]) -> None:
+        self._engine = engine
         self._options = options
         self._log = log
         self._exchanges = Exchanges(AsyncEngine(engine), options, log)
+        self._acceptor = Acceptor(max_connections(options.workers, options.queue))
+        self._accepting: list[asyncio.Task[None]] = []
         config = uvicorn.Config(
-            make_app(self._exchanges),
+            self._acceptor.taking_turns(make_app(self._exchanges)),
             loop="asyncio",
             http="h11",
             ws="none",
@@ -58,6 +51,7 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=int(options.drain) + _LAST_WORDS_SECONDS,
         )
         super().__init__(config)
+        self.server_state.connections = self._acceptor.connections
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
         try:
@@ -66,13 +60,39 @@ class Server(uvicorn.Server):
             self._exchanges.close()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        await super().startup([])  # uvicorn would accept without a limit
         options = self._options
+        connect = functools.partial(
+            Connection, config=self.config, server_state=self.server_state, app_state={}
+        )
         for listener in sockets or ():
+            self._accepting.append(asyncio.create_task(self._acceptor.run(listener, connect)))
             self._log(
                 f"Serving {options.model} at {url_of(listener)}/v1: {options.workers} at a time, "
                 f"with up to {options.queue} waiting."
             )
+
+    async def on_tick(self, counter: int) -> bool:
+        stopped = self._engine.failure or any(task.done() for task in self._accepting)
+        return await super().on_tick(counter) or bool(stopped)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for task in self._accepting:
+            task.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        await super().shutdown(sockets)
+
+    @contextlib.contextmanager
+    def taking_signals(self) -> Iterator[None]:
+        """Inside this, no signal ends the process. Keep it open until the engine has saved."""
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        with contextlib.ExitStack() as stack:
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, self.handle_exit))
+            yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: the engine has yet to close."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any
 
@@ -54,6 +55,7 @@ class Settings(Struct, kw_only=True):
     ignore_eos: bool | None = None
     parallel_tool_calls: bool | None = None
     cache_prompt: bool | None = None  # llama.cpp
+    cache_salt: str | None = None  # vLLM
     grammar: str | None = None  # llama.cpp
     json_schema: Json | str | None = None  # llama.cpp
     structured_outputs: _Structured | None = None  # vLLM, and its older fields below
@@ -71,7 +73,9 @@ def with_ollama_options(body: Json) -> Json:
     return options | {key: body[key] for key in body if key != "options" and body[key] is not None}
 
 
-def sampling_params(settings: Settings, tool_choice: object, reuse: bool) -> SamplingParams:
+def sampling_params(
+    settings: Settings, tool_choice: object, reuse: bool, api_key: str | None
+) -> SamplingParams:
     limit = first(
         settings.max_completion_tokens,
         settings.max_output_tokens,
@@ -103,6 +107,7 @@ def sampling_params(settings: Settings, tool_choice: object, reuse: bool) -> Sam
         parallel_tool_calls=settings.parallel_tool_calls is not False and not one_call,
         call_deltas=True,
         reuse=reuse and settings.cache_prompt is not False,
+        cache_salt=_salt(api_key, settings.cache_salt or None),
     )
 
 
@@ -120,6 +125,11 @@ def refuse_keys(body: Json, keys: tuple[str, ...], remedy: str = "Leave it out."
     for key in keys:
         if body.get(key):
             raise InputError(f"{key} is not supported. {remedy}")
+
+
+def _salt(api_key: str | None, clients_salt: str | None) -> str | None:
+    """As a JSON pair, so that no salt of a client's can stand for another key."""
+    return json.dumps([api_key, clients_salt]) if api_key or clients_salt else None
 
 
 def _unless_unset(number: Number) -> Any:

@@ -10,6 +10,7 @@ from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.messages import ImageSet, Json, read_chat
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.chat.messages.checks import parse
+from dsv41_stream.chat.messages.responses import read_responses
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.tokenizer import Tokenizer
@@ -17,6 +18,7 @@ from dsv41_stream.tokenizer import Tokenizer
 from .encoding import JsonList
 from .options import Options
 from .refusals import Refusal
+from .responses import refuse_stored
 
 _SLACK = 1024  # bytes, for a BOS before a text of the greatest length
 
@@ -63,6 +65,13 @@ class TokenRoutes:
     def count_tokens(self, body: Json, images: ImageSet) -> Json:
         request = read_messages(body, self._options.think or "off", images)
         return {"input_tokens": self._frontend.count_tokens(request)}
+
+    def input_tokens(self, body: Json, images: ImageSet) -> Json:
+        refuse_stored(body)
+        count = self._frontend.count_tokens(
+            read_responses(body, self._options.think or "high", images)
+        )
+        return {"object": "response.input_tokens", "input_tokens": count}
 
     def apply_template(self, body: Json, images: ImageSet) -> Json:
         request = read_chat(body, self._options.think or "high", images)

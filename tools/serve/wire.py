@@ -10,7 +10,7 @@ from starlette.types import Send
 
 NOTICE_HEADER = "x-dsv41-notice"
 WRITE_SECONDS = 60  # a client that reads nothing for this long has gone
-_SLICE = 1 << 16  # every layer below copies what it is given
+SLICE_BYTES = 1 << 14  # sent or received at a time: every layer copies what it is given
 _LONGEST_HEADER = 1024
 
 
@@ -39,8 +39,8 @@ class Wire:
             headers = self._headers
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         while True:
-            data = bytes(self.unsent[:_SLICE])
-            del self.unsent[:_SLICE]
+            data = bytes(self.unsent[:SLICE_BYTES])
+            del self.unsent[:SLICE_BYTES]
             more = bool(self.unsent) or not last
             async with asyncio.timeout(WRITE_SECONDS):
                 await self._send({"type": "http.response.body", "body": data, "more_body": more})

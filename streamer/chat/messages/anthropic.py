@@ -9,7 +9,7 @@ from msgspec import Struct
 from dsv41_stream.errors import InputError
 
 from .checks import Json, parse, plain
-from .content import Part, read_content, text_of
+from .content import Part, read_content, read_parts, text_of
 from .conversation import Request, RequestFields, make_request
 from .history import History
 from .images import ImageSet
@@ -29,7 +29,6 @@ class _Block(Part):
     name: str = ""
     input: Any = None
     tool_use_id: str | None = None
-    content: str | list[Part] | None = None
     tool: _Reference | None = None
 
 
@@ -114,9 +113,10 @@ def _add_message(history: History, role: str, blocks: list[_Block]) -> None:
     new_tools = []
     for block in blocks:
         if block.type == "tool_result":
-            history.add_result(block.tool_use_id, read_content(block.content))
-            if isinstance(block.content, list):
-                new_tools += [part.tool_name for part in block.content if part.tool_name]
+            content = read_parts(block.content)
+            history.add_result(block.tool_use_id, read_content(content))
+            if isinstance(content, list):
+                new_tools += [part.tool_name for part in content if part.tool_name]
         elif block.type == "tool_addition" and block.tool:
             new_tools.append(block.tool.name)
         else:

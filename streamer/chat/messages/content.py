@@ -9,11 +9,22 @@ from msgspec import Struct
 
 from dsv41_stream.errors import InputError
 
+from .checks import parse
+
 IMAGE_NOTE = "[An image was left out here: it cannot be shown.]"
 FILE_NOTE = "[A file was left out here: it cannot be shown.]"
+TOOL_NOTE = "[A step with a hosted tool was left out here: it cannot be shown.]"
 _TEXTS = ("text", "input_text", "output_text")
 _IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
-_FILES = ("file", "input_file", "document", "input_audio", "audio_url", "video_url")
+_FILES = (
+    "file",
+    "input_file",
+    "document",
+    "input_audio",
+    "audio_url",
+    "video_url",
+    "container_upload",
+)
 
 
 class Part(Struct):
@@ -24,6 +35,10 @@ class Part(Struct):
     image_url: Any = None
     detail: Any = None
     tool_name: str | None = None
+    title: Any = None
+    context: Any = None  # what a document is about
+    content: Any = None
+    encrypted_content: str | None = None  # Codex sends its own agents' messages in the clear here
 
 
 class Media(NamedTuple):
@@ -52,6 +67,13 @@ def read_content(content: str | Sequence[str | Part] | None) -> Content:
     return [part if isinstance(part, str) else _read_part(part) for part in content]
 
 
+def read_parts(content: object) -> str | list[Part] | None:
+    """The `content` of a part that holds other parts."""
+    if content is None or isinstance(content, str):
+        return content
+    return parse(content, list[Part], "a part's content")
+
+
 def text_of(content: Content) -> str:
     """With a note in place of all that is not text."""
     return "\n\n".join(part if isinstance(part, str) else part.note for part in content)
@@ -65,8 +87,18 @@ def _read_part(part: Part) -> str | Media:
             return text
         case Part(type="tool_reference", tool_name=str(name)):
             return name
-        case Part(type="document", source={"type": "text", "data": str(text)}):
+        case Part(type="encrypted_content", encrypted_content=str(text)):
             return text
+        case Part(type="document", source={"type": "text", "data": str(text)}):
+            return _headed(text, part.title, part.context)
+        case Part(type="document", source={"type": "content", "content": content}):
+            return _headed(_inner_text(content), part.title, part.context)
+        case Part(type="search_result"):
+            return _headed(_inner_text(part.content), part.title, part.source)
+        case Part(type="compaction", content=str(summary)):
+            return summary
+        case Part(type=kind) if kind.endswith(("_tool_use", "_tool_result")):  # Anthropic ran it
+            return TOOL_NOTE
         case Part(type=kind) if kind in _IMAGES:
             return _read_image(part)
         case Part(type=kind) if kind in _FILES:
@@ -75,6 +107,14 @@ def _read_part(part: Part) -> str | Media:
         f"A part of type {part.type[:40]!r} has no text that can be read. "
         'Send {"type": "text", "text": "..."}.'
     )
+
+
+def _inner_text(content: object) -> str:
+    return text_of(read_content(read_parts(content)))
+
+
+def _headed(text: str, *headings: object) -> str:
+    return "\n".join([*(line for line in headings if line and isinstance(line, str)), text])
 
 
 def _read_image(part: Part) -> Media:

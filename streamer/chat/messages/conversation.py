@@ -9,6 +9,7 @@ from typing import Any, Literal
 import deepseek_recipe as recipe
 from msgspec import Struct
 
+from dsv41_stream.errors import InputError
 from dsv41_stream.vision.images import Image
 
 from .checks import Json, parse, unknown_keys
@@ -43,10 +44,26 @@ class ResponseFormat(Struct):
     json_schema: _NamedSchema | None = None  # Chat Completions nests it
     schema: Json | bool | None = None
     regex: str | None = None
+    pattern: str | None = None  # another name for it
+
+    @property
+    def given_regex(self) -> str | None:
+        if self.type != "regex":
+            return None
+        given = {self.regex, self.pattern} - {None}
+        if len(given) != 1:
+            raise InputError(
+                'A regex format needs one regex. Send {"type": "regex", "regex": ...}.'
+            )
+        return given.pop()
 
     @property
     def given_schema(self) -> Json | None:
         schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is False and self.type != "text":
+            raise InputError(
+                "The response's schema is false, which no value satisfies. Send another."
+            )
         return schema if isinstance(schema, dict) and self.type != "text" else None
 
 
@@ -76,7 +93,7 @@ def make_request(
         reasoning_effort=thinking.effort,
         response_format="json_object" if any_object else "text",
         response_schema=None if form.type == "regex" else form.given_schema,
-        response_regex=form.regex if form.type == "regex" else None,
+        response_regex=form.given_regex,
     )
     unread = unknown_keys(body, type(fields))
     template = body.get("chat_template_kwargs") or {}

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dsv41_stream.errors import InputError
+
 from .checks import Json, parse, plain
 from .content import Part, read_content, text_of
 from .conversation import Request, RequestFields, make_request
@@ -29,6 +31,10 @@ class _Body(RequestFields, kw_only=True):
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[str | Part] | None = None
+
+
+class _AgentMessage(Struct):
+    content: str | list[str | Part]
 
 
 class _Reasoning(Struct):
@@ -121,6 +127,8 @@ class _Reader:
                 history.add_text(text_of(content))
             else:
                 history.add("user" if message.role == "user" else "system", content)
+        elif kind == "agent_message":  # Codex: a task from another agent, or its result
+            history.add("user", read_content(parse(item, _AgentMessage, where).content))
         elif kind == "reasoning":
             parts = parse(item, _Reasoning, where).content or []
             history.add_reasoning("\n".join(part.text or "" for part in parts))
@@ -137,6 +145,11 @@ class _Reader:
             history.add_result(output.call_id, [_found(output.tools or [])])
             if names:
                 history.add("system", [], names)
+        elif kind == "item_reference":
+            raise InputError(
+                f"{where} refers to a stored item, and this server stores none. Send the item "
+                "itself, as clients do with store set to false."
+            )
         else:
             self.dropped.append(f"the item {str(kind)[:40]}")
 
