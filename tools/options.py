@@ -26,6 +26,7 @@ from .console import notice as notice
 from .demo import demo_model
 from .published import how_to_get_a_model, pulled_model
 from .ranks import ending_with_peers
+from .signals import closing_undisturbed
 
 WATCH_SECONDS = 2.0
 NOTICEABLE_STALL_MS = 100
@@ -182,7 +183,11 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     with Progress("Loading") as progress:
         engine = Engine(path, options, Callbacks(progress, on_record=None, announce=notice))
     try:
-        with engine, _warning_of_stalls(engine.plan), ending_with_peers(engine):
+        with (
+            closing_undisturbed(engine),
+            _warning_of_stalls(engine.plan),
+            ending_with_peers(engine),
+        ):
             describe_start(engine.plan)
             yield engine
     finally:
