@@ -20,12 +20,13 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def variables(rank, size, port, address="127.0.0.1"):
+def variables(rank, size, port, address="127.0.0.1", key=""):
     return {
         "RANK": str(rank),
         "WORLD_SIZE": str(size),
         "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
+        "DSV41_CLUSTER_KEY": key,
     }
 
 
@@ -38,8 +39,9 @@ class Followers:
         self.endings = []  # of the last engine, by rank less one
 
     @contextmanager
-    def engine(self, size, path, others=None, **options):
+    def engine(self, size, path, others=None, keys=None, **options):
         """Rank 0's engine. `others` has options, or a `path`, that differ on other ranks."""
+        keys = keys or [""] * size
         while len(self.processes) < size - 1:
             command = [sys.executable, __file__, self._preamble]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -49,11 +51,11 @@ class Followers:
         followers = self.processes[: size - 1]
         for rank, process in enumerate(followers, 1):
             own = {"path": path} | options | (others or {}).get(rank, {})
-            environment = variables(rank, size, port)
+            environment = variables(rank, size, port, key=keys[rank])
             environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]
             print(json.dumps([environment, own], default=str), file=process.stdin, flush=True)
         try:
-            with mock.patch.dict(os.environ, variables(0, size, port)):
+            with mock.patch.dict(os.environ, variables(0, size, port, key=keys[0])):
                 engine = Engine.open(path, **options)
             with engine:
                 yield engine

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dsv41_stream.errors import InputError
+
+from .cluster_key import VARIABLE as KEY_VARIABLE
 
 JOIN_SECONDS = 300  # for a person to start the command on each machine
 SILENCE_SECONDS = 15  # after which a peer counts as lost
@@ -23,6 +26,7 @@ class World:
     port: int
     interface: str | None  # to listen on. None: the one that leads to `host`
     under_torchrun: bool  # which then hosts the store where ranks find each other
+    secret: bytes = field(repr=False)  # may be empty where all ranks are on loopback
 
     @classmethod
     def from_environment(cls) -> World:
@@ -38,14 +42,27 @@ class World:
             raise InputError(
                 f"GLOO_SOCKET_IFNAME is {interface!r}. Name one of {', '.join(interfaces)}."
             )
-        return cls(
+        world = cls(
             rank=_number("RANK", 0, size - 1),
             size=size,
             host=os.environ["MASTER_ADDR"].strip().strip("[]"),
             port=_number("MASTER_PORT", 1, 65535),
             interface=interface,
             under_torchrun=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+            secret=os.fsencode(os.environ.get(KEY_VARIABLE, "").strip()),
         )
+        if size > 1 and not world.secret and not world.is_on_loopback:
+            raise InputError(
+                f"Ranks on a network need {KEY_VARIABLE}, or whoever reaches them could join. Set "
+                "it to the same secret on every machine, such as one from `openssl rand -hex 32`."
+            )
+        return world
+
+    @property
+    def is_on_loopback(self) -> bool:
+        """Whether this rank listens and connects on loopback alone."""
+        _, address = self.resolved()
+        return self.interface in (None, "lo") and ipaddress.ip_address(address[0]).is_loopback
 
     @property
     def address(self) -> str:

@@ -72,6 +72,7 @@ def ranks_of(words, size, folder, namespaces=None):
             before = []
             if namespaces:
                 environment |= {"MASTER_ADDR": ADDRESSES[0], "GLOO_SOCKET_IFNAME": "cable"}
+                environment["DSV41_CLUSTER_KEY"] = "a secret of both machines"
                 before = ["ip", "netns", "exec", namespaces[min(number, 1)]]
             ranks.append(Rank(words, environment, folder, before))
             stack.callback(ranks[-1].process.wait)
@@ -140,6 +141,20 @@ def test_a_peer_that_is_killed_stopped_or_cut_off_in_mid_step_is_named(small, tm
 
     with ThreadPoolExecutor(3) as pool:  # two of them spend their time waiting
         list(pool.map(lose_a_peer, ["kill", "stop", "cut"], [3, 2, 2]))
+
+
+def test_ranks_on_a_network_need_a_key(small):
+    command = [sys.executable, "-m", "dsv41_stream", "plan", str(small), *FLAGS]
+    with two_machines("keyless") as machines:
+        for changes in ({"MASTER_ADDR": ADDRESSES[0]}, {"GLOO_SOCKET_IFNAME": "cable"}):
+            done = subprocess.run(
+                ["ip", "netns", "exec", machines[0], *command],
+                env=os.environ | variables(0, 2, 29500, key=" ") | changes,
+                capture_output=True,
+                text=True,
+                timeout=LIMIT_SECONDS,
+            )
+            assert done.returncode == 2 and "need DSV41_CLUSTER_KEY" in done.stderr
 
 
 def complete(url):
