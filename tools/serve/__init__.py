@@ -118,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
     api_keys = read_api_keys(args.api_key, args.api_key_file, args.no_api_key)
     origins = read_origins(args.cors)
     args.max_body = parse_size(args.max_body, 0) if args.max_body else None  # the plan reads it
-    with contextlib.ExitStack() as until_saved, listen(args.host, args.port) as listener:
+    with listen(args.host, args.port) as listener:
         if not (api_keys or args.no_api_key or _is_loopback(listener)):
             raise InputError(
                 f"On --host {args.host}, anyone on the network could use the model. Give "
@@ -139,9 +139,7 @@ def run(args: argparse.Namespace) -> None:
                 reuse=not args.no_reuse,
                 cors=origins,
             )
-            server = Server(engine, options, _log)
-            until_saved.enter_context(server.taking_signals())
             _favour_the_engine()
-            server.run([listener])
+            Server(engine, options, _log).run([listener])
             if failure := engine.failure:
                 raise StreamError(failure)

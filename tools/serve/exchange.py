@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import math
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -44,14 +44,14 @@ class Exchanges:
         self.log = log
         self.metrics = RequestMetrics(engine.engine)
         self.active = 0  # requests whose bodies are in
-        self.deadline = math.inf  # on the monotonic clock: when draining gives up
+        self.cancel = threading.Event()  # ends every request, when draining gives up
         self._bodies = Bodies(options, keeps_images=self.frontend.image_reader is not None)
         self._held: dict[Wire, int] = {}  # bytes of each reply that its client has yet to get
         # Tokenizing and compiling would stall every stream. One at a time bounds their memory.
         self._reader = ThreadPoolExecutor(1, "request")
 
     def close(self) -> None:
-        self.deadline = 0
+        self.cancel.set()
         self._reader.shutdown(cancel_futures=True)
 
     async def off_loop(self, work: Callable[[], T]) -> T:
@@ -183,9 +183,7 @@ class _Exchange:
             if choice:
                 await exchanges.off_loop(reply.advance)
                 self._start()
-            events = exchanges.engine._answer(
-                reply.generation, lambda: time.monotonic() > exchanges.deadline, progress
-            )
+            events = exchanges.engine._answer(reply.generation, exchanges.cancel, progress)
             async with contextlib.aclosing(events):
                 async for event in events:
                     self._emit(reply.add(event))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from types import FrameType
 
 import uvicorn
@@ -17,6 +16,7 @@ from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.api.engine import Engine
 from dsv41_stream.memory.requests import max_connections
 
+from ..signals import stopping_by
 from .app import make_app
 from .connections import Acceptor, Connection, url_of
 from .exchange import Exchanges
@@ -37,6 +37,7 @@ class Server(uvicorn.Server):
         self._log = log
         self._exchanges = Exchanges(AsyncEngine(engine), options, log)
         self._acceptor = Acceptor(max_connections(options.workers, options.queue))
+        self._deadline = 0.0  # on the monotonic clock: when draining gives up
         self._accepting: list[asyncio.Task[None]] = []
         config = uvicorn.Config(
             self._acceptor.taking_turns(make_app(self._exchanges)),
@@ -81,21 +82,22 @@ class Server(uvicorn.Server):
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
+        watcher = asyncio.create_task(self._cancel_at_deadline())
         await super().shutdown(sockets)
+        watcher.cancel()
+
+    async def _cancel_at_deadline(self) -> None:
+        while time.monotonic() < self._deadline:  # a second signal moves it
+            await asyncio.sleep(0.05)
+        self._exchanges.cancel.set()
 
     @contextlib.contextmanager
-    def taking_signals(self) -> Iterator[None]:
-        """Inside this, no signal ends the process. Keep it open until the engine has saved."""
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-            numbers.append(signal.SIGHUP)
-        with contextlib.ExitStack() as stack:
-            for number in numbers:
-                stack.callback(signal.signal, number, signal.signal(number, self.handle_exit))
+    def capture_signals(self) -> Generator[None, None, None]:
+        with stopping_by(self.handle_exit):
             yield
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, this does not raise the signal again: the engine has yet to close."""
         drain = 0 if self.should_exit else self._options.drain
-        self._exchanges.deadline = time.monotonic() + drain
+        self._deadline = time.monotonic() + drain
         self.should_exit = True

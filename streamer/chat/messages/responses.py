@@ -150,6 +150,8 @@ class _Reader:
                 f"{where} refers to a stored item, and this server stores none. Send the item "
                 "itself, as clients do with store set to false."
             )
+        elif item.get("content"):  # the model would answer without it
+            raise InputError(f"{where} has the unknown type {str(kind)[:40]!r}. Send a message.")
         else:
             self.dropped.append(f"the item {str(kind)[:40]}")
 
