@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -264,6 +264,15 @@ class PipelineExecutor(Executor):
     def _gathered(self, kv_id: int) -> GatheredCache:
         self._drop_all_of(kv_id)
         return GatheredCache(self._rank.whole, kv_id, self._first.caches[kv_id], self._ask)
+
+    def drop_paused_wave(self) -> None:
+        if self._wave:
+            self._drop(self._wave)
+
+    @contextlib.contextmanager
+    def stored(self, kv_id: int) -> Iterator[serialization.Cache]:
+        with self._rank.blaming(self._last):
+            yield self._gathered(kv_id)
 
     def save(
         self,

@@ -40,6 +40,9 @@ class GatheredCache:
                 return self._ask(Message.of(op, self._kv_id, payload=payload, **fields))
         raise AssertionError(view)
 
+    def poll(self) -> None:
+        """Nothing to do: each call here already ends once a rank is lost."""
+
     def read(self, view: View) -> Bytes:
         rows = self._about_rows("read_rows", view, NO_PAYLOAD).payload
         require(len(rows) == size_of([view]), "sizes")
