@@ -122,7 +122,7 @@ def test_health_fails_while_the_model_cannot_be_read_and_mends_itself(small, tmp
 
 def test_the_api_key_guards_all_but_health(engine):
     ask = {"model": "any", "messages": [user("?")], "max_tokens": 1}
-    with serving(engine, api_keys=("secret",)) as good, contextlib.closing(Clients(good.url)) as bad:
+    with serving(engine, api_keys=("key",)) as good, contextlib.closing(Clients(good.url)) as bad:
         assert good.openai.chat.completions.create(**ask).usage.completion_tokens == 1
         assert good.anthropic.messages.create(**ask).usage.output_tokens == 1
         with pytest.raises(openai.AuthenticationError):
