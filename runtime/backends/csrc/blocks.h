@@ -148,6 +148,23 @@ INLINE void decode_Q8_0(Sink *sink, Rows rows, i64 at) {
     emit(sink, &run);
 }
 
+/* Q4_0 is a scale and 16 bytes of nibbles, the low ones first: a weight is scale * (code - 8).
+ * Q5_0 has a word of fifth bits between the two, and subtracts 16. */
+INLINE void decode_centered_nibbles(Sink *sink, Rows rows, i64 at, bool fifth_bit) {
+    Run run;
+    vu quants[4], high = column(rows, at + 2);
+    columns(quants, 4, rows, at + (fifth_bit ? 6 : 2));
+    EACH_CODE(c) {
+        vu code = quants[c % 4] >> c / 4 * 4 & BYTES(15);
+        if (fifth_bit) code |= field(high, 4 * c, 4) * (0x204081 << 4) & BYTES(16); /* a bit to each byte */
+        run.codes[c] = (vu)((vb)code - (int8_t)(fifth_bit ? 16 : 8));
+    }
+    run.scale[0] = from_halves(column(rows, at));
+    emit(sink, &run);
+}
+INLINE void decode_Q4_0(Sink *sink, Rows rows, i64 at) { decode_centered_nibbles(sink, rows, at, false); }
+INLINE void decode_Q5_0(Sink *sink, Rows rows, i64 at) { decode_centered_nibbles(sink, rows, at, true); }
+
 INLINE void decode_Q2_K(Sink *sink, Rows rows, i64 at) {
     vu scales[4], quants[8], both = column_before(rows, at + 84);
     vf d = from_halves(both), dmin = -from_halves(both >> 16);

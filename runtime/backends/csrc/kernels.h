@@ -8,13 +8,14 @@ typedef int64_t i64;
 
 enum Space { WORK, DENSE, STATE, SLOTS, SPACES };
 enum DType {
-    F32 = 0, F16 = 1, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
+    F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
     IQ4_XS = 23, I32 = 26, IQ1_M = 29, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, DTYPES
 };
 
 /* name, values and bytes in a block, and the form of its runs (see blocks.h) */
 #define QUANTIZED_DTYPES(X)                                                          \
+    X(Q4_0, 32, 18, PLAIN) X(Q5_0, 32, 22, PLAIN)                                    \
     X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \
     X(Q4_K, 256, 144, MINS) X(Q5_K, 256, 176, MINS) X(Q6_K, 256, 210, HALVES | BIASED) \
     X(IQ2_XXS, 256, 66, MINS | CROSSED) X(IQ2_XS, 256, 74, HALVES) X(IQ2_S, 256, 82, HALVES) \

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .i_quants import iq1_m, iq1_s, iq2_s, iq2_xs, iq2_xxs, iq3_s, iq3_xxs, iq4_nl, iq4_xs, mxfp4
-from .k_quants import q2_k, q3_k, q4_k, q4_k_quarter, q6_k, q6_k_quarter
+from .k_quants import q2_k, q3_k, q4_0, q4_k, q4_k_quarter, q6_k, q6_k_quarter
 from .words import half, words
 
 
@@ -21,6 +21,8 @@ def decode(weight, row, unit, books, W: tl.constexpr):
     book = books.to(tl.pointer_type(tl.uint32)) + W.book
     if W.dtype == "Q8_0":
         return words(block + (2 + part * 16), W), half(block), 0.0
+    elif W.dtype == "Q4_0" or W.dtype == "Q5_0":
+        return q4_0(block, part, W)
     elif W.dtype == "Q2_K":
         return q2_k(block, part, W)
     elif W.dtype == "Q3_K":

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
-"""Decoders of the K-quants, whose codes are small integers. `blocks.py` says what they return.
+"""Decoders of the K-quants, Q4_0 and Q5_0, whose codes are small integers. See `blocks.py`.
 
 A quarter of a block is the four parts whose codes share bytes: those in its front or `back` half
 that are even, or `odd`. Decoded together they load each byte once, and shift by constants.
@@ -8,7 +8,24 @@ that are even, or `odd`. Decoded together they load each byte once, and shift by
 import triton
 import triton.language as tl
 
-from .words import ONES, fields, half, stacked, u8, u32, words
+from .words import ONES, fields, half, stacked, u8, u16, u32, words
+
+
+@triton.jit
+def q4_0(block, part, W: tl.constexpr):
+    """A weight is `scale * (code - 8)`. Also Q5_0: 32 fifth bits ahead of the nibbles, and 16."""
+    NIBBLES: tl.constexpr = 6 if W.dtype == "Q5_0" else 2
+    CENTER: tl.constexpr = 16 if W.dtype == "Q5_0" else 8
+    nibbles = fields(block + NIBBLES, part * 4, 4, W)
+    if W.dtype == "Q5_0":
+        fifth_bits = u16(block + (2 + part * 2))
+    codes = ()
+    for word in tl.static_range(4):
+        code = nibbles[word]
+        if W.dtype == "Q5_0":  # the product puts each of four bits in a byte of its own
+            code |= ((fifth_bits >> 4 * word & 15) * 0x204081 & ONES) << 4
+        codes += ((code + (128 - CENTER) * ONES) ^ 0x80808080,)  # signed, with no carry
+    return codes, half(block), 0.0
 
 
 @triton.jit
