@@ -17,7 +17,7 @@ from .memory import PAGE, round_up
 
 READ_ATTEMPTS = 3
 INTERRUPTIONS = 1000  # in a row, before they count as a fault
-SAMPLES = 64  # pages by which a restored file is recognized
+SAMPLES = 64  # pages by which a restored file is recognized, until it has an identity
 
 Source = tuple[int, int, int, int]  # a descriptor, and its file's size, mtime and ctime (-1: any)
 
@@ -41,6 +41,8 @@ class ModelFile:
         self._stamp = (status.st_size, status.st_mtime_ns)
         self._refused: tuple[int, int] | None = None  # the stamp of the last change reported
         self._content: int | None = None
+        # Whether the file holds what it did. A loaded model puts its identity's check here.
+        self.is_as_opened: Callable[[], bool] | None = None
         self._checking = threading.Lock()
         os.posix_fadvise(self.fd, 0, 0, os.POSIX_FADV_RANDOM)  # read-ahead would leave pages behind
         try:  # by the descriptor: the name may lead to another file by now
@@ -86,16 +88,20 @@ class ModelFile:
         if stamp == self._stamp and self._content is not None:
             return
         with self._checking:
+            stamp = self._current_stamp()  # another thread may have held the lock for seconds
             if stamp == self._stamp:
                 if self._content is None:
                     self._content = self._sample()
                 return
             written_again = self._refused not in (None, stamp) and stamp[0] == self.size
-            if not (written_again and self._sample() == self._content):
+            if not (written_again and self._is_restored() and self._current_stamp() == stamp):
                 self._refused = stamp
                 raise self._changed()
             self._stamp = stamp
             self._refused = None
+
+    def _is_restored(self) -> bool:
+        return self.is_as_opened() if self.is_as_opened else self._sample() == self._content
 
     def source(self, direct: bool) -> Source | None:
         """What the C side needs to read it, and to check it as `check_unchanged` does."""

@@ -44,6 +44,7 @@ class FileReader:
         self.pool = ReadPool() if HAS_C else PlainPool()
         self.mirrors: Mirrors | None = None
         self.closed = False
+        self.on_read: Callable[[Extent, Bytes], object] | None = None  # on the thread that read
         self._unfilled = 0
         self._next_check = NEVER
         self._check_free: Callable[[int], object] | None = None
@@ -83,7 +84,7 @@ class FileReader:
 
     def submit(self, extent: Extent, room: Bytes) -> Read:
         """Starts what `read` does."""
-        if not (self.in_c and self.direct):
+        if self.on_read or not (self.in_c and self.direct):
             return self.pool.submit(self.read, extent, room)
         file = self.mirrors.choose(extent) if self.mirrors else extent.file
         direct = None
@@ -111,6 +112,8 @@ class FileReader:
             self.mirrors.drop(file, error)
             self._read_carefully(extent.file, extent, room)
         self.count(extent.size)
+        if on_read := self.on_read:
+            on_read(extent, room)
 
     def _read_carefully(self, file: ModelFile, extent: Extent, room: Bytes) -> None:
         start = extent.offset - extent.lead

@@ -16,6 +16,7 @@ from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 
 from .backends.base import Backend
+from .identity import identifying
 from .narrowing import load_narrowed
 from .network import Model
 
@@ -61,6 +62,18 @@ class WeightStore:
         ]
 
     def load_dense(self, progress: Progress) -> None:
+        """Also takes the identity of each of the model's files."""
+        last = (0, 1)
+
+        def report(done: int, total: int) -> None:
+            nonlocal last
+            last = (done, total)
+            progress(done, total)
+
+        with identifying(self._model.weights.sources, self.reader, poll=lambda: progress(*last)):
+            self._load_dense(report)
+
+    def _load_dense(self, progress: Progress) -> None:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
         narrowed = self._model.weights.narrowed
         total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in narrowed)
