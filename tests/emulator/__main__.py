@@ -42,7 +42,7 @@ def main(words):
         finally:
             # The program may have got over a failed launch, perhaps with other kernels.
             if count := len(findings.readlines()):
-                sys.exit(f"The emulator stopped {count} launch(es); see above.")
+                sys.exit(f"The emulator stopped {count} launch(es) or call(s); see above.")
 
 
 main(sys.argv[1:])

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from ctypes import c_void_p
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,7 +41,14 @@ def _disguise_discovery(patch, discovery):
 
 
 def _disguise_vendor(patch, vendor):
-    patch(vendor.Gpu, "read_speed", lambda *_: 1e9)  # it would only time the emulator
+    from . import hip
+
+    def read_speed(device, address, size, passes=1):
+        """Made up, since a clock would only time the emulator. A cache serves later passes."""
+        return 6e9 if passes > 1 and hip.load().is_cached(c_void_p(address)) else 1e9
+
+    patch(vendor.Gpu, "read_speed", read_speed)
+    patch(vendor.Gpu, "used_bytes", lambda device: hip.counter("driver_kib") << 10)
 
 
 DISGUISES = {

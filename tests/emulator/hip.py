@@ -1,4 +1,4 @@
-"""Python's side of `machine/hip.c`: it decodes binaries for it, and reports its faults."""
+"""Python's side of `machine/hip*.c`: it decodes binaries for it, and reports its faults."""
 
 import ctypes
 import os
@@ -41,12 +41,23 @@ def load():
     c_int.in_dll(library, "ulps").value = int(os.environ.get("EMULATOR_ULPS", "0"))
     set_hook(library, "on_load", _on_load)
     set_hook(library, "on_fault", _on_fault)
+    set_hook(library, "on_refusal", _on_refusal)
+    set_hook(library, "holds_gil", ctypes.pythonapi.PyGILState_Check)
     return library
 
 
 def counter(name):
-    """One of the integers at the top of `machine/hip.c`."""
+    """One of the integers that `machine/hip.h` lists."""
     return c_int.in_dll(load(), name).value
+
+
+@contextmanager
+def counting(*names):
+    """A dict that is filled, as the block ends, with how much each counter grew in it."""
+    before = {name: counter(name) for name in names}
+    grown = {}
+    yield grown
+    grown.update({name: counter(name) - before[name] for name in names})
 
 
 @contextmanager
@@ -111,3 +122,8 @@ def _on_load(address):
 @CFUNCTYPE(None, c_void_p, c_uint32, c_char_p)
 def _on_fault(kernel, address, what):
     _report(f"{binaries[kernel].describe(address)}: {what.decode()}")
+
+
+@CFUNCTYPE(None, c_char_p)
+def _on_refusal(what):
+    _report(what.decode())

@@ -77,8 +77,8 @@ void watch_global(const Wave *wave, const Step *step, int lane, Allocation *allo
         Stamp *last = allocation->stamps + offset + i;
         if (last->launch_number == stamp.launch_number) {
             /* Triton lets several waves store the same value. */
-            bool repeats =
-                access == STORE && ((u8 *)address)[i] == stored_byte(wave, step, lane, i);
+            u8 held = ((u8 *)address)[i] ^ (miscompiled && i == 0);
+            bool repeats = access == STORE && held == stored_byte(wave, step, lane, i);
             if (!repeats && !(stamp.atomic && last->atomic)) check_order(wave, *last, stamp);
         }
         if (access != LOAD) *last = stamp;

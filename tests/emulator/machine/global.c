@@ -1,6 +1,8 @@
 /* Accesses to global memory and to scratch. Host pointers are device addresses. */
 #include "memory.h"
 
+bool miscompiled;
+
 static bool is_within(u64 address, int size, const void *start, u64 bytes) {
     u64 offset = address - (u64)start;
     return offset < bytes && offset + size <= bytes;
@@ -39,6 +41,10 @@ static void access_global(Wave *wave, const Step *step, const u64 *addresses, u3
         }
     }
     transfer(wave, step, pointers);
+    if (!miscompiled || access_of(step) != STORE) return;
+    EACH_LANE {
+        if (pointers[lane]) *pointers[lane] = stored_byte(wave, step, lane, 0) ^ 1;
+    }
 }
 
 /* Row `a` has each lane's offset or whole address, and `b` the base. */

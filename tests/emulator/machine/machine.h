@@ -104,6 +104,8 @@ _Noreturn void report_missing_wait(const Wave *wave, const Step *step);
 /* allocations.c */
 void allow(void *start, size_t size);
 void forbid(void *start);
+/* global.c. Each store to global memory then has its lowest bit wrong. */
+extern bool miscompiled;
 /* lds.c */
 void begin_lds_group(void);
 void begin_lds_epoch(void);
