@@ -162,8 +162,12 @@ class TritonBackend(Backend):
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
         """Slot ids become offsets here, so that the device needs no copy of the slot table."""
-        self.leased = np.full((slot_of.cols, 3), -1, np.int64)
-        self.leased[lease.experts] = self.slots.table[lease.slots]
+        size = self.slots.table.strides[0]  # of an expert's three offsets
+        table = self.slots.table.data.cast("B")
+        leased = bytearray(b"\xff" * size) * slot_of.cols  # numpy would let go of the GIL
+        for expert, slot in zip(lease.experts, lease.slots, strict=True):
+            leased[expert * size : (expert + 1) * size] = table[slot * size : (slot + 1) * size]
+        self.leased = np.frombuffer(leased, np.int64).reshape(-1, 3)
         if not isinstance(program, Sweep):
             self.write(self.binder.reserved.offsets.first(slot_of.cols), self.leased)
         try:
@@ -202,7 +206,10 @@ class TritonBackend(Backend):
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
         shape = (view.rows, row_bytes(view.dtype, view.cols))
-        for address, piece in self._pieces(view, np.broadcast_to(rows.view(np.uint8), shape)):
+        data = rows.view(np.uint8)
+        if data.shape != shape:
+            data = np.broadcast_to(data, shape)
+        for address, piece in self._pieces(view, data):
             self._ring.write(address, piece)
 
     def read_speed(self) -> float | None:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dsv41_stream.expert_store.memory import Bytes, allocate
 from dsv41_stream.runtime.backends.base import Announce, Program
 
-from .launch import Launch, interpret
+from .launch import Launch, Variant, interpret
 from .pinning import Pin
 from .targets import INTERPRETER, Target
 
@@ -47,9 +47,13 @@ class Device(ABC):
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
         """Map anonymous host memory, for copies or for kernels; None if the driver refuses."""
 
+    def used_bytes(self) -> int:
+        """The device memory that all processes hold. None of it counts as a process's own."""
+        return 0
+
     @abstractmethod
-    def read_speed(self, address: int, size: int) -> float:
-        """Bytes per second at which a kernel reads this memory."""
+    def read_speed(self, address: int, size: int, passes: int = 1) -> float:
+        """Bytes per second at which one kernel reads this memory `passes` times."""
 
     @abstractmethod
     def copy(self, target: int, source: int, size: int) -> None:
@@ -60,11 +64,18 @@ class Device(ABC):
         """Copy to the device beside the queue, and wait for that copy alone."""
 
     @abstractmethod
+    def load(self, variants: Sequence[Variant]) -> None:
+        """Compile and load these binaries now, which their first launch would do otherwise."""
+
+    @abstractmethod
     def launch(self, launches: Sequence[Launch]) -> None: ...
 
     @abstractmethod
     def capture(self, launches: Sequence[Launch]) -> Program | None:
-        """A graph that queues launches which have run before; None if capturing fails."""
+        """A graph that queues launches which have run before; None if capturing fails.
+
+        Its memory is freed when it is dropped.
+        """
 
     @abstractmethod
     def mark(self) -> Wait:
@@ -97,7 +108,7 @@ class Interpreter(Device):
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
         return Buffer(memory.ctypes.data, memory.size, [memory].clear)
 
-    def read_speed(self, address: int, size: int) -> float:
+    def read_speed(self, address: int, size: int, passes: int = 1) -> float:
         return math.inf
 
     def copy(self, target: int, source: int, size: int) -> None:
@@ -105,6 +116,9 @@ class Interpreter(Device):
 
     def upload(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
+
+    def load(self, variants: Sequence[Variant]) -> None:
+        pass
 
     def launch(self, launches: Sequence[Launch]) -> None:
         for launch in launches:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from .device import Device
 
 DEVICE_NODES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")  # ROCm, CUDA, and either under WSL
+# Set to 1, it stops an idle ROCm from spinning a core. That changes how all of the process's GPU
+# work is waited for, so the command sets it and the library does not.
+BLOCKING_WAITS = "DSV41_BLOCKING_WAITS"
 _INSTALL = "Install a ROCm or CUDA build of torch, which brings Triton (see docs/gpu.md)."
 
 
@@ -89,7 +92,7 @@ def _find_gpu() -> Found:
     import torch
     import triton
 
-    from .vendor import Gpu, loaded_runtime
+    from .vendor import Gpu, ask_for_blocking_waits, loaded_runtime
 
     if not torch.cuda.is_available():
         raise InputError(
@@ -102,13 +105,15 @@ def _find_gpu() -> Found:
             f"The triton backend needs Triton 3.6 or 3.8 and later, not {triton.__version__} "
             f"(3.7 miscompiles some loops). {_INSTALL}"
         )
+    amd = torch.version.hip is not None
+    if amd and os.environ.get(BLOCKING_WAITS) == "1":
+        ask_for_blocking_waits(loaded_runtime(amd))
     if torch.cuda.current_device():  # every thread that we meet starts on the first device
         raise InputError(
             "The triton backend runs on the first visible GPU. Choose it with "
             "CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, in place of torch.cuda.set_device."
         )
     gpu = torch.cuda.get_device_properties(0)
-    amd = torch.version.hip is not None
     target = Target.named(gpu.gcnArchName.split(":")[0] if amd else f"sm_{gpu.major}{gpu.minor}")
     shares_memory = bool(gpu.is_integrated) or target.arch.startswith("gfx115")
     opener = partial(Gpu, shares_memory=shares_memory, library=loaded_runtime(amd))

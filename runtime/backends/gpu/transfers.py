@@ -24,6 +24,9 @@ Pieces = list[tuple[int, Bytes]]  # addresses on the device, each with its host 
 
 PROBE_BYTES = 512 << 20
 POOR_SPEED = 0.7  # of device memory's; a bad mapping has been reported at a quarter
+# A block that fits in any GPU's L2 cache, and how often to read it to tell whether it stays there.
+CACHED_BYTES = 512 << 10
+CACHED_PASSES = 512
 OVERREAD = PAGE  # kernels may load a word past the last block
 _USE_DEVICE = "`--slot-memory device` plans for the GPU's own memory, which holds fewer experts."
 
@@ -55,6 +58,11 @@ def _register_for_copies(device: Device, memory: Bytes) -> Buffer | None:
     return _register(device, memory, device.pin(memory), for_kernels=False)
 
 
+def _copy(target: Bytes, source: Bytes) -> None:
+    """Through memoryviews, since numpy would let go of the GIL."""
+    target.data[:] = source.data
+
+
 class Ring:
     """Pinned room for queued copies. It is used again only after a wait for the queue."""
 
@@ -82,13 +90,13 @@ class Ring:
         for number in numbers:
             if arrived := self._arriving.pop(number, None):
                 room, part = arrived
-                part[:] = room
+                _copy(part, room)
 
     def write(self, address: int, data: Bytes) -> None:
         for at in range(0, data.size, RING_BYTES):
             part = data[at : at + RING_BYTES]
             room = self._take(part.size)
-            room[:] = part
+            _copy(room, part)
             self._device.copy(address + at, room.ctypes.data, part.size)
 
     def _queue_read(self, address: int, data: Bytes) -> None:
@@ -222,9 +230,7 @@ class Arena:
             self.notes.append(" ".join([problem, *pin.remedies, _USE_DEVICE]))
         with ExitStack() as undo:
             undo.callback(mapped.free)
-            share = self._speed_beside(mapped, yardstick)
-            if share < POOR_SPEED:
-                slowly = f"reads host memory at {share:.0%} of the speed of its own"
+            if slowly := self._slowness(mapped, yardstick):
                 if self._can_move:
                     self._moved(f"it {slowly}")
                     return None
@@ -235,9 +241,22 @@ class Arena:
     def _moved(self, reason: str, *remedies: str) -> None:
         self.notes.append(" ".join([f"The slots are in the GPU's memory: {reason}.", *remedies]))
 
-    def _speed_beside(self, mapped: Buffer, yardstick: Buffer) -> float:
-        probe = min(mapped.size, yardstick.size, PROBE_BYTES)
-        speed = self._device.read_speed(mapped.address, probe)
-        if math.isinf(speed):  # the interpreter's
-            return 1.0
-        return speed / self._device.read_speed(yardstick.address, probe)
+    def _slowness(self, mapped: Buffer, yardstick: Buffer) -> str | None:
+        """What is wrong with the GPU's reads of the mapped memory, if anything."""
+
+        def share(most: int, passes: int) -> float:
+            size = min(mapped.size, yardstick.size, most)
+            speed = self._device.read_speed(mapped.address, size, passes)
+            if math.isinf(speed):  # the interpreter's
+                return 1.0
+            return speed / self._device.read_speed(yardstick.address, size, passes)
+
+        if (once := share(PROBE_BYTES, 1)) < POOR_SPEED:
+            return f"reads host memory at {once:.0%} of the speed of its own"
+        # An older ROCm maps it uncached, whatever the flags say. Only a second read shows that.
+        if (again := share(CACHED_BYTES, CACHED_PASSES)) < POOR_SPEED:
+            return (
+                f"does not cache host memory, and rereads it at {again:.0%} of the speed of its "
+                "own (a ROCm from before mid-2026 does that)"
+            )
+        return None

@@ -2,6 +2,9 @@
 
 The two libraries have the same calls under different prefixes. Calling them directly keeps
 torch's allocators, which round sizes up and hold on to what is freed, out of the budget.
+
+Beside a busy Python thread, taking the GIL back costs 5 ms, and a token makes hundreds of calls.
+So calls hold the GIL, and a wait polls with it held. Only what takes longer lets go of it.
 """
 
 from __future__ import annotations
@@ -11,9 +14,9 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import byref, c_size_t, c_ulonglong, c_void_p
 from functools import partial
 from pathlib import Path
@@ -33,13 +36,16 @@ from .targets import Target
 OUT_OF_MEMORY = 2
 NOT_READY = 600
 NON_BLOCKING_STREAM = 1
-SLEEPING_EVENT = 1  # BlockingSync: without it, a thread that waits for the event spins
-NO_TIMING = 2
+# BlockingSync. HIP sleeps only if no other flag is set beside it, not even DisableTiming.
+SLEEPING_EVENT = 1
 COPY_ANY_WAY = 4
-CAPTURE_THIS_THREAD = 1
+# Other modes refuse a `Free`, which the garbage collector may call in the middle of a capture.
+CAPTURE_RELAXED = 2
 MAPPED = 2
 COARSE_GRAINED = 8  # HIP's alone
+BLOCKING_WAITS = 4  # DeviceScheduleBlockingSync
 
+BOUNCE_BYTES = 4 << 20
 POLL_SECONDS = 0.005  # sleeping through a layer's wait has cost other engines a tenth
 # Triton calls `ast.parse`, which two threads could not do at once before 3.11.8 and 3.12.2.
 _PARSES_IN_THREADS = sys.version_info >= (3, 12, 2) or (3, 11, 8) <= sys.version_info < (3, 12)
@@ -54,6 +60,13 @@ def loaded_runtime(amd: bool) -> ctypes.CDLL:
     return ctypes.CDLL(found[0])
 
 
+def ask_for_blocking_waits(library: ctypes.CDLL) -> None:
+    """Stops ROCm from spinning a core while idle. It holds for the whole process, and only
+    reaches the streams that are created after it."""
+    if library.hipSetDeviceFlags(BLOCKING_WAITS):
+        library.hipGetLastError()
+
+
 def _run(kernel: Any, grid: Sequence[int], arguments: Sequence[int], stream: c_void_p) -> None:
     """Not `kernel[grid]`, which calls Triton's hooks: that can clear a failed launch's error."""
     launcher = kernel.run  # which loads the binary
@@ -62,15 +75,40 @@ def _run(kernel: Any, grid: Sequence[int], arguments: Sequence[int], stream: c_v
     launcher(*grid, stream.value, *loaded, *hooks, *arguments, None)  # None for `C`
 
 
+def amd_used_bytes(root: Path = Path("/")) -> int:
+    """The GTT and video memory that all processes hold, on all of AMD's GPUs."""
+    cards = root / "sys/class/drm"
+    counters = [
+        path
+        for kind in ("gtt", "vram")
+        for path in cards.glob(f"card*/device/mem_info_{kind}_used")
+    ]
+    return sum(int(path.read_text()) for path in counters)
+
+
+class Graph:
+    """Queues its launches when it is called. It lasts until it is dropped or `free` is called."""
+
+    def __init__(self, launch: Program, release: Callable[[], object]) -> None:
+        self._launch = launch
+        self.free = weakref.finalize(self, release)
+        self.free.atexit = False  # the driver may have gone by then
+
+    def __call__(self) -> None:
+        self._launch()
+
+
 class Gpu(Device):
     def __init__(self, target: Target, shares_memory: bool, library: ctypes.CDLL) -> None:
         self.target = target
         self.shares_memory = shares_memory
-        self._library = library
+        self._releasing_gil = library
+        self._holding_gil = ctypes.PyDLL(library._name)
         self._prefix = "hip" if target.amd else "cuda"
         self._function("GetErrorString").restype = ctypes.c_char_p
         self._kernels: dict[Variant, Any] = {}
-        self._graphs: list[c_void_p] = []
+        self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
+        self._bounces: dict[range, int] = {}  # device memory, for each arena in host memory
         self._streams: list[c_void_p] = []
         self._queue = self._new_stream()
         self._uploads = self._new_stream()
@@ -80,11 +118,12 @@ class Gpu(Device):
         self._streams.append(self._create("StreamCreateWithFlags", NON_BLOCKING_STREAM))
         return self._streams[-1]
 
-    def _function(self, name: str) -> Any:
-        return getattr(self._library, self._prefix + name)
+    def _function(self, name: str, slow: bool = False) -> Any:
+        return getattr(self._releasing_gil if slow else self._holding_gil, self._prefix + name)
 
-    def _try(self, name: str, *arguments: object) -> int:
-        if status := int(self._function(name)(*arguments)):
+    def _try(self, name: str, *arguments: object, slow: bool = False) -> int:
+        """The call's status. Other threads run during a `slow` one."""
+        if status := int(self._function(name, slow)(*arguments)):
             self._function("GetLastError")()  # or torch would raise it at its next call
         return status
 
@@ -96,8 +135,8 @@ class Gpu(Device):
                 "use the cpu backend."
             )
 
-    def _call(self, name: str, *arguments: object) -> None:
-        self._check(name, self._try(name, *arguments))
+    def _call(self, name: str, *arguments: object, slow: bool = False) -> None:
+        self._check(name, self._try(name, *arguments, slow=slow))
 
     def _create(self, name: str, *arguments: object) -> c_void_p:
         handle = c_void_p()
@@ -105,17 +144,20 @@ class Gpu(Device):
         return handle
 
     def allocate(self, size: int) -> Buffer:
+        buffer = self._malloc(size)
+        self._call("MemsetAsync", c_void_p(buffer.address), 0, c_size_t(size), self._queue)
+        return buffer
+
+    def _malloc(self, size: int) -> Buffer:
         address = c_void_p()
-        status = self._try("Malloc", byref(address), c_size_t(size))
+        status = self._try("Malloc", byref(address), c_size_t(size), slow=True)
         if status == OUT_OF_MEMORY:
             raise BudgetError(
                 f"The GPU refused {size >> 20} MiB. Lower the memory budget or close other "
                 "programs; `dsv41-stream doctor` shows the GPU's limits."
             )
         self._check("Malloc", status)
-        buffer = Buffer(address.value or 0, size, partial(self._try, "Free", address))
-        self._call("MemsetAsync", address, 0, c_size_t(size), self._queue)
-        return buffer
+        return Buffer(address.value or 0, size, partial(self._try, "Free", address, slow=True))
 
     def pin(self, memory: Bytes) -> Pin:
         return LongTermPin(memory) if self.target.amd else Pin()  # CUDA pins what it registers
@@ -124,20 +166,37 @@ class Gpu(Device):
         host = c_void_p(memory.ctypes.data)
         mapped = c_void_p()
         flags = MAPPED | COARSE_GRAINED if for_kernels and self.target.amd else MAPPED
-        if self._try("HostRegister", host, c_size_t(memory.size), flags):
+        if self._try("HostRegister", host, c_size_t(memory.size), flags, slow=True):
             return None
 
-        def release(held: Bytes = memory) -> None:
-            self._try("HostUnregister", host)
+        def unregister(held: Bytes = memory) -> None:
+            self._try("HostUnregister", host, slow=True)
 
-        if self._try("HostGetDevicePointer", byref(mapped), host, 0):
-            release()
-            return None
-        return Buffer(mapped.value or 0, memory.size, release)
+        with ExitStack() as release:
+            release.callback(unregister)
+            if self._try("HostGetDevicePointer", byref(mapped), host, 0):
+                return None
+            address = mapped.value or 0
+            if for_kernels:
+                bounce = self._malloc(BOUNCE_BYTES)
+                release.callback(lambda: bounce.free())  # which keeps it from being dropped
+                arena = range(address, address + memory.size)
+                self._bounces[arena] = bounce.address
+                release.callback(self._bounces.pop, arena)
+            return Buffer(address, memory.size, release.pop_all().close)
 
-    def read_speed(self, address: int, size: int) -> float:
+    def used_bytes(self) -> int:
+        if self.target.amd:  # whose MemGetInfo is wrong on an APU
+            return amd_used_bytes()
+        free = c_size_t()
+        total = c_size_t()
+        self._call("MemGetInfo", byref(free), byref(total))
+        return total.value - free.value
+
+    def read_speed(self, address: int, size: int, passes: int = 1) -> float:
         sums = self.allocate(4096)
         launch, size = reading(sums.address, address, size)
+        launch = launch._replace(grid=(launch.grid[0], passes, 1))  # the kernel ignores that axis
         seconds = []
         try:
             for _ in range(4):  # the first compiles
@@ -147,13 +206,21 @@ class Gpu(Device):
                 seconds.append(perf_counter() - began)
         finally:
             sums.free()
-        return 4 * size / min(seconds)
+        return 4 * passes * size / min(seconds)
 
     def _copy(self, target: int, source: int, size: int, stream: c_void_p) -> None:
         addresses = c_void_p(target), c_void_p(source)
         self._call("MemcpyAsync", *addresses, c_size_t(size), COPY_ANY_WAY, stream)
 
     def copy(self, target: int, source: int, size: int) -> None:
+        for arena, bounce in self._bounces.items():
+            if size and (target in arena or source in arena):
+                # A copy from host memory to host memory would wait for the whole queue.
+                for at in range(0, size, BOUNCE_BYTES):
+                    part = min(size - at, BOUNCE_BYTES)
+                    self._copy(bounce, source + at, part, self._queue)
+                    self._copy(target + at, bounce, part, self._queue)
+                return
         self._copy(target, source, size, self._queue)
 
     def upload(self, target: int, source: int, size: int) -> None:
@@ -161,22 +228,33 @@ class Gpu(Device):
         wait = self._mark(self._uploads)  # StreamSynchronize would spin
         wait()
 
+    def load(self, variants: Sequence[Variant]) -> None:
+        with self._triton_errors():
+            for kernel in self._compiled(variants):
+                _ = kernel.run  # which loads the binary
+
     def launch(self, launches: Sequence[Launch]) -> None:
         self._launch(launches, self._queue)
 
-    def _compiled(self, launches: Sequence[Launch]) -> list[Any]:
+    def _compiled(self, variants: Sequence[Variant]) -> list[Any]:
         with suppress(KeyError):  # one look for each: a variant is slow to hash
-            return [self._kernels[launch.variant] for launch in launches]
-        missing = list({launch.variant for launch in launches}.difference(self._kernels))
+            return [self._kernels[variant] for variant in variants]
+        missing = list(set(variants).difference(self._kernels))
         with ThreadPoolExecutor(min(COMPILERS, os.cpu_count() or 1)) as pool:
             compiled = pool.map(partial(compile_for, self.target), missing)
             self._kernels.update(zip(missing, compiled, strict=True))
-        return [self._kernels[launch.variant] for launch in launches]
+        return [self._kernels[variant] for variant in variants]
 
     def _launch(self, launches: Sequence[Launch], stream: c_void_p) -> None:
-        try:
-            for launch, kernel in zip(launches, self._compiled(launches), strict=True):
+        with self._triton_errors():
+            kernels = self._compiled([launch.variant for launch in launches])
+            for launch, kernel in zip(launches, kernels, strict=True):
                 _run(kernel, launch.grid, launch.arguments, stream)
+
+    @contextmanager
+    def _triton_errors(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Triton's have no common base
             self._function("GetLastError")()
             cause: BaseException = error
@@ -197,7 +275,7 @@ class Gpu(Device):
         graph = c_void_p()
         ready = c_void_p()
         complete = False
-        if self._try("StreamBeginCapture", self._captures, CAPTURE_THIS_THREAD):
+        if self._try("StreamBeginCapture", self._captures, CAPTURE_RELAXED):
             return None
         try:
             self._launch(launches, self._captures)
@@ -214,8 +292,12 @@ class Gpu(Device):
             self._try("GraphDestroy", graph)
         if not complete:
             return None
-        self._graphs.append(ready)
-        return partial(self._call, "GraphLaunch", ready, self._queue)
+        captured = Graph(
+            partial(self._call, "GraphLaunch", ready, self._queue),
+            partial(self._try, "GraphExecDestroy", ready),
+        )
+        self._graphs.add(captured)
+        return captured
 
     def mark(self) -> Wait:
         return self._mark(self._queue)
@@ -224,29 +306,34 @@ class Gpu(Device):
         return self._mark(self._queue, polled=True)
 
     def _mark(self, stream: c_void_p, polled: bool = False) -> Wait:
-        event = self._create("EventCreateWithFlags", SLEEPING_EVENT | NO_TIMING)
+        event = self._create("EventCreateWithFlags", SLEEPING_EVENT)
 
         def wait() -> None:
-            if polled:
-                self._poll("EventQuery", event)
-            self._call("EventSynchronize", event)
+            # Threads that share a mark never poll it: HIP locks an event while one of them sleeps.
+            is_done = polled and self._poll("EventQuery", event)
+            self._call("EventSynchronize", event, slow=not is_done)
 
         weakref.finalize(wait, self._try, "EventDestroy", event).atexit = False
         self._call("EventRecord", event, stream)
         return wait
 
-    def _poll(self, query: str, handle: c_void_p) -> None:
+    def _poll(self, query: str, handle: c_void_p) -> bool:
+        """Whether the work ended, or failed, within POLL_SECONDS."""
         deadline = perf_counter() + POLL_SECONDS
-        while self._try(query, handle) == NOT_READY and perf_counter() < deadline:
-            pass
+        while self._try(query, handle) == NOT_READY:
+            if perf_counter() > deadline:
+                return False
+        return True
 
     def wait(self) -> None:
-        self._poll("StreamQuery", self._queue)
+        if not self._poll("StreamQuery", self._queue):
+            sleep = self._mark(self._queue)  # StreamSynchronize would spin
+            sleep()
         self._call("StreamSynchronize", self._queue)
 
     def close(self) -> None:
-        while self._graphs:
-            self._try("GraphExecDestroy", self._graphs.pop())
+        for graph in list(self._graphs):
+            graph.free()
         while self._streams:
             self._try("StreamDestroy", self._streams.pop())
         self._kernels.clear()

@@ -43,7 +43,7 @@ class Lazy(Gpu):
         return buffer
 
     def register(self, memory, **how):
-        buffer = super().register(memory)
+        buffer = super().register(memory, **how)
         self.buffers.append(buffer.free)
         return buffer
 
@@ -109,11 +109,11 @@ class Unregistering(Lazy):
 
 class SlowMapping(Lazy):
     def register(self, memory, **how):
-        buffer = super().register(memory)
+        buffer = super().register(memory, **how)
         self.mapped = buffer.address
         return buffer
 
-    def read_speed(self, address, size):
+    def read_speed(self, address, size, passes=1):
         return 60e9 if address == self.mapped else 240e9
 
 

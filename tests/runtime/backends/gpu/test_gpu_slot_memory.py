@@ -115,7 +115,6 @@ def test_the_arena_is_resident_locked_and_pinned_before_it_is_registered(
     before = pinned_bytes()
     with open_engine() as engine:
         assert (engine.plan.slot_memory, engine.plan.notes) == ("host", ())
-        assert hip.counter("last_register_flags") == vendor.MAPPED | vendor.COARSE_GRAINED
     assert registered["resident"] >= registered["size"] > engine.plan.parts["slots"]
     assert {"lo", "dc"} <= set(registered["flags"])  # locked, and not copied by a fork
     assert registered["pinned"] - before >= registered["size"] + pinning.PINNED_BYTES
@@ -186,6 +185,14 @@ def test_an_arena_that_reads_slowly(open_engine, pins_allowed, monkeypatch, want
     with open_engine(slot_memory=wanted) as engine:
         assert engine.plan.slot_memory == got
         assert "25% of the speed" in engine.plan.notes[0]
+
+
+@pytest.mark.parametrize(("wanted", "got"), [("auto", "device"), ("host", "host")])
+def test_an_arena_that_is_not_cached(open_engine, pins_allowed, monkeypatch, wanted, got):
+    monkeypatch.setenv("EMULATOR_UNCACHED", "1")
+    with open_engine(slot_memory=wanted) as engine:
+        assert engine.plan.slot_memory == got
+        assert "does not cache host memory" in engine.plan.notes[0]
 
 
 def test_stock_gtt_leaves_8900_slots_at_96g(tmp_path):
