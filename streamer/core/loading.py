@@ -75,6 +75,8 @@ class LoadedModel:
         with ExitStack() as stack:
             self.model = open_configured(path, config, with_encoder=not (world and world.rank))
             stack.callback(self.model.close)
+            for files in self.model.weights.sources:
+                files.check_no_holes()  # before any long wait
             spec = choose_backend(config.backend, config.thread_count, announce)
             if world:
                 (announce or ignore)(f"Waiting for all {world.size} ranks at {world.address}.")
