@@ -87,17 +87,21 @@ def _tuned(found: Found) -> Found:
 
 def _time_kernels(found: Found, decoding: bool, report: Report) -> None:
     from dsv41_stream.runtime.backends.gpu import timing
+    from dsv41_stream.runtime.backends.gpu.modelled_times import modelled_seconds
 
     load = _timed_workload(decoding)
+    modelled = modelled_seconds(found.target, load, timing.POSITION)
     kernels = _inspected(found.target, load)
     with timing.rigged(found, load) as rig:
         limit = rig.read_speed()
         timings = rig.timings(found.target)
         latencies = rig.latencies()
-    for kernel, taken in zip(kernels, timings.values(), strict=True):
+    for kernel, (variant, taken) in zip(kernels, timings.items(), strict=True):
         kernel["phase"] = "decode" if decoding else "prompt"
         kernel["uses"] = taken.uses
         kernel["microseconds"] = round(taken.seconds * 1e6, 1)
+        if variant in modelled:
+            kernel["modelled_microseconds"] = round(modelled[variant] * 1e6, 1)
         if taken.weight_bytes:
             kernel["gb_s"] = round(taken.weight_bytes / taken.seconds / 1e9, 1)
             kernel["bandwidth_share"] = round(taken.weight_bytes / taken.seconds / limit, 2)
@@ -168,7 +172,9 @@ def stages(model: Path | None, budget: str | None, tune: bool = False) -> Iterat
             found = selfcheck.check(_tuned(found), workload(), notice)
         gpu["intrinsics"] = found.target.intrinsics
         gpu["tiles"] = found.target.tiles._asdict()
-        gpu["failures"] = list(selfcheck.read_record(found).failed.values())
+        gpu["simplified"] = selfcheck.simplified(found.target, workload())
+        record = selfcheck.read_record(found)
+        gpu["failures"] = list(dict.fromkeys([*record.failed.values(), *record.avoided.values()]))
         for decoding in (True, False):
             yield report
             _time_kernels(found, decoding, report)
@@ -192,6 +198,7 @@ _COLUMNS = {
     "per_further_row": "next row",
     "per_weight_limit": "its limit",
     "microseconds": "time, us",
+    "modelled_microseconds": "modelled",
     "gb_s": "GB/s",
     "bandwidth_share": "of limit",
 }
@@ -203,12 +210,30 @@ def _describe_device(gpu: Report) -> Iterator[str]:
     yield f"GPU kernels: {gpu.get('problem', 'all agree with the reference')}"
     if "tiles" in gpu:
         yield f"GPU intrinsics: {'on' if gpu['intrinsics'] else 'off'}"
+        if gpu["simplified"]:
+            yield f"GPU kernels in a simpler form: {', '.join(gpu['simplified'])}"
         yield from (f"  {failure}" for failure in gpu["failures"])
         yield "GPU tiles: " + " ".join(f"{name}={n}" for name, n in gpu["tiles"].items())
     if "read_gb_s" in gpu:
         times = (f"{name.replace('_', ' ')} {us}" for name, us in gpu["microseconds"].items())
         yield f"GPU times, us: {', '.join(times)}"
         yield f"GPU memory: reads {gpu['read_gb_s']} GB/s, the limit for the kernels below"
+
+
+def _describe_totals(kernels: list[Report]) -> Iterator[str]:
+    """How far the model of a Strix Halo is from this GPU, over all the launches of a pass."""
+    for phase, what in (("decode", "a decoded token"), ("prompt", f"{MAX_TILE} prompt tokens")):
+        if timed := [
+            k for k in kernels if k.get("phase") == phase and "modelled_microseconds" in k
+        ]:
+            measured, modelled = (
+                sum(kernel[key] * kernel["uses"] for kernel in timed) / 1e3
+                for key in ("microseconds", "modelled_microseconds")
+            )
+            yield (
+                f"GPU kernels of {what}: {measured:.1f} ms measured, {modelled:.1f} ms in the "
+                "model of a Strix Halo"
+            )
 
 
 def describe(report: Report) -> Iterator[str]:
@@ -225,6 +250,7 @@ def describe(report: Report) -> Iterator[str]:
         for row in ({"name": "kernel"} | shown, *kernels):
             cells = "".join(f"{row.get(key, ''):>11}" for key in shown)
             yield f"  {row['name']:<{width}}{cells}".rstrip()
+    yield from _describe_totals(kernels)
     arena = report.get("arena", {})
     if "bytes" in arena:
         yield (

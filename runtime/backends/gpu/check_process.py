@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection, Pipe
 from typing import IO, NamedTuple
@@ -22,17 +22,20 @@ from . import discovery
 from .launch import compile_for
 from .targets import Target
 from .vendor import COMPILERS
-from .workload import Workload
+from .workload import Unit, Workload
 
 SECONDS = 120.0  # for the child's start, and then for each kernel
 SECONDS_TO_DIE = 10  # a process that is stuck in the driver may never
 _STARTING = "the check's start"
+_COMPILING = "compiling the kernels"
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Failure(NamedTuple):
     reason: str
     lasting: bool = True  # False if it says nothing of the kernels: a full disk, say
+    passed: int = 0  # how many of the wanted units passed ahead of it
+    hung: bool = False
 
 
 def _time_limit() -> float:
@@ -43,8 +46,18 @@ def _time_limit() -> float:
     raise InputError(f"DSV41_CHECK_SECONDS is {typed[:40]!r}. Give a number of seconds.")
 
 
-def first_failure(load: Workload, target: Target, wanted: Collection[int]) -> Failure | None:
-    """Tries those of `load.units(target)` that have the `wanted` indices."""
+def first_failure(load: Workload, target: Target, wanted: Sequence[int]) -> Failure | None:
+    """Tries those of `load.units(target)` that have the `wanted` indices, in that order."""
+    failure = _run_child(load, target, wanted, compile_ahead=True)
+    if failure and failure.lasting and failure.reason.startswith(_COMPILING):
+        # Several compile at once. One at a time, the compiler's crash has a kernel's name.
+        failure = _run_child(load, target, wanted, compile_ahead=False)
+    return failure
+
+
+def _run_child(
+    load: Workload, target: Target, wanted: Sequence[int], compile_ahead: bool
+) -> Failure | None:
     seconds = _time_limit()
     paths = [os.environ.get("PYTHONPATH"), *sys.path]  # a host application may have added some
     connection, childs_end = Pipe()
@@ -59,25 +72,29 @@ def first_failure(load: Workload, target: Target, wanted: Collection[int]) -> Fa
         )
         childs_end.close()
         doing = _STARTING
+        passed = 0
         try:
             with contextlib.suppress(EOFError, ConnectionError):  # then the child has ended
                 while connection.poll(seconds):
                     message = connection.recv()
                     if message is None:
-                        connection.send((load, target, wanted))
+                        connection.send((load, target, wanted, compile_ahead))
                     elif isinstance(message, str):
                         doing = message
+                    elif isinstance(message, int):
+                        passed = message
                     else:
-                        return Failure(*message)
+                        return Failure(*message)._replace(passed=passed)
                 raise subprocess.TimeoutExpired(child.args, seconds)
             status = child.wait(seconds)
         except subprocess.TimeoutExpired:
-            return Failure(f"{doing} did not finish in {seconds:g} seconds", doing != _STARTING)
+            reason = f"{doing} did not finish in {seconds:g} seconds"
+            return Failure(reason, doing != _STARTING, passed, hung=True)
         finally:
             child.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(SECONDS_TO_DIE)
-        return _crash(doing, status, output) if status else None
+        return _crash(doing, status, output)._replace(passed=passed) if status else None
 
 
 def _crash(doing: str, status: int, output: IO[bytes]) -> Failure:
@@ -88,24 +105,35 @@ def _crash(doing: str, status: int, output: IO[bytes]) -> Failure:
     return Failure(reason, lasting=doing != _STARTING and -status not in _SENT_BY_OTHERS)
 
 
+def _compile(parent: Connection, target: Target, units: Sequence[Unit]) -> None:
+    """Into Triton's cache on disk. An error comes again at the launch, with its kernel's name."""
+    variants = dict.fromkeys(variant for unit in units for variant in unit.variants)
+    parent.send(_COMPILING)
+    with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+        for _ in as_completed(pool.submit(compile_for, target, variant) for variant in variants):
+            parent.send(_COMPILING)
+
+
 def _child(parent: Connection) -> None:
-    """Asks for its work with None, names each thing that it starts, and may end with a Failure."""
-    from .unit_trials import unit_trial  # which brings `reference`, of no use to the parent
+    """Asks for its work with None, and may end with a Failure.
+
+    It names each thing that it starts, and ahead of each unit says how many have passed.
+    """
+    from .unit_check import fault_of  # which brings `reference`, of no use to the parent
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ROCm would dump the GPU's memory too
     parent.send(None)
-    load, target, wanted = parent.recv()
+    load, target, wanted, compile_ahead = parent.recv()
     found = discovery.find()._replace(target=target)
-    units = [unit for index, unit in enumerate(load.units(target)) if index in wanted]
-    variants = dict.fromkeys(variant for unit in units for variant in unit.variants)
-    with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-        # Into Triton's cache on disk. An error comes again at the launch, with its kernel's name.
-        for _ in as_completed(pool.submit(compile_for, target, variant) for variant in variants):
-            parent.send("compiling the kernels")
-    for unit in units:
+    every_unit = load.units(target)
+    units = [every_unit[index] for index in wanted]
+    if compile_ahead:
+        _compile(parent, target, units)
+    for passed, unit in enumerate(units):
+        parent.send(passed)
         parent.send(f"the kernel `{unit.name}`")
         try:
-            fault = unit_trial(unit).mismatch(found.backend, times=2)
+            fault = fault_of(unit, found.backend)
         except (BudgetError, OSError) as error:
             parent.send((f"the kernels could not be checked: {error}", False))
             return

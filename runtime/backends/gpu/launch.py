@@ -7,6 +7,7 @@ binary that `doctor --target` inspects is the one that runs, whatever the number
 from __future__ import annotations
 
 import ctypes
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from .kernels.probe import read_words
+from .kernels.selection import simple_top, top
 from .targets import Asm, Target
 
 
@@ -68,6 +70,40 @@ class Variant(NamedTuple):
             words.append("routed")
         return " ".join(dict.fromkeys(words))
 
+    @property
+    def key(self) -> str:
+        """Names the binary in a self-check's record."""
+        text = repr(self._replace(kernel=self.kernel.__name__))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def simpler(self) -> Variant | None:
+        """A slower binary for the same launch that asks less of the compiler, if there is one.
+
+        First go inline assembly, unaligned loads and the selection's table in registers. Then go
+        wide loads and pipelined loops.
+        """
+        plain = self._replace(
+            kernel=simple_top if self.kernel is top else self.kernel,
+            constants=tuple((name, _plain(name, value)) for name, value in self.constants),
+        )
+        forms = plain, plain._replace(aligned=(), stages=1)
+        return next((form for form in forms if form != self), None)
+
+    def form_on(self, target: Target) -> Variant:
+        """The binary that really runs: this one, unless it has failed the self-check."""
+        if target.avoided and self.key in target.avoided and (simpler := self.simpler()):
+            return simpler.form_on(target)
+        return self
+
+
+def _plain(name: str, value: object) -> object:
+    """A kernel's constant, without intrinsics."""
+    if isinstance(value, Asm):
+        return Asm()
+    if isinstance(value, Shape) and value.parts:
+        return value._replace(whole_words=False)
+    return False if name == "fence" else value
+
 
 class Launch(NamedTuple):
     variant: Variant
@@ -117,6 +153,7 @@ def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> 
 
 def compile_for(target: Target, variant: Variant) -> Any:
     """Needs no GPU. Triton keeps the result in its own cache on disk."""
+    variant = variant.form_on(target)
     signature = dict(zip(variant.kernel.arg_names, (*variant.types, "constexpr"), strict=True))
     attributes = {(index,): [["tt.divisibility", 16]] for index in variant.aligned}
     constants = {"C": _namespace(variant.constants, tl.constexpr)}

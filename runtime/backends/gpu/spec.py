@@ -20,6 +20,7 @@ PROCESS_BYTES = 2 << 30  # torch, the vendor's runtime and the compiler
 INTERPRETER_BYTES = 600 << 20
 DRIVER_BYTES = 512 << 20  # code and graphs
 _RESERVED_BYTES = SCRATCH_BYTES + (2 << 20)
+_NAMED_KERNELS = 3  # in a notice
 _PLAIN_KERNELS = (
     "The GPU's fastest kernels failed their check, so slower ones are in use. "
     "`dsv41-stream doctor` checks them again."
@@ -63,9 +64,22 @@ def _checked(
     from . import selfcheck
     from .workload import Workload
 
-    found = selfcheck.check(selfcheck.remembered(found), Workload.of(networks), announce)
-    notes = () if found.target.intrinsics else (_PLAIN_KERNELS,)
-    return spec._replace(open=partial(found.backend, announce=announce), notes=notes)
+    load = Workload.of(networks)
+    found = selfcheck.check(selfcheck.remembered(found), load, announce)
+    notes = [] if found.target.intrinsics else [_PLAIN_KERNELS]
+    if names := selfcheck.simplified(found.target, load):
+        notes.append(_simplified_note(names))
+    return spec._replace(open=partial(found.backend, announce=announce), notes=tuple(notes))
+
+
+def _simplified_note(names: Sequence[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in names[:_NAMED_KERNELS])
+    if len(names) > _NAMED_KERNELS:
+        listed += f" and {len(names) - _NAMED_KERNELS} more"
+    return (
+        f"These GPU kernels failed their check, and run in a slower form that passed: {listed}. "
+        "`dsv41-stream doctor` checks them again."
+    )
 
 
 def strix_halo_spec() -> BackendSpec:

@@ -56,11 +56,15 @@ class Asm(NamedTuple):
 
 
 class Target(NamedTuple):
-    """`intrinsics` allows inline assembly and, on AMD, loads of unaligned words."""
+    """`intrinsics` allows inline assembly and, on AMD, loads of unaligned words.
+
+    `avoided` has the keys of binaries that failed the self-check. Simpler forms run in their place.
+    """
 
     arch: str
     tiles: Tiles
     intrinsics: bool = True
+    avoided: frozenset[str] = frozenset()
 
     @classmethod
     def named(cls, arch: str) -> Target:

@@ -21,13 +21,14 @@ from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.policies import Lru
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Spaces
+from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
 from dsv41_stream.runtime.backends.reference import ReferenceBackend
 from dsv41_stream.runtime.backends.reference_formats import unpack
 from dsv41_stream.runtime.ops import Op, RoutedFfn
 from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 Open = Callable[[Spaces, FileReader], Backend]
+Memory = dict[Space, Bytes]  # the bytes of each space
 EXPERTS = 5
 SLOTS = 3  # so that slots are filled again
 # Relative errors, by what a kernel narrows its inputs to.
@@ -149,32 +150,45 @@ class Trial:
             backend.bind([BoundSegment(backend.new_state(), self.position)])
             yield backend, ExpertCache(slots, EXPERTS, Lru(EXPERTS, EXPERTS), backend.fill)
 
-    def run(self, open_backend: Open, times: int = 1) -> dict[Space, Bytes]:
+    def run(self, open_backend: Open, times: int = 1) -> Memory:
         """The bytes of each space afterwards. A second run of a decoding program is a replay."""
-        first = self.ops[0]
         with self.opened(open_backend) as (backend, cache):
             program = backend.compile(self.ops, decoding=self.decoding)
             for _ in range(times if self.decoding else 1):
-                for view, rows in self.inputs:
-                    backend.write(view, rows)
-                if not isinstance(first, RoutedFfn):
-                    program()
-                    continue
-                for experts in ([0, 1, 3], [4]):  # the routes of expert 2 must be left alone
-                    lease = cache.lease(0, list(map(ExpertId, experts)))
-                    assert lease
-                    lease.wait()
-                    backend.run_experts(program, first.slot_of, lease)
-                    lease.release()
-            sizes = {space: self.layouts[space].size for space in self.compared}
-            return {
-                space: backend.read(View(space, DType.I32, 0, 1, size // 4, size))[0]
-                for space, size in sizes.items()
-                if size
-            }
+                self.write_inputs(backend)
+                self.execute(backend, cache, program)
+            return self.memory_of(backend)
+
+    def write_inputs(self, backend: Backend) -> None:
+        for view, rows in self.inputs:
+            backend.write(view, rows)
+
+    def execute(self, backend: Backend, cache: ExpertCache, program: Program) -> None:
+        """Runs a program of this trial's operations, with the leases that a routed one needs."""
+        first = self.ops[0]
+        if not isinstance(first, RoutedFfn):
+            program()
+            return
+        for experts in ([0, 1, 3], [4]):  # the routes of expert 2 must be left alone
+            lease = cache.lease(0, list(map(ExpertId, experts)))
+            assert lease
+            lease.wait()
+            backend.run_experts(program, first.slot_of, lease)
+            lease.release()
+
+    def memory_of(self, backend: Backend) -> Memory:
+        sizes = {space: self.layouts[space].size for space in self.compared}
+        return {
+            space: backend.read(View(space, DType.I32, 0, 1, size // 4, size))[0]
+            for space, size in sizes.items()
+            if size
+        }
 
     def mismatch(self, open_backend: Open, times: int = 1) -> str | None:
-        got = self.run(open_backend, times)
+        return self.compare(self.run(open_backend, times))
+
+    def compare(self, got: Memory) -> str | None:
+        """How `got` differs from what `reference` leaves, or None. Spoils `got`."""
         want = self.run(ReferenceBackend)
         for view, tolerance in self._tolerances.items():
             if math.isfinite(tolerance):
@@ -183,24 +197,24 @@ class Trial:
                 error = (np.linalg.norm(_values(view, got) - right, axis=1) / norms).max()
                 if not error <= tolerance:
                     return f"a relative error of {error:.2g}, where {tolerance:g} is allowed"
-            _bytes_of(view, got)[...] = _bytes_of(view, want)
+            bytes_of(view, got)[...] = bytes_of(view, want)
         differing = sum(int(np.count_nonzero(got[space] != want[space])) for space in want)
         return f"{differing} bytes that should be exact differ" if differing else None
 
 
-def _bytes_of(view: View, spaces: dict[Space, Bytes]) -> Bytes:
+def bytes_of(view: View, spaces: Memory) -> Bytes:
     shape = view.rows, row_bytes(view.dtype, view.cols)
     return np.ndarray(shape, np.uint8, spaces[view.space], view.offset, (view.stride, 1))
 
 
-def _values(view: View, spaces: dict[Space, Bytes]) -> NDArray[np.float64]:
+def _values(view: View, spaces: Memory) -> NDArray[np.float64]:
     if view.dtype is DType.I32:
         return rows_of(view, spaces).astype(np.float64)
-    raw = torch.from_numpy(_bytes_of(view, spaces).copy())
+    raw = torch.from_numpy(bytes_of(view, spaces).copy())
     return unpack(view.dtype, raw, view.cols).numpy().astype(np.float64)
 
 
-def rows_of(view: View, spaces: dict[Space, Bytes]) -> NDArray[Any]:
+def rows_of(view: View, spaces: Memory) -> NDArray[Any]:
     dtype = np.dtype({DType.F32: "f4", DType.F16: "f2", DType.I32: "i4"}[view.dtype])
     strides = view.stride, dtype.itemsize
     return np.ndarray((view.rows, view.cols), dtype, spaces[view.space], view.offset, strides)

@@ -25,7 +25,7 @@ DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no 
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
 ROUNDED = 2e-2  # likewise a few values of revision 1017's attention, which ends in FP8
 _MATRICES = ("weight", "gate", "up", "down")
-_CACHES = ("cache", "inputs", "keys", "values", "extra")
+CACHES = ("cache", "inputs", "keys", "values", "extra")
 _SELECTIONS = (ops.IndexScores, ops.TopGroups, ops.TopBlocks)
 
 
@@ -90,7 +90,7 @@ def _contents(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[Any]:
         turns = trial.rng.uniform(0, 7, (rows, view.cols // 2))
         return np.concatenate([np.cos(turns), np.sin(turns)], 1).astype(np.float32)
     values = trial.rng.standard_normal((rows, view.cols), np.float32)
-    if name in _CACHES:
+    if name in CACHES:
         return pack(view.dtype, torch.from_numpy(values)).numpy()
     if name == "x" and isinstance(op, ops.Ffn | ops.RoutedFfn):
         return 0.3 * values  # so that the clamps cut off some values, and not most

@@ -66,17 +66,34 @@ def router_only(monkeypatch):
 
 @pytest.fixture
 def children(monkeypatch):
-    """Stands in for the child: it gives the next of `verdicts`, and notes what it was asked."""
+    """Stands in for the child. `fault(binary)` gives a binary's Failure, if it has one."""
+
+    units_of = {}  # lowering a whole model again for each try would take most of the time
 
     def first_failure(load, target, wanted):
-        units = load.units(target)
-        first_failure.asked.append((target.intrinsics, [units[index].name for index in wanted]))
-        return first_failure.verdicts.pop(0) if first_failure.verdicts else None
+        key = load.context_length, target.intrinsics
+        units_of[key] = units_of.get(key) or load.units(target)
+        units = [units_of[key][index] for index in wanted]
+        first_failure.asked.append([unit.name for unit in units])
+        first_failure.load = load
+        for passed, unit in enumerate(units):
+            for variant in unit.variants:
+                if failure := first_failure.fault(variant.form_on(target)):
+                    return failure._replace(passed=passed)
 
     first_failure.asked = []
-    first_failure.verdicts = []
+    first_failure.fault = lambda binary: None
     monkeypatch.setattr(check_process, "first_failure", first_failure)
     return first_failure
+
+
+def failing(name, when=lambda binary: True, **how):
+    failure = Failure(f"the kernel `{name}` failed its check", **how)
+    return lambda binary: failure if binary.kernel.__name__ == name and when(binary) else None
+
+
+def has_assembly(binary):
+    return "v_dot4" in str(binary.constants)
 
 
 def notes_of(path, context_length=64, **options):
@@ -87,37 +104,72 @@ def notes_of(path, context_length=64, **options):
 def test_only_new_binaries_are_checked(children, narrow_granite):
     for length in (64, 64, 128):
         assert notes_of(narrow_granite, length)[0] == "triton"
-    [(_, first), (_, later)] = children.asked
+    [first, later] = children.asked
     assert len(first) > 10
     assert later and all("attention" in name for name in later)
 
 
-def test_plain_variants_take_over_and_are_remembered(children, narrow_granite, found):
-    children.verdicts = [Failure("the kernel `gemv` failed its check")]
-    for _ in range(2):
-        backend, notes = notes_of(narrow_granite)
-        assert backend == "triton" and "slower ones are in use" in notes
-    assert [intrinsics for intrinsics, _ in children.asked] == [True, False]
+@pytest.mark.parametrize(
+    ("name", "when"),
+    [
+        ("top", lambda binary: True),
+        ("gemv", lambda binary: has_assembly(binary) and "routed" in binary.name),  # among others
+        pytest.param(
+            "narrow", lambda binary: binary.aligned, marks=pytest.mark.slow
+        ),  # no assembly
+    ],
+)
+def test_only_the_bad_kernel_gives_way_and_is_remembered(children, small, found, name, when):
+    children.fault = failing(name, when)
+    backend, notes = notes_of(small)
+    assert backend == "triton" and f"a slower form that passed: `{name}" in notes
+    target = selfcheck.remembered(found).target
+    assert target.intrinsics
+    for variant in children.load.variants(target):
+        assert not children.fault(variant.form_on(target))
+        assert (variant.form_on(target) != variant) == bool(children.fault(variant))
+
+    children.asked.clear()
+    assert notes_of(small) == (backend, notes) and not children.asked
+    children.fault = lambda binary: None
     selfcheck.forget_verdicts(found)
-    assert "slower" not in notes_of(narrow_granite)[1]
+    assert "slower" not in notes_of(small)[1]
+
+
+def test_after_a_few_hangs_every_kernel_does_without_intrinsics(children, narrow_granite, found):
+    hangs = []
+    hanging = failing("gemv", has_assembly, hung=True)
+
+    def fault(binary):
+        hangs.append(hanging(binary))
+        return hangs[-1]
+
+    children.fault = fault
+    backend, notes = notes_of(narrow_granite)
+    assert backend == "triton" and "slower ones are in use" in notes
+    assert not selfcheck.remembered(found).target.intrinsics
+    assert sum(map(bool, hangs)) <= selfcheck.MOST_HANGS + 1
 
 
 def test_a_failure_is_remembered_until_linux_changes(children, narrow_granite, monkeypatch):
-    children.verdicts = [Failure("the kernel `gemv` failed its check")] * 2
+    children.fault = failing("gemv")
     backend, notes = notes_of(narrow_granite)
     assert backend == "cpu" and "the kernel `gemv` failed" in notes
+    children.asked.clear()
     with pytest.raises(discovery.Unusable, match="at an earlier start, the kernel `gemv`"):
         notes_of(narrow_granite, backend="triton")
-    assert len(children.asked) == 2
+    assert not children.asked
+    children.fault = lambda binary: None
     monkeypatch.setattr("platform.release", lambda: "9.9")
     assert notes_of(narrow_granite)[0] == "triton"
 
 
 def test_a_passing_trouble_is_not_remembered(children, narrow_granite):
-    children.verdicts = [Failure("no space left", lasting=False)]
+    children.fault = lambda binary: Failure("no space left", lasting=False)
     assert notes_of(narrow_granite)[0] == "cpu"
-    assert notes_of(narrow_granite)[0] == "triton"
-    assert [intrinsics for intrinsics, _ in children.asked] == [True, True]
+    children.fault = lambda binary: None
+    backend, notes = notes_of(narrow_granite)
+    assert backend == "triton" and "slower" not in notes and len(children.asked) == 2
 
 
 def test_a_time_limit_that_is_no_number_is_refused(narrow_granite, monkeypatch):
@@ -166,7 +218,7 @@ def test_a_faulty_gpu_becomes_a_message_and_the_cpu(
     assert set(psutil.Process().children()) <= others
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_records_open_unless_they_are_damaged(found, request, version):
     sample = (request.path.parents[3] / "samples" / f"gpu-check-v{version}.json").read_text()
     path = selfcheck.record_path(found)
@@ -175,9 +227,10 @@ def test_stored_records_open_unless_they_are_damaged(found, request, version):
     record = selfcheck.read_record(found)
     assert selfcheck.remembered(found).target.tiles.gemv_depth == 8
     assert (len(record.passed), len(record.failed)) == ((0, 0) if version == 1 else (2, 1))
+    assert len(selfcheck.remembered(found).target.avoided) == (version == 3)
     stored = json.loads(sample)
     odd_tiles = stored["tiles"] | {"keys": 48}
-    for damaged in ([], stored | {"version": 3}, stored | {"tiles": odd_tiles}):
+    for damaged in ([], stored | {"version": 4}, stored | {"tiles": odd_tiles}):
         for text in (json.dumps(damaged), sample[:-9]):
             path.write_text(text)
             assert selfcheck.read_record(found) == selfcheck.Record(found.target.tiles)

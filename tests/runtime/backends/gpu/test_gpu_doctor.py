@@ -41,8 +41,31 @@ def test_it_times_kernels_tries_the_arena_and_remembers_tiles(found, small, monk
     for kernel in products:  # the emulator's memory reads 1 GB/s
         assert kernel["bandwidth_share"] == pytest.approx(kernel["gb_s"], abs=0.06)
     assert (report["arena"]["slots"], report["arena"]["memory"]) == (96, "host")
+    assert all(kernel["modelled_microseconds"] > 1.75 for kernel in report["kernels"])
+    for kernel in products:  # nothing reads its weights faster than the model's memory allows
+        weight_bytes = kernel["gb_s"] * kernel["microseconds"] * 1e3
+        assert kernel["modelled_microseconds"] > 0.9 * weight_bytes / 220e3
     text = "\n".join(doctor_gpu.describe(report))
     assert "of limit" in text and "launch in graph" in text and "GPU arena: " in text
+    assert "time, us   modelled" in text and text.count("ms in the model of a Strix Halo") == 2
+
+
+def test_it_times_and_models_the_form_that_passed(monkeypatch, capsys):
+    def first_failure(load, target, wanted):
+        for passed, index in enumerate(wanted):
+            forms = [variant.form_on(target) for variant in load.units(target)[index].variants]
+            if any("IQ2_XXS" in form.name and "v_dot4" in str(form.constants) for form in forms):
+                return Failure("a dot product is wrong", passed=passed)
+
+    monkeypatch.setattr(check_process, "first_failure", first_failure)
+    monkeypatch.setattr(doctor_gpu, "_try_arena", lambda *_: {})
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    [name] = report["gpu"]["simplified"]
+    [kernel] = [kernel for kernel in report["kernels"] if kernel["name"] == name]
+    assert kernel["microseconds"] and kernel["modelled_microseconds"]
+    text = "\n".join(doctor_gpu.describe(report))
+    assert f"in a simpler form: {name}\n  a dot product is wrong" in text
 
 
 def test_after_a_failed_check_it_launches_nothing(hip, monkeypatch, capsys):

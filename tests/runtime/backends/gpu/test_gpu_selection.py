@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.backends.gpu.launch import compile_for
 from dsv41_stream.runtime.backends.gpu.trial import Trial
-from dsv41_stream.runtime.views import NOTHING
+from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+from dsv41_stream.runtime.views import NOTHING, Space
 
 COUNT = 20_000
 
@@ -27,5 +29,15 @@ def awkward_rows(wanted):
 
 
 @pytest.mark.slow
-def test_it_selects_what_the_reference_does(found):
-    assert awkward_rows(512).mismatch(found.backend) is None
+@pytest.mark.parametrize("kernel", ["top", "simple_top"])
+def test_it_selects_what_the_reference_does(found, kernel):
+    trial = awkward_rows(512)
+    load = Workload([Stretch(trial.ops, False)], trial.layouts[Space.WORK].size, 0, COUNT, 16)
+    variants = load.variants(found.target)
+    avoided = frozenset(variant.key for variant in variants if kernel == "simple_top")
+    target = found.target._replace(avoided=avoided)
+    for variant in variants:
+        compiled = compile_for(target, variant)
+        assert compiled.name == kernel
+        assert "tt.histogram" not in compiled.asm["ttir"]  # Triton 3.8 misjudges its range on AMD
+    assert trial.mismatch(found._replace(target=target).backend) is None
