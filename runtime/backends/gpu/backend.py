@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -25,31 +24,11 @@ from dsv41_stream.runtime.views import Space, View, row_bytes
 from . import products
 from .arguments import Binder, Reserved
 from .device import Buffer, Device
+from .graphs import DEFAULT_ROOM, GraphRoom, Graphs
 from .kernels.codebooks import codebooks
 from .launch import Launch
 from .lowering import lower
 from .transfers import OVERREAD, PROBE_BYTES, Pieces, Ring, Slots, Staging
-
-
-class Replayed:
-    """Launches eagerly once, which loads the kernels, and from then on replays a graph."""
-
-    def __init__(self, backend: TritonBackend, launches: Sequence[Launch]) -> None:
-        self._backend = backend
-        self._launches = launches
-        self._graph: Program | None = None
-        self._has_run = False
-
-    def __call__(self) -> None:
-        backend = self._backend
-        if self._has_run and not self._graph and backend.use_graphs:
-            self._graph = backend.device.capture(self._launches)
-            backend.use_graphs = self._graph is not None
-        if self._graph:
-            self._graph()
-        else:
-            backend.device.launch(self._launches)
-        self._has_run = True
 
 
 class Sweep:
@@ -102,11 +81,19 @@ def _tiles_by_expert(chosen: NDArray[np.int32], experts: int, size: int) -> list
 class TritonBackend(Backend):
     queues_programs = True
 
-    def __init__(self, spaces: Spaces, reader: FileReader, device: Device) -> None:
+    def __init__(
+        self,
+        spaces: Spaces,
+        reader: FileReader,
+        device: Device,
+        graph_room: GraphRoom = DEFAULT_ROOM,
+    ) -> None:
         self.device = device
         self._reader = reader
         self._state_bytes = spaces.state
-        self.use_graphs = os.environ.get("DSV41_GRAPHS") != "0"  # capture has hung some drivers
+        self._graphs = Graphs(
+            device, graph_room.graphs(layers=sum(map(bool, spaces.experts.counts)))
+        )
         self.leased = np.zeros((0, 3), np.int64)  # each expert's offsets in the arena, or -1
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._states: list[Buffer] = []  # held while they are bound
@@ -158,7 +145,7 @@ class TritonBackend(Backend):
             assert len(ops) == 1, "a hand-off ends every stretch"
             return Sweep(self, ops[0])
         launches = list(lower(self.binder, ops, decoding=decoding))
-        return Replayed(self, launches) if decoding else lambda: self.device.launch(launches)
+        return self._graphs.program(launches) if decoding else lambda: self.device.launch(launches)
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
         """Slot ids become offsets here, so that the device needs no copy of the slot table."""

@@ -47,8 +47,11 @@ class Device(ABC):
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
         """Map anonymous host memory, for copies or for kernels; None if the driver refuses."""
 
-    def used_bytes(self) -> int:
-        """The device memory that all processes hold. None of it counts as a process's own."""
+    def grown_bytes(self) -> int:
+        """How much more device memory is in use than before this was opened, by any process.
+
+        The process's resident size does not show it.
+        """
         return 0
 
     @abstractmethod

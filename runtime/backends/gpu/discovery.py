@@ -13,6 +13,7 @@ from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Announce, Backend, Spaces
 
+from .graphs import DEFAULT_ROOM, GraphRoom
 from .targets import INTERPRETER, Target
 
 if TYPE_CHECKING:
@@ -36,13 +37,17 @@ class Found(NamedTuple):
     open: Callable[[Target], Device]
 
     def backend(
-        self, spaces: Spaces, reader: FileReader, announce: Announce | None = None
+        self,
+        spaces: Spaces,
+        reader: FileReader,
+        announce: Announce | None = None,
+        graph_room: GraphRoom = DEFAULT_ROOM,
     ) -> Backend:
         from .backend import TritonBackend
 
         device = self.open(self.target)
         device.announce = announce
-        backend = TritonBackend(spaces, reader, device)
+        backend = TritonBackend(spaces, reader, device, graph_room)
         backend.slot_memory = "device" if backend.slots.host is None else "host"
         backend.notes = backend.slots.notes
         return backend

@@ -109,6 +109,7 @@ class Gpu(Device):
         self._kernels: dict[Variant, Any] = {}
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._bounces: dict[range, int] = {}  # device memory, for each arena in host memory
+        self._used_before = self.used_bytes()
         self._streams: list[c_void_p] = []
         self._queue = self._new_stream()
         self._uploads = self._new_stream()
@@ -184,6 +185,9 @@ class Gpu(Device):
                 self._bounces[arena] = bounce.address
                 release.callback(self._bounces.pop, arena)
             return Buffer(address, memory.size, release.pop_all().close)
+
+    def grown_bytes(self) -> int:
+        return self.used_bytes() - self._used_before
 
     def used_bytes(self) -> int:
         if self.target.amd:  # whose MemGetInfo is wrong on an APU

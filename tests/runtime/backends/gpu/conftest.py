@@ -7,7 +7,7 @@ import torch
 from emulator import disguise
 from emulator import hip as emulated_hip
 
-from dsv41_stream.runtime.backends.gpu import discovery
+from dsv41_stream.runtime.backends.gpu import discovery, footprint
 
 ON_GPU = torch.cuda.is_available()
 
@@ -49,6 +49,12 @@ def hip():
     if ON_GPU:
         pytest.skip("needs the emulator")
     return emulated_hip
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    """Plans keep the allowance for the runtime, and opening an engine compiles no kernel."""
+    monkeypatch.setattr(footprint.Meter, "footprint", lambda *_: footprint.ALLOWED)
 
 
 @pytest.fixture(scope="session")

@@ -122,7 +122,7 @@ def on(device):
 
 
 @pytest.fixture
-def engine_on(monkeypatch):
+def engine_on(monkeypatch, unmeasured):
     def open_engine(device, path, **options):
         monkeypatch.setattr(discovery, "find", lambda: on(device))
         monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
@@ -151,8 +151,9 @@ def test_a_decoded_layer_has_29_launches_and_one_wait(engine_on, deep):
     device = Routing()
     with engine_on(device, deep) as engine:
         first, second, third = step_logs(engine, device, 3)
-    assert "capture" not in first
+    assert first.count("capture") == 1  # the routed experts, which all layers share
     assert "eager" not in second
+    assert second.count("capture") <= 2 * 40 + 4
     assert set(third) == {"copy", "replayed", "wait"}
     # Piece `n` runs from the routes of layer `n - 1` to those of layer `n`.
     pieces = " ".join(third).split("wait")[1:]  # after the commit of the step before
@@ -187,7 +188,7 @@ def test_a_failed_capture_leaves_eager_launches(engine_on, narrow_granite):
     device = Uncapturing()
     with engine_on(device, narrow_granite) as engine:
         first, second, third = step_logs(engine, device, 3)
-    assert second.count("capture") == 1
+    assert (first + second).count("capture") == 1
     assert "capture" not in third
     assert first.count("eager") == second.count("eager") == third.count("eager") > 0
 

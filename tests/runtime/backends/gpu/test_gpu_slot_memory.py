@@ -24,7 +24,7 @@ from dsv41_stream.tools.options import add_engine_options
 from dsv41_stream.tools.options import open_engine as open_from_flags
 from dsv41_stream.tools.published_geometry import published_model
 
-pytestmark = pytest.mark.usefixtures("hip")
+pytestmark = pytest.mark.usefixtures("hip", "unmeasured")
 CAP_IPC_LOCK = 1 << 14
 
 

@@ -1,0 +1,106 @@
+"""What torch, Triton and the GPU's runtime take of the budget: an allowance, and a measurement."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from dsv41_stream.expert_store.memory import round_up
+
+from .graphs import DEFAULT_ROOM, GraphRoom, graphs_are_on
+
+if TYPE_CHECKING:
+    from .device import Device
+    from .discovery import Found
+    from .launch import Launch, Variant
+
+MIB = 1 << 20
+# For what comes after the measurement: lowered programs, library pages that are touched later,
+# and the driver's page tables.
+GROWTH_BYTES = 768 * MIB
+STEP_BYTES = 64 * MIB  # so that noise seldom changes a plan from one start to the next
+LEAST_GRAPH_BYTES = 256 << 10
+MOST_GRAPHS_PER_LAYER = 48  # enough for every batch size
+PROBE_GRAPHS = 16  # in a round, unless they take PROBE_BYTES first
+PROBE_BYTES = 32 * MIB
+PROBE_LAUNCHES = 24  # in each: a layer's longest stretch
+
+
+class Footprint(NamedTuple):
+    process_bytes: int  # in the process and on the device together
+    graphs: GraphRoom
+
+
+ALLOWED = Footprint(2 << 30, DEFAULT_ROOM)  # until it is measured, and for a plan on paper
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+class Meter:
+    """Adds up what the runtime takes as it starts. A host application's memory is left out."""
+
+    # Libraries stay loaded, so a later engine of this process would not see itself pay for them.
+    most_bytes = 0
+
+    def __init__(self) -> None:
+        self._bytes = 0
+        self._footprint: Footprint | None = None
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Counts how much the process grows in this block."""
+        before = resident_bytes()
+        yield
+        self._bytes += max(resident_bytes() - before, 0)
+
+    def footprint(self, found: Found, variants: Sequence[Variant]) -> Footprint:
+        """Starts the device, loads these binaries and captures some graphs. It measures once."""
+        if not self._footprint:
+            self._footprint = self._measure(found, variants)
+        return self._footprint
+
+    def _measure(self, found: Found, variants: Sequence[Variant]) -> Footprint:
+        from .launch import reading
+
+        resident = resident_bytes()
+        with closing(found.open(found.target)) as device, ExitStack() as stack:
+            words = device.allocate(8192)
+            stack.callback(words.free)
+            stack.callback(device.wait)
+            launch, _ = reading(words.address, words.address + 4096, 4096)
+            device.load(variants)
+            device.launch([launch])
+            device.wait()
+            self._bytes += max(resident_bytes() - resident + device.grown_bytes(), 0)
+            room = _graph_room(device, [launch] * PROBE_LAUNCHES)
+        Meter.most_bytes = max(Meter.most_bytes, round_up(self._bytes, STEP_BYTES))
+        return Footprint(Meter.most_bytes + GROWTH_BYTES, room)
+
+
+def _graph_room(device: Device, launches: Sequence[Launch]) -> GraphRoom:
+    """Cheap graphs need less room than the allowance. Of costly ones, fewer are kept."""
+    if not graphs_are_on():
+        return DEFAULT_ROOM._replace(per_layer=0)
+    held = []  # or the second round would reuse the memory of the first
+    cost = LEAST_GRAPH_BYTES
+    for _ in range(2):  # another program may free device memory during one round
+        before = resident_bytes() + device.grown_bytes()
+        count = 0
+        grown = 0
+        while count < PROBE_GRAPHS and grown < PROBE_BYTES:
+            graph = device.capture(launches)
+            if not graph:
+                return DEFAULT_ROOM
+            held.append(graph)
+            graph()  # some of its memory comes with the first launch
+            device.wait()
+            count += 1
+            grown = resident_bytes() + device.grown_bytes() - before
+        cost = max(cost, grown // count)
+    cost = round_up(cost, LEAST_GRAPH_BYTES)
+    return GraphRoom(min(DEFAULT_ROOM.per_layer, MOST_GRAPHS_PER_LAYER * cost), cost)

@@ -1,0 +1,100 @@
+"""Decode programs as captured graphs, of which only as many exist as the plan has room for."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from dsv41_stream.runtime.backends.base import Program
+
+    from .device import Device
+    from .launch import Launch
+
+PATIENCE = 32  # eager runs of a program between two looks for an idle graph to replace
+
+
+class GraphRoom(NamedTuple):
+    """The memory that graphs may take."""
+
+    per_layer: int
+    per_graph: int
+
+    def graphs(self, layers: int) -> int:
+        return self.per_layer * layers // self.per_graph
+
+
+# A graph holds 4 MiB in some releases of ROCm. A batch size needs two for each layer and a few
+# more, so this is room for six sizes: one conversation with any number of draft tokens.
+DEFAULT_ROOM = GraphRoom(per_layer=52 << 20, per_graph=4 << 20)
+
+
+def graphs_are_on() -> bool:
+    return os.environ.get("DSV41_GRAPHS") != "0"  # capture has hung some drivers
+
+
+class Replayed:
+    """A program that launches its kernels one by one until it is given a graph."""
+
+    def __init__(self, graphs: Graphs, launches: Sequence[Launch]) -> None:
+        self._graphs = graphs
+        self.launches = launches
+        self.graph: Program | None = None
+        self.last_run = -1  # on the clock of `Graphs`
+        self.waiting_since = 0  # likewise
+        self.eager_runs = 0
+
+    def __call__(self) -> None:
+        self._graphs.run(self)
+
+
+class Graphs:
+    """Holds at most `limit` graphs. Those of a batch size that has gone out of use make way."""
+
+    def __init__(self, device: Device, limit: int) -> None:
+        self._device = device
+        self._limit = limit
+        self._can_capture = graphs_are_on() and limit > 0
+        self._clock = itertools.count()
+        self._captured: weakref.WeakSet[Replayed] = weakref.WeakSet()
+        self._programs: weakref.WeakValueDictionary[tuple[Launch, ...], Replayed]
+        self._programs = weakref.WeakValueDictionary()
+
+    def program(self, launches: Sequence[Launch]) -> Replayed:
+        """Equal launches, such as every layer's routed experts, share one program."""
+        return self._programs.setdefault(tuple(launches), Replayed(self, launches))
+
+    def run(self, program: Replayed) -> None:
+        has_run = program.last_run >= 0  # which loaded its kernels, as a capture cannot
+        now = next(self._clock)
+        if has_run and not program.graph and self._can_capture and self._make_room(program, now):
+            program.graph = self._device.capture(program.launches)
+            self._can_capture = program.graph is not None
+            self._captured.add(program)
+        if program.graph:
+            program.graph()
+        else:
+            self._device.launch(program.launches)
+        program.last_run = now
+
+    def _make_room(self, program: Replayed, now: int) -> bool:
+        """Replaces only a graph that was idle through many runs of `program`.
+
+        Replacing the least recently used at once would recapture every graph at every step.
+        """
+        if len(self._captured) < self._limit:
+            return True
+        if not program.eager_runs:
+            program.waiting_since = now
+        program.eager_runs = (program.eager_runs + 1) % PATIENCE
+        if program.eager_runs:
+            return False
+        oldest = min(self._captured, key=lambda other: other.last_run)
+        if oldest.last_run > program.waiting_since:
+            return False
+        oldest.graph = None
+        self._captured.remove(oldest)
+        return True
