@@ -9,17 +9,13 @@ import numpy as np
 import routing
 from clock import Spans
 from drive import Chore
-from prices import Prices
+from prices import Prices, argument, memory_at
 
 from dsv41_stream.runtime.backends.gpu import cost_model
 from dsv41_stream.runtime.backends.gpu.pinning import Pin
 from dsv41_stream.runtime.backends.gpu.vendor import Gpu
 
 RECALL = 0.71  # of a router that is run on the layer before its own, as other engines report it
-
-
-def _at(address, dtype, count):
-    return np.frombuffer((ctypes.c_char * (count * dtype().itemsize)).from_address(address), dtype)
 
 
 class Router:
@@ -55,7 +51,7 @@ class Router:
             routes[was_right] = guess[was_right]
         drawn.append(routes)
         self.latest = routes
-        target = _at(address, np.int32, out.rows * out.stride // 4).reshape(out.rows, -1)
+        target = memory_at(address, np.int32, out.rows * out.stride // 4).reshape(out.rows, -1)
         target[:, : out.cols] = routes
 
     def used(self):
@@ -90,7 +86,7 @@ class ClockedGpu(Gpu):
         reserved = backend.binder.reserved
         work = backend._work.address
         self._tables = range(work + reserved.step.offset, work + reserved.scratch.offset)
-        self._step = _at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
+        self._step = memory_at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
         self._layers = {layer.router_bias: layer.number for layer in model.layers}
         launch = super().launch
         self._prices = Prices(self.target, reserved, lambda one: launch([one]))
@@ -171,7 +167,7 @@ class ClockedGpu(Gpu):
         is_one_context = len(self._backend._states) == 1
         owners = tuple(rows[: 1 if is_one_context else out.rows])
         layer = self._layers.setdefault(launch.values["bias"], len(self._layers))  # or a draft's
-        address = launch.arguments[launch.variant.kernel.arg_names.index("experts")]
+        address = argument(launch, "experts")
         self.router.route(owners, layer, address, out, launch.values["logits"].cols)
 
     def mark(self):

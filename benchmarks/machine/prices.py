@@ -1,9 +1,11 @@
 """What each launch does, counted on the emulator and priced by the package's `cost_model`."""
 
+import ctypes
 import json
 import math
 from functools import cache
 
+import numpy as np
 from emulator import counting
 from triton.runtime.cache import get_cache_manager
 
@@ -14,7 +16,16 @@ from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
 
 LANES = 32
 FLOPS_PER_WMMA = 2 * 16**3
+ROUTES_STEP = 16  # at which a tile of routes is counted anew
 LENGTHS_PER_OCTAVE = 3  # at which a kernel that depends on its position is counted anew
+
+
+def memory_at(address, dtype, count):
+    return np.frombuffer((ctypes.c_char * (count * dtype().itemsize)).from_address(address), dtype)
+
+
+def argument(launch, name):
+    return launch.arguments[launch.variant.kernel.arg_names.index(name)]
 
 
 def describing(bind):
@@ -38,17 +49,16 @@ class Prices:
     def of(self, launch, occasion, routes):
         """A launch for experts serves `occasion.experts` of them, with `routes` routes in all."""
         values = launch.values
-        is_routed = cost_model.is_routed(launch)
-        if is_routed and launch.variant.kernel.__name__ == "gemv":
+        if cost_model.is_routed(launch) and launch.variant.kernel.__name__ == "gemv":
             work = cost_model.traffic(launch, self._reserved, occasion)
             instructions = _routed_gemv(self._target, launch, occasion.experts, routes)
             waves = work.waves * occasion.experts // values["rows"]  # the others end at once
             return cost_model.price(work._replace(lane_instructions=instructions, waves=waves))
-        if is_routed:  # a tile of routes has one expert, and a long lease takes several launches
-            tiles = values["rows"] // values["m"]
-            occasion = occasion._replace(experts=min(occasion.experts, tiles))
+        if "routes" in values and values["routes"].rows:
+            occasion, (vector, matrix) = self._of_tiles(launch, occasion)
+        else:
+            vector, matrix = self._counted(launch, occasion.position)
         work = cost_model.traffic(launch, self._reserved, occasion)
-        vector, matrix = self._counted(launch, occasion.position)
         groups = math.prod(launch.grid)
         return cost_model.price(
             work._replace(
@@ -56,6 +66,33 @@ class Prices:
                 matrix_flops=groups * matrix * FLOPS_PER_WMMA,
             )
         )
+
+    def _of_tiles(self, launch, occasion):
+        """A prompt's routes: their occasion, and a workgroup's mean counts.
+
+        A workgroup's work depends on how full its tile is. So each height is counted once, with
+        the launch's table of routes rewritten for the while.
+        """
+        height = launch.values.get("m", 1)
+        count = launch.values.get("rows", launch.grid[0])
+        table = memory_at(argument(launch, "routes"), np.int32, count).reshape(-1, height)
+        fills = (table >= 0).sum(1)
+        steps = np.bincount(-(-fills // ROUTES_STEP)).tolist()  # tiles, by their fill
+        total = np.zeros(2)
+        for step, tiles in enumerate(steps):
+            if tiles and step:
+                total += tiles * np.array(self._counted_at_fill(launch, table, step * ROUTES_STEP))
+        experts = min(occasion.experts, len(table))  # a long lease takes several launches
+        return occasion._replace(experts=experts, routes=int(fills.sum())), total / len(table)
+
+    def _counted_at_fill(self, launch, table, fill):
+        key = (launch.variant, fill)
+        if key not in self._counts:
+            routes = table.copy()
+            table[:] = np.where(np.arange(table.shape[1]) < fill, 0, -1)
+            self._counts[key] = self._count(launch, f"counts-fill-{fill}.json", 1)[:2]
+            table[:] = routes
+        return self._counts[key]
 
     def _counted(self, launch, position):
         """A workgroup's vector and matrix instructions, as the emulator runs a few."""

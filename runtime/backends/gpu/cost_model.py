@@ -80,6 +80,7 @@ class Occasion(NamedTuple):
     position: int  # of the batch's first row
     contexts: int = 1  # whose KV caches the batch reads
     experts: int = 1  # whose matrices a routed launch reads
+    routes: int | None = None  # in a prompt's tiles, if they have padding
 
 
 def is_routed(launch: Described) -> bool:
@@ -135,6 +136,8 @@ def _buffer_bytes(launch: Described, reserved: Reserved, occasion: Occasion) -> 
     routes = values.get("routes")
     picks_rows = bool(routes and routes.rows)
     rows = values.get("rows") or (values["q"].rows if "q" in values else launch.grid[0])
+    if picks_rows and occasion.routes is not None:
+        rows = occasion.routes
     size = 0
     for view in views:
         is_scratch = view.space is Space.WORK and view.offset >= reserved.step.offset

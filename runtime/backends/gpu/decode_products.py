@@ -13,7 +13,7 @@ from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import activations
 from .kernels import gemv as gemv_kernels
-from .launch import Launch
+from .launch import Launch, Shape
 
 _NO_MATMUL = ops.Matmul(NOTHING, NOTHING, NOTHING)
 
@@ -150,27 +150,46 @@ def _gemv(
     )
 
 
-def _group(binder: Binder, routes: Routes) -> Launch:
-    n = power_of_two(MAX_DECODE_ROWS * routes.experts.cols)
+def _group(binder: Binder, routes: Routes, x_int8: View, x: View) -> Launch:
+    """It also quantizes `x`, unless that is NOTHING."""
+    units = x.cols // 16
+    lanes = _row_lanes(binder, units)
+    n = max(power_of_two(MAX_DECODE_ROWS * routes.experts.cols), lanes)
     assert routes.order.rows <= n
     return binder.launch(
         gemv_kernels.group_routes,
-        (routes.order.rows,),
-        1,
+        (routes.order.rows, 1 + divide_up(units, lanes)),
+        _warps(binder, lanes),
         order=routes.order,
         experts=routes.experts,
         rows=routes.order.rows,
+        out=x_int8,
+        x=x,
+        up=Shape(0, 0),
+        dot4=binder.target.dot4,
+        lanes=lanes,
         m=binder.tiles.gemv_m,
         n=n,
     )
 
 
-def matmul(binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL) -> Iterator[Launch]:
-    """`other` has the same `x` and can share the launch, and neither then has groups."""
+def int8_rows(binder: Binder, x: View) -> View:
+    """Where `matmul` expects `x` as int8."""
+    [scratch] = binder.reserved.carve((_int8_words(x.cols), DType.I32), multiple=x.rows)
+    return scratch.first(x.rows)
+
+
+def matmul(
+    binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL, *, has_int8: bool = False
+) -> Iterator[Launch]:
+    """`other` has the same `x` and can share the launch, and neither then has groups.
+
+    With `has_int8`, the launch before this one has filled `int8_rows`.
+    """
     if is_quantized(op.weight):
-        [scratch] = binder.reserved.carve((_int8_words(op.x.cols), DType.I32), multiple=op.x.rows)
-        x_int8 = scratch.first(op.x.rows)
-        yield _quantize(binder, x_int8, op.x)
+        x_int8 = int8_rows(binder, op.x)
+        if not has_int8:
+            yield _quantize(binder, x_int8, op.x)
         op = op._replace(x=x_int8)
     yield _gemv(binder, op, other)
 
@@ -188,12 +207,13 @@ def ffn(binder: Binder, op: ops.Ffn | ops.RoutedFfn) -> Iterator[Launch]:
     order, x_int8, gates, ups, hidden_int8 = (view.first(op.out.rows) for view in scratch)
     x_int8 = x_int8.first(op.x.rows)
     routes = _DENSE
+    needs_int8 = is_quantized(op.gate) or is_quantized(op.up)
     if isinstance(op, ops.RoutedFfn):
         routes = Routes(op.experts, order)
-        yield _group(binder, routes)
-
-    if is_quantized(op.gate) or is_quantized(op.up):
+        yield _group(binder, routes, x_int8, op.x if needs_int8 else NOTHING)
+    elif needs_int8:
         yield _quantize(binder, x_int8, op.x)
+
     gate = ops.Matmul(gates, x_int8 if is_quantized(op.gate) else op.x, op.gate)
     up = ops.Matmul(ups, x_int8 if is_quantized(op.up) else op.x, op.up)
     if can_share_launch(binder, op.gate, op.up):

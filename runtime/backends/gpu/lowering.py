@@ -22,21 +22,36 @@ MATRIX_UNIT = 16 * 16  # the results of one matrix instruction
 
 
 def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
-    """Two pairs of operations share their launches."""
+    """Some neighbouring operations share launches. That changes no bit of their results."""
     rest = list(stretch)
+    int8_of = NOTHING  # the rows that the last launch left quantized
     while rest:
         op = rest.pop(0)
+        has_int8 = isinstance(op, ops.Matmul) and op.x == int8_of
+        int8_of = NOTHING
         match op, rest:
             case ops.Accumulate(), [ops.WriteStreams() as write, *_] if write.y == op.out:
                 yield _write_streams(binder, write, op)
                 del rest[0]
-            case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
-                decoding and _can_join(binder, op, store, other)
+            case ops.Norm() | ops.ReadStreams(), [ops.Matmul() as product, *_] if (
+                decoding and product.x == op.out and decode_products.is_quantized(product.weight)
             ):
-                yield from decode_products.matmul(binder, op, other)
+                int8_of = product.x
+                yield _single(binder, op, decode_products.int8_rows(binder, product.x))
+            case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
+                decoding
+                and _can_join(op, store, other)
+                and decode_products.can_share_launch(binder, op.weight, other.weight)
+            ):
+                yield from decode_products.matmul(binder, op, other, has_int8=has_int8)
+                del rest[1]
+            case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
+                not decoding and _can_join(op, store, other)
+            ):
+                yield from products.prompt_matmul(binder, op, other)
                 del rest[1]
             case ops.Matmul(), _ if decoding:
-                yield from decode_products.matmul(binder, op)
+                yield from decode_products.matmul(binder, op, has_int8=has_int8)
             case ops.Matmul(), _:
                 yield from products.prompt_matmul(binder, op)
             case ops.Ffn(), _ if not decoding:
@@ -53,15 +68,14 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
                 yield _single(binder, op)
 
 
-def _can_join(binder: Binder, op: ops.Matmul, store: ops.WriteCache, other: ops.Matmul) -> bool:
+def _can_join(op: ops.Matmul, store: ops.WriteCache, other: ops.Matmul) -> bool:
     """Whether `other` may run with `op`, ahead of the `store` between them."""
     touched = (op.out, op.x, store.cache, store.x, store.angles)
     return (
         other.x == op.x
         and op.groups == other.groups == 1
-        and decode_products.can_share_launch(binder, op.weight, other.weight)
         and not any(_overlap(other.out, view) for view in touched)
-        and not _overlap(store.cache, other.x)
+        and not any(_overlap(written, other.x) for written in (op.out, store.cache))
     )
 
 
@@ -97,8 +111,8 @@ def _write_streams(binder: Binder, op: ops.WriteStreams, before: ops.Accumulate)
     )
 
 
-def _single(binder: Binder, op: ops.Op) -> Launch:
-    """A kernel's parameters have the names of the operation's fields."""
+def _single(binder: Binder, op: ops.Op, int8: View = NOTHING) -> Launch:
+    """A kernel's parameters have the names of the operation's fields. A norm also fills `int8`."""
 
     def launch(kernel: Any, grid: tuple[int, ...], size: int, **more: object) -> Launch:
         return binder.launch(kernel, grid, binder.warps(size), **op._asdict() | more)
@@ -106,7 +120,7 @@ def _single(binder: Binder, op: ops.Op) -> Launch:
     match op:
         case ops.Norm():
             k = _columns(binder, op.x.cols)
-            return launch(streams.norm, (op.x.rows,), k, k=k)
+            return launch(streams.norm, (op.x.rows,), k, k=k, int8=int8)
         case ops.Accumulate():
             k = _columns(binder, op.out.cols)
             return launch(streams.accumulate, (op.out.rows, divide_up(op.out.cols, k)), k, k=k)
@@ -118,7 +132,8 @@ def _single(binder: Binder, op: ops.Op) -> Launch:
             k = _columns(binder, op.out.cols)
             count = op.streams.cols // op.out.cols
             n = power_of_two(count)
-            return launch(streams.read_streams, (op.out.rows,), k, k=k, count=count, n=n)
+            grid: tuple[int, ...] = (op.out.rows,)
+            return launch(streams.read_streams, grid, k, k=k, count=count, n=n, int8=int8)
         case ops.WriteStreams():
             return _write_streams(binder, op, ops.Accumulate(op.y, NOTHING))
         case ops.EngramGate():

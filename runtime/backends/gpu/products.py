@@ -14,9 +14,11 @@ from .kernels import gemm as gemm_kernels
 from .launch import Launch
 from .targets import INTERPRETER
 
+WMMA_SIZE = 16  # the rows, and the columns, of one matrix instruction's result
+
 
 def _narrow(
-    binder: Binder, halves: View, scales: View, x: View, routes: View = NOTHING, per_token: int = 1
+    binder: Binder, halves: View, scales: View, x: View, routes: View = NOTHING, per_token: int = 0
 ) -> Launch:
     k = min(power_of_two(x.cols), binder.tiles.columns)
     return binder.launch(
@@ -62,10 +64,16 @@ def _gemm(
 ) -> Launch:
     m, n, k = _gemm_tile(binder, op, up)
     bands = op.groups * divide_up(op.weight.rows // op.groups, n)
+    warps = min(binder.tiles.gemm_warps, max(m * n // 512, 2))
+    least_m = m
+    # NVIDIA has other matrix instructions for short tiles, which could round otherwise.
+    if routes.rows and binder.target.arch.startswith(("gfx11", "gfx12")):
+        least_m = min(m, WMMA_SIZE)
+        warps = min(warps, max(n // WMMA_SIZE, 2))  # more would repeat the shortest tile's work
     return binder.launch(
         gemm_kernels.gemm,
         (divide_up(op.x.rows, m) * bands,),
-        min(binder.tiles.gemm_warps, max(m * n // 512, 2)),
+        warps,
         out=op.out,
         halves=op.x,
         scales=scales,
@@ -78,19 +86,22 @@ def _gemm(
         limit=float(limit),
         interpreted=binder.target.arch == INTERPRETER.arch,
         m=m,
+        least_m=least_m,
         n=n,
         k=k,
         **binder.fence(),
     )
 
 
-def prompt_matmul(binder: Binder, op: ops.Matmul) -> Iterator[Launch]:
+def prompt_matmul(binder: Binder, op: ops.Matmul, *others: ops.Matmul) -> Iterator[Launch]:
+    """`others` have the same `x`, which is then converted once."""
     scratch, scales = binder.reserved.carve((op.x.cols, DType.F16), (1, DType.F32), multiple=4)
     for first in range(0, op.x.rows, scratch.rows):
         rows = min(scratch.rows, op.x.rows - first)
         halves = scratch.first(rows)  # [tokens, cols]
         yield _narrow(binder, halves, scales, op.x.span(first, rows))
-        yield _gemm(binder, op._replace(out=op.out.span(first, rows), x=halves), scales)
+        for each in (op, *others):
+            yield _gemm(binder, each._replace(out=each.out.span(first, rows), x=halves), scales)
 
 
 def ffn_scratch(binder: Binder, op: ops.Ffn | ops.RoutedFfn) -> list[View]:
@@ -108,9 +119,10 @@ def ffn_batch(binder: Binder, op: ops.Ffn | ops.RoutedFfn, rows: int) -> Iterato
     """The first `rows` rows of an `Ffn`, or as many of the routes in `Reserved.routes`."""
     x, hidden, narrowed, scales = (view.first(rows) for view in ffn_scratch(binder, op))
     routes = binder.reserved.routes if isinstance(op, ops.RoutedFfn) else NOTHING
-    yield _narrow(binder, x, scales, op.x, routes, op.out.rows // op.x.rows)
-    yield _gemm(binder, ops.Matmul(hidden, x, op.gate), scales, op.up, op.limit)
-    yield _narrow(binder, narrowed, scales, hidden)
+    per_token = op.out.rows // op.x.rows if routes.rows else 0
+    yield _narrow(binder, x, scales, op.x, routes, per_token)
+    yield _gemm(binder, ops.Matmul(hidden, x, op.gate), scales, op.up, op.limit, routes)
+    yield _narrow(binder, narrowed, scales, hidden, routes)
     yield _gemm(binder, ops.Matmul(op.out, narrowed, op.down), scales, routes=routes)
 
 

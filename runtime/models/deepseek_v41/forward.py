@@ -20,7 +20,10 @@ from .config import BlockConfig, Config, nearest
 from .revisions import REVISION_1017, SEPTEMBER, marked_revision
 from .tensors import Layer, Site, engrams
 
-SCORE_ROWS = 8  # tokens whose index scores exist at once, whatever the wave
+# Index scores exist for a few tokens at once. A longer wave affords more, and so fewer launches.
+FEWEST_SCORE_ROWS = 8
+MOST_SCORE_ROWS = 128
+TOKENS_PER_SCORE_ROW = 32
 CACHE_DTYPES = {  # window, compressed rows, index keys, index queries
     "native": (DType.FP8, DType.FP4_16, DType.FP4_32, DType.FP4_32),
     "q8_0": (DType.Q8_0, DType.Q8_0, DType.Q8_0, DType.F32),
@@ -130,7 +133,8 @@ class V41Network(Network):
         self.candidates = add(wave, top_blocks, DType.I32, "candidates")
 
         # What each tile uses and leaves.
-        self.scores = add(min(tile, SCORE_ROWS), context, part="candidates")
+        score_rows = min(max(wave // TOKENS_PER_SCORE_ROW, FEWEST_SCORE_ROWS), MOST_SCORE_ROWS)
+        self.scores = add(min(tile, score_rows), context, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)
         self.q_latent = add(tile, config.q_rank)
@@ -306,7 +310,7 @@ class V41Network(Network):
         yield ops.Matmul(weights, tile.of(self.x), layer.index_proj)
         narrowed = config.candidate_source is not None and layer.number > config.candidate_source
         scale = 1 / math.sqrt(config.index_dim * config.index_heads)
-        for part in tile.split(SCORE_ROWS):
+        for part in tile.split(self.scores.rows):
             in_tile = Tile(part.at - tile.at, part.size)
             scores = part.scratch(self.scores)  # [part, context]
             among = part.of(self.candidates) if narrowed else NOTHING

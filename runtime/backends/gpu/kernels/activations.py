@@ -13,6 +13,7 @@ from .blocks import activate
 from .words import ONES
 
 UNIT_WORDS = tl.constexpr(6)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in the low bits
 
 
 @triton.jit
@@ -37,8 +38,7 @@ def dot16(left, right, ASM: tl.constexpr):
 
 @triton.jit
 def rounded_bytes(four, inverse):
-    """Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
-    low = tl.fma(four, inverse[:, None], 12582912.0).to(tl.uint32, bitcast=True) & 255
+    low = tl.fma(four, inverse[:, None], ROUNDER).to(tl.uint32, bitcast=True) & 255
     return tl.sum(low << (8 * tl.arange(0, 4)).to(tl.uint32)[None, :], 1)
 
 
@@ -52,12 +52,12 @@ def inputs(x, up, column, C: tl.constexpr):
 
 
 @triton.jit
-def quantize_rows(out, x, up, C: tl.constexpr):
+def quantize_part(out, x, up, row, part, C: tl.constexpr):
+    """`C.lanes` units of one row, a thread for each."""
     UNITS: tl.constexpr = C.x.cols // 16
-    row = tl.program_id(0)
     x += row * C.x.stride
     up += row * C.up.stride
-    unit = tl.program_id(1) * C.lanes + tl.arange(0, C.lanes)
+    unit = part * C.lanes + tl.arange(0, C.lanes)
     column = 16 * tl.minimum(unit, UNITS - 1)[:, None] + tl.arange(0, 4)[None, :]  # [lanes, 4]
     fours = ()
     sizes = tl.full((C.lanes, 4), 0, tl.int32)
@@ -77,6 +77,31 @@ def quantize_rows(out, x, up, C: tl.constexpr):
         tl.store(out + word, codes.to(tl.int32, bitcast=True), unit < UNITS)
     tl.store(out + 4, scale.to(tl.int32, bitcast=True), unit < UNITS)
     tl.store(out + 5, (total * scale).to(tl.int32, bitcast=True), unit < UNITS)
+
+
+@triton.jit
+def quantize_rows(out, x, up, C: tl.constexpr):
+    quantize_part(out, x, up, tl.program_id(0), tl.program_id(1), C)
+
+
+@triton.jit
+def store_units(out, first, values, COLS: tl.constexpr):
+    """The words that `quantize_rows` would make of a row's columns `first ..`, from registers."""
+    COUNT: tl.constexpr = values.shape[0] // 16
+    fours = tl.reshape(values, (COUNT, 4, 4))  # [units, words, bytes]
+    sizes = tl.abs(fours).to(tl.int32, bitcast=True)
+    largest = tl.max(tl.max(sizes, 2), 1).to(tl.float32, bitcast=True)
+    inverse = 127.0 / tl.maximum(largest, 1e-30)
+    scale = largest * (1.0 / 127.0)
+    low = tl.fma(fours, inverse[:, None, None], ROUNDER).to(tl.int32, bitcast=True) & 255
+    codes = tl.sum(low << 8 * tl.arange(0, 4)[None, None, :], 2)
+    total = tl.sum(tl.sum(low << 24 >> 24, 2), 1)
+    unit = first // 16 + tl.arange(0, COUNT)
+    real = unit < COLS // 16
+    out += UNIT_WORDS * unit
+    tl.store(out[:, None] + tl.arange(0, 4)[None, :], codes, real[:, None])
+    tl.store(out + 4, scale.to(tl.int32, bitcast=True), real)
+    tl.store(out + 5, (total * scale).to(tl.int32, bitcast=True), real)
 
 
 @triton.jit

@@ -11,24 +11,31 @@ from .blocks import activate, band_of, decode, floats, rows_at
 
 
 @triton.jit
-def narrow(halves, scales, x, routes, C: tl.constexpr):
-    """Rows as float16, each scaled by a power of two so that no stream can overflow it."""
-    row = tl.program_id(0).to(tl.int64)
-    source = row
-    if C.routes.cols:
-        source = (tl.maximum(tl.load(routes + row), 0) // C.per_token).to(tl.int64)
-    x += source * C.x.stride
+def narrow_row(halves, scale, x, C: tl.constexpr):
     largest = tl.full((C.k,), 1e-30, tl.float32)
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
         largest = tl.maximum(largest, tl.abs(tl.load(x + column, column < C.x.cols, 0.0)))
     power = (tl.max(largest, 0).to(tl.int32, bitcast=True) >> 23) - 13
-    tl.store(scales + row, (power << 23).to(tl.float32, bitcast=True))
+    tl.store(scale, (power << 23).to(tl.float32, bitcast=True))
     inverse = ((254 - power) << 23).to(tl.float32, bitcast=True)
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
         scaled = tl.load(x + column, column < C.x.cols, 0.0) * inverse
-        tl.store(halves + row * C.halves.stride + column, scaled.to(tl.float16), column < C.x.cols)
+        tl.store(halves + column, scaled.to(tl.float16), column < C.x.cols)
+
+
+@triton.jit
+def narrow(halves, scales, x, routes, C: tl.constexpr):
+    """Rows as float16, each scaled by a power of two so that no stream can overflow it.
+
+    Given `routes`, padding is skipped. With `C.per_token` too, `x` has a row for each token.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    route = tl.load(routes + row).to(tl.int64) if C.routes.cols else row
+    if route >= 0:
+        source = route // C.per_token if C.per_token else row
+        narrow_row(halves + row * C.halves.stride, scales + row, x + source * C.x.stride, C)
 
 
 @triton.jit
@@ -86,8 +93,57 @@ def add_product(sums, x, weights, C: tl.constexpr):
 
 
 @triton.jit
+def multiply_tile(pointers, rows, start_row, last, M: tl.constexpr, C: tl.constexpr):
+    """`M` rows from `start_row` on, times a band. Weight rows past `last` are not stored."""
+    out, halves, scales, weight, up, routes, books = pointers
+    token = start_row + tl.arange(0, M)  # [M]
+    feature = tl.arange(0, C.n)  # [n]
+    source = tl.minimum(token, rows - 1)
+    row = tl.minimum(feature, last)[:, None]
+    halves += source[:, None] * C.halves.stride
+    sums = tl.full((M, C.n), 0.0, tl.float32)
+    ups = tl.full((M, C.n), 0.0, tl.float32)
+    for start in range(0, C.weight.cols, C.k):
+        column = start + tl.arange(0, C.k)[None, :]
+        if C.weight.cols % C.k == 0:
+            x = tl.load(halves + column)  # [M, k]
+        else:
+            x = tl.load(halves + column, column < C.weight.cols, 0.0)
+        sums = add_product(sums, x, weight_tile(weight, row, start, books, C.weight, C), C)
+        if C.up.cols:
+            ups = add_product(ups, x, weight_tile(up, row, start, books, C.up, C), C)
+    scale = tl.load(scales + source)[:, None]
+    sums *= scale
+    if C.up.cols:
+        sums = activate(sums, ups * scale, C.limit)
+    target = tl.load(routes + token) if C.routes.cols else tl.where(token < rows, token, -1)
+    if C.up.cols:  # hidden rows stay in the order of their tiles
+        target = tl.where(target >= 0, token, -1)
+    out += target.to(tl.int64)[:, None] * C.out.stride + feature[None, :]
+    tl.store(out, sums, (target >= 0)[:, None] & (feature <= last)[None, :])
+
+
+@triton.jit
+def multiply_shortest(pointers, rows, start_row, last, M: tl.constexpr, C: tl.constexpr):
+    """A tile whose second half is padding takes half the work, down to `C.least_m` rows.
+
+    Each row meets the same matrix instructions in the same order, so it keeps its bits.
+    """
+    routes = pointers[5]
+    if C.least_m == M:  # noqa: SIM114 (settled when compiling, which ends the recursion)
+        multiply_tile(pointers, rows, start_row, last, M, C)
+    elif tl.load(routes + start_row + M // 2) >= 0:
+        multiply_tile(pointers, rows, start_row, last, M, C)
+    else:
+        multiply_shortest(pointers, rows, start_row, last, M // 2, C)
+
+
+@triton.jit
 def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.constexpr):
-    """Given `up`, `weight` is the gate and the result is activated. `routes` scatters the rows."""
+    """Given `up`, `weight` is the gate and the result is activated.
+
+    `routes` has -1 for the padding that ends a tile. A down projection scatters its rows by it.
+    """
     tiles = tl.cdiv(rows, C.m)
     tile = tl.program_id(0) % tiles
     band = tl.program_id(0) // tiles
@@ -101,26 +157,5 @@ def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.co
     weight = rows_at(weight, offset, first, C.weight)
     if C.up.cols:
         up = rows_at(up, up_offset, first, C.up)
-    token = tile * C.m + tl.arange(0, C.m)  # [m]
-    feature = tl.arange(0, C.n)  # [n]
-    source = tl.minimum(token, rows - 1)
-    row = tl.minimum(feature, last)[:, None]
-    halves += group * C.weight.cols + source[:, None] * C.halves.stride
-    sums = tl.full((C.m, C.n), 0.0, tl.float32)
-    ups = tl.full((C.m, C.n), 0.0, tl.float32)
-    for start in range(0, C.weight.cols, C.k):
-        column = start + tl.arange(0, C.k)[None, :]
-        if C.weight.cols % C.k == 0:
-            x = tl.load(halves + column)  # [m, k]
-        else:
-            x = tl.load(halves + column, column < C.weight.cols, 0.0)
-        sums = add_product(sums, x, weight_tile(weight, row, start, books, C.weight, C), C)
-        if C.up.cols:
-            ups = add_product(ups, x, weight_tile(up, row, start, books, C.up, C), C)
-    scale = tl.load(scales + source)[:, None]
-    sums *= scale
-    if C.up.cols:
-        sums = activate(sums, ups * scale, C.limit)
-    target = tl.load(routes + token) if C.routes.cols else tl.where(token < rows, token, -1)
-    out += target.to(tl.int64)[:, None] * C.out.stride + first + feature[None, :]
-    tl.store(out, sums, (target >= 0)[:, None] & (feature <= last)[None, :])
+    pointers = out + first, halves + group * C.weight.cols, scales, weight, up, routes, books
+    multiply_shortest(pointers, rows, tile * C.m, last, C.m, C)

@@ -12,7 +12,7 @@ for each expert, where its gate, up and down lie in the arena; -1 skips it.
 import triton
 import triton.language as tl
 
-from .activations import UNIT_WORDS, dot16, load_unit
+from .activations import UNIT_WORDS, dot16, load_unit, quantize_part
 from .blocks import decode_run, floats, rows_at, unit_of
 
 
@@ -22,7 +22,7 @@ def expert_of(experts, route, C: tl.constexpr):
 
 
 @triton.jit
-def group_routes(order, experts, rows, C: tl.constexpr):
+def place_route(order, experts, rows, C: tl.constexpr):
     """Sorts the routes by expert, into rows of (route, how many routes a program takes from here).
 
     Only every `C.m`th route of an expert has a program to itself; the others' count is 0.
@@ -39,6 +39,17 @@ def group_routes(order, experts, rows, C: tl.constexpr):
     order += (lower + rank) * C.order.stride
     tl.store(order, route)
     tl.store(order + 1, tl.where(rank % C.m == 0, tl.minimum(left, C.m), 0))
+
+
+@triton.jit
+def group_routes(order, experts, rows, out, x, C: tl.constexpr):
+    """Places each route. Given `x`, further programs quantize its rows into `out` meanwhile."""
+    if tl.program_id(1) == 0:
+        place_route(order, experts, rows, C)
+    elif C.x.cols:
+        token = tl.program_id(0)
+        if token < rows // C.experts.cols:
+            quantize_part(out, x, x, token, tl.program_id(1) - 1, C)
 
 
 @triton.jit

@@ -2,10 +2,13 @@
 """Norms, hyper-connections and the Engram gate: everything that touches the residual streams.
 
 A barrier comes before each store in place, where a thread may write what another has read.
+Given `int8`, a norm also quantizes its result for the decode product that follows.
 """
 
 import triton
 import triton.language as tl
+
+from .activations import store_units
 
 
 @triton.jit
@@ -34,7 +37,7 @@ def sigmoid(x):
 
 
 @triton.jit
-def norm(out, x, weight, C: tl.constexpr):
+def norm(out, x, weight, int8, C: tl.constexpr):
     out = row_of(out, C.out)
     x = row_of(x, C.x)
     inverse = inverse_rms(x, C.x.cols, C)
@@ -44,6 +47,8 @@ def norm(out, x, weight, C: tl.constexpr):
         real = column < C.x.cols
         normed = tl.load(x + column, real, 0.0) * inverse * tl.load(weight + column, real, 0.0)
         tl.store(out + column, normed, real)
+        if C.int8.cols:
+            store_units(row_of(int8, C.int8), first, normed, C.x.cols)
 
 
 @triton.jit
@@ -114,7 +119,7 @@ def mixing_logits(logits, inverse, scale, base, index, real):
 
 
 @triton.jit
-def read_streams(out, mixing, streams, norm, logits, scale, base, C: tl.constexpr):
+def read_streams(out, mixing, streams, norm, logits, scale, base, int8, C: tl.constexpr):
     out = row_of(out, C.out)  # [width]
     mixing = row_of(mixing, C.mixing)  # pre [count], post [count], matrix [count, count]
     streams = row_of(streams, C.streams)  # [count, width]
@@ -129,7 +134,10 @@ def read_streams(out, mixing, streams, norm, logits, scale, base, C: tl.constexp
         column = first + tl.arange(0, C.k)
         total, stream_squares = collapsed(streams, mixing, column, C)
         weight = tl.load(norm + column, column < C.out.cols, 0.0)
-        tl.store(out + column, total * inverse * weight, column < C.out.cols)
+        normed = total * inverse * weight
+        tl.store(out + column, normed, column < C.out.cols)
+        if C.int8.cols:
+            store_units(row_of(int8, C.int8), first, normed, C.out.cols)
     if C.logits.cols:
         logits = row_of(logits, C.logits)
         inverse = from_squares(all_squares, C.streams.cols, C)

@@ -34,13 +34,21 @@ def matmul(
     return trial
 
 
+def padded_matmul(dtype: DType, decoding: bool) -> Trial:
+    """As the loader leaves a matrix whose pitch would alias."""
+    trial = matmul(dtype, decoding, cols=128, groups=1)
+    [op] = trial.ops
+    trial.ops = [op._replace(x=op.x.columns(0, 96), weight=op.weight.columns(0, 96))]
+    return trial
+
+
 def tall_float_matmul(rows: int = 11) -> Trial:
     """With enough bands to fill the device, floats too are shared between rows."""
     return matmul(DType.F16, True, rows=rows, height=1030, cols=70, groups=1)
 
 
-def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0) -> Trial:
-    trial = Trial(decoding=True, position=3)
+def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0, decoding: bool = True) -> Trial:
+    trial = Trial(decoding=decoding, position=3)
     x = trial.normal(rows, 96)
     kv = trial.result(trial.normal(rows, 32), INT8)
     query = trial.result(trial.normal(rows, 45), INT8)
@@ -49,6 +57,23 @@ def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0) -> Trial:
         ops.Matmul(kv, x, trial.matrix(DType.Q8_0, 32, 96)),
         ops.WriteCache(cache, kv, NOTHING, NOTHING, 0, 32, EPS),
         ops.Matmul(query, x, trial.matrix(second, 45, 96)),
+    ]
+    return trial
+
+
+def normed_products(rows: int = 3, width: int = 1120) -> Trial:
+    """Each norm quantizes its result for the product after it."""
+    trial = Trial(decoding=True)
+    x = trial.result(trial.normal(rows, width), FLOAT)
+    normed = trial.result(trial.normal(rows, 256), FLOAT)
+    streams, mixing = trial.normal(rows, 2 * width), trial.normal(rows, 8)
+    first, second = (trial.result(trial.normal(rows, 45), INT8) for _ in range(2))
+    weight = trial.normal(1, width)
+    trial.ops = [
+        ops.ReadStreams(x, mixing, streams, weight, NOTHING, NOTHING, NOTHING, 20, EPS, 1e-6),
+        ops.Matmul(first, x, trial.matrix(DType.Q8_0, 45, width)),
+        ops.Norm(normed, trial.normal(rows, 256), trial.normal(1, 256), EPS),
+        ops.Matmul(second, normed, trial.matrix(DType.Q2_K, 45, 256)),  # which uses the sums too
     ]
     return trial
 
@@ -263,8 +288,12 @@ def route(experts: int = 70, routes: int = 6, rows: int = 4) -> Trial:
 CASES: dict[str, Callable[[], Trial]] = {
     **{f"gemv {dtype.name}": partial(matmul, dtype, True) for dtype in WEIGHT_DTYPES},
     **{f"gemm {dtype.name}": partial(matmul, dtype, False) for dtype in WEIGHT_DTYPES},
+    "gemv padded F16": partial(padded_matmul, DType.F16, True),
+    "gemm padded F32": partial(padded_matmul, DType.F32, False),
     "gemv tall F16": tall_float_matmul,
     "gemv of two matrices": joined_matmuls,
+    "gemv after a norm": normed_products,
+    "gemm of two matrices": partial(joined_matmuls, decoding=False),
     "gemv ffn": partial(ffn, True),
     "gemv ffn routed": partial(routed_ffn, True),
     "gemm gated": partial(ffn, False),

@@ -270,6 +270,41 @@ def test_a_prompt_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut
     np.testing.assert_array_equal(output([0, 1, 4, 13, 20]), output([0, 20]))
 
 
+@slow
+def test_a_norm_that_quantizes_gives_the_bits_of_two_launches(found):
+    trial = cases.normed_products()
+    results = []
+    for stretches, count in (([trial.ops], 4), ([[op] for op in trial.ops], 6)):
+        with trial.opened(found.backend) as (backend, _):
+            for view, rows in trial.inputs:
+                backend.write(view, rows)
+            lowered = [list(lower(backend.binder, each, decoding=True)) for each in stretches]
+            assert sum(map(len, lowered)) == count
+            for stretch in stretches:
+                backend.compile(stretch, decoding=True)()
+            results.append(np.hstack([backend.read(op.out) for op in trial.ops]))
+    np.testing.assert_array_equal(*results)
+
+
+@slow
+def test_a_route_has_the_same_bits_in_a_tile_of_any_height(found):
+    """Each token has 3 routes among 5 experts."""
+    trial = cases.routed_ffn(decoding=False, rows=115)
+    [op] = trial.ops
+    assert trial.mismatch(found.backend) is None
+    whole = rows_of(op.out, trial.run(found.backend))
+    for rows in (1, 28, 55):  # 1, 17 and 33 routes for an expert
+        trial.ops = [
+            op._replace(
+                out=op.out.first(3 * rows), x=op.x.first(rows), experts=op.experts.first(rows)
+            )
+        ]
+        [part] = trial.ops
+        np.testing.assert_array_equal(
+            rows_of(part.out, trial.run(found.backend)), whole[: 3 * rows]
+        )
+
+
 def test_products_are_not_joined_across_a_store_that_needs_the_first(found):
     trial = Trial(decoding=True)
     x, row = trial.normal(1, 32), trial.result(trial.normal(1, 32), 1e-5)
