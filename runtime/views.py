@@ -26,6 +26,8 @@ class DType(IntEnum):
 
     F32 = 0
     F16 = 1
+    Q4_0 = 2
+    Q5_0 = 6
     Q8_0 = 8
     Q2_K = 10
     Q3_K = 11
