@@ -28,8 +28,8 @@ class GraphRoom(NamedTuple):
 
 
 # A graph holds 4 MiB in some releases of ROCm. A batch size needs two for each layer and a few
-# more, so this is room for six sizes: one conversation with any number of draft tokens.
-DEFAULT_ROOM = GraphRoom(per_layer=52 << 20, per_graph=4 << 20)
+# more, so this is room for the five sizes that are most in use.
+DEFAULT_ROOM = GraphRoom(per_layer=44 << 20, per_graph=4 << 20)
 
 
 def graphs_are_on() -> bool:

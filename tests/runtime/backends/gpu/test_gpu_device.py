@@ -175,7 +175,7 @@ def test_every_binary_that_runs_was_checked(engine_on, small, narrow_granite, tm
             context.feed([5, 6] * 170, all_logits=True)
             context.feed([7] * 11)
             list(context.generate(max_tokens=12, temperature=0, ignore_eos=True))
-        launched = set(map(selfcheck._variant_key, device.variants))
+        launched = {variant.key for variant in device.variants}
         assert len(launched) > 15
         assert launched <= selfcheck.read_record(on(device)).passed
 
