@@ -151,6 +151,8 @@ class Recorder:
             stats.decode_expert_misses += misses
         if not self.recording:
             return
+        if self._file:
+            self._file.start()
         now = perf_counter()
         self._visits.append(_Visit(step, rows, layer, chosen, missed, now - step.lap))
         step.lap = now
@@ -180,6 +182,8 @@ class Recorder:
         stats.row_hits += step.row_hits
         stats.row_misses += step.row_misses
         if self.recording:
+            if self._file:
+                self._file.start()
             self.note("step", **_step_fields(step))
 
     def note(self, kind: str, **fields: Any) -> None:

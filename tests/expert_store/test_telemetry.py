@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, InputError
+from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
 from dsv41_stream.runtime import model_runner
@@ -214,7 +215,7 @@ def test_a_failing_callback_is_dropped(small, answer):
 
 
 @each_name
-def test_only_an_earlier_recording_is_replaced(small, tmp_path, name):
+def test_an_earlier_recording_moves_aside_and_any_other_file_is_refused(small, tmp_path, name):
     path, notes = tmp_path / name, tmp_path / "notes.txt"
     notes.write_text("mine")
     with Engine.open(small, telemetry=path, **OPTIONS) as engine:
@@ -223,8 +224,40 @@ def test_only_an_earlier_recording_is_replaced(small, tmp_path, name):
             with pytest.raises(InputError, match=re.escape(str(target))):
                 Engine.open(small, telemetry=target, **OPTIONS)
     assert notes.read_text() == "mine" and replayed(path) == counted(engine)
-    Engine.open(small, telemetry=path, **OPTIONS).close()
-    assert records(path, "route") == []
+
+    first = path.read_bytes()
+    Engine.open(small, telemetry=path, **OPTIONS).close()  # no step ran
+    assert {each.name: each.read_bytes() for each in tmp_path.glob("*run*")} == {name: first}
+    path.chmod(0o644)
+    link = tmp_path / f"link{path.suffix}"
+    link.symlink_to(path)
+    for count, target in [(3, path), (4, link)]:
+        with Engine.open(small, telemetry=target, **OPTIONS) as engine:
+            engine.context().feed(tokens(count))
+    kept = [tmp_path / name.replace(".jsonl", f"{number}.jsonl") for number in (".1", ".2", "")]
+    assert kept[0].read_bytes() == first and link.is_symlink()
+    assert [records(each, "step")[0]["tokens"] for each in kept[1:]] == [3, 4]
+    assert {each.stat().st_mode & 0o777 for each in kept} == {0o600}
+
+
+def test_a_write_that_hangs_ends_the_recording_and_not_the_engine(
+    small, answer, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(record_file, "PATIENCE_SECONDS", 0.2)
+    os.mkfifo(path := tmp_path / "pipe")
+    unread = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        with Engine.open(small, telemetry=path, **OPTIONS) as engine:
+            while not engine.telemetry_error:
+                with engine.context() as context:
+                    context.feed(tokens(100))
+            assert converse(engine) == answer
+    finally:
+        os.close(unread)
+    assert "a write took more than" in engine.telemetry_error
+    for thread in threading.enumerate():
+        if thread.name == "dsv41-record":
+            thread.join()  # the broken pipe has woken it
 
 
 def test_an_engine_that_is_dropped_ends_its_recording(small, tmp_path):

@@ -8,7 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from dsv41_stream import InputError
-from dsv41_stream.expert_store.atomic import replacing
+from dsv41_stream.expert_store.outputs import (
+    OutputKind,
+    check_output,
+    starting_with,
+    writing_output,
+)
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import parse_size
 
@@ -21,6 +26,12 @@ from .speed import Prices, fit
 
 TEXT_POINTS = 4
 PAGE_POINTS = 16
+CSV = OutputKind(
+    "an earlier --csv", starting_with(rb"layer,expert,uses,prefill_uses,decode_uses,misses\n")
+)
+PAGE = OutputKind(
+    "an earlier --html", starting_with(rb"(?s)<!DOCTYPE html>.*<title>Expert cache of ")
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         usage = f"write {what} (default: beside FILE; - is stdout)"
         add(f"--{kind}", nargs="?", const=True, metavar="OUT", help=usage)
     add("--json", action="store_true", help="print one JSON object")
+    add("--force", action="store_true", help="replace OUT, whatever it is")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -46,8 +58,11 @@ def run(args: argparse.Namespace) -> None:
     csv_to = _target(args.csv, path, ".csv")
     html_to = _target(args.html, path, ".html")
     targets = [target for target in (csv_to, html_to, "-" if args.json else None) if target]
-    if len(set(targets)) < len(targets):
+    if len({os.path.realpath(os.path.expanduser(target)) for target in targets}) < len(targets):
         raise InputError("Two outputs would go to one place. Give each a file of its own.")
+    for target, kind in ((csv_to, CSV), (html_to, PAGE)):
+        if target and target != "-":
+            check_output(target, kind, force=args.force)
     budget = None if args.mem_budget is None else _size(args.mem_budget)
     drive = None if args.read_speed is None else _size(args.read_speed.removesuffix("/s"))
     recording = read(path)
@@ -60,14 +75,15 @@ def run(args: argparse.Namespace) -> None:
     notes = report.caveats(recording, prices)
     own_policy = recording.policy if recording.policy in REPLAY_POLICIES else outcome.policy
     if csv_to:
-        _write(csv_to, "".join(f"{line}\n" for line in report.csv_lines(recording)))
+        table = "".join(f"{line}\n" for line in report.csv_lines(recording))
+        _write(csv_to, CSV, table, args.force)
     if html_to:
         from .page import render
 
         with Progress("Replaying", "run") as progress:
             curves = report.curves(recording, prices, REPLAY_POLICIES, PAGE_POINTS, progress)
         choices = Choices(recording, paid, own_policy)
-        _write(html_to, render(recording, paid, rows, curves, choices, notes))
+        _write(html_to, PAGE, render(recording, paid, rows, curves, choices, notes), args.force)
     if args.json:
         run = asdict(rows[0][1]) | {
             "prefill": recording.prefill,
@@ -120,10 +136,10 @@ def _target(given: str | bool | None, recording: Path, suffix: str) -> str | Non
     return given
 
 
-def _write(target: str, content: str) -> None:
+def _write(target: str, kind: OutputKind, content: str, force: bool) -> None:
     if target == "-":
         print(content, end="")
         return
-    with replacing(target) as file:
+    with writing_output(target, kind, force=force) as file:
         file.write(content.encode(errors="replace"))
     notice(f"Wrote {target}.")

@@ -16,7 +16,7 @@ import zstandard
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.expert_store.record_file import ZSTD_MAGIC
+from dsv41_stream.expert_store.record_target import ZSTD_MAGIC
 from dsv41_stream.expert_store.telemetry import FORMAT, VERSION, Record
 
 MAX_LINE_BYTES = 4 << 20

@@ -180,6 +180,18 @@ def test_the_csv_counts_every_expert(verb):
         assert int(row["misses"]) == sum(int(row["expert"]) in r["missed"] for r in routes)
 
 
+@pytest.mark.parametrize("flag", ["--csv", "--html"])
+def test_an_export_replaces_only_an_earlier_one(verb, tmp_path, flag):
+    recording = shutil.copy(SAMPLE, tmp_path / "run.jsonl.zst")
+    beside = tmp_path / f"run.{flag[2:]}"
+    beside.write_text("<!DOCTYPE html><title>Mine</title>")
+    assert "--force" in verb(recording, flag, code=2) and "Mine" in beside.read_text()
+    assert "the recording itself" in verb(recording, flag, recording, "--force", code=2)
+    verb(recording, flag, "--force")
+    verb(recording, flag)
+    assert "Mine" not in beside.read_text()
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
