@@ -3,9 +3,11 @@
 import argparse
 from pathlib import Path
 
+from dsv41_stream.expert_store.outputs import check_output
+
 from . import demo
 from .console import Progress
-from .granite_converter import TYPES, convert
+from .granite_converter import TYPES, conversion_of, convert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", dest="named_output", type=Path, metavar="OUTPUT")
     parser.add_argument("--type", type=str.upper, choices=TYPES, default="Q8_0")
+    parser.add_argument("--force", action="store_true", help="replace OUTPUT, whatever it is")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -30,7 +33,9 @@ def run(args: argparse.Namespace) -> None:
         return
     name = folder.resolve().name if folder else demo.NAME
     output = output or Path(f"{name}-{args.type}.gguf")
-    folder = folder or demo.download()
+    if not folder:
+        check_output(output, conversion_of(name), force=args.force)  # before the download
+        folder = demo.download()
     with Progress("Converting", "B") as progress:
-        convert(folder, output, args.type, name=name, progress=progress)
+        convert(folder, output, args.type, name=name, force=args.force, progress=progress)
     print(output)

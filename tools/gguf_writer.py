@@ -3,13 +3,17 @@
 import math
 import struct
 from collections.abc import Iterable, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from dsv41_stream.expert_store.atomic import settle
+from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.runtime.gguf_header import read_header
 
 SETTLE_BYTES = 64 << 20  # the most page cache that writing holds
 _NUMBER_TAGS = {"<u2": 2, "<u4": 4, "<i4": 5, "<f4": 6, "<u8": 10}
@@ -30,6 +34,12 @@ class Entry(NamedTuple):
 def block_of(kind: str) -> tuple[int, int]:
     """The weights in a block of this GGML type, and its bytes."""
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
+
+
+def metadata_of(path: Path) -> dict[str, Any]:
+    """The keys of an existing GGUF file. Raises InputError for any other file."""
+    with closing(ModelFile(path)) as file:
+        return read_header(file).metadata
 
 
 def _string(text: str) -> bytes:

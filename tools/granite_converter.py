@@ -11,12 +11,12 @@ import gguf
 import numpy as np
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.files import ModelFile
+from dsv41_stream.expert_store.outputs import OutputKind, writing_output
 
 from . import granite_layout
 from .checkpoint import Stored, list_tensors, read_json
-from .gguf_writer import Entry, block_of, write_gguf
+from .gguf_writer import Entry, block_of, metadata_of, write_gguf
 from .granite_layout import GraniteConfig, Mapping
 from .text_files import read_text
 
@@ -24,6 +24,10 @@ TYPES = ("Q8_0", "F16", "F32")
 PIECE_WEIGHTS = 1 << 18
 # llama.cpp's names for the ways of splitting text before BPE
 _SPLITTERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "refact"}
+_INPUTS = ("*.safetensors", "config.json", "tokenizer*.json", "chat_template.jinja")
+_GENERAL_KEYS = {
+    f"general.{key}" for key in ("architecture", "name", "quantization_version", "file_type")
+}
 
 
 def convert(
@@ -32,19 +36,20 @@ def convert(
     kind: str = "Q8_0",
     *,
     name: str | None = None,
+    force: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> None:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json. Name the folder of a granitemoe model.")
     config = _read_config(folder / "config.json")
+    name = name or folder.resolve().name
+    inputs = [path for pattern in _INPUTS for path in folder.glob(pattern)]
     with contextlib.ExitStack() as files:
         stored: dict[str, Stored] = {}
         for path in sorted(folder.glob("*.safetensors")):
-            if output.exists() and output.samefile(path):
-                raise InputError(f"{output} is the model being converted. Name another output.")
             stored |= list_tensors(files.enter_context(contextlib.closing(ModelFile(path))))
         mappings = _checked(folder, config, stored)
-        keys = granite_layout.metadata(config, name or folder.resolve().name)
+        keys = granite_layout.metadata(config, name)
         keys |= _tokenizer_keys(folder, config.vocab_size)
         file_type = "ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"
         keys["general.file_type"] = int(gguf.LlamaFileType[file_type])
@@ -63,8 +68,23 @@ def convert(
             pieces = counted(_pieces(mapping, stored[mapping.source], stored_as))
             entries.append(Entry(mapping.name, mapping.shape, stored_as, pieces))
         total = sum(entry.size for entry in entries)
-        with replacing(output) as out:
+        with writing_output(output, conversion_of(name), force=force, inputs=inputs) as out:
             write_gguf(out, keys, entries)
+
+
+def conversion_of(name: str) -> OutputKind:
+    """What `convert` wrote for the model of this name, in any type."""
+
+    def recognizes(path: Path) -> bool:
+        keys = metadata_of(path)
+        general = {key: str(value) for key, value in keys.items() if key.startswith("general.")}
+        return (
+            general.keys() == _GENERAL_KEYS  # other converters write more
+            and general["general.architecture"] == "granitemoe"
+            and general["general.name"] == name
+        )
+
+    return OutputKind(f"an earlier conversion of {name}", recognizes)
 
 
 def _type_of(mapping: Mapping, kind: str) -> str:

@@ -112,7 +112,7 @@ def test_a_full_disk_keeps_the_old_file(checkpoint, tmp_path):
     output = tmp_path / "m.gguf"
     output.write_bytes(b"old")
     done = subprocess.run(
-        [sys.executable, "-B", "-m", "dsv41_stream", "convert", checkpoint, output],
+        [sys.executable, "-B", "-m", "dsv41_stream", "convert", checkpoint, output, "--force"],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)),
         capture_output=True,
         text=True,
@@ -155,3 +155,17 @@ def test_a_failed_download_is_one_clear_error(hub, checkpoint):
     with pytest.raises(StreamError, match="could not be downloaded"):
         demo.demo_model()
     assert not demo.demo_path().exists()
+
+
+def test_only_its_own_earlier_output_is_replaced(checkpoint, narrow_granite, tmp_path, capsys):
+    output = tmp_path / "m.gguf"
+    for kind in ("f32", "q8_0"):
+        assert main(["convert", str(checkpoint), str(output), "--type", kind]) == 0
+    output.write_bytes(narrow_granite.read_bytes())  # another model of the same architecture
+    for arguments in ([checkpoint, output], [output]):  # the second would download the demo
+        assert main(["convert", *map(str, arguments)]) == 2
+        assert "--force" in capsys.readouterr().err
+    assert output.read_bytes() == narrow_granite.read_bytes()
+    assert main(["convert", str(checkpoint), str(output), "--force"]) == 0
+    for name in ("model.safetensors", "tokenizer.json"):
+        assert main(["convert", str(checkpoint), str(checkpoint / name), "--force"]) == 2

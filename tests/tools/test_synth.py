@@ -54,3 +54,16 @@ def test_bad_requests_write_nothing(tmp_path):
     for flags in [("--shards", "2", "--draft"), ("--tokenizer", str(tmp_path / "words.json"))]:
         status = main(["synth", "small", str(tmp_path / "m.gguf"), *flags])
         assert (status, digests(tmp_path)) == (2, [])
+
+
+def test_only_its_own_earlier_output_is_replaced(tmp_path, narrow_granite):
+    def synth(*flags):
+        return main(["synth", "small", str(tmp_path / "m.gguf"), *flags])
+
+    assert synth("--vision") == synth("--vision") == 0
+    assert (synth("--draft"), digests(tmp_path)) == (2, DIGESTS["--vision",])
+    assert (synth("--draft", "--force"), digests(tmp_path)) == (0, DIGESTS["--draft",])
+    assert synth("--shards", "3") == synth("--shards", "3") == 0
+    (tmp_path / "m-00003-of-00003.gguf").write_bytes(narrow_granite.read_bytes())
+    before = digests(tmp_path)
+    assert (synth("--shards", "3", "--revision", "1017"), digests(tmp_path)) == (2, before)

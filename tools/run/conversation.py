@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from dsv41_stream import InputError
-from dsv41_stream.expert_store.atomic import replacing
+from dsv41_stream.expert_store.outputs import OutputKind, writing_output
 
 from ..text_files import file_pieces, read_text
 from .images import content_of, text_and_files
@@ -59,8 +59,6 @@ class Conversation:
 
     def save(self, path: str) -> None:
         """It replaces an earlier chat, and no other file."""
-        if os.path.isfile(os.path.expanduser(path)) and not _is_replaceable(path):
-            raise InputError(f"{path} exists and is not a saved chat. Name another file.")
         has_images = any(turn.images for turn in self.turns)
         saved = {
             "format": FORMAT,
@@ -68,7 +66,8 @@ class Conversation:
             "hidden_turns": self.hidden,
             "messages": self._messages(self.turns, with_reasoning=True),
         }
-        with replacing(path, mode=0o600) as file:
+        kind = OutputKind("a saved chat", _is_saved_chat, has_force_flag=False)
+        with writing_output(path, kind, mode=0o600) as file:
             for text in json.JSONEncoder(ensure_ascii=False, indent=1).iterencode(saved):
                 file.write(text.encode(errors="replace"))
             file.write(b"\n")
@@ -122,10 +121,5 @@ def _content(message: Message, role: str) -> str:
     return message["content"]
 
 
-def _is_replaceable(path: str) -> bool:
-    """Whether the file is empty, or starts as a saved chat does."""
-    try:
-        start = next(file_pieces(path), "")
-    except InputError:
-        return False
-    return not start or _SIGNATURE.match(start) is not None
+def _is_saved_chat(path: Path) -> bool:
+    return _SIGNATURE.match(next(file_pieces(path), "")) is not None

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.atomic import replacing, settle
+from dsv41_stream.expert_store.atomic import settle
+from dsv41_stream.expert_store.outputs import OutputKind, check_output, writing_output
 from dsv41_stream.runtime.models.deepseek_v41.revisions import SOURCE_COMMITS
 
 from ..console import Progress
-from ..gguf_writer import Entry, write_gguf
+from ..gguf_writer import Entry, metadata_of, write_gguf
 from .draft import draft_metadata, draft_tensors
 from .ds4 import metadata, tensors
 from .mainline import mainline_metadata, mainline_tensors
@@ -52,6 +53,7 @@ def write_model(
     draft: bool = False,
     vision: bool = False,
     revision: str | None = None,
+    force: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Path:
     """Returns the file to open: `path`, or the first of its shards."""
@@ -86,12 +88,30 @@ def write_model(
 
     whole = _File(Path(path), list_keys(geometry, name, vocab), entries)
     files = _split(whole, shards) if shards > 1 else [whole]
+    role = "draft" if draft else "encoder" if vision else "model"
+    kind = _earlier_output(role, whole.keys["general.architecture"], files[0].path)
+    inputs = [tokenizer] if tokenizer else []
+    for file in files:
+        check_output(file.path, kind, force=force, inputs=inputs)
     with contextlib.ExitStack() as stack:  # no shard is replaced until all are written
         for file in files:
-            out = stack.enter_context(replacing(file.path))
+            out = stack.enter_context(writing_output(file.path, kind, force=force))
             write_gguf(out, file.keys, file.entries)
             settle(out)
     return files[0].path
+
+
+def _earlier_output(role: str, architecture: str, first: Path) -> OutputKind:
+    """A draft must not replace a model, even one with random weights."""
+
+    def recognizes(path: Path) -> bool:
+        keys = metadata_of(path)
+        if "general.name" not in keys and "split.no" in keys:  # only the first shard has a name
+            keys = metadata_of(first)
+        is_random = str(keys.get("general.name")).startswith("Random weights")
+        return is_random and str(keys.get("general.architecture")) == architecture
+
+    return OutputKind(f"an earlier {role} with random weights", recognizes)
 
 
 def _split(whole: _File, count: int) -> list[_File]:
@@ -128,6 +148,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SOURCE_COMMITS,
         help="mark the file as this revision; the weights stay the same",
     )
+    parser.add_argument("--force", action="store_true", help="replace the output, whatever it is")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -141,6 +162,7 @@ def run(args: argparse.Namespace) -> None:
             draft=args.draft,
             vision=args.vision,
             revision=args.revision,
+            force=args.force,
             progress=progress,
         )
     print(written)
