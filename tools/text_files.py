@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import codecs
 import io
-import json
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
@@ -16,7 +14,13 @@ from dsv41_stream.errors import InputError
 PIECE_BYTES = 16 << 10
 MAX_CHARACTERS = 64 << 20  # stops a data set that was named by mistake
 
-_CONTROL = re.compile(r"[\x01-\x06\x0e-\x19]")  # not tabs, line ends or a terminal's escapes
+_ENCODING_BY_MARK = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 
 def read_text(path: str | os.PathLike[str], most: int = MAX_CHARACTERS) -> str:
@@ -47,29 +51,21 @@ def stdin_pieces() -> Iterator[str]:
 
 
 def _decode(file: BinaryIO, name: object) -> Iterator[str]:
-    """UTF-8, UTF-16 or UTF-32, with every line ending as `\\n`."""
+    """By its byte order mark, or else as strict UTF-8. Every line ends in `\\n`."""
     refusal = InputError(
         f"{name} is not UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8."
     )
     data = file.read(PIECE_BYTES)
-    encoding = json.detect_encoding(data)  # guessing by statistics takes "1+1=?" for Chinese
+    marked = (encoding for mark, encoding in _ENCODING_BY_MARK.items() if data.startswith(mark))
+    encoding = next(marked, "utf-8")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
-    is_first = True
     while data:
         following = file.read(PIECE_BYTES) if len(data) == PIECE_BYTES else b""
         try:
             text = decoder.decode(data, final=not following)
         except UnicodeError as error:
             raise refusal from error
-        if "\0" in text or (is_first and _is_garbled(text, encoding)):
+        if "\0" in text:  # no text has one, but binary files and unmarked UTF-16 do
             raise refusal
         yield text
         data = following
-        is_first = False
-
-
-def _is_garbled(text: str, encoding: str) -> bool:
-    """Whether a text's start looks as UTF-16 without a mark does when it is misread."""
-    if encoding.endswith(("-le", "-be")):  # the wrong byte order leaves no space or line end
-        return not re.search("[ \n]", text) and max(text) > "\xff"
-    return len(_CONTROL.findall(text)) > len(text) / 4  # as UTF-8, each letter's high byte

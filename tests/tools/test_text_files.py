@@ -14,8 +14,6 @@ SAVED_AS = [
     ("utf-8", codecs.BOM_UTF8),
     ("utf-16-le", codecs.BOM_UTF16_LE),
     ("utf-16-be", codecs.BOM_UTF16_BE),
-    ("utf-16-le", b""),
-    ("utf-16-be", b""),
     ("utf-32-le", codecs.BOM_UTF32_LE),
     ("utf-32-be", codecs.BOM_UTF32_BE),
 ]
@@ -39,16 +37,19 @@ def test_short_texts_and_symbols_are_not_taken_for_another_script(tmp_path, enco
     assert read_text(tmp_path / "prompt") == text
 
 
-@pytest.mark.parametrize(
-    "text", ["Здравствуйте", "一心一意", "一二三 四\n", "مرحبا", "สวัสดี", "Καλημέρα κόσμε"]
-)
+@pytest.mark.parametrize("text", ["plain words", "é", "一心一意", "一二三 四\n", "Καλημέρα κόσμε"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-def test_other_scripts_need_their_byte_order_mark(tmp_path, encoding, text):
+def test_utf_16_needs_its_byte_order_mark(tmp_path, encoding, text):
     (tmp_path / "prompt").write_bytes(("\ufeff" + text).encode(encoding))
     assert read_text(tmp_path / "prompt") == text
     (tmp_path / "prompt").write_bytes(text.encode(encoding))
     with pytest.raises(InputError, match="byte order mark"):
         read_text(tmp_path / "prompt")
+
+
+def test_utf_8_is_never_second_guessed(tmp_path):
+    (tmp_path / "prompt").write_text(text := "\x01a\x02b\x03c")  # as a FIX or mIRC log has them
+    assert read_text(tmp_path / "prompt") == text
 
 
 @pytest.mark.parametrize(
