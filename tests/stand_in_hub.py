@@ -14,6 +14,7 @@ class StandInHub(ThreadingHTTPServer):
         self.content = content
         self.cuts = set()  # offsets at which a connection breaks, once each
         self.refusals = []  # statuses for the next requests, but for the first byte's
+        self.denial = None  # the status and headers that replace the redirects after the first
         self.wall = None  # no byte from this offset on is ever sent
         self.at_wall = threading.Event()
         self.honours_ranges = True
@@ -45,7 +46,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-        if self.path == hub.resolve_path:
+        if self.path == hub.resolve_path and hub.denial and hub.bytes_sent:
+            self.answer(hub.denial[0], **hub.denial[1])
+        elif self.path == hub.resolve_path:
             self.answer(302, Location=f"{hub.endpoint}/signed")
         elif self.path != "/signed":
             self.answer(404, X_Error_Code="EntryNotFound")

@@ -58,6 +58,8 @@ def download(then: str = "") -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # its buffers would outgrow a small budget
     import huggingface_hub as hub
 
+    from .hub_stream import egress_limit
+
     cached = [hub.try_to_load_from_cache(REPOSITORY, name, revision=REVISION) for name in FILES]
     if all(isinstance(path, str) for path in cached):
         folder = Path(str(cached[0])).parent
@@ -74,10 +76,10 @@ def download(then: str = "") -> Path:
     except Exception as error:  # of the hub, its HTTP client or the disk, which share no base
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line.partition(". ")[0].rstrip(".")
-        raise StreamError(
-            f"The demo model could not be downloaded: {cause}. Check the network and the free "
-            "disk space and retry, or name a GGUF file."
-        ) from error
+        problem = egress_limit(error) or (
+            f"{cause}. Check the network and the free disk space and retry, or name a GGUF file."
+        )
+        raise StreamError(f"The demo model could not be downloaded: {problem}") from error
     return Path(paths[0]).parent
 
 

@@ -21,6 +21,7 @@ from .published import Published
 RANGE_BYTES = 32 << 20
 CONNECTIONS = 4
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # outlasts the hub's 5-minute rate limit
+FIRST_TRIES = 3  # signed addresses that the first request may be given
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
@@ -41,10 +42,19 @@ class HubStream:
 
     def check(self) -> None:
         """Fails at once if the hub cannot be reached, or does not have this file."""
-        try:
-            self._request(_Range(0, 1))
-        except Exception as error:  # the hub's and its HTTP client's errors share no base
-            raise self._failure(error) from error
+        for tries_left in reversed(range(FIRST_TRIES)):
+            try:
+                self._request(_Range(0, 1))
+                return
+            except Exception as error:  # the hub's and its HTTP client's errors share no base
+                if not (tries_left and _is_expired_address(error)):
+                    raise self._failure(error) from error
+
+    def read(self, start: int, size: int) -> bytearray:
+        """A few bytes from anywhere in the file."""
+        wanted = _Range(start, size)
+        self._fetch(wanted)
+        return wanted.data
 
     def ranges(
         self, start: int, progress: Callable[[int], None]
@@ -105,15 +115,39 @@ class HubStream:
             raise ConnectionError("the answer ended early")
 
     def _failure(self, error: Exception) -> StreamError:
-        return StreamError(
-            f"{self._url} could not be fetched: {_cause(error)}. Check the network, and HF_TOKEN "
-            "and HF_ENDPOINT if you set them. The same command continues the download."
+        problem = egress_limit(error) or (
+            f"{_cause(error)}. Check the network, and HF_TOKEN and HF_ENDPOINT if you set them."
         )
+        return StreamError(
+            f"{self._url} could not be fetched: {problem} The same command continues the download."
+        )
+
+
+def egress_limit(error: BaseException | None) -> str | None:
+    """The cause and the remedy, if the hub refused because too much has been downloaded."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    if not isinstance(error, HfHubHTTPError) or error.response.status_code != 402:
+        return None
+    said = "".join(filter(str.isprintable, error.server_message or ""))[:300]
+    quoted = f": {said!r}" if said else ""
+    return (
+        f"Hugging Face's download allowance (its egress limit, 402) is used up{quoted}. "
+        "It counts the last 30 days. Wait, or set HF_TOKEN to an account with a larger allowance."
+    )
+
+
+def _is_expired_address(error: Exception) -> bool:
+    """A 403 from the CDN that the hub redirected to. The hub's own 403 is a real refusal."""
+    if not isinstance(error, HfHubHTTPError):
+        return False
+    reply = error.response
+    return reply.status_code == 403 and bool(reply.history) and "X-Error-Code" not in reply.headers
 
 
 def _is_final(error: Exception) -> bool:
     if isinstance(error, HfHubHTTPError):
-        return error.response.status_code not in _WORTH_RETRYING
+        return error.response.status_code not in _WORTH_RETRYING and not _is_expired_address(error)
     return isinstance(error, StreamError)
 
 

@@ -10,6 +10,7 @@ import hashlib
 import os
 import shlex
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +22,9 @@ from .console import Progress, notice
 from .published import PUBLISHED, Published, default_path, partial_path, pulled_model, pulled_path
 
 HASH_BYTES = 16 << 20  # read at once
+SAMPLES = 16  # places at which a file that another tool began is compared with the published one
+SAMPLE_BYTES = 16 << 10
+_LEFT = "It is left as it is. Move it away, or name another folder with --dir."
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -119,7 +123,7 @@ def _verify_existing(published: Published, path: Path) -> None:
     with path.open("rb") as file:
         found = _hash(file).hexdigest()
     if found != published.sha256:
-        raise StreamError(f"{_wrong_hash(published, path, found)} Delete it, and pull again.")
+        raise StreamError(f"{_wrong_hash(published, path, found)} {_LEFT}")
 
 
 def _download(published: Published, path: Path) -> None:
@@ -135,11 +139,13 @@ def _download(published: Published, path: Path) -> None:
     stream = HubStream(published, warn=notice)
     if have < published.size:
         stream.check()
-    if begun == path:
-        path.rename(partial)
 
-    with partial.open("a+b") as file:
-        _lock(file, partial)
+    with begun.open("a+b") as file:
+        _lock(file, begun)
+        if begun == path:
+            if not _is_a_beginning(file, have, stream.read):
+                raise InputError(f"{path} exists and is not a part of the published file. {_LEFT}")
+            path.rename(partial)
         _remember(published, path)
         notice(
             f"{'Continuing' if have else 'Downloading'} {published.file_name} "
@@ -155,11 +161,24 @@ def _download(published: Published, path: Path) -> None:
                     settle(file)
                     digest.update(data)
 
+        if path.exists():
+            raise InputError(f"{path} has appeared during the download. {_LEFT}")
         if digest.hexdigest() != published.sha256:
+            if begun == path and have:  # it differs between the samples: give it back as it was
+                file.truncate(have)
+                partial.rename(path)
+                raise StreamError(f"Continuing {path} gave the wrong sha256. {_LEFT}")
             damaged = partial.rename(path.with_name(f"{path.name}.damaged"))
             wrong = _wrong_hash(published, damaged, digest.hexdigest())
             raise StreamError(f"{wrong} It will not be used. Delete it, and pull again.")
         partial.rename(path)
+
+
+def _is_a_beginning(file: BinaryIO, size: int, read: Callable[[int, int], bytearray]) -> bool:
+    """Whether the file agrees with the published one at its start, at its end and in between."""
+    length = min(SAMPLE_BYTES, size)
+    starts = sorted({(size - length) * i // (SAMPLES - 1) for i in range(SAMPLES)})
+    return all(os.pread(file.fileno(), length, at) == read(at, length) for at in starts)
 
 
 def _check_room(path: Path, needed: int) -> None:

@@ -83,7 +83,7 @@ def test_a_download_survives_cuts_and_is_found_by_a_bare_command(
 ):
     folder = tmp_path / "a drive" / "models"
     hub.cuts = {5, 3 * MIB + 17, 3 * MIB + 999, len(content) - 1}
-    hub.refusals = [503, 429]
+    hub.refusals = [503, 403, 429]  # 403: a signed address has expired
     assert pull("Q2", "--dir", folder) == (0, "The sha256 is right. Now: dsv41-stream run")
     assert not hub.cuts and not hub.refusals
     assert hub.bytes_sent == len(content) + 1  # the first request asks for one byte
@@ -115,6 +115,38 @@ def test_a_wrong_hash_is_set_aside(hub, pull, content, tmp_path):
     assert status == 1 and hashlib.sha256(hub.content).hexdigest() in message
     assert [path.name for path in tmp_path.glob("*.gguf*")] == [f"{Q2.file_name}.damaged"]
     assert pulled_model(unfinished=True) is None
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        3 * MIB - 1,
+        pytest.param(0, marks=pytest.mark.slow),
+        pytest.param(100_000, marks=pytest.mark.slow),  # between two samples
+    ],
+)
+def test_another_file_of_that_name_is_left_as_it_is(pull, content, tmp_path, changed):
+    mine = bytearray(content[: 3 * MIB])
+    mine[changed] ^= 1
+    path = tmp_path / "models" / Q2.file_name
+    path.parent.mkdir()
+    path.write_bytes(mine)
+    status, message = pull("q2", "--dir", path.parent)
+    assert status and "left as it is" in message
+    assert {each: each.read_bytes() for each in path.parent.iterdir()} == {path: mine}
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "said"),
+    [
+        (402, "EgressLimitReached", "allowance (its egress limit, 402) is used up: 'Over 1 TB'"),
+        pytest.param(403, "GatedRepo", "403 Forbidden", marks=pytest.mark.slow),
+    ],
+)
+def test_the_hubs_own_refusal_is_final_and_named(hub, pull, status, code, said):
+    hub.denial = status, {"X_Error_Code": code, "X_Error_Message": "Over 1 TB"}
+    exit_status, message = pull("q2", retries=100_000)
+    assert exit_status == 1 and said in message and "The same command continues" in message
 
 
 def test_free_space_is_checked_before_anything_is_fetched(hub, pull, tmp_path):
@@ -169,7 +201,7 @@ def test_a_file_from_another_tool_is_continued_or_checked(hub, pull, content, tm
     path.write_bytes(content[: 7 * MIB])
     assert pull("q2", "--dir", tmp_path)[0] == 0
     assert pull("q2")[0] == 0
-    assert path.read_bytes() == content and hub.bytes_sent == len(content) - 7 * MIB + 1
+    assert path.read_bytes() == content and hub.bytes_sent < len(content) - 6 * MIB
 
     path.write_bytes(content[::-1])
     status, message = pull("q2")
