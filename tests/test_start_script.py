@@ -91,12 +91,7 @@ class Machine:
         self.write("my clone/setup.py", "")
         self.write("my clone/runtime/backends/csrc/module.c", "")
         self.write("my clone/expert_store/csrc/module.c", "")
-        files = {
-            "dsv41_stream/__init__.py": PROGRAM,
-            "dsv41_stream/runtime/backends/_kernels.py": "",
-            "INFO/entry_points.txt": "[console_scripts]\ndsv41-stream = dsv41_stream:main",
-        }
-        wheel(self.clone, "dsv41-stream", "1", files)
+        self.builds("_kernels")
         self.users_packages = bare_python(folder / "python")
         packages = bare_python(self.clone / ".venv")  # with our pip, which saves seconds
         (packages / "pip").symlink_to(Path(pip.__file__).parent)
@@ -112,6 +107,14 @@ class Machine:
             "DSV41_KFD_NODES": str(folder / "nodes"),
         }
 
+    def builds(self, extension):
+        files = {
+            "dsv41_stream/__init__.py": PROGRAM,
+            f"dsv41_stream/runtime/backends/{extension}.py": "",
+            "INFO/entry_points.txt": "[console_scripts]\ndsv41-stream = dsv41_stream:main",
+        }
+        wheel(self.clone, "dsv41-stream", "1", files)
+
     def write(self, name, text):
         path = self.folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -125,6 +128,12 @@ class Machine:
     def nvidia(self, answer):
         body = f"echo '{answer}'" if answer else "exit 9"
         self.write("bin/nvidia-smi", f"#!/bin/sh\n{body}\n").chmod(0o755)
+
+    def refusal(self, **variables):
+        command = [self.clone / "scripts/start"]
+        done = subprocess.run(command, env=self.env | variables, capture_output=True, text=True)
+        assert (done.returncode, done.stdout) == (2, "")
+        return done.stderr.splitlines()[-1]
 
     def start(self, **variables):
         """The builds that the program finds, and what the script said."""
@@ -172,3 +181,35 @@ def test_a_failed_install_is_no_stop_and_a_later_torch_is_found_and_kept(machine
     builds, said = machine.start()
     assert builds == ["mine"] and "Using the torch in" in said
     assert machine.start() == (["mine"], "")
+
+
+def test_a_python_too_new_for_amds_torch_is_refused_or_passed_over(machine):
+    machine.amd(110501)
+    as_3_15 = "import sys; sys.version_info = (3, 15, 0, 'final', 0)"
+    new = machine.write("new/sitecustomize.py", as_3_15).parent
+    assert "no wheel for Python 3.15. Install python3.14" in machine.refusal(PYTHONPATH=str(new))
+
+    real = machine.env.pop("PYTHON")
+    made = (machine.clone / ".venv").rename(machine.folder / "made")
+    machine.write("bin/python3", f'#!/bin/sh\nPYTHONPATH={new} exec {real} "$@"').chmod(0o755)
+    older = f'#!/bin/sh\n[ "$1" = -m ] && exec mv {made} "$3"\nexec {real} "$@"'
+    machine.write("bin/python3.14", older).chmod(0o755)
+    builds, said = machine.start()
+    assert f"torch-{ROCM}" in builds and said.startswith("Using python3.14")
+
+
+def test_a_torch_that_lacks_libatomic_stops_the_start_until_it_loads(machine):
+    machine.amd(110501)
+    torch = machine.users_packages / "torch/__init__.py"
+    machine.write(torch, "raise ImportError('libatomic.so.1: cannot open shared object file')")
+    assert "Install libatomic1" in machine.refusal()
+    torch.write_text("BUILD = 'mine'")
+    assert machine.start()[0] == ["mine"]
+
+
+def test_an_install_without_a_compiler_stops_and_is_tried_again(machine):
+    machine.builds("nothing")
+    assert "C compiler" in machine.refusal()
+    machine.builds("_kernels")
+    builds, said = machine.start()
+    assert not builds and "Installing into" in said
