@@ -139,26 +139,33 @@ class Recorder:
         layer: int,
         chosen: NDArray[np.int32],
         missed: list[ExpertId],
+        seconds: float | None = None,
     ) -> None:
-        """One visit to a layer. `chosen[i]` are the experts of the batch's row `rows[i]`."""
-        stats = self.stats
-        misses = len(missed)
-        hits = chosen.size - misses
-        stats.expert_hits += hits
-        stats.expert_misses += misses
-        if step.phase != "prefill":
-            stats.decode_expert_hits += hits
-            stats.decode_expert_misses += misses
+        """One visit to a layer. `chosen[i]` are the experts of the batch's row `rows[i]`.
+
+        Without `seconds`, it took the time since the last visit.
+        """
+        self.count(step, chosen.size, len(missed))
         if not self.recording:
             return
         if self._file:
             self._file.start()
         now = perf_counter()
-        self._visits.append(_Visit(step, rows, layer, chosen, missed, now - step.lap))
+        seconds = now - step.lap if seconds is None else seconds
+        self._visits.append(_Visit(step, rows, layer, chosen, missed, seconds))
         step.lap = now
         if step.phase == "prefill":  # a wave's routes are too many to hold
             self._emit_visits()
             step.lap = perf_counter()
+
+    def count(self, step: StepRecord, routes: int, misses: int) -> None:
+        """Adds routes to the counters, and makes no record of them."""
+        stats = self.stats
+        stats.expert_hits += routes - misses
+        stats.expert_misses += misses
+        if step.phase != "prefill":
+            stats.decode_expert_hits += routes - misses
+            stats.decode_expert_misses += misses
 
     def step(self, step: StepRecord) -> None:
         stats = self.stats
