@@ -24,6 +24,8 @@ SELECTION_POSITION = 40001  # there are more blocks to choose from than candidat
 DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no tile repeats
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
 ROUNDED = 2e-2  # likewise a few values of revision 1017's attention, which ends in FP8
+# Of each expert, in a prompt. A tile's height follows their number, so these run every height.
+PROMPT_ROUTES = (40, 20, 4, 4, 4)
 _MATRICES = ("weight", "gate", "up", "down")
 CACHES = ("cache", "inputs", "keys", "values", "extra")
 _SELECTIONS = (ops.IndexScores, ops.TopGroups, ops.TopBlocks)
@@ -61,6 +63,11 @@ def _move(trial: Trial, op: Any, moved: dict[View, View], end: int) -> Any:
         dtypes = op.gate.dtype, op.up.dtype, op.down.dtype
         gate, up, down = trial.experts(dtypes, op.x.cols, op.gate.rows)
         op = op._replace(slot_of=op.slot_of.columns(0, EXPERTS), gate=gate, up=up, down=down)
+        if not trial.decoding:
+            top_k = op.experts.cols
+            tokens = math.ceil(sum(PROMPT_ROUTES) / top_k)
+            x, experts = op.x.first(tokens), op.experts.first(tokens)
+            op = op._replace(out=op.out.first(tokens * top_k), x=x, experts=experts)
     views = {}
     for name, view in op._asdict().items():
         if not isinstance(view, View) or not view.rows or view.space is Space.SLOTS:
@@ -99,6 +106,11 @@ def _contents(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[Any]:
 
 def _ids(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[np.int32]:
     """Valid choices where the operation reads some: ascending, and padded with -1."""
+    if name == "experts" and not trial.decoding:
+        # Dealt down the columns, so that each token has experts with many routes and with few.
+        routes = np.arange(EXPERTS, dtype=np.int32).repeat(PROMPT_ROUTES)
+        dealt = np.resize(routes, (view.cols, view.rows)).T  # [tokens, top_k]
+        return np.sort(dealt)[::-1].copy()  # the last token has the expert with the most
     ids = np.full((view.rows, view.cols), -1, np.int32)
     for row in range(view.rows):
         if name == "experts":
