@@ -1,7 +1,8 @@
-"""Conversations on disk, under a size cap.
+"""Conversations on disk, under a size cap. Each is a saved context, named as in state_index.py.
 
-A file is a saved context. Its name is the whole index: `v1-LENGTH_DIGEST-...context` lists the
-prompt's checkpoints and its stem, each with a digest of the tokens up to there.
+Version 2 of the names mixes the model's identity into the digests. Version 1 had only the name and
+the size of the model's file. Such files are still reused, but only by the first model that finds
+them under that name and size: it claims them with an empty file, `v1-OWNER-IDENTITY.claim`.
 """
 
 from __future__ import annotations
@@ -10,21 +11,42 @@ import contextlib
 import errno
 import hashlib
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dsv41_stream.chat.prompts import Ids, Prompt
-from dsv41_stream.errors import DeviceError, InputError, StreamError
+from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
 from dsv41_stream.executor.base import Executor, FilePath
-from dsv41_stream.kv_cache.serialization import DamagedFile
+from dsv41_stream.kv_cache.serialization import DamagedFile, UnreadableFile
 from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.runtime.network import Model
 
 from .sequence import SequenceState
+from .state_index import Mark, StateIndex, file_name, parse_name
 
-_NAME = re.compile(r"v1(-\d{1,9}_[0-9a-f]{16})+\.context")
-_Mark = tuple[int, str]  # a length, and the digest of that many tokens
+VERSION = 2
+
+
+class Owner(NamedTuple):
+    """What tells apart the engines that share a folder."""
+
+    identity: str
+    settings: str  # the options that change the state
+    file: str  # the name and the size of the model's file, for version 1
+    revision: str | None
+
+
+def owner_of(model: Model, kv: str, backend: str) -> Owner:
+    settings = f"{kv} {backend}"
+    if model.weights.dense_format != "file":
+        settings += f" {model.weights.dense_format}"
+    if model.tail_window:
+        settings += " bounded"
+    files = model.files
+    file = f"{files.path.name} {files.files[0].size}"
+    return Owner(files.identity, settings, file, model.revision)
 
 
 def prepare_folder(name: FilePath, size: str | int) -> tuple[Path, int]:
@@ -41,66 +63,112 @@ def prepare_folder(name: FilePath, size: str | int) -> tuple[Path, int]:
         ) from error
 
 
+class _Match(NamedTuple):
+    name: str
+    is_continued: bool  # the prompt is the saved conversation's next turn
+
+
 class DiskPrefixCache:
-    """`owner` tells apart the models that share a folder. A disk fault costs only the reuse."""
+    """Trouble with the folder costs only the reuse. Calls come from one thread at a time."""
 
     def __init__(
-        self, executor: Executor, folder: Path, cap: int, owner: str, warn: Callable[[str], object]
+        self,
+        executor: Executor,
+        folder: Path,
+        cap: int,
+        owner: Owner | str,
+        warn: Callable[[str], object],
     ) -> None:
         self._executor = executor
         self._folder = folder
         self._cap = cap
-        self._owner = owner
+        self._owner = owner if isinstance(owner, Owner) else Owner(owner, "", "", None)
         self._warn = warn
-        self._unusable: set[Path] = set()  # by this engine; one with a longer context may use them
-        with contextlib.suppress(OSError):  # the next save reports it
+        self._index = StateIndex()
+        self._indexed: tuple[int, int] | None = None  # the folder's stamp when the index was right
+        self._reads_version_1 = False
+        self._match: _Match | None = None  # found, and not loaded yet
+        self._unusable: set[str] = set()  # by this engine; one with a longer context may use them
+        self._unreadable: set[str] = set()  # for this prompt; the next one tries them again
+        with contextlib.suppress(OSError), self._changing():  # the next save reports it
             self._trim()
 
-    def find(self, tokens: Ids, longer_than: int) -> Path | None:
-        """The file that is known to share the most tokens, if that is more than `longer_than`."""
-        files = {path: marks for path, marks in self._files().items() if path not in self._unusable}
-        known = self._marks(tokens, (length for marks in files.values() for length, _ in marks))
-        hits = [(mark[0], path) for path, marks in files.items() for mark in marks if mark in known]
-        length, path = max(hits, default=(0, None))
-        return path if length > longer_than else None
+    def find(self, tokens: Ids, longer_than: int, salt: bytes = b"") -> Path | None:
+        """The file that is known to share the most tokens, if that is more than `longer_than`.
+
+        No `save` deletes that file before the next `load` or `find`.
+        """
+        self._match = None
+        with contextlib.suppress(OSError):  # what is indexed already may still be there
+            self._catch_up()
+        marks = [mark for mark in self._known_marks(tokens, salt) if mark.length > longer_than]
+        for _, name in self._index.matches(marks):
+            if name not in self._unusable and name not in self._unreadable:
+                _, its_marks = parse_name(name) or (0, [])
+                self._match = _Match(name, its_marks[-1] in marks)
+                return self._folder / name
+        self._unreadable.clear()
+        return None
 
     def load(self, path: Path, sequence: SequenceState) -> bool:
+        match = self._match
+        self._match = None
         try:
             sequence.load(self._executor, path)
-        except InputError as error:
-            self._unusable.add(path)
-            if isinstance(error, DamagedFile):
-                self._warn(f"A saved conversation is dropped, and will be read again. {error}")
-                with contextlib.suppress(OSError):
-                    path.unlink()
-            else:
-                self._warn(f"A saved conversation is kept, but cannot be used now. {error}")
+        except (Cancelled, DeviceError):
+            raise
+        except (StreamError, OSError) as error:
+            self._set_aside(path.name, error)
             return False
-        with contextlib.suppress(OSError):
-            path.touch()
+        self._unreadable.clear()
+        with contextlib.suppress(OSError), self._changing():
+            # The conversation is in memory again, so its file is the cheapest one to lose.
+            if match and match.is_continued and self._index.total_bytes() > self._cap:
+                self._delete(path.name)
+            else:
+                os.utime(path)
+                self._index.add(path.name, path.stat())
+            self._trim()
         return True
 
-    def save(self, sequence: SequenceState, prompt: Prompt) -> None:
+    def _set_aside(self, name: str, error: Exception) -> None:
+        if isinstance(error, DamagedFile):
+            self._unusable.add(name)
+            with contextlib.suppress(OSError), self._changing():
+                self._delete(name)
+            self._warn(f"A saved conversation is dropped, and will be read again. {error}")
+            return
+        will_last = isinstance(error, InputError) and not isinstance(error, UnreadableFile)
+        (self._unusable if will_last else self._unreadable).add(name)
+        self._warn(f"A saved conversation is kept, but cannot be used now. {error}")
+
+    def save(self, sequence: SequenceState, prompt: Prompt) -> bool:
+        """Whether the conversation is now on disk."""
         held = prompt.tokens[: len(sequence.tokens)]  # a cancelled prompt was read only in part
         if not len(held):
-            return
-        marks = sorted(self._marks(held, [*prompt.checkpoints, min(prompt.stem, len(held))]))
-        name = "-".join(["v1", *(f"{length}_{digest}" for length, digest in marks)])
-        path = self._folder / f"{name}.context"
+            return False
+        lengths = sorted({*prompt.checkpoints, min(prompt.stem, len(held))})
+        marks = _marks(self._seed(VERSION, prompt.salt), held, lengths)
+        path = self._folder / file_name(VERSION, marks)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted
-            self._write(sequence, path)
-            self._unusable.discard(path)
-            if path.stat().st_size > self._cap:
-                path.unlink()
-                self._warn("A conversation was not saved: it is larger than the size cap.")
-                return
-            self._delete_earlier_turns(held, path)
-            self._trim()
-        except DeviceError:
+            with self._changing():
+                self._write(sequence, path)
+                self._unusable.discard(path.name)
+                status = path.stat()
+                if status.st_size > self._cap:
+                    self._delete(path.name)
+                    raise StreamError("It is larger than the size cap.")
+                self._index.add(path.name, status)
+                with contextlib.suppress(OSError):  # the next save tries again
+                    self._delete_earlier_turns(held, prompt.salt, path.name)
+                    self._trim(newest=path.name)
+        except (Cancelled, DeviceError):
             raise
         except (StreamError, OSError) as error:
             self._warn(f"A conversation was not saved. {error}")
+            return False
+        return True
 
     def _write(self, sequence: SequenceState, path: Path) -> None:
         """On a drive that is smaller than the cap, the oldest make room, if that can be enough."""
@@ -108,48 +176,104 @@ class DiskPrefixCache:
             try:
                 return sequence.save(self._executor, path)
             except StreamError as error:
-                files = self._newest_first()
-                room = shutil.disk_usage(self._folder).free + sum(size for _, size in files)
-                is_full = getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-                if not (is_full and files and room >= self._executor.num_bytes(sequence.kv_id)):
+                if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                oldest, _ = files[-1]
-                oldest.unlink(missing_ok=True)
+                oldest = self._index.oldest(without=[self._wanted])
+                room = shutil.disk_usage(self._folder).free + self._index.total_bytes(self._wanted)
+                if not oldest or room < self._executor.num_bytes(sequence.kv_id):
+                    raise
+                self._delete(oldest[0])
 
-    def _delete_earlier_turns(self, tokens: Ids, newest: Path) -> None:
-        stems = {path: marks[-1] for path, marks in self._files().items() if path != newest}
-        known = self._marks(tokens, (length for length, _ in stems.values()))
-        for path, stem in stems.items():
-            if stem in known:
-                path.unlink(missing_ok=True)
+    @property
+    def _wanted(self) -> str | None:
+        return self._match.name if self._match else None
 
-    def _files(self) -> dict[Path, list[_Mark]]:
-        files = {}
-        for path in self._folder.glob("*.context"):
-            if _NAME.fullmatch(path.name):
-                pairs = re.findall(r"(\d+)_(\w+)", path.stem)
-                files[path] = [(int(length), digest) for length, digest in pairs]
-        return files
+    def _delete_earlier_turns(self, tokens: Ids, salt: bytes, newest: str) -> None:
+        for _, name in self._index.matches(self._known_marks(tokens, salt), stems_only=True):
+            if name not in (newest, self._wanted):
+                self._delete(name)
 
-    def _marks(self, tokens: Ids, lengths: Iterable[int]) -> set[_Mark]:
-        digest = hashlib.sha256(os.fsencode(self._owner))
-        marks = set()
-        done = 0
-        for length in sorted({length for length in lengths if length <= len(tokens)}):
-            digest.update(tokens[done:length].tobytes())
-            marks.add((length, digest.hexdigest()[:16]))
-            done = length
+    def _trim(self, newest: str | None = None) -> None:
+        """A file that is about to be loaded does not count: `load` trims again."""
+        while self._index.total_bytes(without=self._wanted) > self._cap:
+            oldest = self._index.oldest(without=[self._wanted, newest])
+            if not oldest:
+                return
+            name, used_ns = oldest
+            with contextlib.suppress(FileNotFoundError):
+                status = (self._folder / name).stat()
+                if status.st_mtime_ns > used_ns:  # another engine has used it since
+                    self._index.add(name, status)
+                    continue
+            self._delete(name)
+
+    def _delete(self, name: str) -> None:
+        (self._folder / name).unlink(missing_ok=True)
+        self._index.remove(name)
+        self._unusable.discard(name)
+
+    def _stamp(self) -> tuple[int, int]:
+        status = self._folder.stat()
+        return status.st_ino, status.st_mtime_ns
+
+    def _catch_up(self) -> None:
+        """Lists the folder only if someone else has changed it."""
+        try:
+            stamp = self._stamp()
+        except (FileNotFoundError, NotADirectoryError):
+            self._index = StateIndex()
+            self._indexed = None
+            raise
+        if stamp != self._indexed:
+            self._index.scan(self._folder)
+            self._reads_version_1 = self._index.has_version(1) and self._claim_version_1()
+            self._indexed = stamp
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Around our own changes, which keep the index right. After an error, it is rebuilt."""
+        self._catch_up()
+        self._indexed = None
+        yield
+        self._indexed = self._stamp()
+
+    def _claim_version_1(self) -> bool:
+        """Whether the version 1 files for this file's name and size belong to these weights."""
+        prefix = f"v1-{hashlib.sha256(os.fsencode(self._owner.file)).hexdigest()[:16]}-"
+        own = self._folder / f"{prefix}{self._owner.identity[:32]}.claim"
+        if own.exists():
+            return True
+        with os.scandir(self._folder) as entries:
+            if any(entry.name.startswith(prefix) for entry in entries):
+                return False
+        with contextlib.suppress(OSError):  # a full drive must not cost the old conversations
+            own.touch(mode=0o600)
+        return True
+
+    def _seed(self, version: int, salt: bytes) -> bytes:
+        identity, settings, file, revision = self._owner
+        if version == 1:
+            return os.fsencode(f"{file} {settings}")
+        return f"{identity} {revision} {settings} {salt.hex()}\n".encode()
+
+    def _known_marks(self, tokens: Ids, salt: bytes) -> list[Mark]:
+        """The marks of `tokens`, at each length where some file has one."""
+        versions = (1, VERSION) if self._reads_version_1 and not salt else (VERSION,)
+        marks = []
+        for version in versions:
+            lengths = self._index.lengths(version, up_to=len(tokens))
+            marks += _marks(self._seed(version, salt), tokens, lengths)
         return marks
 
-    def _newest_first(self) -> list[tuple[Path, int]]:
-        """Each file, and its size."""
-        found = {path: path.stat() for path in self._files()}
-        order = sorted(found, key=lambda path: found[path].st_mtime_ns, reverse=True)
-        return [(path, found[path].st_size) for path in order]
 
-    def _trim(self) -> None:
-        total = 0
-        for path, size in self._newest_first():
-            total += size
-            if total > self._cap:
-                path.unlink(missing_ok=True)
+def _marks(seed: bytes, tokens: Ids, lengths: Iterable[int]) -> list[Mark]:
+    """`lengths` ascend. Those past the end of `tokens` get no mark."""
+    digest = hashlib.sha256(seed)
+    marks = []
+    done = 0
+    for length in lengths:
+        if length <= len(tokens):
+            digest.update(tokens[done:length].tobytes())
+            marks.append(Mark(length, int.from_bytes(digest.digest()[:8])))
+            done = length
+    return marks

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -31,7 +32,7 @@ class WarmStart:
     """Loads begin only between steps, a batch at a time: a step never queues behind many.
 
     `check_room(bytes)` raises if the host can no longer spare that much. `wake` is called when a
-    read ends, for an idle engine to call `advance` again.
+    read ends, for an idle engine to call `advance` again. `identity` is the model's.
     """
 
     def __init__(
@@ -40,12 +41,14 @@ class WarmStart:
         cache: ExpertCache,
         check_room: Callable[[int], object],
         wake: Callable[[], object],
+        identity: str = "",
     ) -> None:
         self._cache = cache
         self._check_room = check_room
         self._wake = wake
-        self._path = _path_for(files)
-        self._hot = _read(self._path, files)
+        unstamped = _path_for(files)  # as earlier releases named it. A wrong one costs only time.
+        self._path = unstamped.with_stem(f"{unstamped.stem}-{identity[:32]}")
+        self._hot = _read(self._path if os.path.exists(self._path) else unstamped, files)
         self._written = self._hot
         self._waiting = iter(self._hot)
         self._reads: list[Read] = []

@@ -7,6 +7,9 @@ are little-endian.
 
 Version 2 added the model's revision to the header. A file without one loads under any. It also
 names the dense format and the tail, and lists the images and the checkpoints that are not whole.
+
+Version 3 names the model by its identity (runtime/identity.py), and the image encoder too if any
+position is an image's. Earlier versions have only a `fingerprint`, which is all they are held to.
 """
 
 from __future__ import annotations
@@ -24,8 +27,9 @@ import numpy as np
 import zstandard
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.atomic import replacing, settle
+from dsv41_stream.expert_store.atomic import settle
 from dsv41_stream.expert_store.memory import PAGE, Bytes
+from dsv41_stream.expert_store.outputs import OutputKind, starting_with, writing_output
 from dsv41_stream.runtime.gguf_header import Strings
 from dsv41_stream.runtime.network import Model, Network
 from dsv41_stream.runtime.views import View
@@ -35,7 +39,8 @@ from .cache import COPY_BYTES, history_spans
 from .checkpoints import MAX_CHECKPOINTS, Checkpoint, rings
 
 MAGIC = b"DSV41CTX"
-VERSION = 2
+_SAVED_CONTEXT = OutputKind("a saved context", starting_with(MAGIC), has_force_flag=False)
+VERSION = 3
 _WORD = struct.Struct("<I")
 _DIGEST_BYTES = 32
 _MAX_HEADER_BYTES = 1 << 20
@@ -57,6 +62,7 @@ class Cache(Protocol):
 
     def read(self, view: View) -> Bytes: ...
     def write(self, view: View, rows: Bytes) -> None: ...
+    def poll(self) -> None: ...  # raises if the caller has given up
     def all_checkpoints(self) -> list[Checkpoint]: ...
     def adopt(self, checkpoints: Sequence[Checkpoint]) -> None: ...
 
@@ -82,12 +88,20 @@ class DamagedFile(InputError):
     """No engine can load it, whatever its model and options."""
 
 
+class UnreadableFile(InputError):
+    """The system could not open or read it. Another try may succeed."""
+
+
 class _Damaged(Exception):
     pass
 
 
 def fingerprint(model: Model) -> str:
-    """Covers what decides the logits: settings, the tensor table, and samples of every tensor."""
+    """A quick digest of the settings, the tensor table, and 768 bytes of every tensor.
+
+    It needs no loaded weights, and misses most changes to single experts. Never alter it: it is
+    how versions 1 and 2 name their model.
+    """
     digest = hashlib.sha256()
     for key, value in sorted(model.files.metadata.items()):
         if key.startswith((f"{model.architecture}.", "tokenizer.ggml.tokens")):
@@ -105,11 +119,17 @@ def fingerprint(model: Model) -> str:
     return digest.hexdigest()
 
 
-def _contents(model: str, saved: Saved, cache: Cache) -> Iterator[Any]:
+def _encoder_identity(network: Network) -> str | None:
+    encoder = network.model.encoder
+    return encoder.files.identity if encoder else None
+
+
+def _contents(saved: Saved, cache: Cache) -> Iterator[Any]:
     network = cache.network
     checkpoints = cache.all_checkpoints()
     header = {
-        "model": model,
+        "model": network.model.files.identity,
+        "encoder": _encoder_identity(network) if min(saved.tokens, default=0) < 0 else None,
         "revision": network.model.revision,
         "kv": network.sizes.kv,
         "dense": network.model.weights.dense_format,
@@ -131,7 +151,7 @@ def _contents(model: str, saved: Saved, cache: Cache) -> Iterator[Any]:
 def write(path: FilePath, model: str, saved: Saved, cache: Cache) -> None:
     digest = hashlib.sha256()
     compressor = zstandard.ZstdCompressor(level=1).compressobj()
-    with replacing(path, mode=0o600) as file:  # it holds a conversation
+    with writing_output(path, _SAVED_CONTEXT, mode=0o600) as file:  # it holds a conversation
 
         def put(data: bytes) -> None:
             digest.update(data)
@@ -140,10 +160,12 @@ def write(path: FilePath, model: str, saved: Saved, cache: Cache) -> None:
                 settle(file)
 
         put(MAGIC + _WORD.pack(VERSION))
-        for piece in _contents(model, saved, cache):
+        for piece in _contents(saved, cache):
             put(compressor.compress(piece))
         put(compressor.flush())
         file.write(digest.digest())
+        settle(file)
+        cache.poll()  # a save that hung and was given up must not replace the file later
 
 
 def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved:
@@ -153,7 +175,7 @@ def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved
         if path.exists() and not path.is_file():
             raise InputError(f"{path} is not a regular file. Name a saved context.")
         with path.open("rb") as file:
-            _verify(path, file)
+            version = _verify(path, file, cache.poll)
             file.seek(len(MAGIC) + _WORD.size)
             frame = zstandard.ZstdDecompressor(max_window_size=_MAX_WINDOW).stream_reader(file)
 
@@ -164,12 +186,15 @@ def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved
                 return np.frombuffer(data, np.uint8).copy()
 
             header = _take_header(take)
-            _check_compatible(path, header, model, cache.network)
+            _check_model(path, header, version, cache.network)
+            _check_options(path, header, cache.network)
             saved = _take_saved(path, take, header, cache.network, image_room)
             _take_cache(take, header, cache)
             return saved
     except OSError as error:
-        raise InputError(f"{path} could not be read: {error.strerror}. Check the path.") from error
+        raise UnreadableFile(
+            f"{path} could not be read: {error.strerror}. Check the path."
+        ) from error
     except (_Damaged, zstandard.ZstdError) as error:
         raise DamagedFile(f"{path} is damaged. Feed the tokens again, and save anew.") from error
 
@@ -183,14 +208,15 @@ def _drop_pages(file: BinaryIO) -> None:
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _verify(path: Path, file: BinaryIO) -> None:
+def _verify(path: Path, file: BinaryIO, poll: Callable[[], None]) -> int:
+    """Checks the file's SHA-256, and returns its version."""
     start = file.read(len(MAGIC) + _WORD.size)
     if not start.startswith(MAGIC):
         raise DamagedFile(f"{path} is not a saved context. Name a file that `save` wrote.")
     frame_bytes = os.fstat(file.fileno()).st_size - len(start) - _DIGEST_BYTES
     _require(frame_bytes > 0)
     [version] = _WORD.unpack_from(start, len(MAGIC))
-    if version not in (1, VERSION):
+    if not 1 <= version <= VERSION:
         raise InputError(
             f"{path} is damaged, or from a later release (format {version}). Upgrade dsv41-stream."
         )
@@ -198,7 +224,9 @@ def _verify(path: Path, file: BinaryIO) -> None:
     for at in range(0, frame_bytes, COPY_BYTES):
         digest.update(file.read(min(COPY_BYTES, frame_bytes - at)))
         _drop_pages(file)
+        poll()
     _require(digest.digest() == file.read())
+    return int(version)
 
 
 def _numbers(value: Any, count: int) -> list[int]:
@@ -223,9 +251,25 @@ def _take_header(take: _Take) -> dict[str, Any]:
     return header
 
 
-def _check_compatible(path: Path, header: dict[str, Any], model: str, network: Network) -> None:
-    if header.get("model") != model:
+def _check_model(path: Path, header: dict[str, Any], version: int, network: Network) -> None:
+    files = network.model.files
+    if version >= 3:
+        own = files.identity
+    else:
+        own = fingerprint(network.model)
+        for file in files.files:  # those were samples of the file as it is now
+            file.check_unchanged()
+    if header.get("model") != own:
         raise InputError(f"{path} was saved with a different model. Open that one to load it.")
+    encoder = _encoder_identity(network)  # without one, only the text before the images is of use
+    if encoder and header.get("encoder") not in (None, encoder):
+        raise InputError(
+            f"{path} cannot be loaded. Its images are another encoder's. Open the engine with "
+            "that --vision file."
+        )
+
+
+def _check_options(path: Path, header: dict[str, Any], network: Network) -> None:
     if header["kv"] != network.sizes.kv:
         raise InputError(
             f"{path} was saved with the cache format {header['kv'][:20]}, and this engine uses "
