@@ -54,6 +54,7 @@ class BackendSpec(NamedTuple):
     shares_memory: bool = False  # a GPU that can read the slots in the host's memory
     # Proves the binaries that these networks will run, and gives the spec to open.
     check: Callable[[Sequence[Network]], BackendSpec] | None = None
+    graph_bytes: int = 0  # that captured graphs may take, for each layer
 
 
 class Backend(ABC):
