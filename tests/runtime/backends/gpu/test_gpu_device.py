@@ -147,7 +147,7 @@ def step_logs(engine, device, steps):
 
 
 @pytest.mark.slow
-def test_a_decoded_layer_has_29_launches_and_one_wait(engine_on, deep):
+def test_a_decoded_layer_has_26_launches_and_one_wait(engine_on, deep):
     device = Routing()
     with engine_on(device, deep) as engine:
         first, second, third = step_logs(engine, device, 3)
@@ -160,7 +160,7 @@ def test_a_decoded_layer_has_29_launches_and_one_wait(engine_on, deep):
     assert len(pieces) == 40 + 2  # and the logits, and nothing after them
     special = {0, 1, 14, *range(20, 40, 4), 2, 8}  # the start, Engram, compressors and indexers
     for layer in set(range(40)) - special:
-        assert pieces[layer].count("replayed") == 29
+        assert pieces[layer].count("replayed") == 26
         assert pieces[layer].count("copy") == 2  # expert offsets in, expert ids out
 
 
