@@ -131,18 +131,25 @@ class LoadedModel:
     def _plan_and_check(self, spec: BackendSpec) -> tuple[BackendSpec, host.Host, Plan]:
         """The check runs before anything is allocated, so that it has the budget.
 
-        If it makes any rank fall back to another backend, all of them plan again.
+        It also measures what the backend's runtime takes. If that differs from the allowance on
+        any rank, or a rank falls back to another backend, all of them plan again.
         """
+        check = spec.check
+        checked_sizes = None
         while True:
             machine = host.probe(gpu=spec.name == "triton")
             plan = self._make_plan(spec, machine)
+            planned = _needs(spec)
             self.networks = self.model.networks(plan._sizes)
-            if spec.check:
-                spec = spec.check(Networks(*map(whole_of, self.networks)))._replace(check=None)
+            if check and plan._sizes != checked_sizes:  # other sizes may run other binaries
+                checked_sizes = plan._sizes
+                spec = check(Networks(*map(whole_of, self.networks)))._replace(check=None)
+                if spec.name != plan.backend:
+                    check = None
                 notes = dict.fromkeys(plan.notes + spec.notes)
                 plan = replace(plan, notes=tuple(notes))
-            fell_back = spec.name != plan.backend
-            if not (self.member.any_says(fell_back) if self.member else fell_back):
+            changed = _needs(spec) != planned
+            if not (self.member.any_says(changed) if self.member else changed):
                 return spec, machine, plan
 
     def _make_plan(self, spec: BackendSpec, machine: host.Host) -> Plan:
@@ -183,6 +190,11 @@ class LoadedModel:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _needs(spec: BackendSpec) -> tuple[object, ...]:
+    """All that a check may change and a plan depends on."""
+    return spec.name, dict(spec.overhead), spec.graph_bytes
 
 
 def _allowed_slot_memory(config: EngineConfig, plan: Plan, machine: host.Host) -> str:
