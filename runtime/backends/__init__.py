@@ -28,7 +28,10 @@ def _resident_bytes() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
-def choose_backend(name: str, threads: int, announce: Announce | None = None) -> BackendSpec:
+def choose_backend(
+    name: str, threads: int, announce: Announce | None = None, slot_memory: str = "auto"
+) -> BackendSpec:
+    """`slot_memory` is the user's option, which a GPU's self-check follows."""
     if name not in ("auto", "triton"):
         return _on_host(name, threads)
     before = _resident_bytes()
@@ -41,7 +44,7 @@ def choose_backend(name: str, threads: int, announce: Announce | None = None) ->
         return spec._replace(overhead=overhead, notes=(f"Running on the CPU. {error}", *spec.notes))
 
     try:
-        spec = backend_spec(name == "triton", announce) or _on_host(name, threads)
+        spec = backend_spec(name == "triton", announce, slot_memory) or _on_host(name, threads)
     except Unusable as error:
         return fall_back(error)
     check = spec.check

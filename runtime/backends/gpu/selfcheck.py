@@ -40,7 +40,7 @@ class Record:
 
     tiles: Tiles
     intrinsics: bool = True
-    passed: set[str] = field(default_factory=set)  # binaries, by `Variant.key`
+    passed: set[str] = field(default_factory=set)  # binaries, by `_proof`
     failed: dict[str, str] = field(default_factory=dict)  # reasons, by `_attempt_key`
     avoided: dict[str, str] = field(default_factory=dict)  # reasons, by `Variant.key`
 
@@ -162,7 +162,7 @@ class _Search:
         """Tries the binaries that the record does not know yet."""
         record = self._record
         units = self._load.units(target)
-        attempt = _attempt_key({variant.key for unit in units for variant in unit.variants})
+        attempt = _attempt_key(_binaries(target._replace(avoided=frozenset()), units))
         if unproven := _binaries(target, units) - record.passed:
             if reason := record.failed.get(attempt):
                 raise _Failed(Failure(reason))
@@ -204,16 +204,18 @@ class _Search:
 
         So all the suspects are simplified until it passes, and then each is tried as it was.
         """
-        variants = dict.fromkeys(units[index].variants)
+        unit = units[index]
+        variants = dict.fromkeys(unit.variants)
         target = failing
         failure: Failure | None = first
         while failure:
             forms = [variant.form_on(target) for variant in variants]
-            suspects = {form.key for form in forms if form.simpler()}
+            suspects = [form for form in forms if form.simpler()]
             if not suspects:
                 raise _Failed(failure)
-            suspects = suspects - self._record.passed or suspects  # the unproven ones first
-            target = target._replace(avoided=target.avoided | suspects)
+            unproven = [form for form in suspects if _proof(form, unit) not in self._record.passed]
+            keys = {form.key for form in unproven or suspects}
+            target = target._replace(avoided=target.avoided | keys)
             failure = self._try(target, units, [index])
         for variant in variants:
             added = _all_forms(variant) - failing.avoided
@@ -223,9 +225,14 @@ class _Search:
         return target
 
 
+def _proof(binary: Variant, unit: Unit) -> str:
+    """Its entry in `Record.passed`. With the slots on the device, it never met host memory."""
+    return binary.key + (" with device slots" if unit.device_slots else "")
+
+
 def _binaries(target: Target, units: Sequence[Unit]) -> set[str]:
-    """The keys of the binaries that these units launch."""
-    return {variant.form_on(target).key for unit in units for variant in unit.variants}
+    """The entries of the binaries that these units launch."""
+    return {_proof(variant.form_on(target), unit) for unit in units for variant in unit.variants}
 
 
 def _all_forms(variant: Variant | None) -> set[str]:

@@ -31,7 +31,9 @@ def _overhead(process: int) -> dict[str, int]:
     return {"process": process, "workspace": _RESERVED_BYTES, "staging": PINNED_BYTES}
 
 
-def backend_spec(required: bool, announce: Announce | None = None) -> BackendSpec | None:
+def backend_spec(
+    required: bool, announce: Announce | None = None, slot_memory: str = "auto"
+) -> BackendSpec | None:
     if not required and (discovery.interpreting() or not discovery.has_device_node()):
         return None
     try:
@@ -55,16 +57,20 @@ def backend_spec(required: bool, announce: Announce | None = None) -> BackendSpe
     if not found.shares_memory:  # an APU reports this wrongly
         free = torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _RESERVED_BYTES
         spec = spec._replace(device_bytes=max(free, 0))
-    return spec._replace(check=partial(_checked, spec, found, announce))
+    return spec._replace(check=partial(_checked, spec, found, announce, slot_memory))
 
 
 def _checked(
-    spec: BackendSpec, found: Found, announce: Announce | None, networks: Sequence[Network]
+    spec: BackendSpec,
+    found: Found,
+    announce: Announce | None,
+    slot_memory: str,
+    networks: Sequence[Network],
 ) -> BackendSpec:
     from . import selfcheck
     from .workload import Workload
 
-    load = Workload.of(networks)
+    load = Workload.of(networks)._replace(device_slots=slot_memory == "device")
     found = selfcheck.check(selfcheck.remembered(found), load, announce)
     notes = [] if found.target.intrinsics else [_PLAIN_KERNELS]
     if names := selfcheck.simplified(found.target, load):

@@ -74,6 +74,7 @@ class Trial:
         self.compared = tuple(self.layouts)
         self.inputs: list[tuple[View, NDArray[Any]]] = []
         self.slot_alignment = 16  # of the experts in their file
+        self.slot_memory = "auto"
         self._tolerances: dict[View, float] = {}
         self._least_norms: dict[View, float] = {}
         self._experts = [np.zeros(16 * EXPERTS, np.uint8)] * 3
@@ -144,7 +145,8 @@ class Trial:
             slots = SlotLayout.of([files.slot_bytes(0)], EXPERTS, SLOTS, SLOTS)
             work, dense, state = (layout.size for layout in self.layouts.values())
             reader = FileReader()
-            backend = open_backend(Spaces(work, dense, state, slots, files), reader)
+            spaces = Spaces(work, dense, state, slots, files, self.slot_memory)
+            backend = open_backend(spaces, reader)
             stack.callback(backend.close)
             stack.callback(reader.close)
             backend.bind([BoundSegment(backend.new_state(), self.position)])

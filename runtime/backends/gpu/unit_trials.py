@@ -39,6 +39,7 @@ def unit_trial(unit: Unit, position: int | None = None) -> Trial:
     position = max(min(position, unit.context_length - rows), 0)
     trial = Trial(decoding=unit.decoding, position=position)
     trial.slot_alignment = unit.slot_alignment
+    trial.slot_memory = "device" if unit.device_slots else "auto"
     trial.compared = (Space.WORK, Space.STATE)  # a copy of the weights could take gigabytes
     moved: dict[View, View] = {}
     for op in unit.ops:

@@ -37,6 +37,7 @@ class Unit(NamedTuple):
     variants: tuple[Variant, ...]
     context_length: int
     slot_alignment: int
+    device_slots: bool = False
 
     @property
     def name(self) -> str:
@@ -49,6 +50,7 @@ class Workload(NamedTuple):
     state: int
     context_length: int
     slot_alignment: int
+    device_slots: bool = False  # the user keeps the slots out of host memory, so the trials do too
 
     @classmethod
     def of(cls, networks: Sequence[Network], rows: int | None = None) -> Workload:
@@ -83,6 +85,7 @@ class Workload(NamedTuple):
         """Few and short, and between them they launch every one of `variants`."""
         binder = self._binder(target)
         distinct = {_signature(stretch): stretch for stretch in self.stretches}
+        setting = self.context_length, self.slot_alignment, self.device_slots
         units = []
         seen: set[Variant] = set()
         for stretch, decoding in distinct.values():
@@ -90,9 +93,7 @@ class Workload(NamedTuple):
                 variants = _variants(binder, joined, decoding)
                 if not seen.issuperset(variants):
                     seen.update(variants)
-                    units.append(
-                        Unit(joined, decoding, variants, self.context_length, self.slot_alignment)
-                    )
+                    units.append(Unit(joined, decoding, variants, *setting))
         return units
 
     def _binder(self, target: Target) -> Binder:

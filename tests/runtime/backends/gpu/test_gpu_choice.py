@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 import pytest
+from tiny_trials import Fatal, two_norms
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import InputError
@@ -20,7 +21,10 @@ from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Sizes
+from dsv41_stream.runtime.views import DType, Space, View
 from dsv41_stream.tools.cli import main
+
+ROUTE_TYPES = DType.I32, DType.F32, DType.F32, DType.F32
 
 
 def test_without_a_device_node_torch_is_not_imported():
@@ -51,17 +55,21 @@ def test_a_gpu_that_torch_cannot_see_gives_a_note(monkeypatch, narrow_granite):
         assert "sees no GPU" in engine.plan.notes[0]
 
 
-@pytest.fixture
-def router_only(monkeypatch):
+def check_only(monkeypatch, kind, **changes):
     """The check then has one binary to compile."""
     whole = Workload.of
 
     def of(networks):
         load = whole(networks)
-        route = next(op for s in load.stretches for op in s.ops if isinstance(op, ops.Route))
-        return load._replace(stretches=[Stretch([route], True)])
+        op = next(op for s in load.stretches for op in s.ops if isinstance(op, kind))
+        return load._replace(stretches=[Stretch([op._replace(**changes)], True)])
 
     monkeypatch.setattr(Workload, "of", of)
+
+
+@pytest.fixture
+def router_only(monkeypatch):
+    check_only(monkeypatch, ops.Route)
 
 
 @pytest.fixture
@@ -71,11 +79,12 @@ def children(monkeypatch):
     units_of = {}  # lowering a whole model again for each try would take most of the time
 
     def first_failure(load, target, wanted):
-        key = load.context_length, target.intrinsics
+        key = load.context_length, load.device_slots, target.intrinsics
         units_of[key] = units_of.get(key) or load.units(target)
         units = [units_of[key][index] for index in wanted]
         first_failure.asked.append([unit.name for unit in units])
         first_failure.load = load
+        first_failure.units = units
         for passed, unit in enumerate(units):
             for variant in unit.variants:
                 if failure := first_failure.fault(variant.form_on(target)):
@@ -179,9 +188,23 @@ def test_a_time_limit_that_is_no_number_is_refused(narrow_granite, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_child_passes_a_sound_kernel(router_only, narrow_granite, found):
-    assert notes_of(narrow_granite)[0] == "triton"
-    assert len(selfcheck.read_record(found).passed) == 1
+def test_a_miscompiled_selection_costs_only_its_speed(hip, small, found, monkeypatch):
+    check_only(monkeypatch, ops.TopGroups)
+    monkeypatch.setenv("EMULATOR_KERNELS", "miscompile:top")
+    backend, notes = notes_of(small, 2048)
+    assert backend == "triton" and "a slower form that passed: `top`" in notes
+    record = selfcheck.read_record(found)
+    [reason] = record.avoided.values()
+    assert "should be exact differ" in reason and len(record.passed) == 1
+
+
+@pytest.mark.slow
+def test_a_crash_of_the_compiler_is_traced_to_its_kernel(found):
+    route = ops.Route(*(View(Space.WORK, dtype, 0, 1, 8, 32) for dtype in ROUTE_TYPES), Fatal())
+    load = Workload([Stretch(two_norms().ops, True), Stretch([route], True)], 1024, 0, 64, 16)
+    failure = check_process.first_failure(load, found.target, [0, 1])
+    assert failure.reason.startswith("the kernel `route` ended its process")
+    assert failure.lasting and failure.passed == 1
 
 
 @pytest.mark.slow

@@ -1,10 +1,19 @@
 """Trials for tests of the host's side, which should compile as little as they can."""
 
+import os
+
 import numpy as np
 
 from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, FLOAT, HALF, Trial
 from dsv41_stream.runtime.views import DType
+
+
+class Fatal(float):
+    """A kernel's constant that ends the process which compiles it."""
+
+    def __repr__(self):
+        os.abort()
 
 
 def experts(decoding=True, width=16):
