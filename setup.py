@@ -6,6 +6,13 @@ from glob import glob
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError, ExecError
+
+NO_COMPILER = (
+    "dsv41-stream needs a C compiler and Python's headers. Install them, then install again. "
+    "Debian and Ubuntu: apt install build-essential python3-dev. "
+    "Fedora: dnf install gcc python3-devel."
+)
 
 # The kernels need -O3, and the -O2 that environments put in CFLAGS must not replace it. A lower
 # level there is meant: it asks for a quick build.
@@ -23,7 +30,6 @@ def extension(name: str, folder: str) -> Extension:
         extra_compile_args=[LEVEL, "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-math-errno"],
         libraries=["m", "pthread"],
         py_limited_api=True,
-        optional=True,  # without a compiler the package still runs, on `reference`
     )
 
 
@@ -39,13 +45,17 @@ class ParallelBuild(build_ext):
             return [path for job in jobs for path in job.result()]
 
         self.compiler.compile = compile_together
-        super().build_extensions()
+        try:
+            super().build_extensions()
+        except (CCompilerError, ExecError) as error:
+            raise SystemExit(f"{error}\n{NO_COMPILER}") from error
 
 
 setup(
     ext_modules=[
         extension("runtime.backends._kernels", "runtime/backends/csrc"),
         extension("expert_store._store", "expert_store/csrc"),
+        extension("sampling._sampling", "streamer/sampling/csrc"),
     ],
     cmdclass={"build_ext": ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -4,23 +4,41 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 
+from . import _sampling
 from .params import SamplingParams
 from .processors import LogitsProcessor
-from .ranking import Band, Histogram, buffer, first_above, likeliest_first, top_tokens
 
-BLOCK = 256  # tokens whose weights are summed together
-FEW = 4096  # up to this top_k, the other tokens' weights are not computed
-LIKELY = 2e-4  # the probability from which a token is sorted before the others are looked at
-FLAT = 0.004  # if no token is likelier than this, few are `LIKELY`
 COLDEST = 1e-30  # float32 can divide by temperatures between these
 HOTTEST = 1e30
+SCRATCH_BYTES = 20  # for each token, as csrc/sampling.c lays them out
+
+
+class _Scratch(threading.local):
+    """Used for each token again: fresh pages cost more than the arithmetic on them."""
+
+    memory = np.zeros(0, np.uint8)
+
+    def for_vocab(self, size: int) -> NDArray[np.uint8]:
+        needed = (size + 4) * SCRATCH_BYTES
+        if len(self.memory) < needed:
+            self.memory = np.empty(needed, np.uint8)
+        return self.memory
+
+
+_scratch = _Scratch()
+
+
+def all_finite(logits: Floats) -> bool:
+    return _sampling.all_finite(np.ascontiguousarray(logits, np.float32))
 
 
 class Sampler:
@@ -49,14 +67,19 @@ class Sampler:
         return token
 
     def _pick(self, logits: Floats) -> int:
-        best = int(logits.argmax())  # or the first NaN
+        logits = np.ascontiguousarray(logits, np.float32)
+        best = _sampling.argmax(logits)  # or the first NaN
         highest = float(logits[best])
         if not math.isfinite(highest):
             raise InputError(
                 "No token can be drawn: the logits are all -inf, or hold NaN or +inf. "
                 "Check logit_bias and logits_processors."
             )
-        return best if self._greedy else self._choose(logits, highest)
+        if self._greedy:
+            return best
+        scratch = _scratch.for_vocab(len(logits))
+        limits = (self._widest_gap, min(self._params.top_k, len(logits)), self._params.top_p)
+        return _sampling.draw(logits, scratch, highest, self._temperature, *limits, self._draw)
 
     def accept(self, token: int) -> None:
         self._draw = self._random.random()
@@ -74,74 +97,3 @@ class Sampler:
         for processor in processors:
             logits = processor.apply(logits)
         return logits
-
-    def _choose(self, logits: Floats, highest: float) -> int:
-        """Without top_k and top_p, tokens are drawn in order of id. With them, of likelihood."""
-        top_k = self._params.top_k
-        top_p = self._params.top_p
-        with np.errstate(over="ignore"):
-            gaps = np.subtract(highest, logits, out=buffer("gaps", len(logits), np.float32))
-        if top_k and top_k >= np.count_nonzero(gaps <= self._widest_gap):
-            top_k = 0  # it would remove nothing
-        if 0 < top_k <= FEW:
-            ids = top_tokens(logits, top_k)
-            band = Band.of(ids, self._weights(gaps[ids]))
-            return band.token_at(self._draw * band.round_up(top_p * band.sums[-1]))
-
-        weights = self._weights(gaps, out=buffer("weights", len(logits), np.float32))
-        if top_p == 1 and not top_k:
-            return self._draw_by_id(weights)
-        token = None if top_k else self._draw_among_likely(gaps, weights)
-        return self._draw_among_all(Histogram(gaps, weights), top_k) if token is None else token
-
-    def _weights(self, gaps: Floats, out: Floats | None = None) -> Floats:
-        """Probabilities, scaled so that the highest is 1."""
-        with np.errstate(over="ignore", under="ignore"):
-            weights: Floats = np.divide(gaps, -self._temperature, out=out)
-            np.exp(weights, out=weights)
-        if self._params.min_p:
-            weights *= gaps <= self._widest_gap
-        return weights
-
-    def _draw_by_id(self, weights: Floats) -> int:
-        """Finds the block first, since a running sum over all tokens is slow."""
-        starts = np.arange(0, len(weights), BLOCK)
-        block_sums = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
-        target = self._draw * block_sums[-1]
-        block = first_above(block_sums, target)
-        if block:
-            target -= block_sums[block - 1]
-        start = block * BLOCK
-        return start + first_above(weights[start : start + BLOCK].cumsum(dtype=np.float64), target)
-
-    def _draw_among_likely(self, gaps: Floats, weights: Floats) -> int | None:
-        """None if the likely tokens do not settle it. With a trained model they mostly do."""
-        total = float(weights.sum())
-        if total * FLAT > 1:
-            return None
-        ids = np.flatnonzero(weights >= LIKELY * total)
-        ids = likeliest_first(ids, gaps[ids])
-        band = Band.of(ids, weights[ids])
-        needed = self._params.top_p * total
-        if needed <= band.sums[-1]:
-            return band.token_at(self._draw * band.round_up(needed))
-        return self._draw_if_certain(band, needed, LIKELY * total)
-
-    def _draw_among_all(self, histogram: Histogram, top_k: int) -> int:
-        total = histogram.weight_of_top(top_k) if top_k else histogram.total
-        needed = self._params.top_p * total
-        band = histogram.band_at(self._draw * needed)
-        if self._params.top_p == 1:
-            return band.token_at(self._draw * total)
-        [last_weight] = self._weights(histogram.least_gap_at(needed))
-        token = self._draw_if_certain(band, needed, float(last_weight))
-        if token is not None:
-            return token
-        target = self._draw * histogram.band_at(needed).round_up(needed)
-        return (band if target < band.sums[-1] else histogram.band_at(target)).token_at(target)
-
-    def _draw_if_certain(self, band: Band, needed: float, excess: float) -> int | None:
-        """The nucleus ends with a whole token, so it weighs `needed` and up to `excess` more."""
-        farthest = self._draw * (needed + excess)
-        token = band.token_at(self._draw * needed)
-        return token if farthest < band.sums[-1] and band.token_at(farthest) == token else None
