@@ -8,14 +8,11 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.expert_store import _store
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.expert_store.pool import HAS_C
 
 from .hashing import NgramHash
-
-if HAS_C:
-    from dsv41_stream.expert_store import _store
 
 Floats = NDArray[np.float32]
 
@@ -90,7 +87,7 @@ class RowTable:
 
     def decode(self, raw: Bytes) -> Floats:
         """From [rows, row_bytes] to [rows, width]."""
-        if not (HAS_C and self._runs):
+        if not self._runs:
             return self.decode_with_numpy(raw)
         out = np.empty((len(raw), self.width), np.float32)
         raw = np.ascontiguousarray(raw)

@@ -157,18 +157,22 @@ class SlotArena:
         table: SlotTable,
         reader: FileReader,
     ) -> None:
-        self._files = files
-        self._memory = memory
-        self._table = table
+        self.files = files
+        self.memory = memory
+        self.table = table
+        self.starts = layout.starts()
         self._reader = reader
-        self._starts = layout.starts()
+
+    def rooms(self, layer: int, expert: ExpertId, slot: SlotId) -> list[tuple[Extent, Bytes]]:
+        """Gate, up and down, each with its memory in the slot. Also enters them in the table."""
+        rooms = []
+        start = self.starts[slot]
+        for column, part in enumerate(self.files.parts(layer, expert)):
+            end = start + part.room
+            self.table[slot, column] = start + part.lead
+            rooms.append((part, self.memory[start:end]))
+            start = end
+        return rooms
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
-        reads = []
-        start = self._starts[slot]
-        for column, part in enumerate(self._files.parts(layer, expert)):
-            end = start + part.room
-            self._table[slot, column] = start + part.lead
-            reads.append(self._reader.submit(part, self._memory[start:end]))
-            start = end
-        return reads
+        return [self._reader.submit(*pair) for pair in self.rooms(layer, expert, slot)]

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import ceil, inf
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from .arena import ExpertId, SlotId, SlotLayout
 from .policies import Policy, zeros
-from .readers import Read, wait_all
+from .read_pool import Poll, Read, ReadTimeout, timeouts_of, wait_all
 
 Reads = Sequence[Read]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
@@ -22,6 +22,7 @@ Note = Callable[..., object]  # a record's type and fields, for what its routes 
 PRELOAD = "preload"
 WARM_START = "warm_start"
 EMPTY = -1
+MOST_MISSES = 15  # that a visit in C admits; as in csrc/visits.c
 
 
 @dataclass(slots=True)
@@ -38,6 +39,7 @@ class Lease:
 
     def wait(self) -> None:
         for read in self.reads:
+            wait_all([read], self.cache.poll)
             read.result()
         self.is_read = True
 
@@ -47,10 +49,22 @@ class Lease:
         self.cache.unpin(self.layer, slots, self.is_read)
 
 
+class SharedArrays(NamedTuple):
+    """The cache's state, as csrc/visits.c reads and changes it."""
+
+    slot_of: array[int]  # [experts]
+    number_in: array[int]  # [slots]
+    barred: array[float]  # [experts]
+    class_of_layer: array[int]  # [layers]
+    free_slots: array[int]  # the top of each size class's stack, end to end
+    size_classes: array[int]  # [classes, (usable slots, start in `free_slots`, count there)]
+
+
 class ExpertCache:
     """Victims depend on the order of requests alone, never on when a read ends.
 
-    An expert's `number` is `layer * per_layer + id`.
+    An expert's `number` is `layer * per_layer + id`. A slot whose read hangs is out of use until
+    that read comes back, since the kernel may still write to it.
     """
 
     def __init__(
@@ -68,37 +82,44 @@ class ExpertCache:
         self.evictions = 0
         self.lent = 0  # the first slots, which are a prompt's workspace for now
         self.pins_ahead = 0  # those of the pins that outlast a visit to a layer
+        self.poll: Poll | None = None  # called while a read is slow; it may raise
         self._borrowers = 0
         self._fill = fill
 
         experts = len(layout.class_of_layer) * per_layer
-        self._slot_of: list[SlotId | None] = [None] * experts
+        self._slot_of: Any = array("i", [EMPTY]) * experts
         self._barred, self._barreds = zeros(experts)  # 0: may be evicted
         self._barreds[:] = inf
 
-        self._number_in = [EMPTY] * layout.slots
+        self._number_in = array("i", [EMPTY]) * layout.slots
         self._pins = [0] * layout.slots
         self._all_pins = 0
         self._reads: dict[SlotId, Reads] = {}  # those not yet seen to have succeeded
+        self._hung: dict[SlotId, list[ReadTimeout]] = {}  # neither free nor anyone's
 
         # By size class. The last free slot is taken first, so those that get lent fill last.
         bounds = itertools.pairwise(itertools.accumulate(layout.counts, initial=0))
         self._slots = [range(start, end) for start, end in bounds]
         self._free = [[SlotId(slot) for slot in slots] for slots in self._slots]
-        classes = np.repeat(layout.class_of_layer, per_layer)
-        self._outsiders = [np.where(classes == i, 0, inf) for i in range(len(layout.counts))]
-        self._last_victim_class = 0
+        self._class_of_layer = array("q", layout.class_of_layer)
 
         self._lock = threading.Lock()
         self._slots_unpinned = threading.Condition(self._lock)
         self._waiters = 0
 
     def capacity(self, layer: int) -> int:
-        return len(self._slots[self.layout.class_of_layer[layer]])
+        return self._usable(self.layout.class_of_layer[layer])
+
+    def _usable(self, size_class: int) -> int:
+        slots = self._slots[size_class]
+        return len(slots) - sum(slot in slots for slot in self._hung) if self._hung else len(slots)
+
+    def slot_of(self, layer: int, expert: ExpertId) -> SlotId:
+        return SlotId(self._slot_of[layer * self.per_layer + expert])
 
     def resident(self, layer: int, experts: Sequence[ExpertId]) -> list[ExpertId]:
         base = layer * self.per_layer
-        return [expert for expert in experts if self._slot_of[base + expert] is not None]
+        return [expert for expert in experts if self._slot_of[base + expert] != EMPTY]
 
     def use_if_resident(self, layer: int, experts: list[ExpertId]) -> Lease | None:
         """The short way for a decode step that misses nothing, as most of its layers do.
@@ -107,16 +128,52 @@ class ExpertCache:
         """
         base = layer * self.per_layer
         slot_of = self._slot_of
-        slots: list[Any] = [slot_of[base + expert] for expert in experts]
-        if self._reads or None in slots:
+        slots = [slot_of[base + expert] for expert in experts]
+        if self._reads or EMPTY in slots:
             return None
         self.policy.use(base, experts)
         return Lease(self, experts, slots, [], [], layer)
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no slot is pinned and no read is under way."""
+        return not (self._all_pins or self._reads)
+
+    @contextmanager
+    def arrays_for_c(self) -> Iterator[SharedArrays]:
+        """Lends a quiet cache's state to a decode step's visits."""
+        with self._lock:
+            self._free_recovered_slots()
+            free_slots = array("i")
+            size_classes = array("q")
+            offered = []
+            for size_class, free in enumerate(self._free):
+                top = free[-len(self._slot_of) // self.per_layer * MOST_MISSES :]
+                size_classes.extend((self._usable(size_class), len(free_slots), len(top)))
+                free_slots.extend(top)
+                offered.append(len(top))
+            try:
+                yield SharedArrays(
+                    self._slot_of,
+                    self._number_in,
+                    self._barred,
+                    self._class_of_layer,
+                    free_slots,
+                    size_classes,
+                )
+            finally:
+                for free, count, left in zip(self._free, offered, size_classes[2::3], strict=True):
+                    del free[len(free) - (count - left) :]
+
+    def adopt(self, layer: int, expert: ExpertId, reads: list[Read]) -> Lease:
+        """Inside `arrays_for_c`: pin an expert whose `reads` began in C."""
+        self._reads[self.slot_of(layer, expert)] = reads
+        return self._pin_resident(layer, [expert])
+
     def lease_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
         """Pin those of `experts` that have a slot."""
         with self._lock:
-            if self._reads:
+            if self._reads or self._hung:
                 self._settle_idle()
             return self._pin_resident(layer, experts)
 
@@ -126,6 +183,8 @@ class ExpertCache:
         Only a caller that holds no other lease may wait for slots: that rules out deadlock.
         """
         capacity = self.capacity(layer)
+        if len(experts) > capacity and self._hung:
+            raise ReadTimeout(None)
         if len(experts) > capacity:
             raise ValueError(f"{len(experts)} experts cannot share {capacity} slots")
         with self._lock:
@@ -152,7 +211,7 @@ class ExpertCache:
         with self._lock:
             self._settle_idle()
             free = self._free[self.layout.class_of_layer[layer]]
-            absent = [expert for expert in asked if self._slot_of[base + expert] is None]
+            absent = [expert for expert in asked if self._slot_of[base + expert] == EMPTY]
             lease = self._pin_all(layer, absent[: len(free)])
             if lease.missed:
                 self.note("load", layer=layer, experts=asked, read=lease.missed, reason=reason)
@@ -163,7 +222,7 @@ class ExpertCache:
         """Free an expert's slot, as a failed read does, unless a lease holds it."""
         with self._lock:
             slot = self._slot_of[layer * self.per_layer + expert]
-            if slot is not None and not self._pins[slot]:
+            if slot != EMPTY and not self._pins[slot]:
                 self._discard(slot)
 
     def settle(self) -> None:
@@ -194,17 +253,30 @@ class ExpertCache:
         """Empty the first `size` bytes of the arena, and keep them so until `reclaim`."""
         count = max(ceil(size / self.layout.sizes[0]), self.lent)
         with self._lock:
-            for slot in map(SlotId, range(self.lent, count)):
+            self._free_recovered_slots()
+            borrowed = [SlotId(slot) for slot in range(self.lent, count)]
+            for slot in borrowed:  # first, since a wait may be cancelled
+                wait_all(self._reads.get(slot, ()), self.poll)
+            self._settle([slot for slot in borrowed if timeouts_of(self._reads.get(slot, ()))])
+            if errors := [self._hung[slot][0] for slot in borrowed if slot in self._hung]:
+                raise errors[0]
+            for slot in borrowed:
                 assert not self._pins[slot]
                 if self._number_in[slot] != EMPTY:
                     self._discard(slot)
                     self.evictions += 1
-                self._outwait_reads(slot)
+                self._reads.pop(slot, None)
             self._free[0] = [slot for slot in self._free[0] if slot >= count]
             self._slots[0] = range(count, self.layout.counts[0])
             self.lent = count
             self._borrowers += 1
         self.note("lend", size=size)
+
+    def lendable_bytes(self) -> float:
+        """How much of the arena comes before the first slot whose read hangs."""
+        with self._lock:
+            self._free_recovered_slots()
+            return min(self._hung, default=inf) * self.layout.sizes[0]
 
     def reclaim(self) -> None:
         """Ends one `lend`. Its borrower must have stopped writing."""
@@ -225,7 +297,7 @@ class ExpertCache:
         slots = []
         for expert in experts:
             slot = slot_of[base + expert]
-            if slot is not None:
+            if slot != EMPTY:
                 found.append(expert)
                 slots.append(slot)
                 pins[slot] += 1
@@ -233,7 +305,7 @@ class ExpertCache:
         reads: list[Read] = []
         if slots:
             self._all_pins += len(slots)
-            self.policy.changed.add(layer)
+            self.policy.changed[layer] = True
             if self._reads:
                 reads = [read for slot in slots for read in self._reads.get(slot, ())]
         return Lease(self, found, slots, [], reads, layer)
@@ -243,7 +315,7 @@ class ExpertCache:
         base = layer * self.per_layer
         try:
             for place, expert in enumerate(experts):
-                if self._slot_of[base + expert] is None:
+                if self._slot_of[base + expert] == EMPTY:
                     slot = self._admit(layer, expert)
                     lease.experts.insert(place, expert)
                     lease.slots.insert(place, slot)
@@ -256,18 +328,21 @@ class ExpertCache:
 
     def _can_pin(self, layer: int, experts: Sequence[ExpertId]) -> bool:
         found = [self._slot_of[layer * self.per_layer + expert] for expert in experts]
-        needed = sum(slot is None or not self._pins[slot] for slot in found)
+        needed = sum(slot == EMPTY or not self._pins[slot] for slot in found)
         slots = self._slots[self.layout.class_of_layer[layer]]
-        return needed <= self._pins[slots.start : slots.stop].count(0)
+        pinned = len(slots) - self._pins[slots.start : slots.stop].count(0)
+        return needed <= self.capacity(layer) - pinned
 
     def _admit(self, layer: int, expert: ExpertId) -> SlotId:
         """Pin a free slot or a victim's, and start filling it."""
         free = self._free[self.layout.class_of_layer[layer]]
-        if not free:
-            self._evict_for(layer)
+        while not free or free[-1] in self._reads:
+            if not free:
+                self._evict_for(layer)
+            if free[-1] in self._reads:  # a read that nobody wants may still write there
+                wait_all(self._reads[free[-1]], self.poll)
+                self._settle([free[-1]])
         slot = free[-1]
-        if slot in self._reads:
-            self._outwait_reads(slot)
         if reads := self._fill(layer, expert, slot):
             self._reads[slot] = reads
         number = layer * self.per_layer + expert
@@ -278,29 +353,24 @@ class ExpertCache:
         return slot
 
     def _evict_for(self, layer: int) -> None:
-        barred = self._barreds
-        if len(self._free) > 1:
-            size_class = self.layout.class_of_layer[layer]
-            barred = barred + self._outsiders[size_class]
-            if size_class != self._last_victim_class:
-                self._last_victim_class = size_class
-                self.policy.changed.update(range(len(self.layout.class_of_layer)))
-        victim = self._slot_of[self.policy.victim(barred, layer)]
-        assert victim is not None and not self._pins[victim]
+        if self._hung and not self._can_evict(layer):
+            raise ReadTimeout(None)
+        victim = self._slot_of[self.policy.victim(self._barreds, self._class_of_layer, layer)]
+        assert victim != EMPTY and not self._pins[victim]
         self._discard(victim)
         self.evictions += 1
 
-    def _outwait_reads(self, slot: SlotId) -> None:
-        """A read that nobody wants any more may still write to its slot."""
-        wait_all([read for read in self._reads.pop(slot, ()) if not read.cancelled()])
+    def _can_evict(self, layer: int) -> bool:
+        slots = self._slots[self.layout.class_of_layer[layer]]
+        return any(self._number_in[slot] != EMPTY and not self._pins[slot] for slot in slots)
 
     def _discard(self, slot: SlotId) -> None:
         number = self._number_in[slot]
         layer = number // self.per_layer
         self._number_in[slot] = EMPTY
-        self._slot_of[number] = None
+        self._slot_of[number] = EMPTY
         self._barred[number] = inf
-        self.policy.changed.add(layer)
+        self.policy.changed[layer] = True
         self._free[self.layout.class_of_layer[layer]].append(slot)
 
     def _unpin(self, layer: int, slots: Sequence[SlotId]) -> None:
@@ -312,7 +382,7 @@ class ExpertCache:
             if not pins[slot]:
                 barred[number_in[slot]] = 0.0
         self._all_pins -= len(slots)
-        self.policy.changed.add(layer)
+        self.policy.changed[layer] = True
         if self._waiters:
             self._slots_unpinned.notify_all()
 
@@ -320,19 +390,33 @@ class ExpertCache:
         """Only between visits, so that a replay sees a failure at the same point."""
         if self._all_pins == self.pins_ahead:
             self._settle(list(self._reads))
+            self._free_recovered_slots()
 
-    def _settle(self, slots: Sequence[SlotId | None]) -> None:
+    def _settle(self, slots: Sequence[SlotId]) -> None:
         """Let go of the reads that have ended, and free the slots of those that failed."""
         for slot in slots:
-            if slot is None or slot not in self._reads or self._pins[slot]:
+            if slot not in self._reads or self._pins[slot]:
                 continue
             ended = [read for read in self._reads[slot] if read.done()]
             number = self._number_in[slot]
             if number != EMPTY and any(read.cancelled() or read.exception() for read in ended):
                 self._discard(slot)
                 self.note("drop", layer=number // self.per_layer, experts=[number % self.per_layer])
-            if len(ended) == len(self._reads[slot]):
-                del self._reads[slot]
+            if len(ended) < len(self._reads[slot]):
+                continue
+            del self._reads[slot]
+            if timeouts := [error for error in timeouts_of(ended) if not error.is_over()]:
+                self._hung[slot] = timeouts
+                self._free[self._class_of_slot(slot)].remove(slot)
+
+    def _free_recovered_slots(self) -> None:
+        for slot, timeouts in list(self._hung.items()):
+            if all(error.is_over() for error in timeouts):
+                del self._hung[slot]
+                self._free[self._class_of_slot(slot)].append(slot)
+
+    def _class_of_slot(self, slot: SlotId) -> int:
+        return next(i for i, slots in enumerate(self._slots) if slot in slots)
 
     @property
     def pinned(self) -> int:
@@ -342,10 +426,10 @@ class ExpertCache:
         with self._lock:
             assert sum(self._pins) == self._all_pins >= self.pins_ahead
             empty = [slot for slot, number in enumerate(self._number_in) if number == EMPTY]
-            assert empty == [*range(self.lent), *sorted(itertools.chain(*self._free))]
+            assert empty == [*range(self.lent), *sorted(itertools.chain(*self._free, self._hung))]
             for slot, number in enumerate(self._number_in):
                 assert self._pins[slot] >= 0
                 assert not self._pins[slot] if number == EMPTY else self._slot_of[number] == slot
             for number, found in enumerate(self._slot_of):
-                assert found is None or self._number_in[found] == number
-                assert (self._barred[number] == 0) == (found is not None and not self._pins[found])
+                assert found == EMPTY or self._number_in[found] == number
+                assert (self._barred[number] == 0) == (found != EMPTY and not self._pins[found])

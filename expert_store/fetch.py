@@ -1,5 +1,7 @@
 """The order in which one layer's experts are leased: resident ones first, reads kept in flight."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 
 from .arena import SWEEP_SLOTS, ExpertId
@@ -49,6 +51,25 @@ class ExpertFetch:
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def under_way(
+        cls,
+        cache: ExpertCache,
+        layer: int,
+        experts: Sequence[ExpertId],
+        counts: Sequence[int],
+        tokens: int,
+        leases: list[Lease],
+        missed: list[ExpertId],
+    ) -> ExpertFetch:
+        """The rest of a decode step's visit that began in C, and has all of its leases."""
+        fetch = cls.__new__(cls)
+        fetch._cache = cache
+        fetch._visit = (layer, experts, counts, tokens, True)
+        fetch._leases = leases
+        fetch.missed = missed
+        return fetch
 
     def _start(self, layer: int, experts: Sequence[ExpertId]) -> None:
         resident = self._cache.lease_resident(layer, experts)

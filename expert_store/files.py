@@ -25,6 +25,8 @@ Source = tuple[int, int, int, int]  # a descriptor, and its file's size, mtime a
 class ModelFile:
     """Holds its descriptors, so a file that is renamed or replaced keeps giving the same bytes."""
 
+    timeout_seconds = 15.0  # after which a read fails
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:

@@ -17,6 +17,8 @@ from .files import Extent, ModelFile, Source
 class MirrorFile(ModelFile):
     """Trusted only until anything about it changes. Unlike mtime, ctime cannot be set back."""
 
+    timeout_seconds = 2.0  # the model's own drive can serve the read instead
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._identity = identity(self)
@@ -72,6 +74,9 @@ class Mirrors:
             drive.busy_until = end(drive)
             drive.bytes_given += extent.size
             return drive.copies[extent.file]
+
+    def has(self, copy: ModelFile) -> bool:
+        return any(copy in drive.copies.values() for drive in self.drives)
 
     def drop(self, copy: ModelFile, error: ReadError) -> None:
         """Its files stay open, since reads of them may be under way."""

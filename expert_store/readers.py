@@ -11,17 +11,15 @@ import numpy as np
 
 from dsv41_stream.errors import ReadError
 
-from .files import Extent, ModelFile
+from .files import Extent, ModelFile, Source
 from .memory import PAGE, Bytes
 from .mirrors import MirrorFile, Mirrors
-from .pool import HAS_C, NEVER, PlainPool
-from .pool import THREADS as THREADS
-from .pool import Read as Read
-from .pool import wait_all as wait_all
+from .read_pool import THREADS as THREADS
+from .read_pool import ExtentRead, ReadPool, ReadTimeout, reading
+from .read_pool import Read as Read
+from .read_pool import wait_all as wait_all
 
-if HAS_C:
-    from .read_pool import ReadPool
-
+NEVER = 2**63 - 1
 READERS = ("auto", "direct", "mmap")
 MAPPED_WINDOW = 1 << 20
 PREFETCH_STEP = 128 << 10  # one WILLNEED reads no more than the device's read-ahead size
@@ -41,7 +39,7 @@ class FileReader:
 
     def __init__(self, kind: str = "auto") -> None:
         self.direct = kind != "mmap"
-        self.pool = ReadPool() if HAS_C else PlainPool()
+        self.pool = ReadPool(self._on_timeout)
         self.mirrors: Mirrors | None = None
         self.closed = False
         self.on_read: Callable[[Extent, Bytes], object] | None = None  # on the thread that read
@@ -89,9 +87,35 @@ class FileReader:
         file = self.mirrors.choose(extent) if self.mirrors else extent.file
         direct = None
         if source := file.source(direct=True):
-            lead = extent.lead
-            direct = (source, extent.offset - lead, lead + extent.size, extent.size, room)
+            start = extent.offset - extent.lead
+            direct = ExtentRead(file, source, start, extent.lead + extent.size, extent.size, room)
         return self.pool.submit(self._read_from, file, extent, room, direct=direct)
+
+    def direct_source(self, file: ModelFile) -> Source | None:
+        """What C needs to start a read of `file` by itself. None if Python has to choose how."""
+        has_mirror = self.mirrors and len(self.mirrors.drives) > 1
+        return file.source(direct=True) if self.in_c and self.direct and not has_mirror else None
+
+    def problem(self) -> str | None:
+        """Says so while a read of the model hangs. For any thread."""
+        files = [file for file in self.pool.hung_files() if not isinstance(file, MirrorFile)]
+        return str(ReadTimeout(files[0])) if files else None
+
+    def _on_timeout(self, error: ReadTimeout) -> None:
+        if self.mirrors and isinstance(error.file, MirrorFile):
+            self.mirrors.drop(error.file, error)
+            if error.file.direct_fd is not None:
+                self.pool.queue.avoid(error.file.direct_fd)
+
+    @contextmanager
+    def without_mirrors(self) -> Iterator[None]:
+        """For reads into memory that has no substitute, should a mirror hang while it writes."""
+        mirrors = self.mirrors
+        self.mirrors = None
+        try:
+            yield
+        finally:
+            self.mirrors = mirrors
 
     def read(self, extent: Extent, room: Bytes) -> None:
         """Put `extent` at `room[extent.lead:]`. `room` is page-aligned and `extent.room` long."""
@@ -104,10 +128,12 @@ class FileReader:
             if done < self._unfilled:
                 self._check_free(min(WATCH_STEP, self._unfilled - done))
             self._check_at(done + WATCH_STEP)
+        if self.mirrors and not self.mirrors.has(file):
+            file = extent.file  # its mirror was dropped while this read was queued
         try:
             self._read_carefully(file, extent, room)
         except ReadError as error:
-            if file is extent.file or not self.mirrors:
+            if file is extent.file or not self.mirrors or isinstance(error, ReadTimeout):
                 raise
             self.mirrors.drop(file, error)
             self._read_carefully(extent.file, extent, room)
@@ -119,11 +145,12 @@ class FileReader:
         start = extent.offset - extent.lead
         size = extent.lead + extent.size
         try:
-            if not (self.direct and _read_direct(file, start, size, room)):
-                if not isinstance(file, MirrorFile):  # a mirror's file system speaks for no other
-                    self.direct = False
-                for at in range(0, size, MAPPED_WINDOW):
-                    _read_mapped(file, start + at, room[at : min(at + MAPPED_WINDOW, size)])
+            with reading(file):
+                if not (self.direct and _read_direct(file, start, size, room)):
+                    if not isinstance(file, MirrorFile):  # its file system speaks for no other
+                        self.direct = False
+                    for at in range(0, size, MAPPED_WINDOW):
+                        _read_mapped(file, start + at, room[at : min(at + MAPPED_WINDOW, size)])
             file.check_unchanged()
         except OSError as error:
             raise ReadError(f"{file.path}: {error.strerror}. Check the drive.") from error

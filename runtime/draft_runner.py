@@ -12,9 +12,10 @@ from dsv41_stream.engram.tables import Floats, dequantize
 from . import ops
 from .backends.base import Program, State
 from .batch import Batch, Phase, Segment
+from .decode_loop import DecodeLoop
 from .model_runner import ModelRunner, Step
 from .models.deepseek_v41.draft import BlockNetwork
-from .stages import Stage, compile_stages
+from .stages import Stage
 from .views import View
 
 
@@ -38,7 +39,9 @@ class DraftRunner:
         self._backend = runner.backend
         self._network = network
         self._draft = network.model
-        self._compiled: dict[int, tuple[list[Stage], Program]] = {}  # by the number of blocks
+        self._compiled: dict[
+            int, tuple[list[Stage | DecodeLoop], Program]
+        ] = {}  # by the number of blocks
         self._backend.write(network.everyone, np.arange(self._draft.block, dtype=np.int32)[None])
 
     def propose(self, anchors: Sequence[Anchor], states: Sequence[State]) -> list[Block]:
@@ -49,12 +52,12 @@ class DraftRunner:
             blocks += self._run_pass(anchors[part], states[part])
         return blocks
 
-    def _compile(self, count: int) -> tuple[list[Stage], Program]:
+    def _compile(self, count: int) -> tuple[list[Stage | DecodeLoop], Program]:
         """The pass, and the Markov head's product."""
         if count not in self._compiled:
             network = self._network
             steps = network.forward(network.whole_wave(count * self._draft.block))
-            stages = list(compile_stages(self._backend, steps, decoding=True))
+            stages = self._runner.compile_decoding(steps)
             logits = network.markov_logits.first(count)
             markov = ops.Matmul(logits, network.markov_row.first(count), self._draft.markov_out)
             self._compiled[count] = (stages, self._backend.compile([markov], decoding=True))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter
 from typing import cast
 
@@ -14,14 +15,18 @@ from numpy.typing import NDArray
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.read_ahead import ReadAhead
+from dsv41_stream.expert_store.read_pool import ReadTimeout
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
+from dsv41_stream.expert_store.visits import DecodeVisits
 
 from . import ops
-from .backends.base import Backend, BoundSegment, State
+from .backends.base import Backend, BoundSegment, Moe, Program, State
 from .batch import Batch, Phase
-from .network import Network, Networks
-from .stages import Moe, Stage, compile_stages
+from .decode_loop import DecodeLoop, join_stages
+from .network import Network, Networks, Steps
+from .stages import Stage, compile_stages
 from .table_rows import HOST_ROWS, Fetched, TableRows
 from .views import View
 from .wave import Tile, Wave
@@ -74,7 +79,7 @@ class ModelRunner:
         self._model = networks.prefill.model
         self._recorder = recorder
         self._table_rows = TableRows(self._model, backend, store)
-        self._decode_stages: dict[int, list[Stage]] = {}  # by the number of rows
+        self._decode_stages: dict[int, list[Stage | DecodeLoop]] = {}  # by the number of rows
         self._ahead = ReadAhead(store.experts)
         self._recorded_bytes = 0
         self._recorded_row_hits = 0
@@ -118,9 +123,11 @@ class ModelRunner:
         evictions_before = self.store.experts.evictions
         began = record.lap = perf_counter()
         try:
+            self.store.experts.poll = step.poll
             self.backend.bind(step.bound)
             yield
         finally:
+            self.store.experts.poll = None
             record.seconds += perf_counter() - began
             bytes_read = self.store.reader.bytes_read
             record.bytes_read += bytes_read - self._recorded_bytes
@@ -145,22 +152,28 @@ class ModelRunner:
             return Wave.of_prompt(segment, self.tails)
         return Wave.whole(batch.num_rows, len(self.tails))
 
-    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage]:
+    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
         if batch.phase is Phase.PREFILL:
             steps = network.forward(self.wave_of(batch))
             return compile_stages(self.backend, steps, decoding=False)
         size = batch.num_rows
         if size not in self._decode_stages:  # whose rows they are is data, bound at run time
             steps = network.forward(self.wave_of(batch))
-            self._decode_stages[size] = list(compile_stages(self.backend, steps, decoding=True))
+            self._decode_stages[size] = self.compile_decoding(steps)
         return self._decode_stages[size]
 
-    def run_stages(self, step: Step, stages: Iterable[Stage]) -> Pauses:
+    def compile_decoding(self, steps: Steps) -> list[Stage | DecodeLoop]:
+        """Stages that are run again at every step."""
+        return list(join_stages(self.backend, compile_stages(self.backend, steps, decoding=True)))
+
+    def run_stages(self, step: Step, stages: Iterable[Stage | DecodeLoop]) -> Pauses:
         can_pause = step.batch.can_pause
         for stage in stages:
             if callable(stage):
                 yield
                 stage()
+            elif isinstance(stage, DecodeLoop):
+                yield from self._run_loop(step, stage)
             elif isinstance(stage, Moe) and not can_pause:
                 self._run_moe(step, stage)
             elif isinstance(stage, Moe):
@@ -175,9 +188,53 @@ class ModelRunner:
                 step.save_ring(stage.ring, step.bound[0].position + stage.end)
             else:
                 logits = self.backend.read(stage.rows).view(np.float32)  # [rows, vocab]
-                logits *= self._model.logit_scale
+                if self._model.logit_scale != 1:
+                    logits *= self._model.logit_scale
                 step.take_logits(stage.at, logits)
         self.backend.finish()
+
+    @cached_property
+    def _visits(self) -> DecodeVisits:
+        return DecodeVisits(self.store.experts, self.backend.arena, self.store.reader)
+
+    def _run_loop(self, step: Step, loop: DecodeLoop) -> Pauses:
+        """In C as far as that goes, and in Python for each stage at which it stops."""
+        at = 0
+        while at < len(loop.stages):
+            yield
+            if self.store.experts.is_quiet:
+                at, needs_python = self._run_in_c(step, loop, at)
+                if not needs_python:
+                    continue
+            stage = loop.stages[at]
+            if isinstance(stage, Moe):
+                self._run_moe(step, stage)
+            else:
+                stage()
+            at += 1
+
+    def _run_in_c(self, step: Step, loop: DecodeLoop, first: int) -> tuple[int, bool]:
+        """The first stage that has not ended, and whether only Python can run it."""
+        log = loop.log
+        try:
+            at, needs_python = self._visits.serve(log, lambda visits: loop.program(visits, first))
+        except BaseException:
+            for lease in log.unfinished or ():
+                lease.release()
+            raise
+        moes = [stage for stage in loop.stages[first:] if isinstance(stage, Moe)]
+        step.record.expert_wait_seconds += log.wait_seconds
+        log.record(self._recorder, step.record, [moe.layer for moe in moes])
+        if log.unfinished is None:
+            return at, needs_python
+
+        moe = moes[log.done]
+        expert_ids = log.routes[log.done].copy()
+        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        missed = log.missed_in(log.done)
+        fetch = ExpertFetch.under_way(self.store.experts, *visit, log.unfinished, missed)
+        self._run_fetched(step, moe, expert_ids, fetch)
+        return at + 1, False
 
     def _read_ahead(self, foretold: ops.Foretold) -> None:
         guesses = [self.backend.read(rows.of(foretold.experts)) for rows in foretold.rows]
@@ -201,36 +258,59 @@ class ModelRunner:
         routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
         expert_ids = routes.view(np.int32)  # [rows, top_k]
 
-        experts, counts = _tally(expert_ids)
+        experts, _ = _tally(expert_ids)
         decoding = step.batch.phase is not Phase.PREFILL
-        cache = self.store.experts
-        missed: list[ExpertId] = []
-        if decoding and (lease := cache.use_if_resident(moe.layer, experts)):
+        if decoding and (lease := self.store.experts.use_if_resident(moe.layer, experts)):
             for program in shared:
                 program()
             for program in moe.routed:
                 backend.run_experts(program, moe.slot_of, lease)
+            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, [])
         else:
-            tokens = len(routes)
-            fetch = ExpertFetch(cache, moe.layer, experts, counts, tokens, decoding, self._ahead)
-            try:
-                for program in shared:
-                    program()
-                self._run_as_read(step, moe, fetch)
-            finally:
-                fetch.close()
-            missed = fetch.missed
-        self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, missed)
+            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids), shared)
 
-    def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> None:
+    def _fetch(self, step: Step, moe: Moe, expert_ids: NDArray[np.int32]) -> ExpertFetch:
+        """Starts the reads of the layer's missing experts."""
+        decoding = step.batch.phase is not Phase.PREFILL
+        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        return ExpertFetch(self.store.experts, *visit, decoding, self._ahead)
+
+    def _run_fetched(
+        self,
+        step: Step,
+        moe: Moe,
+        expert_ids: NDArray[np.int32],
+        fetch: ExpertFetch,
+        shared: Sequence[Program] = (),
+    ) -> None:
+        """Runs `shared`, and then the routed experts as they arrive."""
+        with closing(fetch):
+            for program in shared:
+                program()
+            is_done = self._run_as_read(step, moe, fetch)
+        if is_done:
+            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, fetch.missed)
+        else:  # an expert that runs twice writes the same rows twice
+            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids))
+
+    def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> bool:
+        """False if a read hung that is worth making again: a mirror's, or an earlier step's."""
         for lease in fetch:
             if lease.reads:
                 step.poll()
                 began = perf_counter()
-                lease.wait()
-                step.record.expert_wait_seconds += perf_counter() - began
+                try:
+                    lease.wait()
+                except ReadTimeout as error:
+                    is_own = not set(lease.experts).isdisjoint(fetch.missed)
+                    if is_own and not isinstance(error.file, MirrorFile):
+                        raise
+                    return False
+                finally:
+                    step.record.expert_wait_seconds += perf_counter() - began
             for program in moe.routed:
                 self.backend.run_experts(program, moe.slot_of, lease)
+        return True
 
     def write_inputs(self, step: Step, network: Network) -> None:
         segments = step.batch.segments
@@ -254,7 +334,7 @@ class ModelRunner:
             raw = np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
         else:
             began = perf_counter()
-            raw = self.store.rows[-1].gather(np.array(tokens, np.int64))
+            raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
             step.record.row_wait_seconds += perf_counter() - began
         return self._model.embedding.decode(raw)
 

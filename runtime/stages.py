@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from . import ops
-from .backends.base import Backend, Program
+from .backends.base import Backend, Moe, Program
 from .network import Steps
-from .views import View
 
 MAX_STRETCH = 64  # operations between two chances to pause or cancel
-
-
-class Moe(NamedTuple):
-    """All from a layer's `Routed` to its `NeedExperts`."""
-
-    layer: int
-    rows: Sequence[int]  # of the batch
-    routes: list[View]  # [rows, top_k], for each range of rows
-    shared: list[Program]  # they need no routed expert, so they run while those are read
-    routed: list[Program]  # for each range of rows; they run once for each lease
-    slot_of: View
 
 
 Stage = Program | Moe | ops.NeedRows | ops.Foretold | ops.SaveRing | ops.Logits

@@ -9,7 +9,8 @@ from time import perf_counter
 import numpy as np
 
 from dsv41_stream.engram.hashing import NO_ROW
-from dsv41_stream.expert_store.readers import FileReader, Read, wait_all
+from dsv41_stream.expert_store.read_pool import CLOSE_SECONDS, Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.rows import RowCache, RowIds
 from dsv41_stream.expert_store.telemetry import StepRecord
 
@@ -43,12 +44,19 @@ class Fetched:
         self._parts = range(0, len(self._order), GATHER_ROWS)
         self._next_parts = iter(self._parts)  # shared by the threads
         self._threads: list[Read] = []
+        self._is_short = False
         self.stopped = False
 
     def start(self, threads: int) -> None:
         """Brings the threads that work on it up to `threads`."""
         while len(self._threads) < min(threads, len(self._parts)):
             self._threads.append(self._reader.pool.submit(self._gather))
+
+    def start_at_once(self) -> None:
+        """For a decode step's few rows: one read that needs no GIL, or none if all are cached."""
+        self._is_short = True
+        if read := self._cache.start_gather(self.rows, self.ids, self._order):
+            self._threads.append(read)
 
     def _gather(self) -> None:
         try:
@@ -62,7 +70,7 @@ class Fetched:
 
     @property
     def started(self) -> bool:
-        return bool(self._threads)
+        return self._is_short or bool(self._threads)
 
     def done(self) -> bool:
         return all(thread.done() for thread in self._threads)
@@ -77,9 +85,12 @@ class Fetched:
             thread.result()
 
     def cancel(self) -> bool:
-        """Stops the reads and frees the rows. Nothing of it is under way afterwards."""
+        """Stops the reads and frees the rows. Only a read that hangs may go on afterwards."""
         self.stopped = True
-        wait_all([thread for thread in self._threads if not thread.cancel()])
+        for thread in self._threads:
+            if not thread.cancel():
+                with suppress(TimeoutError):  # it keeps its own hold on the rows
+                    thread.exception(CLOSE_SECONDS)
         self._threads = []
         self._parts = range(0)
         self.rows = np.zeros((0, 0), np.uint8)
@@ -116,7 +127,7 @@ class TableRows:
             else:
                 ids = [self._ids(table, s.earlier_ids, s.token_ids) for s in batch.segments]
                 fetched = Fetched(cache, self._reader, np.concatenate(ids))
-                fetched.start(1)
+                fetched.start_at_once()
             started.append(fetched)
         return started
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 
 from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
 from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.policies import POLICIES
+from dsv41_stream.expert_store.read_pool import Poll, timeouts_of, wait_all
 from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 
@@ -79,12 +82,12 @@ class WeightStore:
         total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in narrowed)
         done = 0
         reading: deque[tuple[int, Read]] = deque()
-        with self._timed("dense"):
+        with self._timed("dense"), self.reader.without_mirrors():
             for number, (extent, room) in enumerate(pieces, 1):
                 reading.append((extent.size, self._backend.load(extent, room)))
                 while len(reading) > (THREADS if number < len(pieces) else 0):
                     size, read = reading.popleft()
-                    read.result()
+                    _wait([read], partial(progress, done, total))
                     done += size
                     progress(done, total)
         for size in load_narrowed(narrowed, self._backend, self.reader):  # not the drive's time
@@ -108,10 +111,16 @@ class WeightStore:
         done = 0
         with self._timed("preload"):
             for layer, group, size in groups:
-                for read in self.experts.load(layer, group, PRELOAD):
-                    read.result()
+                self._preload(layer, group, partial(progress, done, total))
                 done += size
                 progress(done, total)
+
+    def _preload(self, layer: int, experts: list[ExpertId], poll: Poll) -> None:
+        reads = self.experts.load(layer, experts, PRELOAD)
+        wait_all(reads, poll)
+        if any(isinstance(error.file, MirrorFile) for error in timeouts_of(reads)):
+            reads = self.experts.load(layer, experts, PRELOAD)  # without that mirror
+        _wait(reads, poll)
 
     @contextmanager
     def _timed(self, reason: str) -> Iterator[None]:
@@ -122,6 +131,12 @@ class WeightStore:
         size = self.reader.bytes_read - before
         seconds = round(perf_counter() - began, 6)
         self.experts.note("transfer", reason=reason, bytes_read=size, seconds=seconds)
+
+
+def _wait(reads: Sequence[Read], poll: Poll) -> None:
+    for read in reads:
+        wait_all([read], poll)
+        read.result()
 
 
 def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:

@@ -1,5 +1,5 @@
 /* A direct-mapped cache of a table's rows, and the small reads that fill it. */
-#include "store.h"
+#include "queue.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -17,6 +17,7 @@ typedef struct {
     i64 row_bytes;
     i64 page;
     i64 batch_bytes; /* of page cache, for one thread */
+    _Atomic i64 hits, misses;
 } Rows;
 
 typedef struct {
@@ -61,6 +62,7 @@ static bool fetch(Rows *cache, const Source *source, const Miss *misses, int cou
         }
         good = pread(source->fd, misses[i].target, size, cache->offset + misses[i].id * size) == size;
         tally->bytes_read += size;
+        note_progress();
     }
     advise(source->fd, misses, count, POSIX_FADV_DONTNEED);
     if (!good || !is_unchanged(source)) return false;
@@ -91,7 +93,10 @@ static bool gather(Rows *cache, const Source *source, const i64 *ids, const i64 
         misses[count++] = (Miss){id, target, start, end};
         held += end - start;
     }
-    return !count || fetch(cache, source, misses, count, tally);
+    if (count && !fetch(cache, source, misses, count, tally)) return false;
+    cache->hits += tally->hits;
+    cache->misses += total - tally->hits;
+    return true;
 }
 
 static bool in_range(const Rows *cache, const Py_buffer *ids, const Py_buffer *order, const Py_buffer *out) {
@@ -106,21 +111,71 @@ static bool in_range(const Rows *cache, const Py_buffer *ids, const Py_buffer *o
     return true;
 }
 
+static bool outside(void) {
+    PyErr_SetString(PyExc_ValueError, "A row lies outside its table or its target");
+    return false;
+}
+
+enum { IDS, ORDER, OUT };
+
+static bool gather_buffers(Rows *cache, const Source *source, const Py_buffer *buffers, Tally *tally) {
+    i64 total = buffers[ORDER].len / sizeof(i64);
+    return gather(cache, source, buffers[IDS].buf, buffers[ORDER].buf, total, buffers[OUT].buf, tally);
+}
+
+bool prepare_rows(Job *job, PyObject *arguments) {
+    PyObject *cache;
+    Py_buffer *buffers = job->buffers;
+    if (!PyArg_ParseTuple(arguments, SOURCE_FORMAT "O!y*y*w*", SOURCE_FIELDS(job->source), rows_type, &cache,
+                          &buffers[IDS], &buffers[ORDER], &buffers[OUT]))
+        return false;
+    job->row_cache = Py_NewRef(cache);
+    return in_range((Rows *)cache, &buffers[IDS], &buffers[ORDER], &buffers[OUT]) || outside();
+}
+
+bool read_rows(Job *job) {
+    Tally tally = {0, 0};
+    bool good = gather_buffers((Rows *)job->row_cache, &job->source, job->buffers, &tally);
+    job->counted = tally.bytes_read;
+    return good;
+}
+
 static PyObject *rows_gather(Rows *cache, PyObject *arguments) {
     Source source;
-    Py_buffer ids, order, out;
-    if (!PyArg_ParseTuple(arguments, SOURCE_FORMAT "y*y*w*", SOURCE_FIELDS(source), &ids, &order, &out)) return NULL;
+    Py_buffer buffers[3];
+    if (!PyArg_ParseTuple(arguments, SOURCE_FORMAT "y*y*w*", SOURCE_FIELDS(source), &buffers[IDS], &buffers[ORDER],
+                          &buffers[OUT]))
+        return NULL;
     Tally tally = {0, 0};
-    bool valid, good;
-    Py_BEGIN_ALLOW_THREADS
-    valid = in_range(cache, &ids, &order, &out);
-    good = valid && gather(cache, &source, ids.buf, order.buf, order.len / sizeof(i64), out.buf, &tally);
-    Py_END_ALLOW_THREADS
+    bool valid = in_range(cache, &buffers[IDS], &buffers[ORDER], &buffers[OUT]) || outside();
+    bool good = false;
+    if (valid) {
+        Py_BEGIN_ALLOW_THREADS
+        good = gather_buffers(cache, &source, buffers, &tally);
+        Py_END_ALLOW_THREADS
+    }
+    for (int i = 0; i < 3; i++) PyBuffer_Release(&buffers[i]);
+    if (!valid) return NULL;
+    return good ? PyLong_FromLongLong(tally.bytes_read) : Py_NewRef(Py_None);
+}
+
+static PyObject *rows_copy_if_cached(Rows *cache, PyObject *arguments) {
+    Py_buffer ids, out;
+    if (!PyArg_ParseTuple(arguments, "y*w*", &ids, &out)) return NULL;
+    i64 count = ids.len / sizeof(i64);
+    bool found = out.len / cache->row_bytes >= count;
+    for (i64 i = 0; found && i < count; i++) {
+        i64 id = ((const i64 *)ids.buf)[i];
+        found = id >= 0 && look_up(cache, id, (char *)out.buf + i * cache->row_bytes);
+    }
+    if (found) cache->hits += count;
     PyBuffer_Release(&ids);
-    PyBuffer_Release(&order);
     PyBuffer_Release(&out);
-    if (!valid) return PyErr_Format(PyExc_ValueError, "A row lies outside its table or its target");
-    return good ? Py_BuildValue("LL", tally.hits, tally.bytes_read) : Py_NewRef(Py_None);
+    return PyBool_FromLong(found);
+}
+
+static PyObject *rows_counts(Rows *cache, PyObject *unused) {
+    return Py_BuildValue("LL", (i64)cache->hits, (i64)cache->misses);
 }
 
 static void rows_free(Rows *cache) {
@@ -144,7 +199,12 @@ static PyObject *rows_new(PyTypeObject *type, PyObject *arguments, PyObject *key
     return NULL;
 }
 
-static PyMethodDef ROWS_METHODS[] = {{"gather", (PyCFunction)rows_gather, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
+static PyMethodDef ROWS_METHODS[] = {
+    {"gather", (PyCFunction)rows_gather, METH_VARARGS, NULL},
+    {"copy_if_cached", (PyCFunction)rows_copy_if_cached, METH_VARARGS, NULL},
+    {"counts", (PyCFunction)rows_counts, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
 static PyType_Slot ROWS_SLOTS[] = {
     {Py_tp_new, rows_new}, {Py_tp_dealloc, rows_free}, {Py_tp_methods, ROWS_METHODS}, {0, NULL}};
 PyType_Spec ROWS_SPEC = {"_store.Rows", sizeof(Rows), 0, Py_TPFLAGS_DEFAULT, ROWS_SLOTS};

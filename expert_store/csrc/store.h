@@ -1,11 +1,13 @@
 /* The store's work without the GIL. It knows only reads that go well: at the first surprise it
    hands the read to Python, which retries, falls back, or names the fault. */
+#pragma once
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <pthread.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef long long i64;
@@ -25,6 +27,12 @@ static inline i64 nanoseconds(struct timespec time) {
     return (i64)((uint64_t)time.tv_sec * 1000000000 + time.tv_nsec);
 }
 
+static inline i64 now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return nanoseconds(time);
+}
+
 /* Ask after reading: a write stamps the file before it changes any byte. */
 static inline bool is_unchanged(const Source *source) {
     struct stat status;
@@ -33,8 +41,8 @@ static inline bool is_unchanged(const Source *source) {
     return status.st_size == source->size && nanoseconds(status.st_mtim) == source->mtime_ns;
 }
 
-extern PyType_Spec QUEUE_SPEC, JOB_SPEC, ROWS_SPEC;
-extern PyTypeObject *queue_type;
+extern PyType_Spec QUEUE_SPEC, JOB_SPEC, ROWS_SPEC, POLICY_SPEC, VISITS_SPEC;
+extern PyTypeObject *queue_type, *job_type, *rows_type, *policy_type;
 PyObject *decode_rows(PyObject *module, PyObject *arguments);
 
 static inline void free_object(void *object) {

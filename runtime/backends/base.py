@@ -20,7 +20,28 @@ from dsv41_stream.runtime.views import Space, View, row_bytes
 
 Program = Callable[[], None]
 Announce = Callable[[str], object]  # tells the user of a long wait that is about to begin
+# From the capsule of `DecodeVisits.serve` and the first stage to run, to the first stage that has
+# not ended, and whether only Python can go on with that one.
+LoopProgram = Callable[[object, int], tuple[int, bool]]
 State = Any  # a context's memory, which only its backend looks into
+
+
+class Moe(NamedTuple):
+    """All from a layer's `Routed` to its `NeedExperts`."""
+
+    layer: int
+    rows: Sequence[int]  # of the batch
+    routes: list[View]  # [rows, top_k], for each range of rows
+    shared: list[Program]  # they need no routed expert, so they run while those are read
+    routed: list[Program]  # for each range of rows; they run once for each lease
+    slot_of: View
+
+
+class OperationTimes(NamedTuple):
+    """What a backend's kernels have taken so far."""
+
+    seconds: dict[type, float]  # for each kind of operation
+    on_core: float  # the calling thread's processor time in them
 
 
 class BoundSegment(NamedTuple):
@@ -63,6 +84,7 @@ class Backend(ABC):
     slot_memory = "host"  # where the slots lie
     notes: tuple[str, ...] = ()  # for the user: what had to be done another way
     queues_programs = False  # a program returns at once, and the device runs it later
+    arena: SlotArena  # only a backend that has loops needs one
 
     @abstractmethod
     def load(self, extent: Extent, room: int) -> Read:
@@ -88,6 +110,14 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
         """Decoding programs have at most MAX_DECODE_ROWS rows, and are run again at every step."""
+
+    def compile_loop(self, stages: Sequence[Program | Moe]) -> LoopProgram | None:
+        """A decode step's stages as one call, or None if the model runner has to run each."""
+        return None
+
+    def start_timers(self) -> Callable[[], OperationTimes] | None:
+        """A function that reads the kernels' own timers, or None if they have none."""
+        return None
 
     @abstractmethod
     def read(self, view: View) -> Bytes:
@@ -133,13 +163,13 @@ class HostBackend(Backend):
         self.segments: tuple[BoundSegment, ...] = (_UNBOUND,)
         self.slot_table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
         slots = self.memory[Space.SLOTS]
-        self._arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
+        self.arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
 
     def load(self, extent: Extent, room: int) -> Read:
         return self._reader.submit(extent, self.memory[Space.DENSE][room : room + extent.room])
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> Reads:
-        return self._arena.fill(layer, expert, slot)
+        return self.arena.fill(layer, expert, slot)
 
     def new_state(self) -> Bytes:
         return allocate(self._state_bytes, huge=False)  # a short context touches few pages
@@ -154,7 +184,9 @@ class HostBackend(Backend):
         return np.ndarray(shape, np.uint8, self.memory[view.space], view.offset, (view.stride, 1))
 
     def read(self, view: View) -> Bytes:
-        return self.bytes_of(view).copy()
+        rows = self.bytes_of(view)
+        # numpy would release the GIL for the copy.
+        return np.frombuffer(bytearray(rows.data), np.uint8).reshape(rows.shape)
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
         self.bytes_of(view)[...] = rows.view(np.uint8)
@@ -174,7 +206,7 @@ class HostBackend(Backend):
     def close(self) -> None:
         self.segments = ()
         self.memory.clear()
-        del self._arena
+        del self.arena
 
 
 _UNBOUND = BoundSegment(np.zeros(0, np.uint8))

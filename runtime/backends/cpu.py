@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple, get_args, get_type_hints
+from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
 import gguf.quants
 import numpy as np
@@ -16,10 +18,10 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.ops import Op
-from dsv41_stream.runtime.views import Space, View
+from dsv41_stream.runtime.views import NOTHING, Space, View
 
 from . import _kernels
-from .base import BackendSpec, HostBackend, Program, Spaces
+from .base import BackendSpec, HostBackend, LoopProgram, Moe, OperationTimes, Program, Spaces
 
 VECTOR_PATHS = ("avx512", "avx512bw", "avx2", "portable")  # fastest first
 THREAD_SCRATCH = 1 << 20
@@ -49,6 +51,29 @@ def _pack(op: Op) -> bytes:
     fields: Sequence[Any] = op
     view_numbers = [number for view in fields[: packer.views] for number in view]
     return packer.layout.pack(packer.code, *view_numbers, *fields[packer.views :])
+
+
+@dataclass(frozen=True, slots=True)
+class _Program:
+    run: Callable[[bytes], None]
+    code: bytes
+
+    def __call__(self) -> None:
+        self.run(self.code)
+
+
+def _code_of(programs: Sequence[Program]) -> bytes:
+    return b"".join(cast(_Program, program).code for program in programs)
+
+
+def _pack_stage(stage: Program | Moe) -> bytes:
+    """`Stage` of decode_loop.c, and its programs."""
+    if not isinstance(stage, Moe):
+        stage = Moe(-1, (), [NOTHING], shared=[stage], routed=[], slot_of=NOTHING)
+    shared = _code_of(stage.shared)
+    routed = _code_of(stage.routed)
+    numbers = (stage.layer, *stage.routes[0], *stage.slot_of, len(shared), len(routed))
+    return array("q", numbers).tobytes() + shared + routed
 
 
 def _level_numbers(name: str) -> NDArray[np.intp]:
@@ -96,10 +121,21 @@ class CpuBackend(HostBackend):
         )
 
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
-        return partial(self._run, b"".join(map(_pack, ops)))
+        return _Program(self._run, b"".join(map(_pack, ops)))
 
     def _run(self, program: bytes) -> None:
         _kernels.run(self._runner, program, self.segments)
+
+    def compile_loop(self, stages: Sequence[Program | Moe]) -> LoopProgram:
+        return partial(self._run_loop, b"".join(map(_pack_stage, stages)))
+
+    def _run_loop(self, stages: bytes, visits: object, first: int) -> tuple[int, bool]:
+        return _kernels.decode_loop(self._runner, stages, self.segments, visits, first)
+
+    def start_timers(self) -> Callable[[], OperationTimes]:
+        timers = array("d", [0.0]) * (len(_PACKERS) + 1)
+        _kernels.set_timers(self._runner, timers)
+        return lambda: OperationTimes(dict(zip(_PACKERS, timers, strict=False)), timers[-1])
 
     def close(self) -> None:
         self._runner = None  # ends its threads
@@ -110,6 +146,3 @@ def backend_spec(threads: int) -> BackendSpec:
     scratch = threads * THREAD_SCRATCH + SHARED_SCRATCH
     backend = partial(CpuBackend, threads=threads, path=vector_path())
     return BackendSpec("cpu", backend, {"workspace": scratch})
-
-
-offer = backend_spec

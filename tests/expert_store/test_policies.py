@@ -4,6 +4,7 @@ import itertools
 import random
 import subprocess
 import sys
+from array import array
 
 import numpy as np
 import pytest
@@ -58,16 +59,16 @@ def test_frequency_evicts_the_longest_expected_wait():
         waits = (1 / (chance + 1e-12) + np.divide(ahead, layers)).reshape(-1)
         allowed = rng.choice(len(waits), 5, replace=False)
         barred = np.where(np.isin(range(len(waits)), allowed), 0, np.inf)
-        policy.changed.update(range(layers))
-        victim = policy.victim(barred, layer)
+        policy.changed[:] = [True] * layers
+        victim = policy.victim(barred, array("q", [0] * layers), layer)
         assert victim in allowed and waits[victim] == pytest.approx(waits[allowed].max())
 
 
 def test_looking_only_at_changed_layers_picks_the_victims_of_a_full_scan():
     class Thorough(Frequency):
-        def victim(self, barred, layer):
-            self.changed.update(range(5))
-            return super().victim(barred, layer)
+        def victim(self, *arguments):
+            self.changed[:] = [True] * 5
+            return super().victim(*arguments)
 
     layout, rng = SlotLayout.of([4096, 8192, 4096, 4096, 8192], 16, 4, 30), random.Random(0)
     caches = [ExpertCache(layout, 16, kind(80, 16), no_read) for kind in (Frequency, Thorough)]

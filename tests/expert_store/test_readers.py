@@ -10,7 +10,7 @@ import pytest
 
 from dsv41_stream.engram.tables import MXFP8, SCALES_LAST, RowTable
 from dsv41_stream.errors import BudgetError, ReadError
-from dsv41_stream.expert_store import readers, rows
+from dsv41_stream.expert_store import readers
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH
@@ -131,10 +131,9 @@ def test_reads_into_new_memory_ask_for_room_at_each_step(file, reader, monkeypat
     assert asked == [2 * PAGE, 2 * PAGE, 2 * PAGE, PAGE]
 
 
-@pytest.mark.parametrize("compiled", [True, False])
-def test_rows_are_exact_and_leave_no_page_cache(file, compiled, monkeypatch):
-    monkeypatch.setattr(readers, "HAS_C", compiled)
-    monkeypatch.setattr(rows, "HAS_C", compiled)
+@pytest.mark.parametrize("in_c", [True, False])
+def test_rows_are_exact_and_leave_no_page_cache(file, in_c, monkeypatch):
+    monkeypatch.setattr(FileReader, "in_c", in_c)
     whole = Extent(file, 0, file.size)
     before = cached_bytes(whole)  # all of it, on a file system that lives in memory
     rng = np.random.default_rng(1)
@@ -153,7 +152,7 @@ def test_rows_are_exact_and_leave_no_page_cache(file, compiled, monkeypatch):
         cache.gather(np.array([5]))
         hits = cache.hits
         assert np.array_equal(cache.gather(np.array([5])), TABLE[[5]])
-        assert cache.hits == hits + compiled
+        assert cache.hits == hits + in_c
 
 
 def test_rows_of_a_changed_file_are_neither_given_nor_kept(file, reader):

@@ -91,10 +91,11 @@ def test_each_part_of_a_step_gets_its_own_time(monkeypatch):
             compile=lambda stretch, decoding: taking(costs[type(stretch[0])]),
         )
     )
+    timers = breakdown.Timers(timed.read_timers)
     matmul = ops.Matmul(NOTHING, NOTHING, NOTHING)
     timed.compile([matmul, ops.CompressGroup(NOTHING, NOTHING, 0, 1), matmul], decoding=True)()
     timed.run_experts(None, None, None)
-    assert timed.shares(total=100, waiting=25, on_core=60) == pytest.approx(
+    assert timers.shares(total=100, waiting=25, on_core=60) == pytest.approx(
         {
             "dense": 0.2,
             "attention": 0.03,

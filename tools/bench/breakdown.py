@@ -1,16 +1,16 @@
-"""Where a step's time goes, from running its operations one at a time."""
+"""Where a step's time goes."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter, thread_time
 from typing import Any
 
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.backends.base import Backend, Program
+from dsv41_stream.runtime.backends.base import Backend, OperationTimes, Program
 from dsv41_stream.runtime.views import View
 
 ATTENTION = (
@@ -24,12 +24,47 @@ ATTENTION = (
 )
 
 
+def _part_of(operation: type) -> str:
+    if operation is ops.RoutedFfn:
+        return "experts"
+    return "attention" if operation in ATTENTION else "dense"
+
+
+class Timers:
+    """Splits a stretch of time by a backend's timers. It begins at `clear`."""
+
+    def __init__(self, read_timers: Callable[[], OperationTimes]) -> None:
+        self._read_timers = read_timers
+        self.clear()
+
+    def clear(self) -> None:
+        self._start = self._read_timers()
+
+    def shares(self, total: float, waiting: float, on_core: float) -> dict[str, float]:
+        """Of steps that took `total` seconds, in which their thread ran for `on_core`.
+
+        Between kernels that thread either runs Python and the expert cache, or is stalled: the
+        readers have its core or the GIL.
+        """
+        now = self._read_timers()
+        seconds = dict.fromkeys(("dense", "experts", "attention"), 0.0)
+        for operation, taken in now.seconds.items():
+            seconds[_part_of(operation)] += taken - self._start.seconds.get(operation, 0)
+        seconds["disk"] = waiting
+        between = max(total - sum(seconds.values()), 0)
+        in_kernels = now.on_core - self._start.on_core
+        seconds["python"] = min(max(on_core - in_kernels, 0), between)
+        seconds["stalled"] = between - seconds["python"]
+        return {name: value / total for name, value in seconds.items()}
+
+
 class TimedBackend:
-    """Stands in for a backend."""
+    """Stands in for a backend that has no timers, and runs its operations one at a time."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._seconds: defaultdict[type, float] = defaultdict(float)
+        self._on_core = 0.0
         self.read = backend.read
         self.write = backend.write
 
@@ -39,38 +74,22 @@ class TimedBackend:
     def compile(self, stretch: Sequence[ops.Op], *, decoding: bool) -> Program:
         if isinstance(stretch[0], ops.RoutedFfn):
             return self._backend.compile(stretch, decoding=decoding)
-        parts = [
-            (
-                "attention" if isinstance(op, ATTENTION) else "dense",
-                self._backend.compile([op], decoding=decoding),
-            )
-            for op in stretch
-        ]
+        parts = [(type(op), self._backend.compile([op], decoding=decoding)) for op in stretch]
         return partial(self._run, parts)
 
-    def _run(self, parts: list[tuple[str, Program]]) -> None:
+    def _run(self, parts: list[tuple[type, Program]]) -> None:
         on_core = thread_time()
         began = perf_counter()
-        for name, program in parts:
+        for operation, program in parts:
             program()
             self._backend.finish()
             now = perf_counter()
-            self.seconds[name] += now - began
+            self._seconds[operation] += now - began
             began = now
-        self.seconds["on a core"] += thread_time() - on_core
+        self._on_core += thread_time() - on_core
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
-        self._run([("experts", partial(self._backend.run_experts, program, slot_of, lease))])
+        self._run([(ops.RoutedFfn, partial(self._backend.run_experts, program, slot_of, lease))])
 
-    def shares(self, total: float, waiting: float, on_core: float) -> dict[str, float]:
-        """Of steps that took `total` seconds, in which their thread ran for `on_core`.
-
-        Between kernels that thread either runs Python, or is stalled: the readers have its core
-        or the GIL.
-        """
-        seconds = {name: self.seconds[name] for name in ("dense", "experts", "attention")}
-        seconds["disk"] = waiting
-        between = max(total - sum(seconds.values()), 0)
-        seconds["python"] = min(max(on_core - self.seconds["on a core"], 0), between)
-        seconds["stalled"] = between - seconds["python"]
-        return {name: value / total for name, value in seconds.items()}
+    def read_timers(self) -> OperationTimes:
+        return OperationTimes(dict(self._seconds), self._on_core)

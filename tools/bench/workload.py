@@ -22,7 +22,7 @@ from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.runtime.backends.base import Backend
 from dsv41_stream.sampling.params import SamplingParams
 
-from .breakdown import TimedBackend
+from .breakdown import TimedBackend, Timers
 
 T = TypeVar("T")
 CERTAIN = 1e30  # a logit that beats every other
@@ -63,7 +63,7 @@ class Workload:
             self._prompt = list(engine._frontend.chat(request, SamplingParams()).prompt.tokens)
         self.prompt_length = len(self._prompt) or prompt_tokens
         self.contexts = [engine.context() for _ in range(parallel or 1)]
-        self._timed_backend: TimedBackend | None = None
+        self._timers: Timers | None = None
         self._start: Reading
         self._drawn = 0  # tokens since `_start`
 
@@ -112,9 +112,14 @@ class Workload:
         executor = self._engine._core.executor
         if not isinstance(executor, LocalExecutor):
             return  # other machines run a part of each step
-        timed = self._timed_backend = TimedBackend(executor.runner.backend)
-        executor.runner.backend = cast(Backend, timed)
-        executor.runner._decode_stages.clear()
+        runner = executor.runner
+        read_timers = self._on_engine_thread(runner.backend.start_timers)
+        if not read_timers:
+            stand_in = TimedBackend(runner.backend)
+            runner.backend = cast(Backend, stand_in)
+            runner._decode_stages.clear()
+            read_timers = stand_in.read_timers
+        timed = self._timers = Timers(read_timers)
         run = self.prefill()
         yield "prefill", timed.shares(run.seconds, run.waiting, run.on_core)
         self.decode(1)  # compiles
@@ -140,8 +145,8 @@ class Workload:
         return Reading(perf_counter(), thread_time(), self._engine.stats())
 
     def _start_clock(self) -> None:
-        if self._timed_backend:
-            self._timed_backend.seconds.clear()
+        if self._timers:
+            self._timers.clear()
         self._drawn = 0
         self._start = self._read_clock()
 

@@ -1,14 +1,13 @@
 /* The Python boundary: checks every view of a program, then runs it with the GIL released. */
-#define Py_LIMITED_API 0x030B0000
-#include <Python.h>
+#include "runner.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "kernels.h"
+#include "../../../expert_store/csrc/visits.h"
 
 #define LIMIT ((i64)1 << 31) /* keeps every product of two sizes inside 64 bits */
-#define MAX_SEGMENTS 16      /* MAX_DECODE_ROWS of network.py */
 
 static const struct { const char *name; size_t size; int views; } OP_TABLE[] = {
 #define X(name, views) {#name, sizeof(name), views},
@@ -30,19 +29,6 @@ typedef union {
     View views[7];
 } AnyOp;
 
-enum { TABLE = SPACES, GRIDS, SCRATCH, BUFFERS };
-
-typedef struct {
-    Machine machine;
-    Kernel *const *kernels;
-    Py_buffer buffers[BUFFERS];
-    pid_t owner;
-} Runner;
-
-/* `BoundSegment` of base.py, and those of one batch. */
-typedef struct { Py_buffer state; long long position, rows; } Segment;
-typedef struct { Segment each[MAX_SEGMENTS]; i64 count, rows; } Segments;
-
 static Kernel *const *kernels_for(const char *path) {
 #ifdef __x86_64__
 #define HAS(feature) __builtin_cpu_supports(feature)
@@ -55,7 +41,7 @@ static Kernel *const *kernels_for(const char *path) {
     return strcmp(path, "portable") ? NULL : portable_kernels;
 }
 
-static const char *resolve(const Machine *machine, View *view) {
+const char *resolve(const Machine *machine, View *view) {
     REQUIRE(0 <= view->space && view->space < SPACES);
     REQUIRE(0 <= view->rows && view->rows < LIMIT && 0 <= view->cols && view->cols < LIMIT);
     REQUIRE(0 < view->ratio && view->ratio < LIMIT);
@@ -127,7 +113,9 @@ static const char *run_op(Runner *runner, const Segments *batch, i64 code, AnyOp
     return failed ? failed : runner->kernels[code](&runner->machine, op);
 }
 
-static const char *execute(Runner *runner, const Segments *batch, const char *program, size_t size, const char **name) {
+const char *execute(Runner *runner, const Segments *batch, const char *program, size_t size, const char **name) {
+    double *timers = runner->buffers[TIMERS].buf; /* each operation's seconds, then this thread's in all */
+    if (timers) timers[OP_COUNT] -= seconds_on(CLOCK_THREAD_CPUTIME_ID);
     while (size) {
         i64 code;
         AnyOp op;
@@ -136,11 +124,14 @@ static const char *execute(Runner *runner, const Segments *batch, const char *pr
         REQUIRE(0 <= code && code < OP_COUNT && size - sizeof code >= OP_TABLE[code].size);
         *name = OP_TABLE[code].name;
         memcpy(&op, program + sizeof code, OP_TABLE[code].size);
+        double began = timers ? seconds_on(CLOCK_MONOTONIC) : 0;
         const char *failed = run_op(runner, batch, code, &op);
+        if (timers) timers[code] += seconds_on(CLOCK_MONOTONIC) - began;
         if (failed) return failed;
         program += sizeof code + OP_TABLE[code].size;
         size -= sizeof code + OP_TABLE[code].size;
     }
+    if (timers) timers[OP_COUNT] += seconds_on(CLOCK_THREAD_CPUTIME_ID);
     return NULL;
 }
 
@@ -209,10 +200,8 @@ static bool parse_segments(PyObject *tuple, Segments *batch) {
     return true;
 }
 
-static PyObject *run(PyObject *module, PyObject *arguments) {
-    PyObject *capsule, *segments;
-    Py_buffer program;
-    if (!PyArg_ParseTuple(arguments, "Oy*O!", &capsule, &program, &PyTuple_Type, &segments)) return NULL;
+/* A program, or with `loop` the stages of a decode loop. It releases `code`. */
+static bool run_code(PyObject *capsule, Py_buffer *code, PyObject *segments, Loop *loop) {
     Runner *runner = PyCapsule_GetPointer(capsule, "runner");
     Segments batch;
     batch.count = batch.rows = 0;
@@ -220,13 +209,45 @@ static PyObject *run(PyObject *module, PyObject *arguments) {
     const char *name = "A program", *failed = NULL;
     if (ready) {
         Py_BEGIN_ALLOW_THREADS
-        failed = execute(runner, &batch, program.buf, program.len, &name);
+        if (loop) failed = run_loop(runner, &batch, code->buf, code->len, loop, &name);
+        else failed = execute(runner, &batch, code->buf, code->len, &name);
         Py_END_ALLOW_THREADS
     }
-    PyBuffer_Release(&program);
+    PyBuffer_Release(code);
     for (i64 i = 0; i < batch.count; i++) PyBuffer_Release(&batch.each[i].state);
-    if (!ready) return NULL;
-    if (failed) return PyErr_Format(PyExc_ValueError, "%s needs %s", name, failed);
+    if (failed) PyErr_Format(PyExc_ValueError, "%s needs %s", name, failed);
+    return ready && !failed;
+}
+
+static PyObject *run(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *segments;
+    Py_buffer program;
+    if (!PyArg_ParseTuple(arguments, "Oy*O!", &capsule, &program, &PyTuple_Type, &segments)) return NULL;
+    return run_code(capsule, &program, segments, NULL) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *decode_loop(PyObject *module, PyObject *arguments) {
+    PyObject *capsule, *segments, *visits;
+    Py_buffer stages;
+    long long first;
+    if (!PyArg_ParseTuple(arguments, "Oy*O!OL", &capsule, &stages, &PyTuple_Type, &segments, &visits, &first)) return NULL;
+    Loop loop = {PyCapsule_GetPointer(visits, VISITS_CAPSULE), first};
+    if (!loop.visits) PyBuffer_Release(&stages);
+    if (!loop.visits || !run_code(capsule, &stages, segments, &loop)) return NULL;
+    return Py_BuildValue("LO", (long long)loop.stage, loop.needs_python ? Py_True : Py_False);
+}
+
+static PyObject *set_timers(PyObject *module, PyObject *arguments) {
+    PyObject *capsule;
+    Py_buffer timers;
+    if (!PyArg_ParseTuple(arguments, "Ow*", &capsule, &timers)) return NULL;
+    Runner *runner = PyCapsule_GetPointer(capsule, "runner");
+    if (!runner || timers.len != (OP_COUNT + 1) * sizeof(double)) {
+        PyBuffer_Release(&timers);
+        return runner ? PyErr_Format(PyExc_ValueError, "Give a timer for each operation, and one more") : NULL;
+    }
+    PyBuffer_Release(&runner->buffers[TIMERS]);
+    runner->buffers[TIMERS] = timers;
     return Py_NewRef(Py_None);
 }
 
@@ -241,6 +262,8 @@ static PyMethodDef METHODS[] = {
     {"narrow", narrow_blocks, METH_VARARGS, "Quantize blocks of weights to Q6_K or Q5_K, in place."},
     {"create", create, METH_VARARGS, "A runner over these buffers. Its threads end with it."},
     {"run", run, METH_VARARGS, "Run a packed program on a batch's segments."},
+    {"decode_loop", decode_loop, METH_VARARGS, "Run packed stages, until their end or until Python is needed."},
+    {"set_timers", set_timers, METH_VARARGS, "Add each operation's time to these doubles from now on."},
     {"supports", supports, METH_VARARGS, "Whether this processor can run a vector path."},
     {NULL, NULL, 0, NULL},
 };

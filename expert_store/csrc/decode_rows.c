@@ -2,6 +2,7 @@
 #include "store.h"
 
 #define RUN 32
+#define SHORT_CALL_BYTES (4 << 20) /* of output: under a millisecond, for which it keeps the GIL */
 
 typedef struct {
     i64 row_bytes;
@@ -48,11 +49,11 @@ PyObject *decode_rows(PyObject *module, PyObject *arguments) {
         && fits(&layout, layout.codes_at, layout.codes_step, layout.has_nibbles ? RUN / 2 : RUN)
         && fits(&layout, layout.scale_at, layout.scale_step, layout.has_wide_scales ? 2 : 1)
         && raw.len / layout.row_bytes * layout.runs * RUN * (i64)sizeof(float) == out.len;
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *released = out.len > SHORT_CALL_BYTES ? PyEval_SaveThread() : NULL;
     for (i64 row = 0; valid && row < raw.len / layout.row_bytes; row++)
         decode_row(&layout, codebook.buf, scales.buf, (uint8_t *)raw.buf + row * layout.row_bytes,
                    (float *)out.buf + row * layout.runs * RUN);
-    Py_END_ALLOW_THREADS
+    if (released) PyEval_RestoreThread(released);
     PyBuffer_Release(&codebook);
     PyBuffer_Release(&scales);
     PyBuffer_Release(&raw);

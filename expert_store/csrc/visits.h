@@ -1,0 +1,22 @@
+/* What a backend's decode loop may ask of the expert cache without the GIL. A visit is one
+   layer's use of its routed experts. `Visits.interface()` gives this struct in a capsule. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#define VISITS_CAPSULE "dsv41_stream.visits"
+
+typedef enum {
+    EXPERTS_READY, /* `slot_of` names the experts to run now */
+    VISIT_DONE,
+    VISIT_STALLED /* a read is slow or has failed, and Python must go on */
+} VisitStatus;
+
+typedef struct VisitsInterface {
+    /* Starts the reads of the misses among `routes`, which is [rows, top_k], its rows `pitch` apart.
+       False, with nothing changed, if only Python can serve this visit. */
+    bool (*begin)(struct VisitsInterface *, int64_t layer, const int32_t *routes, int64_t rows, int64_t top_k,
+                  int64_t pitch);
+    /* Waits for experts that have not run yet. Sets their slots in `slot_of`, and -1 for all others. */
+    VisitStatus (*next)(struct VisitsInterface *, int32_t *slot_of, int64_t experts);
+} VisitsInterface;
