@@ -97,7 +97,8 @@ class Clock:
             self.now += seconds
             self._hold(seconds)
 
-    def wake(self):
-        """Ends a wait that gave the GIL up."""
+    def sleep_until(self, time):
+        """A wait that gives the GIL up. Only after it does the engine ask for the GIL again."""
         with self:
+            self.wait_until(time)
             self._release(1)

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 from collections import Counter
+from functools import partial
 
 import constants
 import numpy as np
@@ -13,7 +14,7 @@ from prices import Prices, argument, memory_at
 
 from dsv41_stream.runtime.backends.gpu import cost_model
 from dsv41_stream.runtime.backends.gpu.pinning import Pin
-from dsv41_stream.runtime.backends.gpu.vendor import Gpu
+from dsv41_stream.runtime.backends.gpu.vendor import POLL_SECONDS, Gpu
 
 RECALL = 0.71  # of a router that is run on the layer before its own, as other engines report it
 
@@ -117,7 +118,9 @@ class ClockedGpu(Gpu):
             if target in self._tables or not self._is_on_device(target):
                 ctypes.memmove(target, source, size)
             price = cost_model.price(cost_model.Work(size))._replace(limit="copying")
-            self._queue_work(None, price, cost_model.LAUNCH_SECONDS)
+            bounces = target in self._arena or source in self._arena  # by way of the device
+            for _ in range(1 + bounces):
+                self._queue_work(None, price, cost_model.LAUNCH_SECONDS)
 
     def launch(self, launches):
         for launch in launches:
@@ -176,17 +179,25 @@ class ClockedGpu(Gpu):
 
         def wait():
             if self._pool.noted is None:
-                self._wait_until(time)
+                self._wait_until(time, polls_for=0)
             else:  # on a reader thread
                 self._pool.noted.append(Chore(not_before=time + constants.HOST_WAIT_SECONDS))
 
         return wait
 
-    polled_mark = mark
+    def polled_mark(self):
+        super().polled_mark()
+        return partial(self._wait_until, self.busy.end)
 
     def wait(self):
         self._wait_until(self.busy.end)
 
-    def _wait_until(self, time):
-        with self._clock:
-            self._clock.wait_until(max(time, self._clock.now) + constants.HOST_WAIT_SECONDS)
+    def _wait_until(self, time, polls_for=POLL_SECONDS):
+        """As `Gpu` does, it keeps the GIL while it polls, and then sleeps."""
+        clock = self._clock
+        with clock:
+            end = max(time, clock.now) + constants.HOST_WAIT_SECONDS
+            sleeps = end > clock.now + polls_for
+            clock.poll_until(min(end, clock.now + polls_for))
+            if sleeps:
+                clock.sleep_until(end)

@@ -156,9 +156,7 @@ class Pool:
                 self._start_tasks(self._clock.now)
             while not task.ended and self._running[0][0] <= deadline:
                 self._clock.wait_until(self._next_event())
-            if not task.ended:
-                self._clock.wait_until(deadline)
-            self._clock.wake()
+            self._clock.sleep_until(self._clock.now if task.ended else deadline)
         return task.ended
 
     def withdraw(self, task):

@@ -18,7 +18,7 @@ from dsv41_stream.expert_store.cache import PRELOAD
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
-from dsv41_stream.runtime.backends.gpu import selfcheck, vendor
+from dsv41_stream.runtime.backends.gpu import footprint, selfcheck, vendor
 from dsv41_stream.runtime.backends.gpu.arguments import Binder
 from dsv41_stream.runtime.weight_store import WeightStore
 
@@ -63,6 +63,7 @@ class Machine:
         host.probe = partial(host.of_size, host_bytes)
         host.check_still_free = _nothing
         selfcheck.check = lambda found, *_: found
+        footprint.Meter.footprint = lambda *_: footprint.ALLOWED
         WeightStore.load_dense = _nothing
         readers.ReadPool = lambda: pool
         readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)

@@ -112,16 +112,18 @@ def _feed(machine, sequence, length):
 
 
 def _context(machine, depth=0):
-    """A new context. Its first tokens are really fed; the rest of its depth is only claimed."""
+    """A new context. Its last tokens are really fed, and the depth before them is only claimed."""
     sequence = SequenceState(machine.core.kv_ids)
-    if depth:
-        _feed(machine, sequence, OPENING_TOKENS)
-    if depth > OPENING_TOKENS:
-        sequence.tokens = _random_tokens(machine, sequence.kv_id, depth)
-        sequence.prompt_end = depth
+    claimed = depth - OPENING_TOKENS
+    if claimed > 0:
+        _feed(machine, sequence, 1)  # which gives it a KV cache
+        sequence.tokens = _random_tokens(machine, sequence.kv_id, claimed)
+        sequence.prompt_end = claimed
         cache = machine.kv_cache(sequence.kv_id)
-        cache.length = depth
-        cache.floor = depth - REACH
+        cache.length = claimed
+        cache.floor = max(claimed - REACH, 0)
+    if depth:
+        _feed(machine, sequence, min(depth, OPENING_TOKENS))
     return sequence
 
 

@@ -61,8 +61,7 @@ def _work(target: Target, launch: Described, reserved: Reserved, position: int) 
     shapes = cost_model.matrices(launch)
     weights = sum(shape.rows * shape.cols for shape in shapes)
 
-    if is_gemv and shapes[0].parts and target.intrinsics:
-        entry = inspect(target, launch.variant)
+    if is_gemv and "per_weight" in (entry := inspect(target, launch.variant)):
         per_weight = instructions_per_weight(entry, values["rows"] // experts)
         return work._replace(lane_instructions=experts * weights * per_weight)
 

@@ -190,8 +190,8 @@ class V41Network(Network):
         table = self.config.engram_layers.index(layer.number)
         q_weight, k_weight = layer.engram_gate
         for rows in wave.text_rows(layer.number):
-            yield ops.NeedRows(table, rows.of(self.engram_rows), rows.at)
-            for tile in rows.split(self.tile):
+            for tile in rows.split(self.tile):  # the host decodes a tile while the last one runs
+                yield ops.NeedRows(table, tile.of(self.engram_rows), tile.at)
                 keys = tile.scratch(self.engram_keys)  # [tile, (streams + 1) * hidden]
                 streams = tile.of(self.streams)
                 yield ops.Matmul(keys, tile.of(self.engram_rows), layer.engram_kv)
