@@ -75,6 +75,8 @@ class Meter:
             launch, _ = reading(words.address, words.address + 4096, 4096)
             device.load(variants)
             device.launch([launch])
+            for copy in (device.copy, device.upload):  # a queue's memory comes with its first use
+                copy(words.address + 4096, words.address, 64)
             device.wait()
             self._bytes += max(resident_bytes() - resident + device.grown_bytes(), 0)
             room = _graph_room(device, [launch] * PROBE_LAUNCHES)
