@@ -77,7 +77,7 @@ class LoadedModel:
             stack.callback(self.model.close)
             for files in self.model.weights.sources:
                 files.check_no_holes()  # before any long wait
-            spec = choose_backend(config.backend, config.thread_count, announce)
+            spec = choose_backend(config.backend, config.thread_count, announce, config.slot_memory)
             if world:
                 (announce or ignore)(f"Waiting for all {world.size} ranks at {world.address}.")
                 peers = stack.enter_context(Peers(world, poll, wake))
