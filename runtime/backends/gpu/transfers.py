@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import queue
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
@@ -139,8 +139,7 @@ class Staging:
 
     def read(self, extent: Extent, address: int, ready: Wait | None = None) -> None:
         """Put `extent` at `address + extent.lead`, once `ready` has returned."""
-        buffer = self._free.get()
-        try:
+        with self._buffer() as buffer:
             for at in range(0, extent.size, STAGE_BYTES - PAGE):
                 part = extent.part(at, min(STAGE_BYTES - PAGE, extent.size - at))
                 self._reader.read(part, buffer[: part.room])
@@ -148,8 +147,18 @@ class Staging:
                     ready()
                 source = buffer.ctypes.data + part.lead
                 self._device.upload(address + extent.lead + at, source, part.size)
+
+    @contextmanager
+    def _buffer(self) -> Iterator[Bytes]:
+        try:
+            buffer = self._free.get_nowait()
+        except queue.Empty:  # threads whose reads hang have kept theirs
+            buffer = None
+        try:
+            yield allocate(STAGE_BYTES) if buffer is None else buffer
         finally:
-            self._free.put(buffer)
+            if buffer is not None:
+                self._free.put(buffer)
 
 
 class Slots:

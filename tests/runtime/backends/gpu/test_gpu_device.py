@@ -1,15 +1,21 @@
 """Launch counts, graphs, events and the arena, driven through the `Device` seam."""
 
+import ctypes
 import gc
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from tiny_trials import experts
 
 from dsv41_stream import Engine, StreamError
+from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.readers import THREADS
 from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck, transfers
 from dsv41_stream.runtime.backends.gpu.pinning import Pin
 from dsv41_stream.runtime.backends.gpu.targets import Target
@@ -223,6 +229,29 @@ def test_transfers_larger_than_their_pinned_buffers(monkeypatch):
     monkeypatch.setattr(transfers, "RING_BYTES", 1024)
     monkeypatch.setattr(transfers, "STAGE_BYTES", 8192)
     assert experts(width=70).mismatch(on(Discrete()).backend) is None
+
+
+def test_reads_that_hang_do_not_use_up_the_staging_buffers(tmp_path):
+    hanging = threading.Barrier(THREADS + 1)
+    drive_is_back = threading.Event()
+
+    def read(part, room):
+        if part.offset:
+            hanging.wait()
+            drive_is_back.wait()
+        room[:] = 7
+
+    with closing(Discrete()) as device, ThreadPoolExecutor(THREADS + 1) as pool:
+        staging = transfers.Staging(device, SimpleNamespace(read=read))
+        memory = device.allocate(8192)
+        try:
+            for _ in range(THREADS):
+                pool.submit(staging.read, Extent(None, 4096, 64), memory.address + 4096)
+            hanging.wait()
+            pool.submit(staging.read, Extent(None, 0, 64), memory.address).result(timeout=30)
+        finally:
+            drive_is_back.set()
+        assert ctypes.string_at(memory.address, 64) == bytes([7] * 64)
 
 
 def test_a_strided_view_is_read_and_written_alone():
