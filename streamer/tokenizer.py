@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import os
 import re
 import threading
 from collections.abc import Iterable, Iterator
@@ -43,6 +44,7 @@ _BYTE_OF_SYMBOL = str.maketrans(_BYTE_OF)
 _WORD_END = re.compile(r"[^\W_](?=[ \t\r\n!-/:-@，。、])")
 _SHORTEST_PIECE = 1 << 12
 _LONGEST_PIECE = 1 << 16
+_SEARCH_WINDOW = 1 << 13  # characters: a search holds the GIL, and the engine's thread needs it
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -60,7 +62,8 @@ def end_tokens(model: Model) -> frozenset[int]:
 
 def well_formed(text: str) -> str:
     """`text` with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
-    if not _SURROGATE.search(text):
+    starts = () if text.isascii() else range(0, len(text), _SEARCH_WINDOW)
+    if not any(_SURROGATE.search(text, at, at + _SEARCH_WINDOW) for at in starts):
         return text
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -68,8 +71,11 @@ def well_formed(text: str) -> str:
 def _pieces(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
-        word = _WORD_END.search(text, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
-        end = word.end() if word else start + _LONGEST_PIECE
+        end = start + _LONGEST_PIECE
+        for at in range(start + _SHORTEST_PIECE, end, _SEARCH_WINDOW):
+            if word := _WORD_END.search(text, at, min(at + _SEARCH_WINDOW + 1, end)):
+                end = word.end()
+                break
         yield text[start:end]
         start = end
 
@@ -103,12 +109,19 @@ class _Vocabulary:
         }
         longest_first = sorted(self.markers, key=len, reverse=True)
         self.marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.longest_marker = max(map(len, self.markers), default=0)
         self.encoder: Any = Encoder(models.BPE(ids, merges, cache_capacity=0))
         splits = _SPLITS[keys.text("pre", _OWN_SPLITS.get(model.architecture))]
         self.encoder.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splits]
             + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
         )
+
+    def encode(self, piece: str) -> list[int]:
+        """Only the batch call releases the GIL. Unless told not to, it starts lasting threads."""
+        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":
+            return list(self.encoder.encode_batch_fast([piece])[0].ids)
+        return list(self.encoder.encode(piece).ids)
 
     def bytes_of(self, token: int) -> bytes:
         if token in self.spellings:
@@ -147,11 +160,21 @@ class Tokenizer:
             if i % 2:
                 yield [vocabulary.markers[part]]
             else:
-                yield from (vocabulary.encoder.encode(piece).ids for piece in _pieces(part))
+                yield from map(vocabulary.encode, _pieces(part))
 
     def split(self, text: str) -> list[str]:
         """Plain text at the even places, and markers at the odd ones."""
-        return self._vocabulary.marker_pattern.split(text)
+        vocabulary = self._vocabulary
+        parts = []
+        done = 0
+        for at in range(0, len(text), _SEARCH_WINDOW):
+            end = at + _SEARCH_WINDOW
+            window = max(at, done), end + vocabulary.longest_marker
+            for marker in vocabulary.marker_pattern.finditer(text, *window):
+                if marker.start() < end:  # a later one may be the start of a longer marker
+                    parts += [text[done : marker.start()], marker[0]]
+                    done = marker.end()
+        return [*parts, text[done:]]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
