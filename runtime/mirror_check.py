@@ -69,6 +69,21 @@ def mirrored(
         yield tuple(notes)
 
 
+def unfit_mirrors(files: Sequence[ModelFile], paths: Sequence[str | os.PathLike[str]]) -> list[str]:
+    """For a plan: a note for each mirror that is unfit, as far as names and sizes show."""
+    notes = []
+    drives: list[Drive] = []
+    with ExitStack() as opened:
+        for name in map(os.fspath, paths):
+            try:
+                copies = _open_copies(Path(os.path.expanduser(name)), files, opened)
+                _refuse_repeats(copies, drives)
+                drives.append(Drive(name, copies, speed=0))
+            except Unfit as why:
+                notes.append(dropped(name, why))
+    return notes
+
+
 def _open_copies(path: Path, files: Sequence[ModelFile], opened: ExitStack) -> Copies:
     copies: Copies = {}
     try:

@@ -19,6 +19,7 @@ from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
+from dsv41_stream.runtime.mirror_check import unfit_mirrors
 from dsv41_stream.runtime.network import Model
 
 from .options import add_engine_options, count, engine_options, model_path, notice
@@ -54,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
     spec, machine = _machine(options, args.host_memory)
     path = model_path(args, unfinished=True)
     with closing(open_configured(path, options, allow_truncated=True)) as model:
+        mirror_notes = unfit_mirrors(model.files.files, options.mirrors)
         if world:
             notice(f"Waiting for all {world.size} ranks at {world.address}.")
             with Peers(world, poll=lambda: None) as peers:
@@ -66,7 +68,10 @@ def run(args: argparse.Namespace) -> None:
         else:
             reports = [_report(make_plan(model, options, spec, machine), model)]
     if world and world.rank:
+        for note in mirror_notes:  # they are about this machine's drives
+            notice(printable(note))
         return
+    reports[0]["json"]["notes"] = [*reports[0]["json"]["notes"], *mirror_notes]
     for note in dict.fromkeys(note for report in reports for note in report["json"]["notes"]):
         notice(printable(note))
     if args.json:

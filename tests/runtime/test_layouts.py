@@ -58,6 +58,24 @@ def test_expert_types_vary_by_layer_and_projection(tmp_path):
         np.testing.assert_array_equal(logits(path, backend="cpu", cache_slots=slots), got)
 
 
+def test_q4_0_and_q5_0_matrices_give_the_logits_of_their_values(tmp_path):
+    shapes = {t.name: t.shape for t in mainline.mainline_tensors(SMALL, 512)}
+    dtypes = {"token_embd": DType.Q4_0, "blk.1.attn_q_b": DType.Q4_0, "output": DType.Q5_0}
+    packed, plain = [], []
+    for name, dtype in dtypes.items():
+        shape = shapes[f"{name}.weight"]
+        raw = random_weights(np.random.default_rng(0), dtype, *shape)
+        values = gguf.quants.dequantize(raw, gguf.GGMLQuantizationType(dtype))
+        packed.append(Entry(f"{name}.weight", shape, dtype.name, [raw.tobytes()]))
+        plain.append(Entry(f"{name}.weight", shape, "F32", [values.tobytes()]))
+    path = mainline_small(tmp_path / "a.gguf", packed)
+    want = logits(mainline_small(tmp_path / "b.gguf", plain), backend="reference")
+    for options in ({"backend": "reference"}, {"backend": "cpu"}, {"dense": "q6_k"}):
+        errors = np.linalg.norm(logits(path, **options) - want, axis=1)
+        limit = 0.1 if "dense" in options else 0.02
+        assert np.median(errors / np.linalg.norm(want, axis=1)) < limit
+
+
 def test_iq1_m_experts_give_the_logits_of_their_values(tmp_path):
     raw = random_weights(np.random.default_rng(0), DType.IQ1_M, 24 * 256, 256)
     values = gguf.quants.dequantize(raw, gguf.GGMLQuantizationType.IQ1_M)

@@ -9,11 +9,13 @@ import tokenizers
 from chatting import Script
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mock_files import edited
 from serving import serving
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tokenizer import Tokenizer, end_tokens
+from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 
 
 @contextlib.contextmanager
@@ -59,6 +61,26 @@ def test_a_stream_holds_back_an_unfinished_character(toy):
 def test_a_bad_id_is_refused(toy, token):
     with pytest.raises(StreamError, match="0 to 511"):
         toy.decode([token])
+
+
+def test_a_file_that_names_no_pre_tokenizer_gets_its_architectures(tmp_path, narrow_granite):
+    toy = toy_vocabulary()
+    tokens = list(toy.tokens)
+    tokens[tokens.index(toy.merges[-1].replace(" ", ""))] = "34"
+
+    def count(pre):
+        keys = {"pre": pre, "tokens": tokens, "merges": ["3 4"]}
+        keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+        with tokenizer_of(edited(tmp_path / "m.gguf", keys)) as tokenizer:
+            return len(tokenizer.encode("1234", markers=False))
+
+    assert count(None) == count("joyai-llm") == 4  # DeepSeek cuts digits into threes
+    assert count("gpt-2") == 3
+
+    granite = tmp_path / "granite.gguf"
+    granite.write_bytes(narrow_granite.read_bytes().replace(b"ggml.pre", b"ggml.xxx"))
+    with tokenizer_of(granite) as unnamed, tokenizer_of(narrow_granite) as named:
+        assert unnamed.encode("It's the tide.") == named.encode("It's the tide.")
 
 
 def test_first_and_last_tokens_come_from_the_metadata(small):
