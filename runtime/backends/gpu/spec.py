@@ -12,13 +12,13 @@ from dsv41_stream.runtime.network import Network
 
 from . import discovery
 from .discovery import Found
+from .footprint import ALLOWED, Footprint, Meter
 from .pinning import PINNED_BYTES
 from .targets import INTERPRETER, SCRATCH_BYTES
 
 # Allowances, not measurements.
-PROCESS_BYTES = 2 << 30  # torch, the vendor's runtime and the compiler
 INTERPRETER_BYTES = 600 << 20
-DRIVER_BYTES = 512 << 20  # code and graphs
+DRIVER_BYTES = 512 << 20  # of a discrete GPU's memory, for code and queues
 _RESERVED_BYTES = SCRATCH_BYTES + (2 << 20)
 _NAMED_KERNELS = 3  # in a notice
 _PLAIN_KERNELS = (
@@ -31,13 +31,20 @@ def _overhead(process: int) -> dict[str, int]:
     return {"process": process, "workspace": _RESERVED_BYTES, "staging": PINNED_BYTES}
 
 
+def _taking(spec: BackendSpec, footprint: Footprint) -> BackendSpec:
+    overhead = _overhead(footprint.process_bytes)
+    return spec._replace(overhead=overhead, graph_bytes=footprint.graphs.per_layer)
+
+
 def backend_spec(
     required: bool, announce: Announce | None = None, slot_memory: str = "auto"
 ) -> BackendSpec | None:
     if not required and (discovery.interpreting() or not discovery.has_device_node()):
         return None
+    meter = Meter()
     try:
-        found = discovery.find()
+        with meter.counting():
+            found = discovery.find()
     except StreamError as error:
         if required:
             raise
@@ -53,16 +60,18 @@ def backend_spec(
         return spec
     import torch
 
-    spec = spec._replace(overhead=_overhead(PROCESS_BYTES + DRIVER_BYTES))
+    spec = _taking(spec, ALLOWED)
     if not found.shares_memory:  # an APU reports this wrongly
-        free = torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _RESERVED_BYTES
+        with meter.counting():  # this starts the device
+            free = torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _RESERVED_BYTES
         spec = spec._replace(device_bytes=max(free, 0))
-    return spec._replace(check=partial(_checked, spec, found, announce, slot_memory))
+    return spec._replace(check=partial(_checked, spec, found, meter, announce, slot_memory))
 
 
 def _checked(
     spec: BackendSpec,
     found: Found,
+    meter: Meter,
     announce: Announce | None,
     slot_memory: str,
     networks: Sequence[Network],
@@ -75,7 +84,9 @@ def _checked(
     notes = [] if found.target.intrinsics else [_PLAIN_KERNELS]
     if names := selfcheck.simplified(found.target, load):
         notes.append(_simplified_note(names))
-    return spec._replace(open=partial(found.backend, announce=announce), notes=tuple(notes))
+    footprint = meter.footprint(found, load.variants(found.target))
+    opener = partial(found.backend, announce=announce, graph_room=footprint.graphs)
+    return _taking(spec, footprint)._replace(open=opener, notes=tuple(notes))
 
 
 def _simplified_note(names: Sequence[str]) -> str:
@@ -94,5 +105,5 @@ def strix_halo_spec() -> BackendSpec:
     def cannot_open(spaces: Spaces, reader: FileReader) -> Backend:
         raise StreamError("This plan is for another machine.")
 
-    overhead = _overhead(PROCESS_BYTES + DRIVER_BYTES)
-    return BackendSpec("triton", cannot_open, overhead, device="Strix Halo", shares_memory=True)
+    spec = BackendSpec("triton", cannot_open, {}, device="Strix Halo", shares_memory=True)
+    return _taking(spec, ALLOWED)

@@ -73,7 +73,7 @@ def router_only(monkeypatch):
 
 
 @pytest.fixture
-def children(monkeypatch):
+def children(monkeypatch, unmeasured):
     """Stands in for the child. `fault(binary)` gives a binary's Failure, if it has one."""
 
     units_of = {}  # lowering a whole model again for each try would take most of the time
