@@ -10,6 +10,7 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.network import Network
 
+from . import cpu
 from .base import Announce, Backend, BackendSpec, Spaces
 from .gpu.discovery import Unusable
 from .gpu.spec import backend_spec
@@ -17,10 +18,6 @@ from .gpu.spec import backend_spec
 BACKENDS = ("auto", "triton", "cpu", "reference")
 _TORCH_BYTES = 280 << 20
 _REFERENCE_SCRATCH = 256 << 20
-_NO_KERNELS = (
-    "The fast cpu backend is missing, because no C compiler worked during the install. Install "
-    "gcc and Python's headers (Debian: build-essential python3-dev), then install again."
-)
 _NO_TORCH = "The reference backend needs torch: pip install torch"
 
 
@@ -61,19 +58,12 @@ def choose_backend(
 
 
 def _on_host(name: str, threads: int) -> BackendSpec:
-    notes: tuple[str, ...] = ()
     if name != "reference":
-        if importlib.util.find_spec(f"{__name__}._kernels"):
-            from . import cpu
-
-            return cpu.backend_spec(threads)
-        if name == "cpu":
-            raise InputError(_NO_KERNELS)
-        notes = (f"Running on the slow reference backend. {_NO_KERNELS}",)
+        return cpu.backend_spec(threads)
     if not importlib.util.find_spec("torch"):
-        raise InputError(_NO_TORCH if name == "reference" else f"{_NO_KERNELS} {_NO_TORCH}")
+        raise InputError(_NO_TORCH)
     overhead = {"process": _TORCH_BYTES, "workspace": _REFERENCE_SCRATCH}
-    return BackendSpec("reference", _open_reference, overhead, notes=notes)
+    return BackendSpec("reference", _open_reference, overhead)
 
 
 def _open_reference(spaces: Spaces, reader: FileReader) -> Backend:
