@@ -135,7 +135,9 @@ def _expect(trial: Trial, op: ops.Op) -> None:
     match op:
         case ops.Matmul() | ops.Linear():
             one_output = typical_weight(op.weight.dtype) * math.sqrt(op.weight.cols)
-            trial.result(op.out, product_tolerance(trial.decoding, op.weight.dtype), one_output)
+            inherited = trial.tolerance(op.x)  # from the attention or norm that it is joined to
+            own_error = product_tolerance(trial.decoding, op.weight.dtype)
+            trial.result(op.out, own_error + inherited, one_output)
         case ops.Ffn() | ops.RoutedFfn():
             trial.result(op.out, 2 * product_tolerance(trial.decoding, DType.Q8_0))
             if isinstance(op, ops.RoutedFfn):
