@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import re
 import signal
 import subprocess
@@ -88,6 +89,7 @@ def serving(engine, **options):
         thread = threading.Thread(target=server.run, args=([listener],))
         with contextlib.closing(Clients(url_of(listener), *options.api_keys[:1])) as clients:
             clients.log = log
+            clients.engine = engine
             thread.start()
             try:
                 yield clients
@@ -111,7 +113,9 @@ def serve_command(model, *flags):
                 signals = []
                 with contextlib.closing(Clients(found[1])) as clients:
                     clients.pid = process.pid
-                    clients.terminate = lambda: signals.append(process.terminate())
+                    clients.terminate = lambda number=signal.SIGTERM: signals.append(
+                        os.kill(process.pid, number)
+                    )
                     yield clients
                 if not signals:
                     process.terminate()

@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import gc
 import ipaddress
+import os
 import socket
 import sys
 
@@ -16,7 +17,7 @@ from dsv41_stream.memory.sizes import parse_size
 
 from ..options import add_engine_options, notice, open_engine, preload
 
-SWITCH_SECONDS = 1e-4  # the longest that the engine waits for Python code of another thread
+SWITCH_SECONDS = 2e-5  # the longest that the engine waits for Python code of another thread
 _LIMITS = {
     "port": (0, 65535),
     "queue": (0, MAX_QUEUE),
@@ -96,8 +97,9 @@ def _warm_up(engine: Engine) -> None:
 
 
 def _favour_the_engine() -> None:
-    """Keeps other threads from holding the GIL for long. Both settings are the whole process's."""
+    """Keeps other threads from holding the GIL for long. These settings are the whole process's."""
     sys.setswitchinterval(SWITCH_SECONDS)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer then releases it
     gc.collect()
     gc.freeze()  # a full collection then skips what loading has made
 

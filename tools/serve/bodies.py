@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import json
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -13,11 +11,13 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from dsv41_stream.chat.messages.checks import Json, count_values, plain
+from dsv41_stream.chat.messages.checks import Json, plain
 from dsv41_stream.chat.messages.images import ImageSet
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 
+from .inline_images import KEPT_BYTES, drop_images, image_data, image_spans
+from .json_reader import load_json
 from .options import Options
 from .refusals import Refusal, busy
 
@@ -29,16 +29,6 @@ STALL_SECONDS = 1  # an upload that is silent for this long gives way, if its ro
 # Without one, they are dropped as they arrive.
 IMAGE_BYTES = 32 << 20
 _CONNECTIONS_PER_BODY = 16  # what an open connection is counted as, before any of its body is in
-# An image's data, as each API carries it. A quote that is not escaped cannot be inside a text.
-_IMAGE = re.compile(
-    rb'("(?:url|image_url|data)"\s*:\s*"'
-    rb"(?:data:[\w.+/\\-]{0,80};base64,|(?=iVBORw0KGgo|\\?/9j|R0lGOD|UklGR)))"
-    rb"((?:[A-Za-z0-9+/=]++|\\[/nr]|\\u002[bB]|\\u003[dD])*+)"
-)
-_KEPT_BYTES = 12  # of dropped data: by these, the rest is known when it arrives
-# What JSON libraries escape in base64. The decoder skips the backslash of `\/` by itself.
-_ESCAPES = {rb"\n": b"", rb"\r": b"", rb"\u002b": b"+", rb"\u002B": b"+"}
-_ESCAPES |= {rb"\u003d": b"=", rb"\u003D": b"="}
 
 
 class Body:
@@ -72,6 +62,7 @@ class Bodies:
         limit = self._options.max_body
         if int(request.headers.get("content-length", 0)) > limit + IMAGE_BYTES:
             raise self._too_large()
+        searched = 0  # for images to drop
         try:
             async with asyncio.timeout(UPLOAD_SECONDS) as body.arriving:
                 self.charge(body, limit // _CONNECTIONS_PER_BODY)
@@ -80,7 +71,7 @@ class Bodies:
                     body.raw += chunk
                     body.received += len(chunk)
                     if len(body.raw) > limit and not self._keeps_images:
-                        body.raw = bytearray(_IMAGE.sub(_dropped, body.raw))
+                        searched = drop_images(body.raw, searched)
                         if len(body.raw) > limit:
                             raise self._too_large()
                     if body.received > limit + IMAGE_BYTES:
@@ -108,10 +99,9 @@ class Bodies:
             return True
         return sum(body.cost for body in self._bodies) > self._options.room
 
-    def check_values(self, body: Body, bytes_per_value: int) -> None:
+    def check_values(self, body: Body, values: int, bytes_per_value: int) -> None:
         """Many small values take more memory than their text, and count for more."""
         most = self._options.max_body // bytes_per_value
-        values = count_values(body.raw)
         if values > most:
             message = f"The body has over {most:,} values. Send fewer, or raise --max-body."
             raise Refusal(413, message)
@@ -135,12 +125,10 @@ class Bodies:
         view = memoryview(raw)
         pieces: list[bytes | memoryview] = []
         done = 0
-        for image in _IMAGE.finditer(raw):
-            start, end = image.span(2)
-            if end - start >= _KEPT_BYTES:
+        for start, end in image_spans(raw):
+            if end - start >= KEPT_BYTES:
                 key = secrets.token_hex(16)
-                is_escaped = raw.find(b"\\", start, end) >= 0
-                set_aside[key] = _unescaped(view[start:end]) if is_escaped else view[start:end]
+                set_aside[key] = image_data(raw, start, end)
                 pieces += [view[done:start], key.encode()]
                 done = end
         pieces.append(view[done:])
@@ -151,7 +139,7 @@ class Bodies:
     @staticmethod
     def _parse(body: Body) -> Json:
         try:
-            value = json.loads(body.raw)
+            value = load_json(body.raw)
         except (ValueError, RecursionError) as error:
             raise InputError(f"The body is not valid JSON: {error}.") from error
         finally:
@@ -173,15 +161,3 @@ class Bodies:
             f"The body is over {limit}, beside up to {format_size(IMAGE_BYTES)} of images in "
             "base64. Send less, or raise --max-body for more text.",
         )
-
-
-def _dropped(image: re.Match[bytes]) -> bytes:
-    """The model would see only a note in its place."""
-    return image[1] + image[2].replace(b"\\", b"")[:_KEPT_BYTES]
-
-
-def _unescaped(data: memoryview) -> bytes:
-    unescaped = bytes(data)
-    for escape, character in _ESCAPES.items():
-        unescaped = unescaped.replace(escape, character)
-    return unescaped

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -16,6 +17,7 @@ from starlette.types import Receive, Send
 from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.chat.events import Finished
 from dsv41_stream.chat.messages import ImageSet, Json
+from dsv41_stream.chat.messages.checks import count_values
 from dsv41_stream.memory.sizes import format_size
 
 from .access import Access
@@ -31,6 +33,17 @@ T = TypeVar("T")
 
 _SMALL_REPLY = 1 << 16  # bytes: such a reply goes on, whatever the others hold
 _LOGGED_NAMES = 12
+_PR_SET_TIMERSLACK = 29
+_PATIENCE_NANOSECONDS = 2_000_000
+
+
+def _give_way() -> None:
+    """Keeps this thread from interrupting the engine's Python code.
+
+    A thread takes the GIL as soon as it is free, and demands it when a timer runs out. This lets
+    the kernel run that timer late.
+    """
+    ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(_PATIENCE_NANOSECONDS))
 
 
 class Exchanges:
@@ -48,7 +61,7 @@ class Exchanges:
         self._bodies = Bodies(options, keeps_images=self.frontend.image_reader is not None)
         self._held: dict[Wire, int] = {}  # bytes of each reply that its client has yet to get
         # Tokenizing and compiling would stall every stream. One at a time bounds their memory.
-        self._reader = ThreadPoolExecutor(1, "request")
+        self._reader = ThreadPoolExecutor(1, "request", initializer=_give_way)
 
     def close(self) -> None:
         self.cancel.set()
@@ -66,9 +79,10 @@ class Exchanges:
             await self._bodies.receive(request, body)
             if self.active >= self.options.workers + self.options.queue:
                 raise busy()
-            self._bodies.check_values(body, bytes_per_value)
             self.active += 1
             try:
+                values = await self.off_loop(lambda: count_values(body.raw))
+                self._bodies.check_values(body, values, bytes_per_value)
                 images = self.frontend.new_image_set()
                 yield await self.off_loop(lambda: self._bodies.read(body, images, read))
             finally:

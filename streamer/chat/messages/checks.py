@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 MAX_DEPTH = 128
 MAX_EMBEDDED_VALUES = 32_768  # in JSON that a request carries inside a string
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.?)*+"?', re.DOTALL)
+PIECE_BYTES = 1 << 14  # of a large body at a time, so that no call holds the GIL for long
 
 
 def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
@@ -73,8 +72,17 @@ def whole(number: float | None) -> Any:
 
 def count_values(text: bytes | bytearray) -> int:
     """Without parsing, since two bytes of JSON can become hundreds of bytes of objects."""
-    structure = _STRING.sub(b"", text)
-    return structure.count(b",") + structure.count(b"[") + structure.count(b"{")
+    values = 0
+    in_string = False
+    escape = b""  # a backslash at the end of the last piece
+    for at in range(0, len(text), PIECE_BYTES):
+        piece = (escape + text[at : at + PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        parts = piece.split(b'"')
+        structure = b"".join(parts[in_string::2])
+        values += structure.count(b",") + structure.count(b"[") + structure.count(b"{")
+        in_string ^= len(parts) % 2 == 0
+    return values
 
 
 def check_embedded(text: str, name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import io
 import re
 import secrets
 
@@ -11,11 +12,13 @@ import deepseek_recipe as recipe
 from dsv41_stream.errors import InputError
 from dsv41_stream.vision.images import Image, ImageReader
 
+from .checks import PIECE_BYTES
 from .content import Media
 
 # Stands for an image while a prompt is rendered. It is never given out, so no text can hold it.
 PLACEHOLDER = f"<image {secrets.token_hex(16)}>"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_NOT_BASE64 = re.sub(rb"[A-Za-z0-9+/=]", b"", bytes(range(256)))
 
 
 class ImageMarker(str):
@@ -86,6 +89,16 @@ def _decoded(data: str | bytes | memoryview | None) -> bytes:
             "base64, as in data:image/png;base64,..."
         )
     try:
-        return binascii.a2b_base64(data)
+        decoded = io.BytesIO()
+        rest = b""  # of a group of four
+        for at in range(0, len(data), PIECE_BYTES):
+            piece = data[at : at + PIECE_BYTES]
+            piece = piece.encode("ascii") if isinstance(piece, str) else bytes(piece)
+            piece = rest + piece.translate(None, _NOT_BASE64)
+            whole = len(piece) - len(piece) % 4
+            decoded.write(binascii.a2b_base64(piece[:whole]))
+            rest = piece[whole:]
+        decoded.write(binascii.a2b_base64(rest))
+        return decoded.getvalue()
     except ValueError as error:
         raise InputError(f"An image is not valid base64: {error}. Encode it again.") from None
