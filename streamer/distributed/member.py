@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.errors import InputError
 from dsv41_stream.memory.host import Host
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.network import Model
@@ -58,7 +59,13 @@ class Member:
         shard = self.share.shard
         network = whole_of(shard.model.network(self.share.plan._sizes))
         self.peers.allow_payloads(shard.max_payload(network))
-        self.peers.gather(None)
+        identities = self.peers.gather(self._model.files.identity)
+        for rank, identity in enumerate(identities):
+            if identity != identities[0]:
+                raise InputError(
+                    f"The ranks differ in their model: rank {rank} has other weights than rank 0. "
+                    "Run the same command, with the same files, on every machine."
+                )
 
 
 def _with_rank(path: Path, rank: int) -> Path:
