@@ -111,6 +111,7 @@ def _is_loopback(listener: socket.socket) -> bool:
 def run(args: argparse.Namespace) -> None:
     from .access import read_api_keys, read_origins
     from .connections import listen
+    from .heir import heir_of
     from .options import Options
     from .server import Server
 
@@ -136,6 +137,7 @@ def run(args: argparse.Namespace) -> None:
                 keep_alive=args.keep_alive,
                 drain=args.drain,
                 api_keys=api_keys,
+                heir=heir_of(args.state_dir, api_keys),
                 host=args.host,
                 think=args.think,
                 reuse=not args.no_reuse,

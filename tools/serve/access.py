@@ -14,6 +14,7 @@ from starlette.datastructures import Headers
 from dsv41_stream.errors import InputError
 
 from ..text_files import read_text
+from .heir import NO_KEY
 from .options import Options
 from .refusals import Refusal
 
@@ -69,6 +70,7 @@ def _is_address(name: str) -> bool:
 class Access:
     def __init__(self, options: Options) -> None:
         self._keys = options.api_keys
+        self._heir = options.heir
         self._origins = options.cors
         machine = socket.gethostname()
         sites = [origin.partition("://")[2] for origin in options.cors if "://" in origin]
@@ -94,13 +96,18 @@ class Access:
         """Why the caller may not use the model, if it may not."""
         if self._keys:
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
-            return None if self.key_of(headers) else Refusal(401, message, "invalid_api_key")
+            return None if self._key_of(headers) else Refusal(401, message, "invalid_api_key")
         origin = headers.get("origin", "http://localhost")  # any page can post to loopback
         if _LOCAL_PAGE.fullmatch(origin) or origin in self._origins or "*" in self._origins:
             return None
         return Refusal(403, "Web pages of other sites need --cors or --api-key on the server.")
 
-    def key_of(self, headers: Headers) -> str | None:
+    def salt_of(self, headers: Headers) -> str | None:
+        """What keeps this caller's conversations apart from those of other keys."""
+        key = self._key_of(headers) or NO_KEY
+        return None if key == self._heir else key
+
+    def _key_of(self, headers: Headers) -> str | None:
         """The one of the server's keys that the caller has sent."""
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         for offered in (headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""):

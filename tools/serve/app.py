@@ -49,10 +49,10 @@ class _Answer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchanges = self._exchanges
         request = Request(scope, receive)
-        api_key = exchanges.access.key_of(request.headers)
+        salt = exchanges.access.salt_of(request.headers)
 
         def read(body: Json, images: ImageSet) -> Reply:
-            return self._kind(body, images, exchanges.frontend, exchanges.options, api_key)
+            return self._kind(body, images, exchanges.frontend, exchanges.options, salt)
 
         async with exchanges.admit(request, self._kind.bytes_per_value, read) as reply:
             await exchanges.answer(reply, receive, send)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .heir import NO_KEY
+
 BODIES_HELD = 8  # all requests together may hold this many bodies of the largest size
 
 
@@ -16,6 +18,7 @@ class Options:
     keep_alive: float
     drain: float
     api_keys: tuple[str, ...] = ()
+    heir: str | None = NO_KEY  # the key whose conversations have no salt
     host: str = "localhost"  # the name or address that it listens on
     think: str | None = None
     reuse: bool = True

@@ -38,14 +38,14 @@ class Reply(ABC):
         images: ImageSet,
         frontend: Frontend,
         options: Options,
-        api_key: str | None,
+        key_salt: str | None,
     ) -> None:
         """Bad input raises `InputError` here. It takes time, so it runs off the event loop."""
         self.id = self.id_prefix + secrets.token_hex(12)
         self.created = int(time.time())
         self.frontend = frontend
         self.options = options
-        self._api_key = api_key
+        self._key_salt = key_salt
         self.streamed = False
         self.choices = 1  # generations, which run one after another
         self.ignored: list[str] = []  # fields of the body that have no effect
@@ -115,7 +115,7 @@ class Reply(ABC):
         self.streamed = bool(settings.stream)
         self.choices = answer_count(settings, self.most_answers)
         self.params = sampling_params(
-            settings, body.get("tool_choice"), self.options.reuse, self._api_key
+            settings, body.get("tool_choice"), self.options.reuse, self._key_salt
         )
         self._setting_names = shape.__struct_fields__
         return settings

@@ -74,7 +74,7 @@ def with_ollama_options(body: Json) -> Json:
 
 
 def sampling_params(
-    settings: Settings, tool_choice: object, reuse: bool, api_key: str | None
+    settings: Settings, tool_choice: object, reuse: bool, key_salt: str | None
 ) -> SamplingParams:
     limit = first(
         settings.max_completion_tokens,
@@ -107,7 +107,7 @@ def sampling_params(
         parallel_tool_calls=settings.parallel_tool_calls is not False and not one_call,
         call_deltas=True,
         reuse=reuse and settings.cache_prompt is not False,
-        cache_salt=_salt(api_key, settings.cache_salt or None),
+        cache_salt=_salt(key_salt, settings.cache_salt or None),
     )
 
 
@@ -127,9 +127,10 @@ def refuse_keys(body: Json, keys: tuple[str, ...], remedy: str = "Leave it out."
             raise InputError(f"{key} is not supported. {remedy}")
 
 
-def _salt(api_key: str | None, clients_salt: str | None) -> str | None:
+def _salt(key_salt: str | None, clients_salt: str | None) -> str | None:
     """As a JSON pair, so that no salt of a client's can stand for another key."""
-    return json.dumps([api_key, clients_salt]) if api_key or clients_salt else None
+    salts = [key_salt, clients_salt]
+    return None if salts == [None, None] else json.dumps(salts)
 
 
 def _unless_unset(number: Number) -> Any:

@@ -10,6 +10,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serve_command, servi
 
 from dsv41_stream import Engine
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.serve.heir import heir_of
 
 OPTIONS = {"context_length": 512, "contexts": 2, "threads": 1}
 
@@ -36,6 +37,21 @@ def test_each_key_works_and_has_conversations_of_its_own(small, tmp_path):
             assert [reused(clients, CHAT, key) for key in "ca"] == [False, True]
         with serving(engine) as clients:
             assert not reused(clients, CHAT, "b", cache_salt='["b", null]')
+
+
+def test_one_key_inherits_the_conversations_that_were_saved_under_none(small, tmp_path):
+    def reuse_for(*keys):
+        heir = heir_of(str(tmp_path), keys)
+        with serving(engine, api_keys=keys, heir=heir) as clients:
+            return [reused(clients, COMPLETIONS, key) for key in keys or [""]]
+
+    with Engine.open(small, **OPTIONS) as engine:
+        assert reuse_for() == [False]
+        assert reuse_for("a") == [True]
+        assert reuse_for("b", "a") == [False, True]
+        assert reuse_for("c") == reuse_for() == [False]
+    digest_of_a = "ca978112ca1bbdcafac231b39a23dc4da786eff8147c4e72b9807785afee48bb"
+    assert (tmp_path / "v1.heir").read_text() == digest_of_a
 
 
 def test_without_a_key_only_names_that_no_other_site_controls_are_answered(small):
