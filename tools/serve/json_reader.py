@@ -23,7 +23,7 @@ def load_json(raw: bytes | bytearray) -> Any:
     """Returns and raises what `json.loads` does."""
     if len(raw) <= PIECE_BYTES:
         return json.loads(raw)
-    pieces = (raw[at : at + PIECE_BYTES] for at in range(0, len(raw), PIECE_BYTES))
+    pieces = (bytes(raw[at : at + PIECE_BYTES]) for at in range(0, len(raw), PIECE_BYTES))
     text = "".join(codecs.iterdecode(pieces, json.detect_encoding(raw), "surrogatepass"))
     decoder: Any = json.JSONDecoder()
     decoder.parse_string = _read_string
@@ -33,7 +33,7 @@ def load_json(raw: bytes | bytearray) -> Any:
 
 def _read_string(text: str, start: int, strict: bool) -> tuple[str, int]:
     """The string whose opening quote is just before `start`, and the index after its end."""
-    parts = []
+    parts: list[str] = []
     at = start
     size = _FIRST_PIECE
     while at + size < len(text):
