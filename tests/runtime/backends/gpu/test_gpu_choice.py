@@ -181,6 +181,18 @@ def test_a_passing_trouble_is_not_remembered(children, narrow_granite):
     assert backend == "triton" and "slower" not in notes and len(children.asked) == 2
 
 
+def test_slots_on_the_device_are_checked_there_and_prove_nothing_of_host_memory(
+    children, narrow_granite
+):
+    def trial_memory(slot_memory):
+        children.asked.clear()
+        assert notes_of(narrow_granite, slot_memory=slot_memory)[0] == "triton"
+        assert children.asked
+        return unit_trial(children.units[0]).slot_memory
+
+    assert [trial_memory(option) for option in ("device", "host")] == ["device", "auto"]
+
+
 def test_a_time_limit_that_is_no_number_is_refused(narrow_granite, monkeypatch):
     monkeypatch.setenv("DSV41_CHECK_SECONDS", "soon")
     with pytest.raises(InputError, match="DSV41_CHECK_SECONDS"):
