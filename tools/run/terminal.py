@@ -194,16 +194,22 @@ class TerminalChat:
         plan = self._engine.plan
         conversation = self._conversation
         figures = figures_since(Stats(), self._engine)
-        free = self._room(conversation) - sum(map(self._count_turn, conversation.visible))
-        used = min(plan.context_length - free, plan.context_length)
         say(
-            f"{_turns(len(conversation.turns))}, in about {used:,} of the context's "
+            f"{_turns(len(conversation.turns))}, in {self._used():,} of the context's "
             f"{plan.context_length:,} tokens. {self._visibility()}\n"
             f"Backend {plan.backend}, with {plan.slots:,} expert slots in a budget of "
             f"{format_size(plan.budget_bytes)}.\n"
             f"Since the start, {figures['prefill_tokens']:,} tokens were read and "
             f"{figures['decode_tokens']:,} generated.\n{closing_line(figures)}"
         )
+
+    def _used(self) -> int:
+        """The tokens of the next prompt, with the chat template's, before anything is typed."""
+        if self._options.raw:  # each prompt stands alone
+            return len(self._engine.prefix) + self._count(self._attached)
+        files = [image.data for image in self._images]
+        messages = self._conversation.messages_for(self._attached, files)
+        return self._engine.count_tokens(messages, think=self._options.think)
 
     def _help(self) -> None:
         for name, command in self._commands.items():

@@ -118,9 +118,14 @@ def test_the_model_gets_the_conversation_as_the_commands_left_it(start, small, t
     with Engine.open(small) as engine:
         options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "think": "off"}
         *pieces, end = engine.chat(messages, **options)
+        answer = {"role": "assistant", "content": chat.said("assistant")[-1]}
+        used = engine.count_tokens(
+            [*messages, answer, {"role": "user", "content": ""}], think="off"
+        )
     assert chat.said("assistant")[-1] == "".join(piece.text for piece in pieces) != ""
     stats = chat.enter("/stats")
     assert "3 turns" in stats and f"{end.prompt_tokens} tokens were read" in stats
+    assert f"in {used} of the context" in stats
     chat.enter("/reset")
     assert chat.said() == [] and chat.said("system") == ["Be brief."]
 
