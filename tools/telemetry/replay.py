@@ -36,6 +36,7 @@ class Belady(Policy):
         later, first = np.full(never, never), np.full(len(self._heat), never)
         later[order[:-1][again]] = order[1:][again]
         np.minimum.at(first, numbers, np.arange(never))
+        self._clock = 0
         self._later, self._heats[:] = never - later, never - first
 
     def use(self, base: int, experts: Sequence[int]) -> None:
