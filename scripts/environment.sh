@@ -115,7 +115,7 @@ check_torch_loads() {
 
 prepare() {
     local extras=${1:-} stamp
-    stamp=$venv/installed$extras-$(cat "$root"/{pyproject.toml,setup.py,runtime/backends/csrc/*,expert_store/csrc/*} | cksum | tr -d ' ')
+    stamp=$venv/installed$extras-$(cat "$root"/{pyproject.toml,setup.py,*/csrc/*,*/*/csrc/*} | cksum | tr -d ' ')
     [ -x "$venv/bin/pip" ] || create
     find_torch
     check_torch_loads

@@ -22,6 +22,7 @@ from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
 from dsv41_stream.runtime import model_runner
+from dsv41_stream.runtime.backends.cpu import CpuBackend
 from dsv41_stream.tools import metrics
 
 each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
@@ -64,6 +65,12 @@ def test_the_file_the_callback_and_the_counters_agree(small, answer, tmp_path, n
 
 def test_waits_for_experts_are_measured(narrow_granite, monkeypatch):
     """Each takes a second of a stand-in clock, which otherwise stands still."""
+    with Engine.open(narrow_granite, cache_slots=6, on_record=(seen := []).append, **OPTIONS) as e:
+        converse(e)
+    decoded = [r for r in seen if r["type"] == "step" and r["phase"] == "decode"]
+    assert sum(step["expert_wait_seconds"] for step in decoded) > 0  # as timed in C
+
+    monkeypatch.setattr(CpuBackend, "compile_loop", lambda backend, stages: None)
     now = 0.0
     wait = Lease.wait
 

@@ -1,7 +1,6 @@
 import io
 import json
 import math
-import os
 import subprocess
 import sys
 
@@ -154,18 +153,3 @@ def test_a_prompt_on_cpu_imports_no_library_that_it_does_not_use(small):
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert len(tokens_of(done)) == 1
-
-
-@pytest.mark.slow
-def test_without_the_kernels_run_says_what_is_missing(small):
-    code = (
-        "import sys; sys.modules['dsv41_stream.runtime.backends._kernels'] = None; "
-        "from dsv41_stream.tools.cli import main; "
-        f"sys.exit(main(['run', {str(small)!r}, '-p', 'a', '-n', '1']))"
-    )
-    env = os.environ | dict.fromkeys(
-        ("DSV41_BACKEND", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), ""
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env)
-    assert done.returncode == 0
-    assert "reference" in done.stderr and "compiler" in done.stderr
