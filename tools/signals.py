@@ -6,6 +6,7 @@ Only the command line uses this. The library installs no signal handlers.
 from __future__ import annotations
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -41,7 +42,8 @@ class Stopped(SystemExit):
 
 
 def _raise_stopped(number: int, frame: FrameType | None) -> None:
-    raise Stopped(number)
+    if not isinstance(sys.exception(), Stopped):  # a second one must not cut the cleanup short
+        raise Stopped(number)
 
 
 @contextmanager
