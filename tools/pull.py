@@ -56,6 +56,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             _download(published, path)
         _remember(published, path)
+        _vouch_for_holes(path)
     except OSError as error:
         remedy = "Name a folder that you can write to with --dir."
         if error.errno in _NO_ROOM:
@@ -116,6 +117,15 @@ def _remember(published: Published, path: Path) -> None:
         link.symlink_to(path)
     except OSError as error:
         notice(f"{link.parent}: {error.strerror}. Commands will find the file only if you name it.")
+
+
+def _vouch_for_holes(path: Path) -> None:
+    """ZFS stores real zeros as holes, which the engine takes for an unfinished download."""
+    with path.open("rb") as file:
+        has_holes = os.lseek(file.fileno(), 0, os.SEEK_HOLE) < os.fstat(file.fileno()).st_size
+    if has_holes:
+        with contextlib.suppress(OSError):  # then the engine's refusal says what to do
+            Path(f"{path}.verified").touch()
 
 
 def _verify_existing(published: Published, path: Path) -> None:

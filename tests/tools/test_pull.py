@@ -12,6 +12,7 @@ import time
 import pytest
 from stand_in_hub import StandInHub
 
+from dsv41_stream import Engine, InputError
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.published import PUBLISHED, pulled_model
 
@@ -147,6 +148,19 @@ def test_the_hubs_own_refusal_is_final_and_named(hub, pull, status, code, said):
     hub.denial = status, {"X_Error_Code": code, "X_Error_Message": "Over 1 TB"}
     exit_status, message = pull("q2", retries=100_000)
     assert exit_status == 1 and said in message and "The same command continues" in message
+
+
+@pytest.mark.slow
+def test_holes_in_a_file_with_the_right_hash_are_real_zeros(pull, narrow_granite, tmp_path):
+    whole = narrow_granite.read_bytes().replace(b"Random weights", b"Learnt weights")
+    path = tmp_path / Q2.file_name
+    path.write_bytes(whole[: -128 << 10])
+    os.truncate(path, len(whole))
+    with pytest.raises(InputError, match="holes"):
+        Engine.open(path)
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    assert pull("q2", "--dir", tmp_path, size=len(whole), sha256=digest)[0] == 0
+    Engine.open(path).close()
 
 
 def test_free_space_is_checked_before_anything_is_fetched(hub, pull, tmp_path):
