@@ -9,6 +9,8 @@ from .backends.base import Backend, Moe, Program
 from .network import Steps
 
 MAX_STRETCH = 64  # operations between two chances to pause or cancel
+# A GPU fuses these with the next operation. Cut apart, they would need binaries of their own.
+_JOINS_THE_NEXT = (ops.Attend, ops.Norm, ops.ReadStreams, ops.Accumulate)
 
 
 Stage = Program | Moe | ops.NeedRows | ops.Foretold | ops.SaveRing | ops.Logits
@@ -42,7 +44,7 @@ def _compile_stretches(
     for item in steps:
         if not isinstance(item, ops.Handoff):
             stretch.append(item)
-            if len(stretch) < MAX_STRETCH:
+            if len(stretch) < MAX_STRETCH or isinstance(item, _JOINS_THE_NEXT):
                 continue
         if stretch:
             yield backend.compile(stretch, decoding=decoding)
