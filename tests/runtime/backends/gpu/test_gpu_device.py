@@ -157,7 +157,7 @@ def test_a_decoded_layer_has_26_launches_and_one_wait(engine_on, deep):
     device = Routing()
     with engine_on(device, deep) as engine:
         first, second, third = step_logs(engine, device, 3)
-    assert first.count("capture") == 2  # layers whose experts have one type share a graph
+    assert first.count("capture") == 2  # programs that layers share have run before
     assert "eager" not in second
     assert second.count("capture") <= 2 * 40 + 4
     assert set(third) == {"copy", "replayed", "wait"}
