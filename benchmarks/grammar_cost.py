@@ -21,7 +21,7 @@ import numpy as np
 from dsv41_stream import Engine, InputError
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.api.options import split_chat_options
-from dsv41_stream.memory.parts import GRAMMAR_BYTES, REQUEST_BYTES
+from dsv41_stream.memory.grammars import grammar_bytes
 from dsv41_stream.sampling.params import Grammar
 from dsv41_stream.sampling.sampler import Sampler
 
@@ -164,7 +164,7 @@ def main() -> int:
         sampler_for(frontend, response_format={"type": "json_object"})
         added = (memory("VmRSS") - before) / MIB
         print(f"The first grammar: {time.thread_time() - start:.2f} s and {added:.0f} MiB, once.")
-        fits = report_memory(frontend, GRAMMAR_BYTES + REQUEST_BYTES)
+        fits = report_memory(frontend, grammar_bytes(4096, contexts=1, serving=False))
         fast = report_masks(frontend)
     return 0 if fits and fast else 1
 

@@ -1,107 +1,23 @@
-"""What an answer may hold at each stage: its grammar, its calls' grammar, its thinking budget."""
+"""Which tokens may come next: by the answer's grammars, and by the rules of the reasoning."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import deepseek_recipe as recipe
 import numpy as np
 
 from dsv41_stream.engram.tables import Floats
-from dsv41_stream.sampling.grammar import MaskVocabulary, Matcher, can_start_with, lark_grammar
-from dsv41_stream.sampling.params import Grammar, SamplingParams
+from dsv41_stream.sampling.grammar import MaskVocabulary, Matcher
+from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import LogitsProcessor
-from dsv41_stream.sampling.schemas import Schemas
-from dsv41_stream.tokenizer import Tokenizer
 
-from .formats.base import Format, Tool, forces_call, offered_tools
+from .events import Text
+from .loops import LoopDetector
 from .parser import Parser, Stage
+from .rules import RuleMaker as RuleMaker
+from .rules import Rules
 
-
-@dataclass
-class Rules:
-    """Grammars as text, which cost little while their request waits. At most one is set."""
-
-    answer: str | None = None  # of all that follows the reasoning, calls included
-    calls: str | None = None  # of each calls block in a free answer
-    written: list[int] = field(default_factory=list)  # what the prompt holds of `answer`
-    notices: tuple[str, ...] = ()
-
-
-class RuleMaker:
-    """Compiles what a request brought, so that a bad grammar is refused on the caller's thread."""
-
-    def __init__(self, tokenizer: Tokenizer, vocabulary: MaskVocabulary) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-
-    def for_completion(self, grammar: Grammar | None) -> Rules:
-        if grammar is None:
-            return Rules()
-        schemas = Schemas()
-        answer = lark_grammar(schemas.lark(grammar))
-        can_start_with(self._vocabulary, answer, [])
-        return Rules(answer=answer, notices=tuple(schemas.notices))
-
-    def for_chat(
-        self, conversation: recipe.Conversation, form: Format, grammar: Grammar | None
-    ) -> Rules:
-        schemas = Schemas()
-        tools = _tools(conversation)
-        response_format = _response_format(conversation)
-        if grammar and response_format:
-            schemas.notice("the response format", "not enforced, since there is a grammar")
-        wanted = grammar or response_format
-        last = conversation.messages[-1]
-
-        rules = None
-        if forces_call(conversation):
-            answer = lark_grammar("start: calls\n" + form.calls_rules(tools, schemas, lazy=False))
-            rules = Rules(answer=answer, written=form.opening(conversation))
-            can_start_with(self._vocabulary, answer, [])
-        elif wanted:
-            start = "start: @answer"
-            if tools:
-                start += " | calls\n" + form.calls_rules(tools, schemas, lazy=False)
-            answer = lark_grammar(start, answer=schemas.lark(wanted))
-            # A response format describes the whole message. A grammar, only what is generated.
-            begun = last.content if last.prefix and not grammar else ""
-            written = self._tokenizer.encode(begun, markers=False)
-            if can_start_with(self._vocabulary, answer, written):
-                rules = Rules(answer=answer, written=written)
-            else:
-                schemas.notice("the response format", "not enforced: the answer's start breaks it")
-        rules = rules or self._for_free_answer(tools, form, schemas)
-        rules.notices = tuple(schemas.notices)
-        return rules
-
-    def _for_free_answer(self, tools: Sequence[Tool], form: Format, schemas: Schemas) -> Rules:
-        if not tools:
-            return Rules()
-        calls = lark_grammar("start: calls\n" + form.calls_rules(tools, schemas, lazy=True))
-        if any(tool.schema is not None for tool in tools):  # names alone always compile
-            can_start_with(self._vocabulary, calls, [])
-        return Rules(calls=calls)
-
-
-def _tools(conversation: recipe.Conversation) -> list[Tool]:
-    forced = forces_call(conversation)
-    tools = []
-    for tool in offered_tools(conversation):
-        schema = tool.parameters if tool.strict or forced else None
-        tools.append(Tool(tool.name, schema if isinstance(schema, dict) else None))
-    return tools
-
-
-def _response_format(conversation: recipe.Conversation) -> Grammar | None:
-    if conversation.response_format == "json_object":
-        return Grammar("json", {"type": "object"})
-    if conversation.response_format == "json_schema":
-        return Grammar("json", conversation.response_schema)
-    if conversation.response_format == "regex":
-        return Grammar("regex", conversation.response_regex)
-    return None
+MAX_EARLY_ENDS = 4  # end tokens that are drawn again in one reasoning, before it is ended
 
 
 class Constraint(LogitsProcessor):
@@ -113,50 +29,90 @@ class Constraint(LogitsProcessor):
         parser: Parser,
         vocabulary: MaskVocabulary,
         params: SamplingParams,
-        reasoning_markers: tuple[int, int] | None = None,
+        end_of_reasoning: int | None = None,
     ) -> None:
         self._rules = rules
         self._parser = parser
         self._vocabulary = vocabulary
+        self._ignore_eos = params.ignore_eos
         self._budget = params.thinking_budget  # the reasoning tokens that are left
-        self._reasoning_markers = reasoning_markers
+        self._end_of_reasoning = end_of_reasoning
+        self._loops = LoopDetector()
         self._matcher: Matcher | None = None
+        self._redrawing = False  # an end token was drawn for this place, and rejected
+        self._redrew_last = False  # the same, for the place before
+        self._early_ends = 0
+        self._answer_owed = False  # the model tried to end in its reasoning, and has not answered
 
     @property
     def idle(self) -> bool:
-        if self._rules.answer:
-            return False
         if self._parser.stage is Stage.REASONING:
             return self._budget != 0
-        return self._parser.stage is Stage.TEXT
+        return not (self._rules.answer or (self._rules.calls and self._parser.stage is Stage.CALLS))
 
     def apply(self, logits: Floats) -> Floats:
-        if self._parser.stage is Stage.REASONING and self._reasoning_markers:
-            end_of_reasoning, opens_call = self._reasoning_markers
-            if self._budget == 0:
+        if self._redrawing:
+            logits[list(self._vocabulary.ends)] = -np.inf
+        if self._parser.stage is Stage.REASONING:
+            if self._budget == 0 or logits.max() == -np.inf:
                 logits.fill(-np.inf)
-                logits[end_of_reasoning] = 0
-            elif self._rules.answer:  # the answer is still owed
-                logits[[opens_call, *self._vocabulary.ends]] = -np.inf
+                logits[self._end_of_reasoning] = 0
             return logits
+        if self._redrawing and logits.max() == -np.inf:  # the caller allows nothing else
+            logits[min(self._vocabulary.ends)] = 0
         matcher = self._current_matcher()
         return matcher.mask(logits) if matcher else logits
 
+    def rejects(self, token: int) -> bool:
+        """An end token that would leave the answer empty, or a call half written."""
+        if token not in self._vocabulary.ends or self._ignore_eos or self._redrawing:
+            return False
+        if self._parser.stage is not Stage.REASONING:
+            self._redrawing = self._parser.call_pending or self._answer_owed
+        elif not self._ends_with_valid_call():
+            self._redrawing = True
+            self._answer_owed = not self._rules.answer  # else the grammar knows
+            self._early_ends += 1
+            if self._redrew_last or self._early_ends >= MAX_EARLY_ENDS:  # it is not quoting
+                self._budget = 0
+        return self._redrawing
+
     def accept(self, token: int) -> None:
-        if self._budget and self._parser.stage is Stage.REASONING:
-            self._budget -= 1
+        self._redrew_last, self._redrawing = self._redrawing, False
+        if self._parser.stage is Stage.REASONING:
+            if self._budget:
+                self._budget -= 1
+            if self._loops.push(token):
+                self._budget = 0
         if token in self._vocabulary.ends:  # with ignore_eos the answer goes on from where it was
             return
         if matcher := self._current_matcher():
             matcher.consume([token])
-        self._parser.push(token)
-        if not self._rules.answer and self._parser.stage is not Stage.CALLS:
+        pieces = self._parser.push(token)
+        in_calls = self._parser.stage is Stage.CALLS
+        if self._answer_owed:
+            has_text = any(isinstance(piece, Text) and piece.text.strip() for piece in pieces)
+            self._answer_owed = not (has_text or in_calls)
+        if not self._rules.answer and not in_calls:
             self._matcher = None
 
     def num_allowed(self, draft: Sequence[int]) -> int:
         if self._parser.stage is Stage.REASONING and self._budget is not None:
             return min(len(draft), self._budget + 1)
         return self._matcher.num_allowed(draft) if self._matcher else len(draft)
+
+    def _ends_with_valid_call(self) -> bool:
+        """Whether the model has made its call, and only left out the end of the reasoning."""
+        block = self._parser.drafted_call
+        grammar = self._rules.answer or self._rules.calls
+        if not (block and grammar):
+            return False
+        matcher = Matcher(self._vocabulary, grammar)
+        for token in block:
+            if not matcher.num_allowed([token]):
+                return False
+            matcher.consume([token])
+        return matcher.num_allowed([min(self._vocabulary.ends)]) == 1
 
     def _current_matcher(self) -> Matcher | None:
         """Made when it is first needed, so only running requests hold a compiled grammar."""

@@ -7,11 +7,18 @@ from __future__ import annotations
 
 import enum
 import io
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Collection, Sequence
 
-from dsv41_stream.tokenizer import Tokenizer
+from dsv41_stream.tokenizer import Tokenizer, well_formed
 
 from .events import Piece, Reasoning, Text, ToolCall, ToolCallDelta, new_call_id
+
+WRAPPER = "arguments"  # models sometimes put all their parameters inside one of this name
+_WRAPPED = f'{{"{WRAPPER}"'
+_LONGEST_START = 256  # characters of arguments, after which their first key is known
+_BLANKS = re.compile(r"\s+")
 
 
 class Stage(enum.Enum):
@@ -23,7 +30,8 @@ class Stage(enum.Enum):
 class Parser:
     """Takes everything for the answer's text. Subclasses find reasoning and tool calls."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, unwrap: Collection[str] = ()) -> None:
+        """`unwrap` names the tools that have no parameter called `WRAPPER`."""
         self.stage = Stage.TEXT
         self.block_opening: list[int] = []  # the tokens that opened the current calls block
         self._markers: set[int] = set()  # the tokens that go to `_on_marker`
@@ -31,6 +39,18 @@ class Parser:
         self._pieces: list[Piece] = []
         self._call: ToolCallDelta | None = None  # the first delta of the call being written
         self._arguments = io.StringIO()
+        self._unwrap = unwrap
+        self._may_be_wrapped = False  # the arguments are held back while they may be
+
+    @property
+    def call_pending(self) -> bool:
+        """Whether the text ends in what looks like the start of a call."""
+        return False
+
+    @property
+    def drafted_call(self) -> list[int] | None:
+        """The tokens of a whole calls block with which the reasoning ends so far."""
+        return None
 
     def push(self, token: int) -> list[Piece]:
         self._pieces = []
@@ -40,6 +60,10 @@ class Parser:
         else:
             self._on_text(self._decoder.push(token))
         return self._pieces
+
+    def end(self) -> list[Piece]:
+        """Takes the end token, which makes a `drafted_call` real."""
+        return []
 
     def finish(self) -> list[Piece]:
         """What was held back. A call that is cut short stays unfinished."""
@@ -64,18 +88,41 @@ class Parser:
     def _begin_call(self, name: str) -> None:
         self._call = ToolCallDelta(new_call_id(), name, "")
         self._arguments = io.StringIO()
+        self._may_be_wrapped = name in self._unwrap
         self._pieces.append(self._call)
 
     def _add_arguments(self, text: str) -> None:
-        if self._call and text:
-            self._arguments.write(text)
+        if not (self._call and text):
+            return
+        known_wrapped = self._may_be_wrapped and self._arguments.tell() > _LONGEST_START
+        self._arguments.write(text)
+        if self._may_be_wrapped and not known_wrapped:
+            text = self._arguments.getvalue()
+            self._may_be_wrapped = _WRAPPED.startswith(_BLANKS.sub("", text)[: len(_WRAPPED)])
+        if not self._may_be_wrapped:
             self._pieces.append(ToolCallDelta(self._call.id, self._call.name, text))
 
     def _end_call(self) -> None:
         if self._call:
             arguments = self._arguments.getvalue()
+            if self._may_be_wrapped:
+                arguments = _unwrapped(arguments)
+                self._pieces.append(ToolCallDelta(self._call.id, self._call.name, arguments))
             self._pieces.append(ToolCall(self._call.name, arguments, self._call.id))
         self._call = None
+
+
+def _unwrapped(arguments: str) -> str:
+    """The object inside `{"arguments": ...}`, where it may also be a string of JSON."""
+    try:
+        outer = json.loads(arguments)
+        inner = outer.get(WRAPPER) if len(outer) == 1 else None
+        inner = json.loads(inner) if isinstance(inner, str) else inner
+        if isinstance(inner, dict):
+            return well_formed(json.dumps(inner, ensure_ascii=False, allow_nan=False))
+    except (ValueError, RecursionError):
+        pass
+    return arguments
 
 
 def unfinished_start(text: str, strings: Sequence[str]) -> int:

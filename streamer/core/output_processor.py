@@ -20,6 +20,7 @@ from dsv41_stream.chat.events import (
     ToolCallDelta,
 )
 from dsv41_stream.chat.parser import Parser, Scanner, Stage
+from dsv41_stream.chat.rules import Checks
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.ranking import top_tokens
@@ -41,6 +42,7 @@ class MessageBuilder:
         self._reasoning.write(reasoning)
         self._content = io.StringIO()
         self._content.write(content)
+        self.begun = len(content)  # characters of the content that were not generated
         self._calls: list[dict[str, Any]] = []
 
     def add(self, piece: Piece) -> None:
@@ -62,7 +64,10 @@ class MessageBuilder:
 
 
 class OutputProcessor:
-    """The engine calls `push` for each token until `done` or a limit, and then `finish`."""
+    """The engine calls `push` for each token until `done` or a limit, and then `finish`.
+
+    Either raises InvalidOutput in place of a finished call or answer that breaks its schema.
+    """
 
     def __init__(
         self,
@@ -70,12 +75,14 @@ class OutputProcessor:
         parser: Parser,
         params: SamplingParams,
         message: MessageBuilder,
+        checks: Checks | None = None,
     ) -> None:
         self.done = False  # the answer has ended, and needs no more tokens
         self._ends = ends
         self._parser = parser
         self._params = params
         self._message = message
+        self._checks = checks or Checks()
         self._stops = Scanner(params.stop_strings)
         self._tokens: list[int] = []
         self._reasoning_tokens = 0
@@ -90,6 +97,8 @@ class OutputProcessor:
             events.append(token_logprobs(logits, token, self._params.logprobs))
         if token in self._ends:
             self.done = not self._params.ignore_eos
+            if self.done:
+                events += self._recorded(self._filter(self._parser.end()))
         else:
             events += self._recorded(self._filter(self._parser.push(token)))
             self._reasoning_tokens += self._parser.stage is Stage.REASONING
@@ -102,7 +111,10 @@ class OutputProcessor:
             events += self._recorded(self._filter(self._parser.finish()))
         if not self._cut and (held := self._stops.flush()):
             events += self._recorded([Text(held)])
-        return [*events, self._finished(prompt_tokens, cached_tokens)]
+        finished = self._finished(prompt_tokens, cached_tokens)
+        if finished.reason == "stop" and not self._calls:
+            self._checks.check_text(finished.message["content"], self._message.begun)
+        return [*events, finished]
 
     def _recorded(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         for piece in pieces:
@@ -123,6 +135,7 @@ class OutputProcessor:
                 if self._params.call_deltas:
                     yield piece
             else:
+                self._checks.check_call(piece)
                 self._calls += 1
                 yield piece
                 self._cut = not self._params.parallel_tool_calls

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import deepseek_recipe as recipe
 
-from dsv41_stream.chat.parser import Parser
+from dsv41_stream.chat.parser import WRAPPER, Parser
+from dsv41_stream.errors import InputError
+from dsv41_stream.sampling.json_grammar import JsonGrammar, ObjectShape
+from dsv41_stream.sampling.normal_schema import Schema
 from dsv41_stream.sampling.schemas import Schemas
 
 # Ends the grammar of a block that text may follow: the block's last token may hold some of it.
@@ -16,7 +20,26 @@ TEXT_AFTER_BLOCK = "/(?s:.+)/?"
 
 class Tool(NamedTuple):
     name: str
-    schema: dict[str, Any] | None  # of its arguments. None: any object will do
+    schema: Schema | None  # of its arguments, in normal form. None: any object will do
+    unwraps: bool = False  # its arguments may come inside one parameter, `WRAPPER`
+
+    @property
+    def where(self) -> str:
+        return f"the tool {self.name}"
+
+    def shapes(self, grammar: JsonGrammar) -> list[ObjectShape]:
+        """The kinds of arguments that it takes."""
+        shapes = list(grammar.object_shapes([grammar.root]))
+        if self.unwraps:
+            inner = [grammar.root, {"type": "object"}]
+            shapes.append(ObjectShape({WRAPPER: inner}, {WRAPPER}, [], 0, None))
+        return shapes
+
+    def unusable(self) -> InputError:
+        return InputError(
+            f"No object matches the schema of the tool {self.name[:80]!r}, so it cannot be called. "
+            'Describe its arguments as {"type": "object", "properties": {...}}.'
+        )
 
 
 class Format(Protocol):
@@ -37,12 +60,27 @@ class Format(Protocol):
         A lazy one starts with the parser's `block_opening`. Any other is the whole answer.
         """
 
-    def reasoning_markers(self) -> tuple[int, int] | None:
-        """The token that ends the reasoning, and the one that could open a call inside it."""
+    def end_of_reasoning(self) -> int | None:
+        """The token that ends the reasoning, if the model has any."""
+
+    def reasoning_markers(self) -> int | None: ...
 
 
 def offered_tools(conversation: recipe.Conversation) -> list[recipe.ToolDefinition]:
     return [] if conversation.tool_choice == "none" else conversation.tools
+
+
+def tools_to_unwrap(conversation: recipe.Conversation) -> set[str]:
+    """The names of the tools that have no parameter called `WRAPPER`."""
+    names = set()
+    for tool in offered_tools(conversation):
+        schema = dict(tool.parameters) if isinstance(tool.parameters, dict) else {}
+        listed = schema.pop("properties", None)
+        is_listed = isinstance(listed, dict) and WRAPPER in listed
+        # A $ref or a union may bring it in from anywhere else in the schema.
+        if not is_listed and f'"{WRAPPER}"' not in json.dumps(schema):
+            names.add(tool.name)
+    return names
 
 
 def forces_call(conversation: recipe.Conversation) -> bool:

@@ -12,7 +12,7 @@ from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
-from .base import Tool, forces_call, offered_tools
+from .base import Tool, forces_call, offered_tools, tools_to_unwrap
 from .dsml_grammar import dsml_rules
 from .dsml_parser import DSML, END_OF_REASONING, DsmlParser
 
@@ -41,13 +41,24 @@ class DeepseekFormat:
         last = conversation.messages[-1]
         thinks = conversation.thinking_mode and not (last.prefix and last.content)
         stage = Stage.REASONING if thinks else Stage.TEXT
-        return DsmlParser(self._tokenizer, stage, has_tools=bool(offered_tools(conversation)))
+        begun = ((last.reasoning_content if thinks else last.content) or "") if last.prefix else ""
+        return DsmlParser(
+            self._tokenizer,
+            stage,
+            tools={tool.name for tool in offered_tools(conversation)},
+            unwrap=tools_to_unwrap(conversation),
+            drops_calls=conversation.tool_choice == "none",
+            enforced=enforced,
+            begun=begun,
+        )
 
     def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
         return dsml_rules(self._tokenizer.marker(DSML), tools, schemas, lazy)
 
-    def reasoning_markers(self) -> tuple[int, int]:
-        return self._tokenizer.marker(END_OF_REASONING), self._tokenizer.marker(DSML)
+    def end_of_reasoning(self) -> int:
+        return self._tokenizer.marker(END_OF_REASONING)
+
+    reasoning_markers = end_of_reasoning
 
 
 def _prompt_opens_block(conversation: recipe.Conversation) -> bool:

@@ -10,14 +10,21 @@
     </｜DSML｜ calls>
 
 `</think>` and `｜DSML｜` are one token each. All the rest is ordinary tokens.
+
+The model may also speak of these tags. So a first tag opens a block only outside code and quote
+marks, and only once the next tag follows it. A block in the reasoning is a draft, unless the answer
+ends with it.
 """
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Collection
 
+from dsv41_stream.chat.events import Piece, Text
 from dsv41_stream.chat.parser import Parser, Stage, unfinished_start
+from dsv41_stream.chat.quoting import Quoting
 from dsv41_stream.tokenizer import Tokenizer
 
 DSML = "｜DSML｜"
@@ -31,52 +38,177 @@ _TAG = re.compile(  # what follows a marker
     re.DOTALL,
 )
 _CLOSERS = (" calls>", " invoke>", " parameter>")
-# A value ends at "</" and the marker. If the model leaves that marker out, the next one ends it.
-_VALUE_ENDS = ("</parameter>\n</",)
+# What follows a block's first marker, up to its second; and the starts of that.
+_FIRST_TAG = re.compile(
+    r'(?: ?\w{0,16}calls>| invoke name="(?P<tool>[^"\n]*)">)(?P<gap>[ \n]{0,8})(?P<next></?)?'
+)
+_FIRST_TAG_BEGUN = re.compile(r' ?\w{0,24}| invoke (?:n|na|nam|name=?|name="[^"\n]{0,256}"?)?')
+_BLOCK_END = re.compile(rf"</{DSML} (?:calls|invoke)>\s*\Z")
+_TEXT_AFTER_BLOCK = re.compile(rf"</{DSML} (?:calls|invoke)>(?P<text>\s*[^\s<].*)", re.DOTALL)
+_TAIL = 512  # characters at the end of a block, in which those two are looked for
+# A value ends at "</" and the marker. If the model leaves that out, the next tag ends it.
+_VALUE_ENDS = ("</parameter>\n</", "\n</")
+_UNCLOSED_END = re.compile(r"(?:</parameter>\n|\n)?</?\Z")
 
 
 class DsmlParser(Parser):
-    def __init__(self, tokenizer: Tokenizer, stage: Stage, has_tools: bool) -> None:
-        super().__init__(tokenizer)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stage: Stage,
+        tools: Collection[str],
+        unwrap: Collection[str],
+        drops_calls: bool,
+        enforced: bool,
+        begun: str,
+    ) -> None:
+        """`enforced`: one grammar holds the whole answer. `begun`: the text that it continues."""
+        super().__init__(tokenizer, unwrap)
         self.stage = stage
+        self._tokenizer = tokenizer
+        self._tools = tools
+        self._enforced = enforced
         self._end_of_reasoning = tokenizer.marker(END_OF_REASONING)
         self._markers = {self._end_of_reasoning}
-        if has_tools:
+        if tools or drops_calls:
             self._markers.add(tokenizer.marker(DSML))
+        self._quoting = Quoting()
+        self._quoting.add(begun)
+        self._mentioned = False  # an opening tag was given out as text, so its closers will be too
         self._held = ""  # text that belongs to the markup if a marker follows
-        self._wrote_text = False
+        self._first_tag: str | None = None  # after `_held` and a marker, while it may open a block
+        self._unread: str | None = None  # a block that is a draft, or is dropped
+        self._draft_tokens: list[int] = []
         self._tag: str | None = None  # since the last marker, until the tag is whole
         self._tags = 0  # in this block
         self._parameters = 0  # in this call
         self._in_value = False
         self._value_is_string = False
 
+    @property
+    def call_pending(self) -> bool:
+        return self._first_tag is not None and self.stage is Stage.TEXT and not self._in_sentence()
+
+    @property
+    def drafted_call(self) -> list[int] | None:
+        is_draft = self._unread and self.stage is Stage.REASONING
+        return self._draft_tokens if is_draft and _BLOCK_END.search(self._tail()) else None
+
+    def push(self, token: int) -> list[Piece]:
+        if self._unread is not None and self.stage is Stage.REASONING:
+            self._draft_tokens.append(token)
+        return super().push(token)
+
+    def end(self) -> list[Piece]:
+        tokens = self.drafted_call
+        if not tokens:
+            return []
+        self._unread = None
+        self.stage = Stage.TEXT
+        self._enforced = True  # the block's first marker opens it
+        pieces = [piece for token in tokens for piece in self.push(token)]
+        self._held = ""
+        return [piece for piece in pieces if not isinstance(piece, Text)]
+
+    def _give(self, text: str) -> None:
+        if len(self._markers) > 1:
+            self._quoting.add(text)
+        super()._give(text)
+
     def _on_marker(self, token: int) -> None:
         if self.stage is Stage.CALLS:
             self._tag = ""
         elif token == self._end_of_reasoning:
             self._release()
+            if self.stage is Stage.REASONING:
+                self._quoting = Quoting()
+                self._mentioned = False
             self.stage = Stage.TEXT
-        elif self._opens_block():
-            self.stage = Stage.CALLS
-            self.block_opening = [token]
-            self._held = ""
-            self._tag = ""
-            self._tags = 0
-        elif self._held.endswith("</"):  # a closer with nothing to close
-            self._give(self._held.removesuffix("</"))
-            self._held = ""
-            self._tag = ""
+        elif self._unread is not None:
+            self._unread += DSML
+        elif opening := self._opening():
+            self._open_block(opening)
         else:
-            self._on_text(DSML)
+            self._give_up_first_tag()
+            self._on_marker_in_text()
 
-    def _opens_block(self) -> bool:
-        """The system prompt shows real markers, so reasoning may quote one in mid-line."""
-        starts_line = self._held.startswith("\n") or not self._wrote_text
-        return self._held.endswith("<") and (starts_line or self.stage is Stage.TEXT)
+    def _on_marker_in_text(self) -> None:
+        is_reasoning = self.stage is Stage.REASONING
+        quoted = self._quoting.active_after(self._held.rstrip("</"))
+        if self._held.endswith("<"):
+            if self._enforced and not is_reasoning:
+                self._start_calls()
+                return
+            if not quoted and not (is_reasoning and not (self._tools and self._starts_line())):
+                self._first_tag = ""
+                return
+            self._mentioned = True
+        elif self._held.endswith("</"):
+            is_text = quoted or is_reasoning or self._mentioned or self._in_sentence()
+            if not is_text:  # a closer with nothing to close
+                self._give(self._held.removesuffix("</"))
+                self._held = ""
+                self._tag = ""
+                return
+        self._on_text(DSML)
+
+    def _starts_line(self) -> bool:
+        return self._held.startswith("\n") or self._quoting.last == "\n"
+
+    def _in_sentence(self) -> bool:
+        return not self._starts_line() and self._quoting.last == " "
+
+    def _opening(self) -> str | None:
+        """The text between a block's first two markers, if this marker is its second."""
+        tag = _FIRST_TAG.fullmatch(self._first_tag or "")
+        if not (tag and tag["next"]):
+            return None
+        next_line = tag["gap"] in ("\n", "\n\n")
+        if tag["tool"] is None:
+            return f" calls>\n{tag['next']}" if next_line or self._starts_line() else None
+        # The model may leave out the block's own tags.
+        is_known = tag["tool"] in self._tools or not self._tools
+        if is_known and next_line and not (self._in_sentence() or self._mentioned):
+            return f' invoke name="{tag["tool"]}">\n{tag["next"]}'
+        return None
+
+    def _open_block(self, opening: str) -> None:
+        marker = self._tokenizer.marker(DSML)
+        less, between = (self._tokenizer.encode(text, markers=False) for text in ("<", opening))
+        tokens = [*less, marker, *between, marker]
+        written, self._first_tag = f"{self._held}{DSML}{self._first_tag}{DSML}", None
+        if self.stage is Stage.REASONING or not self._tools:
+            self._unread = written
+            self._draft_tokens = tokens
+            self._held = ""
+        else:
+            self.block_opening = tokens
+            self._start_calls()
+            self._on_text(opening)
+            self._tag = ""
+
+    def _start_calls(self) -> None:
+        self.stage = Stage.CALLS
+        self._held = ""
+        self._tag = ""
+        self._tags = 0
+
+    def _give_up_first_tag(self) -> None:
+        """What may have opened a block is text."""
+        if self._first_tag is not None:
+            text, self._first_tag = DSML + self._first_tag, None
+            self._mentioned = True
+            self._on_text(text)
 
     def _on_text(self, text: str) -> None:
-        if self._tag is not None and self.stage is Stage.CALLS:
+        if self._first_tag is not None:
+            tag = self._first_tag = self._first_tag + text
+            if not (_FIRST_TAG.fullmatch(tag) or _FIRST_TAG_BEGUN.fullmatch(tag)):
+                self._give_up_first_tag()
+            return
+        if self._unread is not None:
+            text = self._pass_over_block(text)
+        elif self._tag is not None and self.stage is Stage.CALLS:
             text = self._read_tag(self._tag + text)
         elif self._tag is not None:
             text = self._skip_stray_closer(self._tag + text)
@@ -88,16 +220,35 @@ class DsmlParser(Parser):
             assert markup  # it matches the empty end
             self._held = markup[0]
             self._give(text[: markup.start()])
-            self._wrote_text |= markup.start() > 0
         elif self._in_value:
             cut = unfinished_start(text, _VALUE_ENDS)
             self._held = text[cut:]
             self._add_value(text[:cut])
 
+    def _tail(self) -> str:
+        return (self._unread or "")[-_TAIL:]
+
+    def _pass_over_block(self, text: str) -> str:
+        """Returns what is to be given out, once text follows the block."""
+        is_draft = self.stage is Stage.REASONING
+        self._unread = f"{self._unread if is_draft else self._tail()}{text}"
+        after = _TEXT_AFTER_BLOCK.search(self._tail())
+        if not after:
+            return ""
+        block, self._unread = self._unread, None
+        return block if is_draft else after["text"]
+
     def _release(self) -> None:
+        if self.call_pending:  # a call that a limit has cut short
+            self._held = ""
+            self._first_tag = None
+        self._give_up_first_tag()
+        if self.stage is Stage.REASONING:
+            self._give(self._unread or "")
         if self.stage is not Stage.CALLS:
             self._give(self._held)
         self._held = ""
+        self._unread = None
         self._tag = None
 
     def _skip_stray_closer(self, text: str) -> str:
@@ -145,8 +296,9 @@ class DsmlParser(Parser):
         self._add_arguments(text)
 
     def _close_value(self, properly: bool) -> None:
-        if self._in_value and properly:
-            self._add_value(self._held.removesuffix("</"))
+        if self._in_value:
+            rest = self._held.removesuffix("</") if properly else _UNCLOSED_END.sub("", self._held)
+            self._add_value(rest)
         if self._in_value and self._value_is_string:
             self._add_arguments('"')
         self._in_value = False

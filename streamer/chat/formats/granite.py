@@ -20,7 +20,7 @@ from dsv41_stream.runtime.network import Model
 from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
-from .base import Tool, forces_call, offered_tools
+from .base import Tool, forces_call, offered_tools, tools_to_unwrap
 from .granite_calls import CALLS, GraniteParser, calls_rules
 
 # Breaks up markers in users' text while the template runs. No request holds a lone surrogate.
@@ -73,17 +73,19 @@ class GraniteFormat:
 
     def parser(self, conversation: recipe.Conversation, enforced: bool) -> Parser:
         names = [tool.name for tool in offered_tools(conversation)]
-        if not names:
+        if not names and conversation.tool_choice != "none":
             return Parser(self._tokenizer)
         last = conversation.messages[-1]
-        starts_answer = not (last.prefix and last.content)
-        return GraniteParser(self._tokenizer, names, unmarked=starts_answer and not enforced)
+        begun = last.content if last.prefix else ""
+        return GraniteParser(self._tokenizer, names, tools_to_unwrap(conversation), enforced, begun)
 
     def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
         return calls_rules(self._tokenizer.marker(CALLS), tools, schemas, lazy)
 
-    def reasoning_markers(self) -> None:
+    def end_of_reasoning(self) -> None:
         return None
+
+    reasoning_markers = end_of_reasoning
 
     def _inert(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -1,18 +1,21 @@
 """The demo model's calls: `<|tool_call|>[{"name": "tides", "arguments": {...}}]`.
 
 The model often leaves the marker out, or writes `<tool_call>` in its place. That counts only where
-it starts the answer or follows a call, and so is not a quotation.
+it starts the answer or follows a call, and so is not a quotation. The marker counts where JSON
+follows it, outside code and quote marks.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 from dsv41_stream.chat.parser import Parser, Stage
-from dsv41_stream.sampling.schemas import Schema, Schemas, json_rule
+from dsv41_stream.chat.quoting import Quoting
+from dsv41_stream.sampling.json_grammar import JsonGrammar, Punctuation, json_spellings
+from dsv41_stream.sampling.lark import Lark, either
+from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import TEXT_AFTER_BLOCK, Tool
@@ -26,6 +29,7 @@ _UNMARKED = re.compile(
     rf"{_LEAD}(?:\[{_BLANKS})?\{{{_BLANKS}"
     rf'(?:"name": ?"(?P<name>[^"]*)",?|"arguments":(?: ?\{{)?){_BLANKS}"?'
 )
+_AFTER_MARKER = re.compile(rf'{_BLANKS}(?:\[\]|\[{_BLANKS}|(?:\[{_BLANKS})?\{{{_BLANKS}"?)')
 # How an unmarked call may start, without its blanks.
 _STARTS = [
     tag + bracket + key
@@ -36,58 +40,69 @@ _STARTS = [
 
 
 def calls_rules(marker: int, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
-    names_and_arguments: list[tuple[Schema, Schema]] = []
-    if free := [schemas.count(tool.name) for tool in tools if tool.schema is None]:
-        names_and_arguments.append(({"enum": free}, {}))
+    lark = Lark()
+    marks = Punctuation(lark)
+    names_by_arguments: dict[str, list[str]] = {}
+    any_object = JsonGrammar(lark, schemas, {}, "").value([{"type": "object"}])
     for tool in tools:
+        arguments = any_object
         if tool.schema is not None:
-            arguments = schemas.prepare(tool.schema, f"the tool {tool.name}")
-            names_and_arguments.append(({"const": schemas.count(tool.name)}, arguments))
+            grammar = JsonGrammar(lark, schemas, tool.schema, tool.where)
+            objects = [rule for rule in map(grammar.object, tool.shapes(grammar)) if rule]
+            arguments = lark.rule(either(objects)) if objects else None
+        if not arguments:
+            raise tool.unusable()
+        names = names_by_arguments.setdefault(arguments, [])
+        names.append(json_spellings(schemas.count(tool.name)))
 
-    def calls_with(*keys: str) -> list[str]:
-        return [_call_rule(name, arguments, keys) for name, arguments in names_and_arguments]
+    name_first, name_last = [], []
+    for arguments, names in names_by_arguments.items():
+        name_part = rf'"\"name\"" {marks.colon} {lark.terminal(either(names))}'
+        arguments_part = rf'"\"arguments\"" {marks.colon} {arguments}'
+        name_first.append(f"{name_part} {marks.comma} {arguments_part}")
+        name_last.append(f"{arguments_part} {marks.comma} {name_part}")
 
     # After the marker the name comes first, so that the arguments can stream.
-    lines = _alternatives("call", calls_with("name", "arguments"))
-    lines.append(r"call_list: /[ \n]{0,40}\[[ \n]{0,40}/ call (COMMA call)* /[ \n]{0,40}\]/")
-    lines.append(r"COMMA: /[ \n]{0,40},[ \n]{0,40}/")
+    lark.define("call", f"{marks.open_object} {either(name_first)} {marks.close_object}")
+    lark.define("COMMA", f"/{_BLANKS},{_BLANKS}/")
+    lark.define("OPEN", rf"/{_BLANKS}\[{_BLANKS}/")
+    lark.define("CLOSE", rf"/{_BLANKS}\]/")
+    lark.define("call_list", "OPEN call (COMMA call)* CLOSE")
     if not lazy:
-        return "\n".join([f"calls: <[{marker}]> call_list", *lines])
-    lines += _alternatives("any_call", ["call", *calls_with("arguments", "name")])
-    lines.append(rf"unmarked: LEAD? any_call | LIST any_call (COMMA any_call)* /{_BLANKS}\]/")
-    lines.append(rf"LEAD: /{_LEAD}/ & /(?s:.+)/")
-    lines.append(rf"LIST: /{_LEAD}\[{_BLANKS}/")
+        lark.define("calls", f"<[{marker}]> call_list")
+        return lark.text()
+    lark.define("any_call", f"call | {marks.open_object} {either(name_last)} {marks.close_object}")
+    lark.define("unmarked", "LEAD? any_call | LIST any_call (COMMA any_call)* CLOSE")
+    lark.define("LEAD", f"/{_LEAD}/ & /(?s:.+)/")
+    lark.define("LIST", rf"/{_LEAD}\[{_BLANKS}/")
     marked = rf"<[{marker}]> (call_list | /{_BLANKS}\[\]/ | /[ \n]{{1,40}}/? call)"
-    return "\n".join([f"calls: ({marked} | unmarked) {TEXT_AFTER_BLOCK}", *lines])
-
-
-def _alternatives(name: str, bodies: Sequence[str]) -> list[str]:
-    lines = [f"{name}{i}: {body}" for i, body in enumerate(bodies)]
-    return [*lines, f"{name}: {' | '.join(f'{name}{i}' for i in range(len(bodies)))}"]
-
-
-def _call_rule(name: Schema, arguments: Schema, keys: Sequence[str]) -> str:
-    arguments = arguments | {"type": "object"}
-    definitions = arguments.pop("$defs", {})
-    values: dict[str, Any] = {"name": name, "arguments": arguments}
-    call = {
-        "type": "object",
-        "properties": {key: values[key] for key in keys},
-        "required": list(keys),
-        "additionalProperties": False,
-        "$defs": definitions,
-    }
-    return json_rule(call)
+    lark.define("calls", f"({marked} | unmarked) {TEXT_AFTER_BLOCK}")
+    return lark.text()
 
 
 class GraniteParser(Parser):
-    def __init__(self, tokenizer: Tokenizer, names: Sequence[str], unmarked: bool) -> None:
-        super().__init__(tokenizer)
+    """With no `names`, calls are switched off: one that is written all the same is dropped."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        names: Sequence[str],
+        unwrap: Collection[str],
+        enforced: bool,
+        begun: str,
+    ) -> None:
+        """`enforced`: one grammar holds the whole answer. `begun`: the text that it continues."""
+        super().__init__(tokenizer, unwrap)
         self._tokenizer = tokenizer
-        self._markers = {tokenizer.marker(CALLS)}
+        self._marker = tokenizer.marker(CALLS)
+        self._markers = {self._marker}
         self._names = names
-        self._unmarked = unmarked
-        self._held: str | None = "" if unmarked else None  # text, while it may start a call
+        self._enforced = enforced
+        self._unmarked = not (enforced or begun)
+        self._quoting = Quoting()
+        self._quoting.add(begun)
+        self._held: str | None = "" if self._unmarked else None  # text that may start a call
+        self._after_marker: str | None = None  # the blanks since a marker, until more follows
         self._after_call = False
         self._depth = 0  # of brackets, where a call's own braces are 1
         self._in_list = False
@@ -96,12 +111,29 @@ class GraniteParser(Parser):
         self._outline = ""  # the call's JSON, with 0 in place of its arguments
         self._unsent: list[str] = []  # of its arguments
 
+    @property
+    def call_pending(self) -> bool:
+        return self._after_marker is not None and self._quoting.last != " "
+
+    def _give(self, text: str) -> None:
+        self._quoting.add(text)
+        super()._give(text)
+
     def _on_marker(self, token: int) -> None:
+        if self.stage is Stage.CALLS:  # of a call that is being dropped
+            return
         self._release()
-        self.stage = Stage.CALLS
-        self.block_opening = [token]
+        if self._enforced:
+            self._open_block([token], "")
+        elif self._quoting.active:
+            self._give(CALLS)
+        else:
+            self._after_marker = ""
 
     def _on_text(self, text: str) -> None:
+        if self._after_marker is not None:
+            self._look_past_marker(self._after_marker + text)
+            return
         if self.stage is Stage.CALLS:
             text = self._read_calls(text)
         if self._held is None:
@@ -110,21 +142,41 @@ class GraniteParser(Parser):
             self._look_for_call(self._held + text)
 
     def _release(self) -> None:
+        if self._after_marker is not None and not self.call_pending:
+            self._give(CALLS + self._after_marker)
         if self._held and not (self._after_call and self._held.isspace()):
             self._give(self._held)
         self._held = None
+        self._after_marker = None
+
+    def _open_block(self, tokens: list[int], text: str) -> None:
+        self._held = None
+        self.stage = Stage.CALLS
+        self.block_opening = tokens + self._tokenizer.encode(text, markers=False)
+        self._read_calls(text)
+
+    def _look_past_marker(self, text: str) -> None:
+        self._after_marker = None
+        if re.fullmatch(_BLANKS, text):
+            self._after_marker = text
+        elif _AFTER_MARKER.fullmatch(text) or (not self._names and text.lstrip()[:1] in "[{"):
+            self._open_block([self._marker], text)
+        else:
+            self._give(CALLS + text)
 
     def _look_for_call(self, text: str) -> None:
         if self._after_call and (closer := _CLOSER.match(text)):
             text = text[closer.end() :]
         self._held = text
-        opening = _UNMARKED.fullmatch(text)
-        if opening and opening["name"] in (None, *self._names):
-            self._held = None
-            self.stage = Stage.CALLS
-            self.block_opening = self._tokenizer.encode(text, markers=False)
-            self._read_calls(text)
-        elif not self._may_start_call("".join(text.split())):
+        dense = "".join(text.split())
+        if self._names:
+            opening = _UNMARKED.fullmatch(text)
+            opens = bool(opening and opening["name"] in (None, *self._names))
+        else:  # JSON with no tag may be what was asked for
+            opens = dense.startswith(("<tool_call>{", "<tool_call>["))
+        if opens:
+            self._open_block([], text)
+        elif not self._may_start_call(dense):
             self._release()
 
     def _may_start_call(self, dense: str) -> bool:
@@ -177,11 +229,12 @@ class GraniteParser(Parser):
             self._outline = ""
 
     def _begin_if_named(self, outline: str) -> None:
-        name = json.loads(outline).get("name")
+        name = json.loads(outline).get("name") if self._names else None
         if name is not None and not self._call:
             self._begin_call(name)
 
     def _send_arguments(self) -> None:
         if self._call:
             self._add_arguments("".join(self._unsent))
+        if self._call or not self._names:
             self._unsent.clear()

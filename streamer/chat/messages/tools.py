@@ -16,6 +16,7 @@ from .checks import Json, parse
 MAX_NAME_LENGTH = 256
 MAX_REPEATED_CHARACTERS = 1 << 20  # a namespace's description is repeated for each of its tools
 _BAD_IN_NAME = re.compile(r'["\x00-\x1f]')
+_NOT_OBJECTS = ("array", "string", "number", "integer", "boolean", "null")
 
 Kind = Literal["function", "custom", "tool_search"]
 Mode = Literal["auto", "none", "required"]
@@ -102,6 +103,7 @@ class ToolSet:
                 f"A tool cannot be named {name[:80]!r}. Use 1 to {MAX_NAME_LENGTH} characters, "
                 "with no double quote or line break."
             )
+        _check_takes_object(name, function.parameters or {})
         description = function.description
         if namespace and namespace.description:
             self._repeat(namespace.description)
@@ -169,6 +171,17 @@ class ToolSet:
                 "The namespaces' descriptions, repeated for each of their tools, come to over "
                 f"{MAX_REPEATED_CHARACTERS:,} characters. Shorten them."
             )
+
+
+def _check_takes_object(name: str, schema: Json) -> None:
+    """A call's arguments are always an object, so a schema of another type could never hold."""
+    named = schema.get("type")
+    types = named if isinstance(named, list) else [named]
+    if types and all(each in _NOT_OBJECTS for each in types):
+        raise InputError(
+            f"The parameters of the tool {name[:80]!r} have the type {types[0]}, but a call's "
+            'arguments are an object. Use {"type": "object", "properties": {...}}.'
+        )
 
 
 def _name_in(choice: _Choice) -> str | None:

@@ -210,7 +210,6 @@ def test_a_grammar_holds_a_chat_and_a_completion(v41, grammar, pattern):
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf"),
         ({"$ref": "other.json#/a"}, "$ref"),
         ({"type": "text"}, "type"),
-        ({"type": "integer", "minimum": 2, "maximum": 1}, "minimum"),
     ],
 )
 def test_what_cannot_be_enforced_is_named_and_the_rest_is_enforced(v41, part, named):
@@ -230,10 +229,10 @@ def test_nothing_is_said_of_a_schema_that_is_wholly_enforced(v41):
         assert prepare(v41, **options).notices == ()
 
 
-def test_a_start_that_breaks_the_format_is_continued_freely_with_a_notice(v41):
+def test_a_start_that_breaks_the_format_is_refused(v41):
     messages = [user("?"), assistant("Well,") | {"prefix": True}]
-    [notice] = prepare(v41, messages, response_format={"type": "json_object"}).notices
-    assert "not enforced" in notice
+    with pytest.raises(InputError, match="breaks the response format"):
+        prepare(v41, messages, response_format={"type": "json_object"})
 
 
 def chained(count, link=lambda ref: ref):
@@ -255,7 +254,9 @@ def hidden_chain(count, link=lambda ref: ref):
         (Grammar("json", hidden_chain(499, lambda ref: {"items": ref})), "1,000 objects"),
         (Grammar("json", hidden_chain(3000)), "500 properties"),
         (Grammar("json", {"enum": ["x" * 1000] * 101}), "100,000 characters"),
-        (Grammar("json", chained(20, lambda r: {"type": "object", "anyOf": [r, r]})), "too large"),
+        (Grammar("json", {"type": "integer", "minimum": 2, "maximum": 1}), "no value matches"),
+        (Grammar("json", {"pattern": "((a{999}){999}){999}"}), "repeats written out"),
+        (Grammar("json", {"patternProperties": {"(": {}}}), "no regex"),
         (Grammar("json", False), "cannot be used"),
         (Grammar("json", "{}"), "must be an object"),
         (

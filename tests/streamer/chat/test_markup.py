@@ -278,7 +278,7 @@ def test_llguidance_is_not_even_imported_until_a_calls_block_opens(small):
 import sys
 from dsv41_stream import Engine
 with Engine.open({str(small)!r}, context_length=1024, threads=1) as engine:
-    for text in ("<", "<｜DSML｜ "):
+    for text in ("<", "<｜DSML｜ calls>\\n<｜DSML｜ "):
         def script(generated, logits):
             logits[engine.encode(text)[len(generated)]] = 1e9
             return logits
