@@ -72,6 +72,16 @@ class AsyncEngine:
     def encode(self, text: str) -> list[int]:
         return self.engine.encode(text)
 
+    @property
+    def vocab_size(self) -> int:
+        return self.engine.vocab_size
+
+    def encode_chat(self, messages: Messages, **options: Unpack[PromptOptions]) -> list[int]:
+        return self.engine.encode_chat(messages, **options)
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.engine.token_bytes(token)
+
     async def encode_image(self, data: bytes) -> Image:
         return await asyncio.to_thread(self.engine.encode_image, data)
 
@@ -101,6 +111,7 @@ class AsyncEngine:
         """Tokenizes off the event loop, so bad input raises when the first event is asked for."""
         generation = await asyncio.to_thread(self.engine._prepare, messages, options)
         async with contextlib.aclosing(self._answer(generation, cancel, progress)) as events:
+            del generation  # an iterator that nobody reads keeps only its events
             async for event in events:
                 yield event
 

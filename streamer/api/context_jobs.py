@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from array import array
 from collections.abc import Callable, Iterable
@@ -12,7 +13,7 @@ import numpy as np
 
 from dsv41_stream.config import UNLIMITED, whole_number
 from dsv41_stream.core.engine_thread import EngineThread
-from dsv41_stream.core.job import Cancel, Command, Wake
+from dsv41_stream.core.job import Cancel, Command, FileCommand, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
 from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.engram.tables import Floats
@@ -40,6 +41,7 @@ class ContextJobs:
         self.close = weakref.finalize(self, _close, thread, sequence)
         self._vocab_size = thread.core.loaded.model.vocab_size
         self._context_length = thread.core.plan.context_length
+        self._tail_window = thread.core.loaded.model.tail_window
         vision = thread.core.vision
         self._image_token = vision.token_id if vision else 0
 
@@ -47,6 +49,8 @@ class ContextJobs:
         return [self._image_token if token < 0 else token for token in self.sequence.tokens]
 
     def reusable(self, length: int) -> int:
+        if self._tail_window and length < len(self.sequence.tokens):
+            length = max(length - self._tail_window, 0)  # as in `rewind_bounded`
         with contextlib.suppress(InputError):  # a closed engine keeps nothing
             return self.sequence.reusable(self.thread.core.executor, length)
         return 0
@@ -105,16 +109,14 @@ class ContextJobs:
         limit = UNLIMITED if params.max_tokens is None else params.max_tokens
         stops = frozenset() if params.ignore_eos else self.thread.core.end_tokens
         generated = array("i")
-        tokens = None  # the context's, as this generator left them
-        length = 0
         while len(generated) < limit and len(sequence.tokens) < self._context_length:
             self._check_open()
-            if sequence.tokens is not tokens or len(tokens) != length:
-                self._check_not_empty()
-                tokens = sequence.tokens
-                length = len(tokens)
-                sampler = self._sampler(params, generated)
+            self._check_not_empty()
+            tokens = sequence.tokens  # another call that changes them makes a new array
+            length = len(tokens)
+            sampler = self._sampler(params, generated)
             request = GenerateRequest(sequence, sampler, limit - len(generated), stops, cancel)
+            request.has_logits_processors = bool(params.logits_processors)
             request.vision = self.thread.core.vision
             with contextlib.closing(outputs_of(self.thread, request, wake)) as outputs:
                 for token in outputs:
@@ -146,6 +148,10 @@ class ContextJobs:
     def rewind(self, length: int) -> Command:
         self._check_open()
         sequence = self.sequence
+        if window := self._tail_window:
+            return Command(
+                lambda executor: sequence.rewind_bounded(executor, length, window), sequence
+            )
         return Command(lambda executor: sequence.rewind(executor, length), sequence)
 
     def fork(self) -> tuple[Command, ContextJobs]:
@@ -158,14 +164,15 @@ class ContextJobs:
         )
         return command, copy
 
-    def save(self, path: FilePath) -> Command:
+    def save(self, path: FilePath) -> FileCommand:
         self._check_open()
-        return Command(partial(self.sequence.save, path=path), self.sequence)
+        return FileCommand(partial(self.sequence.save, path=_checked_path(path)), self.sequence)
 
-    def load(self, path: FilePath) -> Command:
+    def load(self, path: FilePath) -> FileCommand:
         self._check_open()
-        load = partial(self.sequence.load_for_host, path=path, reader=self.thread.core.images)
-        return Command(load, self.sequence)
+        reader = self.thread.core.images
+        load = partial(self.sequence.load_for_host, path=_checked_path(path), reader=reader)
+        return FileCommand(load, self.sequence)
 
     def _checked(self, tokens: Iterable[int | Image]) -> tuple[array[int], Placed]:
         self._check_open()
@@ -188,6 +195,13 @@ class ContextJobs:
     def _check_not_empty(self) -> None:
         if not self.sequence.tokens:
             raise InputError("The context is empty. Feed it a prompt before generating.")
+
+
+def _checked_path(path: FilePath) -> str:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or not name or "\0" in name:
+        raise InputError(f"{repr(path)[:60]} is not the name of a file. Give a str or a Path.")
+    return name
 
 
 def _close(thread: EngineThread, sequence: SequenceState) -> None:

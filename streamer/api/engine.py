@@ -14,12 +14,11 @@ from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
 from dsv41_stream.config import DEFAULT_STATE_SIZE, EngineConfig, checked_tokens
-from dsv41_stream.core.engine_core import Callbacks, EngineCore, no_context_left
+from dsv41_stream.core.engine_core import Callbacks, EngineCore
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel, Command
 from dsv41_stream.core.request import ChatRequest
-from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.expert_store.telemetry import OnRecord, Stats
@@ -169,7 +168,7 @@ class Engine:
         """The ids of `text`, with nothing added. A marker such as `<think>` is its one token."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, and this is {type(text).__name__}.")
-        return self._frontend.tokenizer.encode(text)
+        return self._frontend.encode(text)
 
     def encode_image(self, data: bytes) -> Image:
         """From the bytes of an image file. The encoder runs when a prompt first reads the image."""
@@ -187,6 +186,11 @@ class Engine:
         """What the model expects ahead of plain text: its beginning-of-sentence token, if any."""
         bos = self._frontend.tokenizer.bos
         return [] if bos is None else [bos]
+
+    @property
+    def vocab_size(self) -> int:
+        """Token ids are from 0 to one less than this. It is the length of a row of logits."""
+        return self._core.loaded.model.vocab_size
 
     def decode(self, tokens: Iterable[int]) -> str:
         ids = checked_tokens(tokens, self._core.loaded.model.vocab_size)
@@ -220,7 +224,9 @@ class Engine:
 
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
-        self._text = None
+        frontend, self._text = self._text, None
+        if frontend:
+            frontend.close()
         self._thread.close()
 
     def __enter__(self) -> Self:
@@ -251,6 +257,7 @@ class Engine:
         self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> Generator[Event, None, None]:
         request = self._chat_request(generation, cancel, progress)
+        del generation  # an iterator that nobody reads keeps only its events
         yield from blocking(self._thread, partial(outputs_of, self._thread, request))
 
     def _chat_request(
@@ -262,13 +269,8 @@ class Engine:
 
     def _context_jobs(self) -> ContextJobs:
         with self._lock:
-            core = self._core
-            sequences = [sequence for sequence in core.host_sequences if not sequence.closed]
-            if len(sequences) >= self.plan.contexts:
-                raise no_context_left(self.plan.contexts)
-            jobs = ContextJobs(self._thread, SequenceState(core.kv_ids), self._context_jobs)
-            core.host_sequences = [*sequences, jobs.sequence]
-            return jobs
+            sequence = self._core.pool.reserve_for_host()
+            return ContextJobs(self._thread, sequence, self._context_jobs)
 
     def _preload_command(self, progress: Progress | None) -> Command | None:
         """None if the experts do not fit."""
@@ -282,8 +284,9 @@ class Engine:
                 raise Cancelled("The preload was cancelled.")
 
         def report(done: int, total: int) -> None:
-            with command.guarded():
-                (progress or _silent)(done, total)
+            if progress and (done == total or not command.calls):
+                command.call(partial(progress, done, total))
+            command.collect()
             poll()
 
         load = partial(loaded.store.load_experts, loaded.guarded(report))
@@ -291,11 +294,11 @@ class Engine:
         return command
 
     def _load(self) -> Load:
-        return Load(len(self._core.stepper.running), len(self._core.waiting))
+        return Load(len(self._core.stepper.running), self._core.jobs.num_waiting)
 
     def _health(self) -> str | None:
-        """Why the engine has stopped, or why its latest step could not run."""
-        return self._core.failure or self._core.stepper.last_error
+        """Why the engine has stopped, which read hangs, or why its latest step could not run."""
+        return self._core.failure or self._reader.problem() or self._core.stepper.last_error
 
 
 def _close_dropped(thread: EngineThread) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from dsv41_stream.chat.constraint import Constraint, RuleMaker
 from dsv41_stream.chat.formats.base import Format
@@ -14,6 +16,7 @@ from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
 from dsv41_stream.core.generation import Generation
+from dsv41_stream.core.helpers import Helpers
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.network import Model
@@ -23,6 +26,9 @@ from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
 from dsv41_stream.tokenizer import Tokenizer, end_tokens
 from dsv41_stream.vision.images import ImageReader
+
+T = TypeVar("T")
+TOKENS_IN_A_TURN = 8192  # of a text without a limit, before another caller may tokenize
 
 
 class Frontend:
@@ -40,6 +46,35 @@ class Frontend:
         self._ends = end_tokens(model)
         self._vocabulary = MaskVocabulary(self.tokenizer, self._ends)
         self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary)
+        self._tokenizing = threading.Lock()
+        self._helpers = Helpers()
+        self.close = weakref.finalize(self, self._helpers.close)
+
+    def _tokenize(self, function: Callable[[], T]) -> T:
+        """Run `function` on the one thread that tokenizes.
+
+        The plan has room for one. A lock would not do: malloc keeps each thread's peak.
+        """
+        with self._tokenizing:
+            task = self._helpers.start(function)
+            task.wait(float("inf"))
+            return task.result()
+
+    def _in_turns(self, runs: Iterator[list[int]]) -> Iterator[list[int]]:
+        def take_a_turn() -> list[int]:
+            tokens: list[int] = []
+            for run in runs:
+                tokens += run
+                if len(tokens) >= TOKENS_IN_A_TURN:
+                    break
+            return tokens
+
+        while tokens := self._tokenize(take_a_turn):
+            yield tokens
+
+    def encode(self, text: str) -> list[int]:
+        runs = self._in_turns(self.tokenizer.runs(text, markers=True))
+        return [token for run in runs for token in run]
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -74,7 +109,8 @@ class Frontend:
         return sum(map(len, self.prompt_runs(request)))
 
     def prompt_runs(self, request: Request) -> Iterator[list[int]]:
-        return runs_of(self._format.render(request.conversation), request.images, self.tokenizer)
+        parts = self._tokenize(lambda: self._format.render(request.conversation))
+        return self._in_turns(runs_of(parts, request.images, self.tokenizer))
 
     def prompt_text(self, request: Request) -> str:
         return "".join(self._format.render(request.conversation))
@@ -82,7 +118,9 @@ class Frontend:
     def chat(self, request: Request, params: SamplingParams) -> Generation:
         conversation = request.conversation
         form = self._format
-        prompt = encode_conversation(request, form, self.tokenizer, self._context_length)
+        prompt = self._tokenize(
+            lambda: encode_conversation(request, form, self.tokenizer, self._context_length)
+        )
         rules = self._rule_maker.for_chat(conversation, form, params.grammar)
 
         def new_parser() -> Parser:
@@ -114,7 +152,7 @@ class Frontend:
             runs = [prompt]
         else:
             raise InputError(f"A prompt's tokens must be from 0 to {self.vocab_size - 1}.")
-        tokens = fitting(runs, self._context_length)
+        tokens = self._tokenize(lambda: fitting(runs, self._context_length))
         rules = self._rule_maker.for_completion(params.grammar)
         constraint = None
         if rules.answer:

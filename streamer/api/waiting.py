@@ -12,12 +12,20 @@ import enum
 import queue
 from collections.abc import AsyncGenerator, Callable, Generator
 from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Job, Wake, check_cancel
+from dsv41_stream.core.request import FAR_AHEAD
+from dsv41_stream.errors import Cancelled
 
 T = TypeVar("T")
+
+# The engine thread may be stuck in a read. So a caller that hears nothing looks at `cancel` itself,
+# and waits only so long for the engine to let go of a job that was aborted.
+LOOK_SECONDS = 0.25
+ABORT_SECONDS = 1.0
 
 
 class Wait(enum.Enum):
@@ -29,23 +37,42 @@ Stream = Generator[T | Wait, None, None]
 
 
 def outputs_of(thread: EngineThread, job: Job, wake: Wake) -> Stream[Any]:
-    """Submits the job. Closing or dropping the stream aborts it."""
+    """Submits the job, and yields its outputs. Closing or dropping the stream aborts it."""
     job.wake = wake
     try:
         thread.submit(job)
+        heard_at = monotonic()
         while True:
             finished = job.finished  # first: its last outputs come before that
+            num_read = 0
             while job.outputs:
                 check_cancel(job.cancel)  # the engine may be ahead of the reader
+                num_read += 1
                 yield job.outputs.popleft()
             if finished:
                 break
+            if num_read >= FAR_AHEAD:
+                thread.wake()  # the job may be waiting for this reader
+            if num_read:
+                heard_at = monotonic()
+            elif monotonic() - heard_at >= LOOK_SECONDS:
+                check_cancel(job.cancel)
+                if job.is_withdrawn:
+                    raise Cancelled("The context was closed.")
             yield WAIT
     finally:
         if not job.finished:
             thread.abort(job)
     if job.error:
         raise job.error
+
+
+def _end_of(job: Job, wake: Wake) -> Stream[None]:
+    """Waits a little for an aborted job. The engine changes no token for it after that."""
+    job.wake = wake
+    deadline = monotonic() + ABORT_SECONDS
+    while not job.finished and monotonic() < deadline:
+        yield WAIT
 
 
 def blocking(thread: EngineThread, start: Callable[[Wake], Stream[T]]) -> Generator[T, None, None]:
@@ -55,59 +82,42 @@ def blocking(thread: EngineThread, start: Callable[[Wake], Stream[T]]) -> Genera
         for item in stream:
             if isinstance(item, Wait):
                 thread.check_may_wait()
-                signals.get()
+                with contextlib.suppress(queue.Empty):
+                    signals.get(timeout=LOOK_SECONDS)
             else:
                 yield item
 
 
 async def awaiting(start: Callable[[Wake], Stream[T]]) -> AsyncGenerator[T, None]:
+    loop = asyncio.get_running_loop()
     woken = asyncio.Event()
-    with contextlib.closing(start(_waker(woken))) as stream:
+    with contextlib.closing(start(partial(loop.call_soon_threadsafe, woken.set))) as stream:
         for item in stream:
             if isinstance(item, Wait):
-                await woken.wait()
+                timer = loop.call_later(LOOK_SECONDS, woken.set)
+                try:
+                    await woken.wait()
+                finally:
+                    timer.cancel()
                 woken.clear()
             else:
                 yield item
 
 
 def run(thread: EngineThread, job: Job) -> None:
-    """After any exception, Ctrl-C included, the engine has let go of the job."""
-    signals: queue.SimpleQueue[None] = queue.SimpleQueue()
-    job.wake = partial(signals.put, None)
+    """Run a job that has no outputs. Any exception, Ctrl-C included, aborts it."""
     thread.check_may_wait()
     try:
-        thread.submit(job)
-        while not job.finished:
-            signals.get()
+        list(blocking(thread, partial(outputs_of, thread, job)))
     except BaseException:
         thread.abort(job)
-        while not job.finished:
-            signals.get()
+        list(blocking(thread, partial(_end_of, job)))
         raise
-    if job.error:
-        raise job.error
 
 
 async def run_async(thread: EngineThread, job: Job) -> None:
-    finished = asyncio.Event()
-    job.wake = _waker(finished)
-    thread.submit(job)
     try:
-        await finished.wait()
-    except asyncio.CancelledError:
-        thread.abort(job)
-        await finished.wait()
+        await anext(awaiting(partial(outputs_of, thread, job)), None)
+    except (Exception, asyncio.CancelledError):
+        await anext(awaiting(partial(_end_of, job)), None)
         raise
-    if job.error:
-        raise job.error
-
-
-def _waker(event: asyncio.Event) -> Wake:
-    loop = asyncio.get_running_loop()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody waits
-            loop.call_soon_threadsafe(event.set)
-
-    return wake

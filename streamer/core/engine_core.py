@@ -1,11 +1,14 @@
-"""All that the engine thread owns, and the life of a job: waiting, running, finished."""
+"""All that the engine thread owns, and the loop that takes each job through its `Status`."""
 
 from __future__ import annotations
 
 import itertools
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from time import monotonic
 from typing import NamedTuple
 
 from dsv41_stream.config import EngineConfig
@@ -13,7 +16,7 @@ from dsv41_stream.distributed.executor import PipelineExecutor
 from dsv41_stream.distributed.member import world_of
 from dsv41_stream.distributed.rank import Rank
 from dsv41_stream.distributed.shard import whole_of
-from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
+from dsv41_stream.errors import Cancelled, StreamError
 from dsv41_stream.executor.base import Executor, FilePath
 from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import OnRecord
@@ -25,18 +28,25 @@ from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.images import ImageReader
 
-from .disk_cache import DiskPrefixCache, prepare_folder
-from .job import Command, Job, Wake
+from .callbacks import RecordCallback
+from .context_pool import ContextPool
+from .disk_cache import DiskPrefixCache, owner_of, prepare_folder
+from .helpers import POLL_SECONDS, Helpers
+from .job import BackgroundSave, Job, Wake
+from .job_table import JobTable
 from .loading import LoadedModel
-from .prefix_cache import PausedPrompt, PrefixCache
-from .request import ChatRequest, GenerateRequest, Request
 from .sequence import SequenceState
+from .slots import Slots
+from .state_folder import StateFolder
 from .stepper import Stepper
+from .storage import Drive, Operation, Storage
 from .warm_start import WarmStart
+
+IDLE_SECONDS = 2.0  # after this long without a step, conversations and the hot set are saved
 
 
 class Callbacks(NamedTuple):
-    """Of whoever opens the engine. All are called on the engine thread."""
+    """Of whoever opens the engine."""
 
     progress: Progress
     on_record: OnRecord | None
@@ -55,11 +65,10 @@ class EngineCore:
         wake: Wake,
     ) -> None:
         self.kv_ids = itertools.count()
-        self.host_sequences: list[SequenceState] = []  # kept by `Engine.context`
-        self.waiting: list[Job] = []
         self.failure: str | None = None  # why the engine has stopped for good
         self.stopped_by: BaseException | None = None
         self.stopped = threading.Event()
+        self._save_at: float | None = None  # None while nothing has run since the last idle save
 
         def poll() -> None:
             if closing():
@@ -71,6 +80,11 @@ class EngineCore:
         if config.state_dir and self.answers:
             state = prepare_folder(config.state_dir, config.state_size)
         with ExitStack() as stack:
+            self.helpers = helpers = Helpers(wake)
+            stack.callback(helpers.close)
+            if callbacks.on_record:
+                on_record = RecordCallback(callbacks.on_record, helpers, closing)
+                callbacks = callbacks._replace(on_record=on_record)
             self.loaded = loaded = LoadedModel(path, config, *callbacks, poll, wake)
             stack.callback(loaded.close)
             self.plan = plan = loaded.plan
@@ -89,25 +103,27 @@ class EngineCore:
             proposer = None
             if config.draft is not None:
                 proposer = Proposer(executor.draft if config.draft_file else None)
-            self.stepper = Stepper(executor, whole_of(loaded.networks.prefill), proposer, closing)
+            network = whole_of(loaded.networks.prefill)
+            self.stepper = Stepper(executor, network, proposer, closing, Slots(loaded))
 
-            disk = None
+            folder = None
             if state:
-                folder, cap = state
-                files = loaded.model.files
-                owner = f"{files.path.name} {files.files[0].size} {plan.kv} {plan.backend}"
-                if loaded.model.weights.dense_format != "file":
-                    owner += f" {loaded.model.weights.dense_format}"
-                if loaded.model.tail_window:
-                    owner += " bounded"
-                disk = DiskPrefixCache(executor, folder, cap, owner, callbacks.announce)
-            self._prefix_cache = PrefixCache(executor, plan.contexts, self.kv_ids, disk)
+                owner = owner_of(loaded.model, plan.kv, plan.backend)
+                disk = DiskPrefixCache(Storage(executor), *state, owner, callbacks.announce)
+                folder = StateFolder(disk, helpers, callbacks.announce)
+            self.pool = ContextPool(executor, plan.contexts, self.kv_ids, folder)
+            self.jobs = JobTable(
+                executor, self.stepper, self.pool, helpers, closing, plan.context_length
+            )
 
             self.warm_start: WarmStart | None = None
+            self._hot_set_drive = Drive(helpers)
             if config.warm_start:
                 experts = loaded.model.experts
-                self.warm_start = WarmStart(experts, loaded.store.experts, loaded.check_room, wake)
-                stack.callback(self.warm_start.remember)
+                identity = loaded.model.files.identity
+                self.warm_start = WarmStart(
+                    experts, loaded.store.experts, loaded.check_room, wake, identity
+                )
             self._stack = stack.pop_all()
 
     def _make_executor(self, poll: Poll) -> Executor:
@@ -127,135 +143,79 @@ class EngineCore:
         """One that takes the model's own views, wherever this machine has put their bytes."""
         return self._rank.stages[0].runner.backend if self._rank else self.loaded.backend
 
-    @property
-    def jobs(self) -> list[Job]:
-        return [*self.waiting, *self.stepper.running.values()]
-
     def receive(self, message: Job | SequenceState) -> None:
         """A new job, one that was aborted since, or a context that was closed."""
         if isinstance(message, SequenceState):
-            self._end_failed()
-            if request := self.stepper.running.get(message.kv_id):
-                request.error = request.error or Cancelled("The context was closed.")
-                self._end(request)
-            self._prefix_cache.close_for_host(message)
-        elif message.aborted and not message.finished:
-            message.error = message.error or Cancelled("The step was cancelled.")
-            self._end(message)
-        elif not message.finished:
-            self.waiting.append(message)
+            self.jobs.close_context(message)
+        else:
+            self.jobs.receive(message)
 
     def step(self) -> bool:
         """One turn of the loop. False if there was nothing to do."""
-        self._end_failed()
-        for job in list(self.waiting):
-            self._try_to_start(job)
+        self.jobs.update()
         if self.warm_start:
             self.warm_start.advance()
-        self._end_finished()
-        if self._rank and not self.answers:
-            return self._rank.follow()
-        stepped = self.stepper.step()
-        self._end_finished()
-        return stepped
+        stepped = self._rank.follow() if self._rank and not self.answers else self.stepper.step()
+        self.jobs.sweep()
+        if stepped or self.jobs.has_released_chat:
+            self._save_at = monotonic() + IDLE_SECONDS
+        elif self._save_at and monotonic() >= self._save_at and not self.pool.is_busy:
+            self._save_while_idle()
+        return self.jobs.take_news() or stepped
+
+    def sleep_seconds(self) -> float | None:
+        """How long the engine thread may sleep after an empty turn. None is until it is woken."""
+        if self.jobs.needs_polling:
+            return POLL_SECONDS
+        return self._save_at and max(self._save_at - monotonic(), POLL_SECONDS)
+
+    def _save_while_idle(self) -> None:
+        """One file at a time, so that a new request waits for at most one."""
+        if operation := self.pool.next_idle_save():
+            self.jobs.run_in_background(BackgroundSave(operation))
+        else:
+            self._save_at = None
+            self.jobs.run_in_background(BackgroundSave(self._save_hot_set()))
+
+    def _save_hot_set(self) -> Operation[None]:
+        if self.warm_start and (hot := self.warm_start.hot_set()) is not None:
+            yield from self._hot_set_drive.run(partial(self.warm_start.write, hot))
 
     def stop(self, error: BaseException) -> None:
         """After a device error or a broken invariant, no state can be trusted."""
         cause = error if isinstance(error, StreamError) else f"It met an internal error: {error!r}."
         self.failure = f"The engine has stopped. {cause} Close it, and open another."
-        for job in self.jobs:
-            failure = StreamError(self.failure)
-            failure.__cause__ = error
-            job.finish(failure)
-        self.waiting.clear()
-        self.stepper.running.clear()
+
+        def failure() -> StreamError:
+            stopped = StreamError(self.failure)
+            stopped.__cause__ = error
+            return stopped
+
+        self.jobs.abandon(failure, keep_saves=False)
         if self._rank:
             self._rank.peers.hang_up(error)
         self.stopped_by = error
         self.stopped.set()
 
     def close(self) -> None:
+        """Saves run to their end, unless their drive stalls."""
         with self._stack:
-            for job in self.jobs:
-                job.finish(Cancelled("The engine was closed."))
-            if not self.failure:
-                self._prefix_cache.save_all()
+            try:
+                self.jobs.abandon(_closed, keep_saves=True)
+                self.jobs.run_in_background(BackgroundSave(self._save_hot_set()))
+                while self.pool.is_busy:
+                    self._advance_saves()
+                if not self.failure:
+                    self.jobs.run_in_background(BackgroundSave(self.pool.save_all()))
+                while self.jobs:
+                    self._advance_saves()
+            finally:
+                self.jobs.abandon(_closed, keep_saves=False)
 
-    def _end_failed(self) -> None:
-        for job in self.jobs:
-            if job.is_active and job.has_failed():
-                self._end(job)
-
-    def _end_finished(self) -> None:
-        for request in list(self.stepper.running.values()):
-            if request.error or request.complete:
-                self._end(request)
-
-    def _try_to_start(self, job: Job) -> None:
-        try:
-            if isinstance(job, ChatRequest):
-                self._start_chat(job)
-            elif all(map(self._claim, job.sequences)):
-                self._start_on_host_context(job)
-        except DeviceError:
-            raise
-        except (StreamError, MemoryError) as error:
-            job.error = job.error or error
-            self._end(job)
-
-    def _claim(self, sequence: SequenceState) -> bool:
-        """Whether the context is free. A generator that has begun gives way to any other call."""
-        owner = self.stepper.running.get(sequence.kv_id)
-        if isinstance(owner, GenerateRequest) and owner.num_generated:
-            self._end(owner)
-        elif owner:
-            return False
-        return self._prefix_cache.open_for_host(sequence)
-
-    def _start_on_host_context(self, job: Job) -> None:
-        if isinstance(job, Command):
-            job.function(self.executor)
-        elif isinstance(job, Request) and not job.is_stale:
-            [sequence] = job.sequences
-            job.start(sequence, self.plan.context_length)
-            self.waiting.remove(job)
-            self.stepper.add(job)
-            return
-        self._end(job)
-
-    def _start_chat(self, request: ChatRequest) -> None:
-        if sum(not sequence.closed for sequence in self.host_sequences) >= self.plan.contexts:
-            raise no_context_left(self.plan.contexts)  # waiting for the host might never end
-        conversation = self._prefix_cache.acquire(request.generation.prompt, request.reuse)
-        if conversation:
-            request.start(conversation.sequence, self.plan.context_length)
-            self.waiting.remove(request)
-            self.stepper.add(request, conversation.paused)
-
-    def _end(self, job: Job) -> None:
-        if job in self.waiting:
-            self.waiting.remove(job)
-        elif isinstance(job, Request) and self.stepper.running.get(job.kv_id) is job:
-            self.stepper.settle(job)
-            self._release_context(job)
-            self.stepper.remove(job)
-        job.finish()
-
-    def _release_context(self, request: Request) -> None:
-        sequence = request.sequence
-        if isinstance(request, ChatRequest) and request.can_be_taken_over:
-            paused = PausedPrompt(request.num_computed, request.checkpoints)
-            self._prefix_cache.release(request.kv_id, paused)
-            return
-        # The last generated token is left for the next step, however far this one ran ahead.
-        length = max(len(sequence.tokens) - 1, sequence.prompt_end)
-        self.executor.truncate(request.kv_id, length)
-        if isinstance(request, ChatRequest):
-            self._prefix_cache.release(request.kv_id)
+    def _advance_saves(self) -> None:
+        self.jobs.update()
+        time.sleep(POLL_SECONDS / 10)
 
 
-def no_context_left(count: int) -> InputError:
-    return InputError(
-        f"All {count} contexts that the plan has room for are open. "
-        "Close one, or open the engine with more `contexts`."
-    )
+def _closed() -> Cancelled:
+    return Cancelled("The engine was closed.")

@@ -17,8 +17,6 @@ from .engine_core import Callbacks, EngineCore
 from .job import Job
 from .sequence import SequenceState
 
-POLL_SECONDS = 0.05  # how often an idle engine asks a waiting job's `cancel`
-
 
 class EngineThread:
     """It takes no lock, so a signal handler or a finalizer may call `post` and `close`."""
@@ -87,8 +85,13 @@ class EngineThread:
             raise StreamError("An engine does not survive a fork. Open it in the child process.")
         self.post(job)
 
+    @property
+    def _is_in_callback(self) -> bool:
+        core = self._core
+        return threading.current_thread() is self._thread or bool(core and core.helpers.is_current)
+
     def check_may_wait(self) -> None:
-        if threading.current_thread() is self._thread:
+        if self._is_in_callback:
             raise InputError("A callback cannot run the engine. Call it once the step has ended.")
 
     def abort(self, job: Job) -> None:
@@ -105,10 +108,10 @@ class EngineThread:
             self._refuse_the_rest()
 
     def close(self, wait: bool = True) -> None:
-        """On the engine thread, as from a callback, it only asks."""
+        """From a callback, it only asks."""
         self.closing = True
         self.wake()
-        if wait and threading.current_thread() is not self._thread:
+        if wait and not self._is_in_callback:
             self._thread.join()
             error = self._close_error
             self._close_error = None
@@ -153,7 +156,7 @@ class EngineThread:
                 self._announce_end(core.failure)
 
     def _sleep(self, core: EngineCore) -> None:
-        timeout = POLL_SECONDS if core.waiting else None
+        timeout = None if core.failure else core.sleep_seconds()
         try:
             message = self._inbox.get(timeout=timeout)
         except queue.Empty:

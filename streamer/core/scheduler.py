@@ -52,14 +52,23 @@ def _wave_end(request: Schedulable, start: int, most_rows: int) -> int:
 
 
 class Scheduler:
-    """`lookback` is how many earlier tokens a segment needs.
+    """`wave` gives the most rows of a wave. `lookback` is how many earlier tokens a segment needs.
 
     Decoding requests are spread over `depth` batches, so that each machine has one to run.
+
+    The scheduler owns the paused wave, and so the slots that it has borrowed. A wave whose request
+    has left stays for a retry, until any other batch runs. Then `drop_wave` is called.
     """
 
     def __init__(
-        self, wave: int, lookback: int, propose: Propose | None = None, depth: int = 1
+        self,
+        wave: Callable[[], int],
+        lookback: int,
+        propose: Propose | None = None,
+        depth: int = 1,
+        drop_wave: Callable[[], object] | None = None,
     ) -> None:
+        self._drop_wave = drop_wave
         self._depth = depth
         self._wave = wave
         self._lookback = lookback
@@ -69,6 +78,7 @@ class Scheduler:
         self._decoding: dict[int, Schedulable] = {}
         self._under_way: list[Batch] = []  # decode batches that have yet to be `update`d
         self._paused: Batch | None = None  # the wave that holds the prefill workspace
+        self._left_by: int | None = None  # the kv_id of a paused wave that has no request
         self._decode_seconds_owed = 0.0
 
     def add_prompt(self, request: Schedulable) -> None:
@@ -83,11 +93,14 @@ class Scheduler:
         self._decoding.pop(request.kv_id, None)
         if self._paused and self._paused.segments[0].kv_id == request.kv_id:
             self._paused = None
+            self._left_by = request.kv_id
 
     def schedule(self) -> Batch | None:
         """While there are both, prompts and decoding each get half of the time."""
         ready = [request for request in self._decoding.values() if request.room > 0]
         size = min(math.ceil(len(ready) / self._depth), MAX_DECODE_ROWS)
+        if ready or self._prefilling:
+            self._drop_left_wave()
         if not (ready and self._prefilling):
             self._decode_seconds_owed = 0.0
         if self._under_way:
@@ -96,6 +109,12 @@ class Scheduler:
             self._under_way.append(self._decode_batch(ready[:size]))
             return self._under_way[-1]
         return self._prefill_batch()
+
+    def _drop_left_wave(self) -> None:
+        if self._left_by is not None and self._left_by not in self._prefilling:
+            self._left_by = None
+            if self._drop_wave:
+                self._drop_wave()
 
     def _not_under_way(self, requests: list[Schedulable]) -> list[Schedulable]:
         busy = {segment.kv_id for batch in self._under_way for segment in batch.segments}
@@ -107,6 +126,7 @@ class Scheduler:
         self._decode_seconds_owed += seconds if prefill else -seconds
         if batch.can_pause:
             self._paused = None if done else batch
+            self._left_by = None  # this wave has gone on with it, or has taken its workspace
         if not prefill:
             self._under_way.remove(batch)
         queue = self._prefilling if prefill else self._decoding
@@ -117,7 +137,7 @@ class Scheduler:
     def _prefill_batch(self) -> Batch | None:
         for request in self._prefilling.values():
             if not self._paused:
-                return self._wave_of(request, self._wave)
+                return self._wave_of(request, self._wave())
             if self._paused.segments[0].kv_id == request.kv_id:
                 return self._paused
             if request.checkpoints[-1] - request.num_computed <= SHORT_PROMPT:

@@ -13,6 +13,9 @@ from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.vision.images import ImageReader
 from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
 
+from .helpers import on_engine_thread
+from .storage import Storage
+
 
 class SequenceState:
     """The KV cache may lag behind the tokens, or run ahead. Each request first lines it up.
@@ -49,6 +52,18 @@ class SequenceState:
             self.prompt_end = min(self.prompt_end, length)
             self.prompt_logits = None
 
+    def rewind_bounded(self, executor: Executor, length: int, tail_window: int) -> None:
+        """Rewind under a bounded tail: the next step reads the tokens as a new prompt would.
+
+        Going on from the rings would give other logits, and how far back they reach depends on
+        timing and on drafts.
+        """
+        before = len(self.tokens)
+        self.rewind(executor, length)
+        if len(self.tokens) < before:
+            self.prompt_end = len(self.tokens)
+            executor.truncate(self.kv_id, max(self.prompt_end - tail_window, 0))
+
     def copy_from(self, executor: Executor, source: SequenceState, length: int) -> None:
         executor.copy(source.kv_id, self.kv_id, length)
         self.tokens = source.tokens[:length]
@@ -56,29 +71,31 @@ class SequenceState:
         self.prompt_end = min(source.prompt_end, length)
         self.prompt_logits = source.prompt_logits if length >= source.prompt_end else None
 
-    def save(self, executor: Executor, path: FilePath) -> None:
+    # On a helper thread, while no other job has this context.
+
+    def save(self, storage: Storage, path: FilePath) -> None:
         tokens = self.tokens[:]
-        executor.truncate(self.kv_id, len(tokens))
+        storage.truncate(self.kv_id, len(tokens))
         images = [
             SavedImage(start, end, image.low_detail, image.data)
             for image, start, end in cut(self.images, len(tokens))
         ]
-        executor.save(self.kv_id, path, tokens, self.prompt_end, images)
+        storage.save(self.kv_id, path, tokens, self.prompt_end, images)
 
-    def load(self, executor: Executor, path: FilePath) -> None:
+    def load(self, storage: Storage, path: FilePath) -> None:
         """For a chat, whose next prompt brings its images again."""
         self._check_empty()
-        self._take(executor.load(self.kv_id, path), images=())
+        self._take(storage.load(self.kv_id, path), images=())
 
-    def load_for_host(self, executor: Executor, path: FilePath, reader: ImageReader | None) -> None:
+    def load_for_host(self, storage: Storage, path: FilePath, reader: ImageReader | None) -> None:
         self._check_empty()
-        saved = executor.load(self.kv_id, path, reader.limits.total_bytes if reader else 0)
+        saved = storage.load(self.kv_id, path, reader.limits.total_bytes if reader else 0)
         try:
             images = _read_images(saved, reader)
         except InputError as error:
-            executor.truncate(self.kv_id, 0)
+            storage.truncate(self.kv_id, 0)
             raise InputError(f"{path} cannot be loaded. {error}") from error
-        self._take(saved, images)
+        on_engine_thread(lambda: self._take(saved, images))  # unless the load was given up
 
     def _check_empty(self) -> None:
         if self.tokens:

@@ -7,20 +7,22 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
 
-import numpy as np
-
 from dsv41_stream.engram.tables import Floats
-from dsv41_stream.errors import Cancelled, DeviceError, StreamError
+from dsv41_stream.errors import Cancelled, StreamError
 from dsv41_stream.executor.base import Executor
 from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.model_runner import TakeLogits
 from dsv41_stream.runtime.network import Network
 from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.sampling.sampler import all_finite
 from dsv41_stream.speculative.proposer import Proposer
 
-from .prefix_cache import PausedPrompt
+from .context_pool import UnfinishedPrompt
+from .helpers import FATAL
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
+from .slots import Slots
+from .status import Status
 
 
 class _Started(NamedTuple):
@@ -39,32 +41,40 @@ class Stepper:
         network: Network,
         proposer: Proposer | None,
         closing: Callable[[], bool],
+        slots: Slots,
     ) -> None:
         self.running: dict[int, Request] = {}  # by kv_id
         self.last_error: str | None = None  # of the latest step, if it could not run
         self._executor = executor
         self._proposer = proposer
         self._closing = closing
+        self._slots = slots
         self._model_path = network.model.files.path
         self._tail_window = network.model.tail_window
         self._has_rings = any(cache.window for cache in network.caches)
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
         propose = self._propose if proposer else None
-        self._scheduler = Scheduler(network.sizes.wave, lookback, propose, executor.depth)
+        # With a slot for every expert, nobody needs what a paused wave holds.
+        drop_wave = None if slots.hold_every_expert else executor.drop_paused_wave
+        self._scheduler = Scheduler(
+            slots.longest_wave, lookback, propose, executor.depth, drop_wave
+        )
         self._started: deque[_Started] = deque()  # oldest first
 
-    def add(self, request: Request, paused: PausedPrompt | None = None) -> None:
+    def add(self, request: Request, unfinished: UnfinishedPrompt | None = None) -> None:
         self.running[request.kv_id] = request
-        if paused:
-            request.num_computed = paused.num_computed
-            request.checkpoints = paused.checkpoints
+        if unfinished:
+            request.num_computed = unfinished.num_computed
+            request.checkpoints = unfinished.checkpoints
             request.tail_start = self._tail_start(request)
         elif isinstance(request, GenerateRequest) and self._needs_no_prompt(request):
+            request.move_to(Status.DECODING)
             self._begin_decoding(request, request.sequence.last_logits)
             return
         else:
             self._plan_prompt(request)
         request.num_cached = request.num_computed
+        request.move_to(Status.PREFILLING)
         self._scheduler.add_prompt(request)
 
     def settle(self, request: Request) -> None:
@@ -98,7 +108,9 @@ class Stepper:
     def _run(self, batch: Batch, began: float) -> None:
         done = True
         if batch.phase is Phase.PREFILL:
-            done = self._prefill(batch)
+            request = self.running[batch.segments[0].kv_id]
+            with request.contained():
+                done = self._prefill(request, batch)
         else:
             self._decode(batch, began)
         self._scheduler.update(batch, perf_counter() - began, done)
@@ -106,10 +118,12 @@ class Stepper:
     def _execute(self, batch: Batch, take_logits: TakeLogits) -> float:
         requests = [self.running[segment.kv_id] for segment in batch.segments]
         can_pause = batch.can_pause
+        is_prefill = batch.phase is Phase.PREFILL
 
         def poll() -> None:
-            # A long wave is only ever stopped at a pause, where a retry can take it over.
-            nobody_left = not can_pause and all(map(Request.has_failed, requests))
+            # A long wave stops at a pause, where a retry can take it over, unless a read hangs.
+            may_stop = not can_pause or self._slots.has_stuck_read()
+            nobody_left = may_stop and all(each.has_failed(is_prefill) for each in requests)
             if nobody_left or self._closing():
                 raise Cancelled("The step was cancelled.")
 
@@ -123,7 +137,7 @@ class Stepper:
         return share_done
 
     def _check_finite(self, logits: Floats) -> None:
-        if not np.isfinite(logits).all():
+        if not all_finite(logits):
             raise StreamError(
                 f"{self._model_path} gave logits that are not finite. The file may be "
                 "damaged: check it with `dsv41-stream doctor --sha256`."
@@ -165,39 +179,41 @@ class Stepper:
         answer would depend on what happened to be cached.
         """
         tail_start = self._tail_start(request)
+        sequence = request.sequence
+        # Timing decides how far the cache lags behind generated tokens, so that must not count.
+        held = request.num_computed
+        if held >= sequence.prompt_end:
+            held = max(held, len(sequence.tokens) - 1)
+        can_go_on = held > tail_start and self._executor.is_whole(request.kv_id)
+        if can_go_on and not isinstance(request, ChatRequest):
+            return
         if request.num_computed > tail_start:
-            if self._executor.is_whole(request.kv_id) and not isinstance(request, ChatRequest):
-                return
             request.num_computed = self._executor.truncate(request.kv_id, tail_start)
         request.tail_start = tail_start
         # To come back to a mark is to run the window before it.
         request.marks = {tail_start, *(mark - self._tail_window for mark in request.marks)}
 
-    def _prefill(self, batch: Batch) -> bool:
+    def _prefill(self, request: Request, batch: Batch) -> bool:
+        """Run a wave up to its next pause. Returns whether it is done."""
         [segment] = batch.segments
-        request = self.running[segment.kv_id]
 
         def take_logits(row: int, logits: Floats) -> None:
-            with request.guarded():
+            with request.contained(fatal=()):
                 self._check_finite(logits)
                 request.last_logits = logits[-1].copy()
                 wanted = logits[max(request.logits_from - segment.position - row, 0) :]
                 if len(wanted) and not request.error:
                     request.take_prompt_logits(wanted)
 
-        try:
-            if not request.prepare_images(segment.position, segment.end):
-                return False
-            segment = segment._replace(image_rows=request.image_rows(segment.position, segment.end))
-            share_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
-        except DeviceError:
-            raise
-        except StreamError as error:
-            request.error = request.error or error
-            return True
+        if not request.prepare_images(segment.position, segment.end):
+            return False
+        segment = segment._replace(image_rows=request.image_rows(segment.position, segment.end))
+        share_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
         if share_done < 1:
             request.report(segment.position + int(share_done * batch.num_rows))
             return False
+        if request.sequences and request.is_withdrawn:  # its caller may have stopped waiting
+            request.fail(Cancelled("The step was cancelled."))
         self._executor.commit([None if request.error else segment.end])
         if not request.error:
             self._end_wave(request, segment)
@@ -216,10 +232,10 @@ class Stepper:
         is_long = prompt_end - request.num_cached > SPARE_ROWS
         if passed == segment.end and (is_long or passed in request.marks or passed < prompt_end):
             self._executor.checkpoint(request.kv_id)
-        request.report(segment.end)
         if segment.end == prompt_end:
-            with request.guarded():
-                request.prompt_read()
+            request.move_to(Status.DECODING)
+        request.report(segment.end)
+        if request.status is Status.DECODING:
             self._begin_decoding(request, request.last_logits)
 
     # Decoding
@@ -227,11 +243,10 @@ class Stepper:
     def _begin_decoding(self, request: Request, logits: Floats | None) -> None:
         """`logits` are those of the last token, if a prompt has run it."""
         self._scheduler.add_decode(request)
-        request.is_decoding = True
-        if logits is not None and not (request.ended or request.error):
+        if logits is not None and request.max_tokens > 0:
             self._executor.checkpoint(request.kv_id)
-            with request.guarded():
-                request.sample(logits)
+        with request.contained(fatal=()):
+            request.begin_decoding(logits)
         request.publish()
 
     def _propose(
@@ -241,14 +256,14 @@ class Stepper:
         contexts = {kv_id: self.running[kv_id].tokens for kv_id in most}
         try:
             drafts = self._proposer.propose(contexts, most, spare_rows, batch_size)
-        except DeviceError:
+        except FATAL:
             raise
-        except StreamError:
-            return {}  # a draft that cannot be read costs only speed
+        except Exception:
+            return {}  # a draft that fails costs only speed
         allowed = {}
         for kv_id, draft in drafts.items():
             request = self.running[kv_id]
-            with request.guarded():
+            with request.contained(fatal=()):
                 allowed[kv_id] = draft[: request.sampler.num_allowed(draft)]
         return allowed
 
@@ -264,14 +279,15 @@ class Stepper:
 
         try:
             self._execute(batch, take_logits)
-        except DeviceError:
+        except FATAL:
             raise
-        except StreamError as error:
+        except Exception as error:
             if len(requests) == 1:
-                requests[0].error = requests[0].error or error
+                requests[0].fail(error)
                 return
-            for segment in batch.segments:  # to find whose failure it is
-                self._decode(Batch(Phase.DECODE, (segment,)), perf_counter())
+            for segment, request in zip(batch.segments, requests, strict=True):
+                if not request.has_failed():  # each runs alone, to find whose failure it is
+                    self._decode(Batch(Phase.DECODE, (segment,)), perf_counter())
             return
         if self._proposer:
             self._proposer.observe(batch, perf_counter() - began, sampled)
@@ -287,14 +303,16 @@ class Stepper:
 
     def _sample(self, request: Request, segment: Segment, logits: Floats) -> list[int]:
         """Row by row, as plain decoding would, for as long as the draft agrees."""
-        newest = len(request.tokens) - 1 - segment.position  # the row of the newest token
-        sampled: list[int] = []
-        if request.error:
-            return sampled
-        with request.guarded():
+        known = len(request.tokens)
+        newest = known - 1 - segment.position  # the row of the newest token
+        if request.status is not Status.DECODING:
+            return []
+        with request.contained(fatal=()):
             for row in range(newest, len(logits)):
                 self._check_finite(logits[row])
-                sampled.append(request.sample(logits[row]))
-                if request.ended or sampled[-1] not in segment.token_ids[row + 1 : row + 2]:
+                request.sample(logits[row])
+                if request.status is not Status.DECODING or request.calls:
                     break
-        return sampled
+                if request.tokens[-1] not in segment.token_ids[row + 1 : row + 2]:
+                    break
+        return request.tokens[known:].tolist()

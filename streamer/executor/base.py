@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
-from dsv41_stream.kv_cache.serialization import Saved, SavedImage
+from dsv41_stream.kv_cache.serialization import Cache
 from dsv41_stream.runtime.batch import Batch
 from dsv41_stream.runtime.draft_runner import Anchor, Block
 from dsv41_stream.runtime.model_runner import Poll, TakeLogits
@@ -42,7 +42,8 @@ class Executor(ABC):
         another such batch comes first, or if its cache is changed. An error leaves no trace.
         """
 
-    def drop_paused_wave(self) -> None:  # noqa: B027
+    @abstractmethod
+    def drop_paused_wave(self) -> None:
         """Give back the paused wave's workspace. Its prompt keeps the waves that had finished."""
 
     @abstractmethod
@@ -81,21 +82,11 @@ class Executor(ABC):
 
     @abstractmethod
     def num_bytes(self, kv_id: int) -> int:
-        """The most that `save` writes of the cache."""
+        """The most that a save writes of the cache."""
 
     @abstractmethod
-    def save(
-        self,
-        kv_id: int,
-        path: FilePath,
-        tokens: array[int],
-        prompt_end: int,
-        images: Sequence[SavedImage] = (),
-    ) -> None: ...
-
-    @abstractmethod
-    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
-        """Fill an empty cache. The files of its images may take `image_room` bytes."""
+    def stored(self, kv_id: int) -> AbstractContextManager[Cache]:
+        """The whole cache, for one call that saves or loads a piece of it."""
 
     def preload(self, own: Callable[[], object], poll: Poll) -> None:
         """Read every expert. `own` reads those of this machine."""

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import KVCache, saved_bytes
-from dsv41_stream.kv_cache.serialization import Saved, SavedImage
+from dsv41_stream.kv_cache.serialization import Cache
 from dsv41_stream.runtime.batch import Batch
 from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
 from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
 from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
 
-from .base import Executor, FilePath
+from .base import Executor
 
 
 class _Running(NamedTuple):
@@ -76,11 +74,14 @@ class LocalExecutor(Executor):
         self.runner.finish(running.step)
         self.runner.backend.finish()
 
-    def _drop_paused(self, kv_id: int) -> None:
-        paused = self._paused
-        if paused and paused.step.batch.segments[0].kv_id == kv_id:
-            self._paused = None
+    def drop_paused_wave(self) -> None:
+        paused, self._paused = self._paused, None
+        if paused:
             self._drop(paused)
+
+    def _drop_paused(self, kv_id: int) -> None:
+        if self._paused and self._paused.step.batch.segments[0].kv_id == kv_id:
+            self.drop_paused_wave()
 
     def commit(self, lengths: Sequence[int | None]) -> None:
         step = self._done
@@ -133,24 +134,8 @@ class LocalExecutor(Executor):
         cache = self._caches[kv_id]
         return saved_bytes(cache.network, cache.length, len(cache.checkpoints))
 
-    def save(
-        self,
-        kv_id: int,
-        path: FilePath,
-        tokens: array[int],
-        prompt_end: int,
-        images: Sequence[SavedImage] = (),
-    ) -> None:
-        saved = Saved(tokens, prompt_end, images)
-        serialization.write(path, self._fingerprint, saved, self._caches[kv_id])
-
-    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
-        self.truncate(kv_id, 0)
-        return serialization.read(path, self._fingerprint, self._caches[kv_id], image_room)
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return serialization.fingerprint(self.runner.networks.prefill.model)
+    def stored(self, kv_id: int) -> AbstractContextManager[Cache]:
+        return nullcontext(self._caches[kv_id])
 
     def close(self) -> None:
         for kv_id in list(self._caches):

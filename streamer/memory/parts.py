@@ -26,6 +26,8 @@ GRAMMAR_BYTES = 14 * MIB  # the heaviest grammar that a running request may foll
 BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
 BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
 BYTES_PER_ROW_ID = 64  # while a wave's table rows are hashed and sorted
+UNREAD_EVENT_BYTES = 4 * MIB  # of all chats together: past that, they wait for their readers
+STATE_INDEX_BYTES = 8 * MIB  # the names of a state folder's files
 ROW_ROOM = 16 * MIB  # for each table: rows are cheap to read again
 
 
@@ -76,9 +78,14 @@ class Parts:
 
         parts["page cache"] = PAGE_CACHE_BYTES
         parts["process"] += INTERPRETER_BYTES + model.vocab_size * BYTES_PER_VOCABULARY_TOKEN
+        parts["process"] += UNREAD_EVENT_BYTES
+        if self._config.state_dir:
+            parts["process"] += STATE_INDEX_BYTES
         if self._config.telemetry:
             parts["process"] += TELEMETRY_BYTES
         parts.update(self._spec.overhead)
+        if self._spec.graph_bytes:
+            parts["graphs"] = self._spec.graph_bytes * sum(map(bool, model.experts.counts))
         if self._config.serving:
             parts["requests"] = request_bytes(
                 shape.context_length, shape.contexts, self._config.max_body, self._config.queue
@@ -96,4 +103,6 @@ class Parts:
         """What stays in the host's memory when a discrete GPU holds the rest."""
         decode = self.networks(shape).decode
         states = shape.contexts * decode.state.size
-        return self.of(shape).total() - self._model.weights.dense_bytes - decode.work.size - states
+        parts = self.of(shape)
+        on_device = self._model.weights.dense_bytes + decode.work.size + states + parts["graphs"]
+        return parts.total() - on_device

@@ -30,7 +30,7 @@ def kv_ids(batch):
 
 
 def test_sixteen_rows_go_to_those_that_waited_longest():
-    scheduler = Scheduler(wave=64, lookback=3)
+    scheduler = Scheduler(wave=lambda: 64, lookback=3)
     requests = decoding(scheduler, 20)
     requests[2].room = 0
     first = scheduler.schedule()
@@ -47,7 +47,7 @@ def test_spare_rows_go_to_catching_up_and_then_to_drafts():
         asked.append((most, spare_rows, batch_size))
         return {1: [70, 71]}
 
-    scheduler = Scheduler(64, 0, propose)
+    scheduler = Scheduler(lambda: 64, 0, propose)
     behind, _, nearly_done, on_its_last = decoding(scheduler, 4)
     behind.num_computed = 0
     nearly_done.room = 3
@@ -59,7 +59,7 @@ def test_spare_rows_go_to_catching_up_and_then_to_drafts():
 
 
 def test_decoding_gets_as_much_time_as_a_prompt():
-    scheduler = Scheduler(4096, 0)
+    scheduler = Scheduler(lambda: 4096, 0)
     decoding(scheduler, 2)
     scheduler.add_prompt(Request(9, 4000))
     spent = dict.fromkeys([Phase.PREFILL, Phase.DECODE], 0)
@@ -72,7 +72,7 @@ def test_decoding_gets_as_much_time_as_a_prompt():
 
 
 def test_a_short_prompt_passes_a_paused_wave_and_a_long_one_waits_for_its_end():
-    scheduler = Scheduler(512, 0)
+    scheduler = Scheduler(lambda: 512, 0)
     first, long, short = Request(0, 2000), Request(1, 2000), Request(2, 40)
     scheduler.add_prompt(first)
     wave = scheduler.schedule()
@@ -89,7 +89,7 @@ def test_a_short_prompt_passes_a_paused_wave_and_a_long_one_waits_for_its_end():
 
 
 def test_a_wave_runs_through_marks_and_never_across_a_multiple_of_16384():
-    scheduler = Scheduler(16384, 0)
+    scheduler = Scheduler(lambda: 16384, 0)
     request = Request(0, 33000, computed=100, marks=[50, 500, 900, 20000, 32999])
     scheduler.add_prompt(request)
     ends = []
