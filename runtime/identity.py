@@ -22,6 +22,7 @@ from xxhash import xxh3_128, xxh3_128_intdigest
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, Bytes
+from dsv41_stream.expert_store.read_pool import Poll, reading, wait_all
 from dsv41_stream.expert_store.readers import PREFETCH_STEP, FileReader
 
 from .gguf_header import Strings, Tensor
@@ -32,11 +33,8 @@ BLOCK = 32 << 10  # dense tensors are hashed in blocks, so that reads may end in
 TABLE_SAMPLES = 256
 TABLE_SAMPLE_BYTES = 4 * PAGE
 READ_AHEAD = 64  # pieces that the kernel fetches at once: at most 8 MiB of page cache
-POLL_BYTES = 256 << 20
 ZERO_EXPERTS = 4  # this many in a row that are all zeros were never downloaded
 _NOT_SETTINGS = ("general.", "split.", "quantize.", "tokenizer.")
-
-Poll = Callable[[], object]  # raises to cancel
 
 
 class DenseHash:
@@ -75,10 +73,17 @@ def identifying(sources: Sequence[ModelFiles], reader: FileReader, poll: Poll) -
     Dense tensors are hashed as `reader` delivers them. Those that the block did not load, such as
     another machine's layers, are read at its end.
     """
+
+    def hashed(work: Callable[..., int], *arguments: object) -> int:
+        """On a reader thread, where a read that hangs can be given up."""
+        task = reader.pool.submit(work, *arguments)
+        wait_all([task], poll)
+        return int(task.result())
+
     for files in sources:
         files.check_no_holes()
     digests = {
-        (files, tensor.name): _hash_samples(files, tensor)
+        (files, tensor.name): hashed(_hash_samples, files, tensor)
         for files in sources
         for tensor in files.tensors.values()
         if files.is_streamed(tensor)
@@ -102,7 +107,7 @@ def identifying(sources: Sequence[ModelFiles], reader: FileReader, poll: Poll) -
             if files.is_streamed(tensor):
                 own[name] = digests[files, name]
             elif (loaded := loading.hashes[tensor.extent]).missing:
-                own[name] = _hash_dense(tensor.extent, poll)
+                own[name] = hashed(_hash_dense, tensor.extent)
             else:
                 own[name] = loaded.digest
         for file in files.files:
@@ -150,20 +155,18 @@ def _is_as_opened(files: ModelFiles, file: ModelFile, digests: dict[str, int]) -
         if files.is_streamed(tensor):
             digest = _hash_samples(files, tensor, refuse_zeros=False)
         else:
-            digest = _hash_dense(tensor.extent, poll=lambda: None)
+            digest = _hash_dense(tensor.extent)
         if digest != digests[name]:
             return False
     return True
 
 
-def _hash_dense(tensor: Extent, poll: Poll) -> int:
+def _hash_dense(tensor: Extent) -> int:
     hashed = DenseHash(tensor.size)
     starts = range(0, tensor.size, PREFETCH_STEP)
     pieces = _read(tensor, starts, PREFETCH_STEP)
     for start, piece in zip(starts, pieces, strict=True):
         hashed.add(start, piece)
-        if start % POLL_BYTES == PREFETCH_STEP * READ_AHEAD:
-            poll()
     return hashed.digest
 
 
@@ -198,18 +201,19 @@ def _hash_samples(files: ModelFiles, tensor: Tensor, refuse_zeros: bool = True) 
 def _read(tensor: Extent, starts: Sequence[int], size: int) -> Iterator[memoryview]:
     """Yields up to `size` bytes from each of the ascending `starts`, in one reused buffer.
 
-    It bypasses the reader, whose reads fail while the file counts as changed.
+    It bypasses `FileReader.read`, whose reads fail while the file counts as changed.
     """
     file = tensor.file
     buffer = memoryview(bytearray(size))
     for first in range(0, len(starts), READ_AHEAD):
         batch = starts[first : first + READ_AHEAD]
         try:
-            for start in batch:
-                file.prefetch(tensor.offset + start, size)
-            for start in batch:
-                piece = buffer[: tensor.size - start]
-                file.read_into(piece, tensor.offset + start)
-                yield piece
+            with reading(file):
+                for start in batch:
+                    file.prefetch(tensor.offset + start, size)
+                for start in batch:
+                    piece = buffer[: tensor.size - start]
+                    file.read_into(piece, tensor.offset + start)
+                    yield piece
         finally:
             file.drop_pages(tensor.offset + batch[0], batch[-1] + size - batch[0])

@@ -74,7 +74,8 @@ def unfit_mirrors(files: Sequence[ModelFile], paths: Sequence[str | os.PathLike[
     notes = []
     drives: list[Drive] = []
     with ExitStack() as opened:
-        for name in map(os.fspath, paths):
+        for path in paths:
+            name = os.fspath(path)
             try:
                 copies = _open_copies(Path(os.path.expanduser(name)), files, opened)
                 _refuse_repeats(copies, drives)

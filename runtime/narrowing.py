@@ -7,10 +7,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate
+from dsv41_stream.expert_store.read_pool import WAIT_SECONDS
 from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 
+from .backends import _kernels, cpu
 from .backends.base import Backend
 from .views import DType, View, row_bytes
 from .weights import Narrowed
@@ -23,7 +26,7 @@ BUFFER_BYTES = 1 << 20
 def load_narrowed(
     matrices: Sequence[Narrowed], backend: Backend, reader: FileReader
 ) -> Iterator[int]:
-    """Yields the size of each piece that has reached the backend."""
+    """Yields the size of each piece that has reached the backend, and 0 while one takes long."""
     pieces = deque(piece for matrix in matrices for piece in _cut(matrix))
     free_buffers = [allocate(BUFFER_BYTES, huge=False) for _ in range(min(THREADS, len(pieces)))]
     running: list[tuple[Narrowed, Bytes, Read]] = []  # oldest first
@@ -34,6 +37,8 @@ def load_narrowed(
             change = _pad if piece.is_padded else _narrow
             running.append((piece, buffer, reader.pool.submit(change, piece, buffer, reader)))
         piece, buffer, task = running.pop(0)
+        while not _ends_soon(task):
+            yield 0
         task.result()
         if piece.is_padded:  # as one run of words, since a GPU takes a copy for each run
             words = piece.view._replace(dtype=DType.I32, cols=piece.view.stride // 4)
@@ -43,6 +48,12 @@ def load_narrowed(
         free_buffers.append(buffer)
         yield piece.size
     backend.finish()
+
+
+def _ends_soon(task: Read) -> bool:
+    with suppress(TimeoutError):
+        task.exception(WAIT_SECONDS)
+    return task.done()
 
 
 def _cut(matrix: Narrowed) -> Iterator[Narrowed]:
@@ -92,8 +103,6 @@ def _pieces(matrix: Narrowed) -> Iterator[Narrowed]:
 
 def _narrow(piece: Narrowed, buffer: Bytes, reader: FileReader) -> None:
     """Leaves the quantized blocks at the front of `buffer`."""
-    from .backends import _kernels, cpu  # an installation without a compiler has neither
-
     source = piece.source
     view = piece.view
     reader.read(source, buffer[: source.room])

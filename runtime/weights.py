@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import importlib.util
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +17,6 @@ from .model_files import ModelFiles
 from .views import BLOCKS, NOTHING, WEIGHT_DTYPES, DType, Space, View, row_bytes, unaliased_pitch
 
 _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
-_QUANTIZERS = f"{__package__}.backends._kernels"
 LONGEST_PADDED_ROW = 1 << 19  # bytes. It must fit a buffer of `narrowing`
 DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
 
@@ -48,11 +46,6 @@ class Weights:
     def __init__(
         self, files: ModelFiles, after: Weights | None = None, dense_format: str = "file"
     ) -> None:
-        if dense_format != "file" and not importlib.util.find_spec(_QUANTIZERS):
-            raise InputError(
-                f"dense={dense_format} needs the C kernels, which were not built. Install a C "
-                "compiler and reinstall dsv41-stream, or leave dense at file."
-            )
         self._files = files
         self._unclaimed = dict(files.tensors)
         self.dense_format = dense_format

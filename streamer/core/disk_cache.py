@@ -178,11 +178,12 @@ class DiskPrefixCache:
             except StreamError as error:
                 if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
                     raise
-                oldest = self._index.oldest(without=[self._wanted])
+                names = (entry.name for entry in self._index.oldest_first())
+                oldest = next((name for name in names if name != self._wanted), None)
                 room = shutil.disk_usage(self._folder).free + self._index.total_bytes(self._wanted)
                 if not oldest or room < self._executor.num_bytes(sequence.kv_id):
                     raise
-                self._delete(oldest[0])
+                self._delete(oldest)
 
     @property
     def _wanted(self) -> str | None:
@@ -195,17 +196,31 @@ class DiskPrefixCache:
 
     def _trim(self, newest: str | None = None) -> None:
         """A file that is about to be loaded does not count: `load` trims again."""
-        while self._index.total_bytes(without=self._wanted) > self._cap:
-            oldest = self._index.oldest(without=[self._wanted, newest])
-            if not oldest:
-                return
-            name, used_ns = oldest
-            with contextlib.suppress(FileNotFoundError):
-                status = (self._folder / name).stat()
-                if status.st_mtime_ns > used_ns:  # another engine has used it since
-                    self._index.add(name, status)
-                    continue
-            self._delete(name)
+        excess = self._index.total_bytes(without=self._wanted) - self._cap
+        if excess <= 0:
+            return
+        deleted = []
+        for name, size, used_ns in self._index.oldest_first():
+            if name not in (newest, self._wanted) and self._delete_if_unused(name, used_ns):
+                deleted.append(name)
+                excess -= size
+                if excess <= 0:
+                    break
+        self._index.remove(*deleted)
+        self._unusable.difference_update(deleted)
+
+    def _delete_if_unused(self, name: str, since_ns: int) -> bool:
+        """Whether the file is gone. One that another engine has just used gets a second chance."""
+        path = self._folder / name
+        try:
+            status = path.stat()
+            if status.st_mtime_ns > since_ns:
+                self._index.add(name, status)
+                return False
+            path.unlink()
+        except OSError as error:
+            return isinstance(error, FileNotFoundError)
+        return True
 
     def _delete(self, name: str) -> None:
         (self._folder / name).unlink(missing_ok=True)

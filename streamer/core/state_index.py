@@ -29,6 +29,12 @@ class Mark(NamedTuple):
     digest: int  # 64 bits
 
 
+class Entry(NamedTuple):
+    name: str
+    size: int
+    used_ns: int
+
+
 def file_name(version: int, marks: Sequence[Mark]) -> str:
     pairs = (f"{length}_{digest:016x}" for length, digest in sorted(marks))
     return f"v{version}-{'-'.join(pairs)}.context"
@@ -61,7 +67,7 @@ class StateIndex:
                 key = np.uint64(_key(entry.name))
                 at = known.searchsorted(key)
                 if at < len(known) and known[at] == key:
-                    present.append(key)
+                    present.append(int(key))
                 elif _NAME.fullmatch(entry.name):
                     with suppress(FileNotFoundError):  # another engine has just deleted it
                         if entry.is_file():
@@ -73,8 +79,9 @@ class StateIndex:
         self.remove(name)
         self._insert(array("Q", _columns(name, status)))
 
-    def remove(self, name: str) -> None:
-        self._keep(self._table[_FILE] != _key(name))
+    def remove(self, *names: str) -> None:
+        keys = np.array([_key(name) for name in names], np.uint64)
+        self._keep(~np.isin(self._table[_FILE], keys))
 
     def _keep(self, wanted: NDArray[np.bool_]) -> None:
         if not wanted.all():
@@ -106,7 +113,8 @@ class StateIndex:
         digests = np.array([mark.digest for mark in marks], np.uint64)
         starts = table[_DIGEST].searchsorted(digests, "left")
         ends = table[_DIGEST].searchsorted(digests, "right")
-        for hit in sorted(np.flatnonzero(starts < ends), key=lambda hit: -marks[hit].length):
+        hits: list[int] = np.flatnonzero(starts < ends).tolist()
+        for hit in sorted(hits, key=lambda hit: -marks[hit].length):
             same = table[:, starts[hit] : ends[hit]]
             files = same[_FILE, same[_IS_STEM] == 1] if stems_only else same[_FILE, ::-1]
             for file in files:
@@ -115,16 +123,13 @@ class StateIndex:
     def total_bytes(self, without: str | None = None) -> int:
         return int(self._table[_SIZE].sum(where=self._table[_FILE] != _key(without or "")))
 
-    def oldest(self, without: Sequence[str | None] = ()) -> tuple[str, int] | None:
-        """The name of the least recently used file, and when that was, in nanoseconds."""
-        others = np.ones(self._table.shape[1], bool)
-        for name in filter(None, without):
-            others &= self._table[_FILE] != _key(name)
-        if not others.any():
-            return None
-        times = np.where(others, self._table[_USED_NS], np.iinfo(np.uint64).max)
-        column = self._table[:, times.argmin()]
-        return _name_of(self._table, column[_FILE]), int(column[_USED_NS])
+    def oldest_first(self) -> Iterator[Entry]:
+        """The files as they are now, the least recently used first."""
+        table = self._table
+        stems = np.flatnonzero(table[_IS_STEM])
+        for column in stems[table[_USED_NS, stems].argsort()]:
+            file, size, used_ns = table[[_FILE, _SIZE, _USED_NS], column]
+            yield Entry(_name_of(table, file), int(size), int(used_ns))
 
 
 def _key(name: str) -> int:
