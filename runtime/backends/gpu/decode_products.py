@@ -15,6 +15,7 @@ from .kernels import activations
 from .kernels import gemv as gemv_kernels
 from .launch import Launch, Shape
 
+THIN_ROWS = 32
 _NO_MATMUL = ops.Matmul(NOTHING, NOTHING, NOTHING)
 
 
@@ -120,12 +121,13 @@ def _gemv(
     other: ops.Matmul = _NO_MATMUL,
     routes: Routes = _DENSE,
     matrix: int = 0,
+    tile: GemvTile | None = None,
 ) -> Launch:
     """`op.x` is int8 already if the weight is quantized. `matrix`: gate 0, up 1, down 2."""
     height = op.weight.rows // op.groups
     if is_quantized(op.weight):
         tile = _quantized_tile(binder, height, op.weight)
-    else:
+    elif tile is None:
         tile = _float_tile(binder, height, op.weight, routes)
     bands = op.groups * divide_up(height, tile.n) + divide_up(other.weight.rows, tile.n)
     row_tiles = routes.order.rows or divide_up(op.out.rows, tile.m)
@@ -173,6 +175,20 @@ def _group(binder: Binder, routes: Routes, x_int8: View, x: View) -> Launch:
     )
 
 
+def is_thin(op: ops.Matmul) -> bool:
+    """Whether converting `x` for the matrix units would cost more than the whole product."""
+    return op.groups == 1 and op.weight.rows <= THIN_ROWS and not is_quantized(op.weight)
+
+
+def thin_matmul(binder: Binder, op: ops.Matmul) -> Launch:
+    """A prompt's product with a thin matrix, which reads `x` once, as float32."""
+    lanes = max(binder.tiles.gemv_lanes, 256)
+    n = min(power_of_two(op.weight.rows), 8)
+    k = min(power_of_two(op.weight.cols), 8 * lanes // n)  # 8 sums in a lane, for each row
+    lanes = max(min(lanes, n * k), binder.target.warp_size)
+    return _gemv(binder, op, tile=GemvTile(binder.tiles.gemv_m, n, k, lanes))
+
+
 def int8_rows(binder: Binder, x: View) -> View:
     """Where `matmul` expects `x` as int8."""
     [scratch] = binder.reserved.carve((_int8_words(x.cols), DType.I32), multiple=x.rows)
@@ -180,15 +196,15 @@ def int8_rows(binder: Binder, x: View) -> View:
 
 
 def matmul(
-    binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL, *, has_int8: bool = False
+    binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL, *, is_prepared: bool = False
 ) -> Iterator[Launch]:
     """`other` has the same `x` and can share the launch, and neither then has groups.
 
-    With `has_int8`, the launch before this one has filled `int8_rows`.
+    With `is_prepared`, the launch before this one has filled `int8_rows`.
     """
     if is_quantized(op.weight):
         x_int8 = int8_rows(binder, op.x)
-        if not has_int8:
+        if not is_prepared:
             yield _quantize(binder, x_int8, op.x)
         op = op._replace(x=x_int8)
     yield _gemv(binder, op, other)

@@ -7,6 +7,7 @@ from typing import Any
 
 from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.network import MAX_TILE
 from dsv41_stream.runtime.views import NOTHING, DType, View
 
 from . import decode_products, products
@@ -24,11 +25,11 @@ MATRIX_UNIT = 16 * 16  # the results of one matrix instruction
 def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Iterator[Launch]:
     """Some neighbouring operations share launches. That changes no bit of their results."""
     rest = list(stretch)
-    int8_of = NOTHING  # the rows that the last launch left quantized
+    prepared = NOTHING  # the rows that the last launch left converted for a product
     while rest:
         op = rest.pop(0)
-        has_int8 = isinstance(op, ops.Matmul) and op.x == int8_of
-        int8_of = NOTHING
+        is_prepared = isinstance(op, ops.Matmul) and op.x == prepared
+        prepared = NOTHING
         match op, rest:
             case ops.Accumulate(), [ops.WriteStreams() as write, *_] if write.y == op.out:
                 yield _write_streams(binder, write, op)
@@ -36,24 +37,26 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
             case ops.Norm() | ops.ReadStreams(), [ops.Matmul() as product, *_] if (
                 decoding and product.x == op.out and decode_products.is_quantized(product.weight)
             ):
-                int8_of = product.x
+                prepared = product.x
                 yield _single(binder, op, decode_products.int8_rows(binder, product.x))
             case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
                 decoding
                 and _can_join(op, store, other)
                 and decode_products.can_share_launch(binder, op.weight, other.weight)
             ):
-                yield from decode_products.matmul(binder, op, other, has_int8=has_int8)
+                yield from decode_products.matmul(binder, op, other, is_prepared=is_prepared)
                 del rest[1]
+            case ops.Matmul(), _ if not decoding and decode_products.is_thin(op):
+                yield decode_products.thin_matmul(binder, op)
             case ops.Matmul(), [ops.WriteCache() as store, ops.Matmul() as other, *_] if (
-                not decoding and _can_join(op, store, other)
+                not decoding and _can_join(op, store, other) and not decode_products.is_thin(other)
             ):
-                yield from products.prompt_matmul(binder, op, other)
+                yield from products.prompt_matmul(binder, op, other, is_prepared=is_prepared)
                 del rest[1]
             case ops.Matmul(), _ if decoding:
-                yield from decode_products.matmul(binder, op, has_int8=has_int8)
+                yield from decode_products.matmul(binder, op, is_prepared=is_prepared)
             case ops.Matmul(), _:
-                yield from products.prompt_matmul(binder, op)
+                yield from products.prompt_matmul(binder, op, is_prepared=is_prepared)
             case ops.Ffn(), _ if not decoding:
                 yield from products.prompt_ffn(binder, op)
             case ops.Ffn() | ops.RoutedFfn(), _:
@@ -62,6 +65,9 @@ def lower(binder: Binder, stretch: Sequence[ops.Op], *, decoding: bool) -> Itera
                 yield from _attend(binder, op)
             case ops.Linear() | ops.Activate() | ops.AttendAll(), _:
                 yield from lower_vision(binder, op)
+            case ops.Attend(), [ops.Matmul() as product, *_] if _can_prepare(binder, op, product):
+                prepared = product.x
+                yield _prompt_attend(binder, op, *products.halves_scratch(binder, product.x))
             case ops.Attend(), _:
                 yield _prompt_attend(binder, op)
             case _:
@@ -204,8 +210,9 @@ def _dot_warps(results: int) -> int:
 
 
 def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
-    splits = min(divide_up(op.scores.cols, binder.tiles.keys), INDEX_SPLITS, binder.tiles.programs)
-    tile = _dot_tile(binder, op.weights.cols, op.keys.cols)
+    n = 2 * binder.tiles.keys  # the query is converted anew for each tile of keys
+    splits = min(divide_up(op.scores.cols, n), INDEX_SPLITS, binder.tiles.programs)
+    tile = _dot_tile(binder, op.weights.cols, op.keys.cols) | {"n": n}
     return binder.launch(
         attention.index_scores,
         (splits, op.scores.rows),
@@ -223,13 +230,33 @@ def _extra_cache(binder: Binder, op: ops.Attend) -> Argument:
     return binder.cache(op.extra._replace(ratio=1))
 
 
-def _prompt_attend(binder: Binder, op: ops.Attend) -> Launch:
+def _prompt_heads(binder: Binder, op: ops.Attend) -> int:
+    """How many a program takes. Its whole output stays in its registers."""
+    group = op.q.cols // op.keys.cols
+    return max(
+        min(power_of_two(group), binder.tiles.attention_outputs // _head_tile(op.head_dim)), 16
+    )
+
+
+def _can_prepare(binder: Binder, op: ops.Attend, product: ops.Matmul) -> bool:
+    """Whether a prompt's attention can leave its result as float16 for `product`."""
+    return (
+        product.x == op.q
+        and not decode_products.is_thin(product)
+        and op.keys.cols == op.head_dim
+        and op.q.cols <= _prompt_heads(binder, op) * op.head_dim  # a row's scale needs all of it
+        and max(op.q.rows, MAX_TILE) <= products.halves_scratch(binder, op.q)[0].rows
+    )
+
+
+def _prompt_attend(
+    binder: Binder, op: ops.Attend, halves: View = NOTHING, scales: View = NOTHING
+) -> Launch:
     assert op.keys._replace(offset=op.values.offset) == op.values, "one layout serves both"
     tiles = binder.tiles
     key_heads = op.keys.cols // op.head_dim
     group = op.q.cols // op.keys.cols  # query heads for each key head
-    # A program's whole output stays in its registers.
-    heads = max(min(power_of_two(group), tiles.attention_outputs // _head_tile(op.head_dim)), 16)
+    heads = _prompt_heads(binder, op)
     tile = _dot_tile(binder, group, op.head_dim) | {"heads": heads}
     results = heads * min(tile["n"], tile["k"])  # of the smaller product
     return binder.launch(
@@ -244,6 +271,8 @@ def _prompt_attend(binder: Binder, op: ops.Attend) -> Launch:
         sinks=op.sinks,
         extra=_extra_cache(binder, op),
         selected=op.selected,
+        halves=halves,
+        scales=scales,
         at=op.at,
         oldest=op.oldest,
         window=op.window,

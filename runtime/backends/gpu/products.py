@@ -93,13 +93,24 @@ def _gemm(
     )
 
 
-def prompt_matmul(binder: Binder, op: ops.Matmul, *others: ops.Matmul) -> Iterator[Launch]:
-    """`others` have the same `x`, which is then converted once."""
-    scratch, scales = binder.reserved.carve((op.x.cols, DType.F16), (1, DType.F32), multiple=4)
+def halves_scratch(binder: Binder, x: View) -> list[View]:
+    """Where `prompt_matmul` keeps rows of `x` as float16, and their scales."""
+    return binder.reserved.carve((x.cols, DType.F16), (1, DType.F32), multiple=4)
+
+
+def prompt_matmul(
+    binder: Binder, op: ops.Matmul, *others: ops.Matmul, is_prepared: bool = False
+) -> Iterator[Launch]:
+    """`others` have the same `x`, which is then converted once.
+
+    With `is_prepared`, the launch before this one has filled `halves_scratch`.
+    """
+    scratch, scales = halves_scratch(binder, op.x)
     for first in range(0, op.x.rows, scratch.rows):
         rows = min(scratch.rows, op.x.rows - first)
         halves = scratch.first(rows)  # [tokens, cols]
-        yield _narrow(binder, halves, scales, op.x.span(first, rows))
+        if not is_prepared:
+            yield _narrow(binder, halves, scales, op.x.span(first, rows))
         for each in (op, *others):
             yield _gemm(binder, each._replace(out=each.out.span(first, rows), x=halves), scales)
 

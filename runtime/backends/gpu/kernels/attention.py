@@ -116,14 +116,22 @@ def softmax_step(highest, total, scores, index):
 
 
 @triton.jit
+def store_heads(heads, real, tile, first, C: tl.constexpr):
+    """Stores channels `first ..`, from a pointer to each head. Returns which of them exist."""
+    channel, real_channel = channels(first, C.k, C)
+    exists = real[:, None] & real_channel[None, :]
+    tl.store(heads[:, None] + channel[None, :], tile, exists)
+    return exists
+
+
+@triton.jit
 def finish_heads(heads, real, sums, total, first, angles, C: tl.constexpr):
-    """Stores the output's channels `first ..`, from a pointer to each head."""
+    """Stores the output's channels `first ..`, and returns them with zeros for padding."""
     sums *= (1.0 / total)[:, None]
     if C.turn_back:
         sums = turn(sums, first, angles, -1.0, C)
-    channel, real_channel = channels(first, C.k, C)
-    out = heads[:, None] + channel[None, :]
-    tl.store(out, rounded(sums, C.rounding), real[:, None] & real_channel[None, :])
+    sums = rounded(sums, C.rounding)
+    return tl.where(store_heads(heads, real, sums, first, C), sums, 0.0)
 
 
 @triton.jit

@@ -11,14 +11,20 @@ from .blocks import activate, band_of, decode, floats, rows_at
 
 
 @triton.jit
+def store_scale(scale, largest):
+    """Stores the power of two for a row with this largest magnitude, and returns its inverse."""
+    power = (largest.to(tl.int32, bitcast=True) >> 23) - 13
+    tl.store(scale, (power << 23).to(tl.float32, bitcast=True))
+    return ((254 - power) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def narrow_row(halves, scale, x, C: tl.constexpr):
     largest = tl.full((C.k,), 1e-30, tl.float32)
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
         largest = tl.maximum(largest, tl.abs(tl.load(x + column, column < C.x.cols, 0.0)))
-    power = (tl.max(largest, 0).to(tl.int32, bitcast=True) >> 23) - 13
-    tl.store(scale, (power << 23).to(tl.float32, bitcast=True))
-    inverse = ((254 - power) << 23).to(tl.float32, bitcast=True)
+    inverse = store_scale(scale, tl.max(largest, 0))
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
         scaled = tl.load(x + column, column < C.x.cols, 0.0) * inverse

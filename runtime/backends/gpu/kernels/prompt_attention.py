@@ -17,10 +17,11 @@ from .attention import (
     selected_rows,
     sink_state,
     softmax_step,
+    store_heads,
     window_rows,
 )
 from .batch import cache_at, position_of
-from .gemm import operand
+from .gemm import operand, store_scale
 from .rope import channels
 
 
@@ -59,8 +60,22 @@ def attend_to(
 
 @triton.jit
 def prompt_attention(
-    q, keys, values, ring_rows, angles, sinks, extra, selected, step, at, oldest, C: tl.constexpr
+    q,
+    keys,
+    values,
+    ring_rows,
+    angles,
+    sinks,
+    extra,
+    selected,
+    halves,
+    scales,
+    step,
+    at,
+    oldest,
+    C: tl.constexpr,
 ):
+    """Given `halves`, a program has all of a token's heads, and also does the work of `narrow`."""
     PARTS: tl.constexpr = (C.head_dim + C.head_dim % 2 + C.k - 1) // C.k
     row = tl.program_id(0)
     key_head, head, real = program_heads(C)
@@ -86,6 +101,14 @@ def prompt_attention(
 
     _, total, sums = state
     tl.debug_barrier()  # the result replaces the query, which other warps have read
+    largest = tl.full((C.heads, C.k), 1e-30, tl.float32)
     for first in range(0, PARTS * C.k, C.k):
-        finish_heads(heads, real, sums[0], total, first, angles, C)
-        sums = sums[1:] + sums[:1]
+        finished = finish_heads(heads, real, sums[0], total, first, angles, C)
+        largest = tl.maximum(largest, tl.abs(finished))
+        sums = sums[1:] + (finished,)  # noqa: RUF005 (Triton has no starred items)
+    if C.halves.cols:
+        inverse = store_scale(scales + row, tl.max(tl.max(largest, 1), 0))
+        half_heads = halves + row.to(tl.int64) * C.halves.stride + head * C.head_dim
+        for first in range(0, PARTS * C.k, C.k):
+            store_heads(half_heads, real, (sums[0] * inverse).to(tl.float16), first, C)
+            sums = sums[1:] + sums[:1]

@@ -36,7 +36,7 @@ def matmul(
 
 def padded_matmul(dtype: DType, decoding: bool) -> Trial:
     """As the loader leaves a matrix whose pitch would alias."""
-    trial = matmul(dtype, decoding, cols=128, groups=1)
+    trial = matmul(dtype, decoding, height=40, cols=128, groups=1)
     [op] = trial.ops
     trial.ops = [op._replace(x=op.x.columns(0, 96), weight=op.weight.columns(0, 96))]
     return trial
@@ -204,6 +204,15 @@ def attend(
     return trial
 
 
+def attend_and_project(head_dim: int = 96) -> Trial:
+    """A prompt's attention converts its result for the product after it."""
+    trial = attend(DType.F16, DType.F16, head_dim)
+    [op] = trial.ops
+    out = trial.result(trial.normal(op.q.rows, 40), 2 * HALF)
+    trial.ops.append(ops.Matmul(out, op.q, trial.matrix(DType.F16, 40, op.q.cols // 2), 2))
+    return trial
+
+
 def bounded_attend() -> Trial:
     """The window's rows before `oldest` hold NaN, and row 0 of the ring is among them."""
     trial = attend(DType.F16, DType.F16, position=90)
@@ -290,6 +299,7 @@ CASES: dict[str, Callable[[], Trial]] = {
     **{f"gemm {dtype.name}": partial(matmul, dtype, False) for dtype in WEIGHT_DTYPES},
     "gemv padded F16": partial(padded_matmul, DType.F16, True),
     "gemm padded F32": partial(padded_matmul, DType.F32, False),
+    "gemv thin F16 in a prompt": partial(matmul, DType.F16, False, rows=19, cols=700, groups=1),
     "gemv tall F16": tall_float_matmul,
     "gemv of two matrices": joined_matmuls,
     "gemv after a norm": normed_products,
@@ -304,6 +314,7 @@ CASES: dict[str, Callable[[], Trial]] = {
     "attention native": partial(attend, DType.FP8, DType.FP4_16),
     "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
     "attention grouped F16": grouped_attend,
+    "attention and its product": attend_and_project,
     "attention bounded": bounded_attend,
     "decoded attention native": partial(attend, DType.FP8, DType.FP4_16, decoding=True),
     "decoded attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32, decoding=True),

@@ -271,18 +271,23 @@ def test_a_prompt_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut
 
 
 @slow
-def test_a_norm_that_quantizes_gives_the_bits_of_two_launches(found):
-    trial = cases.normed_products()
+@each(
+    "case, joined, apart",
+    [(cases.normed_products, 4, 6), (partial(cases.attend_and_project, 65), 2, 3)],
+)
+def test_joined_operations_give_the_bits_of_separate_ones(found, case, joined, apart):
+    trial = case()
+    decoding = trial.decoding
     results = []
-    for stretches, count in (([trial.ops], 4), ([[op] for op in trial.ops], 6)):
+    for stretches, count in (([trial.ops], joined), ([[op] for op in trial.ops], apart)):
         with trial.opened(found.backend) as (backend, _):
             for view, rows in trial.inputs:
                 backend.write(view, rows)
-            lowered = [list(lower(backend.binder, each, decoding=True)) for each in stretches]
+            lowered = [list(lower(backend.binder, part, decoding=decoding)) for part in stretches]
             assert sum(map(len, lowered)) == count
             for stretch in stretches:
-                backend.compile(stretch, decoding=True)()
-            results.append(np.hstack([backend.read(op.out) for op in trial.ops]))
+                backend.compile(stretch, decoding=decoding)()
+            results.append(np.hstack([backend.read(op[0]) for op in trial.ops]))
     np.testing.assert_array_equal(*results)
 
 
