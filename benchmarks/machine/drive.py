@@ -12,8 +12,7 @@ import constants
 from clock import Spans
 
 from dsv41_stream.expert_store.memory import PAGE
-from dsv41_stream.expert_store.pool import THREADS, Priority
-from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH
+from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH, THREADS, Priority
 
 ROWS_IN_FLIGHT = 256  # for one thread, as in csrc/rows.c
 
@@ -106,6 +105,18 @@ class Pool:
     def close(self):
         pass
 
+    def start_threads(self):
+        pass
+
+    def hung_files(self):
+        return []
+
+    def longest_read_seconds(self):
+        return 0.0
+
+    def has_no_thread_left(self):
+        return False
+
     def submit(self, work, *arguments, direct=None):
         with self._clock:
             # Threads that are given the same work take its pieces in turn.
@@ -125,9 +136,6 @@ class Pool:
 
     def note_rows(self, gather, row_bytes):
         """Really runs `gather`, on the sparse file, for its misses and its processor time."""
-        if self.noted is None:  # on the engine thread, which waits for them
-            self.submit(self.note_rows, gather, row_bytes).result()
-            return
         before = self._bytes_read
         began = thread_time()
         gather()

@@ -65,7 +65,7 @@ class Machine:
         selfcheck.check = lambda found, *_: found
         footprint.Meter.footprint = lambda *_: footprint.ALLOWED
         WeightStore.load_dense = _nothing
-        readers.ReadPool = lambda: pool
+        readers.ReadPool = lambda on_timeout: pool
         readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)
         RowCache.gather_into = gather_rows
         vendor.Gpu = partial(ClockedGpu, clock, pool)
