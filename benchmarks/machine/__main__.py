@@ -6,6 +6,7 @@ a device and a drive that only keep time. docs/estimates.md says what that can a
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,11 +17,23 @@ from emulator import disguise
 
 LISTED_KERNELS = 40
 LEAST_CONTEXT = 32768
+# The runs behind docs/estimates.md. Each opens a machine, of which a process can have only one.
+PAGE = (
+    "--busy-thread",
+    "--depth 131072 --conversations 1 --prompts 16384 --turn",
+    "--tail bounded --conversations",
+    "--drives 2",
+    "--dense q6_k --prompts",
+    "--dense q5_k --prompts",
+    "--draft --conversations 1 --prompts --turn",
+    "--two-machines --prompts 16384 --steps 12",
+)
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
+    add("--all", action="store_true", help="every figure of docs/estimates.md, and nothing else")
     add("--prompts", type=int, nargs="*", default=[512, 4096, 16384], metavar="TOKENS")
     add("--conversations", type=int, nargs="*", default=[1, 4, 8], metavar="COUNT")
     add("--steps", type=int, default=64, help="decode steps to time")
@@ -94,8 +107,19 @@ def run(args, folder):
         show(scenarios.conversations(machine, 1, args.steps, depth, has_rival=True), args.kernels)
 
 
+def run_all():
+    folder = Path(__file__).parent
+    subprocess.run([sys.executable, folder / "routing.py"], check=True)
+    for flags in PAGE:
+        print(f"\n=== python benchmarks/machine {flags}", flush=True)
+        subprocess.run([sys.executable, folder, *flags.split()], check=True)
+
+
 def main():
     args = arguments()
+    if args.all:
+        run_all()
+        return
     gil.preload()
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as folder:

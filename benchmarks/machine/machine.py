@@ -20,6 +20,7 @@ from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
 from dsv41_stream.runtime.backends.gpu import footprint, selfcheck, vendor
 from dsv41_stream.runtime.backends.gpu.arguments import Binder
+from dsv41_stream.runtime.batch import Phase
 from dsv41_stream.runtime.weight_store import WeightStore
 
 WARMING_CONVERSATIONS = 8
@@ -47,10 +48,22 @@ class Machine:
         self.cache = loaded.store.experts
         self.device = loaded.backend.device
         self.device.attach(loaded.backend, loaded.model)
+        self.verified = []  # the draft tokens of each conversation in each decode step
+        self._note_decode_steps(loaded.recorder)
         self._warm_the_cache()
 
     def kv_cache(self, kv_id):
         return self.core.executor._caches[kv_id]
+
+    def _note_decode_steps(self, recorder):
+        record = recorder.step
+
+        def step(taken):
+            if taken.phase == Phase.DECODE.value:
+                self.verified += [segment.drafted for segment in taken.segments]
+            record(taken)
+
+        recorder.step = step
 
     def _stand_in(self, host_bytes):
         clock = self.clock

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 
 import constants
 import numpy as np
@@ -119,9 +120,9 @@ def _context(machine, depth=0):
         _feed(machine, sequence, 1)  # which gives it a KV cache
         sequence.tokens = _random_tokens(machine, sequence.kv_id, claimed)
         sequence.prompt_end = claimed
-        cache = machine.kv_cache(sequence.kv_id)
-        cache.length = claimed
-        cache.floor = max(claimed - REACH, 0)
+        kv_cache = machine.kv_cache(sequence.kv_id)
+        kv_cache.length = claimed
+        kv_cache.floor = max(claimed - REACH, 0)
     if depth:
         _feed(machine, sequence, min(depth, OPENING_TOKENS))
     return sequence
@@ -145,14 +146,24 @@ def prompt(machine, length, depth=0):
     return estimate
 
 
+@cache
+def right_chance():
+    """Of each further draft token: the p for which 1 + p + ... + p^5 is the acceptance length."""
+    roots = np.roots([1] * constants.DRAFTED + [1 - constants.ACCEPTANCE_LENGTH])
+    return roots[np.isreal(roots)].real.max()
+
+
+def expected_tokens(verified):
+    """Of a step that verifies so many draft tokens."""
+    return sum(right_chance() ** count for count in range(verified + 1))
+
+
 class Agreeing(Sampler):
-    """Takes each draft token with the one chance that gives the published acceptance length."""
+    """Takes each draft token with `right_chance`."""
 
     def __init__(self, seed):
         super().__init__(SamplingParams(temperature=1.0, seed=seed), [])
-        # 1 + p + ... + p^5 = the acceptance length
-        roots = np.roots([1] * constants.DRAFTED + [1 - constants.ACCEPTANCE_LENGTH])
-        self._chance = roots[np.isreal(roots)].real.max()
+        self._chance = right_chance()
         self._agreeing = np.random.default_rng(seed)
 
     def sample(self, logits):
@@ -182,7 +193,7 @@ def conversations(machine, count, steps, depth=OPENING_TOKENS, has_rival=False):
     sequences = [_context(machine, depth) for _ in range(count)]
     requests = [_generate(machine, sequence, machine.has_draft) for sequence in sequences]
     _take_steps(machine, requests, LEARNING_STEPS if machine.has_draft else UNTIMED_STEPS)
-    before = sum(request.num_generated for request in requests)
+    machine.verified.clear()
     name = _at_depth(f"{count} conversation{'s' * (count > 1)}", depth)
     name += ", draft" * machine.has_draft + ", beside a busy thread" * has_rival
     machine.clock.has_rival = has_rival
@@ -190,7 +201,8 @@ def conversations(machine, count, steps, depth=OPENING_TOKENS, has_rival=False):
         _take_steps(machine, requests, steps)
     machine.clock.has_rival = False
     estimate.steps = steps
-    estimate.tokens = sum(request.num_generated for request in requests) - before
+    # A few steps' luck with the draft would be the largest error.
+    estimate.tokens = sum(map(expected_tokens, machine.verified))
     for sequence in sequences:
         _close(machine, sequence)
     return estimate

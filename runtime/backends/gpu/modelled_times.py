@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
 from typing import NamedTuple
 
 from dsv41_stream.runtime.views import Space, View
@@ -29,7 +30,7 @@ class Instructions(NamedTuple):
 
     straight: int  # vector instructions outside any loop
     looped: int
-    matrix: int
+    matrix: int  # in loops
 
 
 def modelled_seconds(target: Target, load: Workload, position: int) -> dict[Variant, float]:
@@ -65,7 +66,8 @@ def _work(target: Target, launch: Described, reserved: Reserved, position: int) 
         per_weight = instructions_per_weight(entry, values["rows"] // experts)
         return work._replace(lane_instructions=experts * weights * per_weight)
 
-    text = _instructions(compile_for(target, launch.variant).asm["amdgcn"])
+    assembly = compile_for(target, launch.variant).asm["amdgcn"]
+    text = _instructions(assembly, has_choices=cost_model.is_routed(launch))
     flops = _matrix_flops(launch, weights, position) if text.matrix else 0
     if flops:  # the loops run until the matrix unit has done its work
         rounds = flops / FLOPS_PER_WMMA / text.matrix / work.waves
@@ -76,16 +78,26 @@ def _work(target: Target, launch: Described, reserved: Reserved, position: int) 
     return work._replace(matrix_flops=flops, lane_instructions=lane_instructions)
 
 
-def _instructions(assembly: str) -> Instructions:
+def _instructions(assembly: str, has_choices: bool) -> Instructions:
+    """With `has_choices` a workgroup runs one of the loops, and that of a full tile is counted."""
     straight = 0
-    looped = 0
+    vector: Counter[str] = Counter()  # by the loop's first block
+    matrix: Counter[str] = Counter()
     for block in re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M):
         count = len(re.findall(r"^\s*v_(?!wmma)", block, re.M))
-        if "in Loop:" in block or "Loop Header" in block:
-            looped += count
+        if member := re.search(r"in Loop: Header=(BB\w+)", block):
+            loop = member[1]
+        elif "Loop Header" in block:
+            loop = block[2 : block.index(":")]
         else:
             straight += count
-    return Instructions(straight, looped, len(re.findall(r"^\s*v_wmma", assembly, re.M)))
+            continue
+        vector[loop] += count
+        matrix[loop] += len(re.findall(r"^\s*v_wmma", block, re.M))
+    if has_choices and matrix.total():
+        [(fullest, _)] = matrix.most_common(1)
+        return Instructions(straight // len(matrix), vector[fullest], matrix[fullest])
+    return Instructions(straight, vector.total(), matrix.total())
 
 
 def _matrix_flops(launch: Described, weights: int, position: int) -> int:
