@@ -6,8 +6,10 @@ MIB = 1 << 20
 DEFAULT_QUEUE = 16
 MAX_QUEUE = 1024
 BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
-REQUEST_BYTES = 48 * MIB  # the worst bodies and replies, where the largest body is 1 MiB
-BYTES_PER_BODY_BYTE = 32  # the same, for each byte of a larger limit
+# For each byte of the body limit: 8 bodies, 8 replies, and the copies of one body while it is read.
+# One emoji makes Python keep 4 bytes for each character of a text. The worst measured is 40.
+BYTES_PER_BODY_BYTE = 48
+REQUEST_BYTES = BYTES_PER_BODY_BYTE * MIB  # at the least
 SPARE_CONNECTIONS = 80  # beside those of accepted requests: idle ones, uploads, health checks
 CONNECTION_BYTES = 128 << 10  # its buffers in both directions, and its objects
 
@@ -25,7 +27,5 @@ def request_bytes(
 ) -> int:
     """The plan's room for all open requests and connections. None stands for a default."""
     queue = DEFAULT_QUEUE if queue is None else queue
-    default = default_max_body(context_length)
-    bodies = max(REQUEST_BYTES, BYTES_PER_BODY_BYTE * default)
-    bodies += BYTES_PER_BODY_BYTE * max((max_body or default) - default, 0)
+    bodies = BYTES_PER_BODY_BYTE * max(max_body or 0, default_max_body(context_length))
     return bodies + max_connections(contexts, queue) * CONNECTION_BYTES

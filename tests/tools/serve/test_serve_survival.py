@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -76,13 +77,19 @@ def test_a_crowd_is_held_to_the_plan_and_keeps_nobody_out(engine, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_plan_grows_with_the_body_limit_and_the_queue(small):
-    def planned(*flags):
-        with serve_command(small, "--context-length", 256, "--contexts", 1, *flags) as clients:
-            return clients.metrics()["planned_bytes", "requests"]
+def test_the_costliest_bodies_of_a_larger_limit_stay_inside_the_plan(small):
+    def peak():
+        status = Path(f"/proc/{clients.pid}/status").read_text()
+        return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
-    more = planned("--max-body", "3M", "--queue", 116) - planned()
-    assert more >= 2 * 8 * (2 << 20) + 100 * (64 << 10)  # 8 bodies and 8 replies; their buffers
+    text = "🌊" + "a" * ((3 << 20) - 200)  # 4 bytes a character, in each copy
+    body = json.dumps({"messages": [{"role": "user", "content": text}]}).encode()
+    with serve_command(small, "--context-length", 256, "--max-body", "3M") as clients:
+        before = peak()
+        with ThreadPoolExecutor(8) as threads:
+            replies = threads.map(clients.fetch, [body] * 8, ["/apply-template"] * 8)
+        assert 200 in {status for status, _ in replies}
+        assert 64 << 20 < peak() - before < clients.metrics()["planned_bytes", "requests"]
 
 
 def test_health_tells_of_a_hung_drive_and_the_server_does_not_wait_for_it(engine, monkeypatch):
