@@ -8,6 +8,7 @@ from .api.context import Context
 from .api.engine import Engine
 from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
+from .sampling.validation import InvalidOutput
 from .vision.images import Image
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Finished",
     "Image",
     "InputError",
+    "InvalidOutput",
     "ReadError",
     "Reasoning",
     "StreamError",

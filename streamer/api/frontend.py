@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from dsv41_stream.chat.constraint import Constraint, RuleMaker
+from dsv41_stream.chat.constraint import Constraint
 from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
 from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
+from dsv41_stream.chat.rules import RuleMaker, Rules
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.helpers import Helpers
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
@@ -130,14 +131,14 @@ class Frontend:
             return parser
 
         constraint = None
-        if rules.answer or rules.calls or params.thinking_budget is not None:
-            markers = form.reasoning_markers()
-            constraint = Constraint(rules, new_parser(), self._vocabulary, params, markers)
+        if rules.answer or rules.calls or conversation.thinking_mode:
+            end = form.end_of_reasoning()
+            constraint = Constraint(rules, new_parser(), self._vocabulary, params, end)
         message = MessageBuilder()
         last = conversation.messages[-1]
         if last.prefix:
             message = MessageBuilder(last.reasoning_content or "", last.content)
-        return self._generation(prompt, new_parser(), params, message, constraint, rules.notices)
+        return self._generation(prompt, new_parser(), params, message, constraint, rules)
 
     def completion(self, prompt: str | list[int], params: SamplingParams) -> Generation:
         """For a prompt that its writer has formatted: markers in it are markers."""
@@ -158,7 +159,7 @@ class Frontend:
         if rules.answer:
             constraint = Constraint(rules, Parser(tokenizer), self._vocabulary, params)
         return self._generation(
-            Prompt(tokens), Parser(tokenizer), params, MessageBuilder(), constraint, rules.notices
+            Prompt(tokens), Parser(tokenizer), params, MessageBuilder(), constraint, rules
         )
 
     def _generation(
@@ -168,7 +169,7 @@ class Frontend:
         params: SamplingParams,
         message: MessageBuilder,
         constraint: Constraint | None,
-        notices: tuple[str, ...],
+        rules: Rules,
     ) -> Generation:
         prompt = replace(prompt, salt=salt_of(params.cache_salt))
         if params.temperature is None:
@@ -176,5 +177,6 @@ class Frontend:
         processors = make_processors(params, prompt.tokens.data, self.vocab_size)
         if constraint:
             processors.append(constraint)
-        output = OutputProcessor(self._ends, parser, params, message)
-        return Generation(prompt, params, Sampler(params, processors), output, notices=notices)
+        output = OutputProcessor(self._ends, parser, params, message, rules.checks)
+        sampler = Sampler(params, processors)
+        return Generation(prompt, params, sampler, output, notices=rules.notices)

@@ -15,6 +15,7 @@ from dsv41_stream.runtime.network import Model, Networks, Sizes
 from dsv41_stream.runtime.wave import SPARE_ROWS
 from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
 
+from .grammars import grammar_bytes
 from .image_limits import FILES_PART, image_parts
 from .requests import request_bytes
 
@@ -22,7 +23,6 @@ MIB = 1 << 20
 INTERPRETER_BYTES = 70 * MIB  # Python, the libraries and the server
 TELEMETRY_BYTES = 4 * MIB
 IMAGE_REQUEST_BYTES = 96 * MIB  # their base64, parsed and decoded
-GRAMMAR_BYTES = 14 * MIB  # the heaviest grammar that a running request may follow
 BYTES_PER_VOCABULARY_TOKEN = 740  # the tokenizer while it is built, logits and sampling
 BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
 BYTES_PER_ROW_ID = 64  # while a wave's table rows are hashed and sorted
@@ -90,8 +90,8 @@ class Parts:
             parts["requests"] = request_bytes(
                 shape.context_length, shape.contexts, self._config.max_body, self._config.queue
             )
-            if shape.contexts > 1:  # the first request's grammar is among the requests
-                parts["grammars"] = (shape.contexts - 1) * GRAMMAR_BYTES
+        serving = self._config.serving
+        parts["grammars"] = grammar_bytes(shape.context_length, shape.contexts, serving)
         if model.encoder:
             parts.update(image_parts(model.encoder, prefill.sizes.wave, shape.contexts))
             parts[FILES_PART] *= shape.image_room
