@@ -20,6 +20,7 @@ VERBS = {
     "doctor": "check the host, the disk and the kernels, and say what to change",
     "bench": "measure prefill and decode speed beside this machine's limits",
     "eval": "measure perplexity on a text",
+    "verify": "score the engine against the answers of DeepSeek's own service",
     "telemetry": "summarize, replay and draw a --telemetry file",
     "synth": "write a V4.1 file with random weights",
     "convert": "turn the demo model's safetensors into a GGUF",
@@ -57,6 +58,7 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("DSV41_BLOCKING_WAITS", "1")  # or an idle ROCm spins a core
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # a narrow locale must not lose an answer

@@ -10,11 +10,12 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from dsv41_stream import InputError, StreamError
+from dsv41_stream import InputError
 from dsv41_stream.expert_store.files import ModelFile
+from dsv41_stream.expert_store.outputs import check_output
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import format_size, parse_size
-from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.runtime.backends.cpu import vector_path
 from dsv41_stream.runtime.backends.gpu.discovery import has_device_node
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.network import Model
@@ -68,8 +69,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--report",
         metavar="FILE",
-        help="also run a short benchmark, and write it all to a file that names no user or path",
+        help="also run a short benchmark and `verify`, and write it all to a file that names no "
+        "user or path",
     )
+    parser.add_argument("--answers", metavar="FOLDER", help="for --report, as `verify` takes it")
+    parser.add_argument("--force", action="store_true", help="replace FILE, whatever it is")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -90,6 +94,8 @@ def run(args: argparse.Namespace) -> None:
     if args.target is None:
         print(*_describe(report), sep="\n")
     print(*doctor_gpu.describe(report), sep="\n")
+    if verified := report.get("verify"):
+        print(f"{'verify':<18}{verified.get('explanation') or verified['problem']}")
     for finding in report.get("findings", ()):
         print(f"\n{finding['problem']}\n  Fix: {finding['fix']}")
 
@@ -103,11 +109,13 @@ def _write_report(args: argparse.Namespace, model: Path | None) -> Report:
         raise InputError(f"The report cannot be written to {path}. Name a file in your own folder.")
     if path.suffix.lower() == ".gguf":
         raise InputError(f"--report would overwrite {path}. Give it a name such as report.json.")
+    check_output(path, doctor_report.REPORT, force=args.force, inputs=[model] if model else [])
     report = _examine(args, model)
     notice("Checking and timing the GPU, if there is one. The report takes up to ten minutes.")
     report |= doctor_report.gpu_part(model, args.mem_budget, deadline)
     report["bench"] = doctor_report.bench_part(model, args.mem_budget, deadline)
-    doctor_report.write(path, report, model)
+    report["verify"] = doctor_report.verify_part(model, args.mem_budget, args.answers)
+    doctor_report.write(path, report, model, args.force)
     return report
 
 
@@ -167,15 +175,7 @@ def _examine_host(report: Report) -> None:
             "Huge pages are off, which slows reads into the slots and the kernels that use them.",
             f"As root: echo madvise > {huge_pages}",
         )
-    try:
-        choose_backend("cpu", 1)
-    except StreamError as error:
-        report["cpu_kernels"] = None
-        _find(report, "The cpu backend cannot run.", str(error))
-    else:
-        from dsv41_stream.runtime.backends.cpu import vector_path
-
-        report["cpu_kernels"] = vector_path()
+    report["cpu_kernels"] = vector_path()
 
 
 def _examine_drive(report: Report, model: Model) -> None:
@@ -210,7 +210,7 @@ def _describe(report: Report) -> Iterator[str]:
     yield from doctor_system.describe(report["system"])
     yield f"{'memory':<18}{format_size(report['memory_bytes']):>10}"
     yield from describe_limits([host.Limit(**limit) for limit in report["limits"]])
-    yield f"{'cpu kernels':<18}{report['cpu_kernels'] or 'missing':>10}"
+    yield f"{'cpu kernels':<18}{report['cpu_kernels']:>10}"
     if "sha256" in report:
         yield f"{'sha256':<18}{'matches':>10}"
     if not (measured := report["drive"]):

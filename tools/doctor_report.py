@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from time import monotonic
@@ -17,17 +17,21 @@ from typing import Any
 
 import psutil
 
-from dsv41_stream.expert_store.atomic import replacing
+from dsv41_stream.expert_store.outputs import OutputKind, starting_with, writing_output
+from dsv41_stream.runtime.models.registry import open_model
 
 from . import doctor_gpu
 from .console import notice
 
 REPORT_VERSION = 1
-SECONDS = 570  # for all of it
+SECONDS = 570  # for all of it but `verify`
 BENCH_SECONDS = 150  # that the GPU's part must leave
+VERIFY_SECONDS = 300
+VERIFY_CASES = 32  # short ones: about 2,000 tokens
 BENCH_FLAGS = ("-p", "128", "-n", "16", "-r", "1", "--json")
 STAND_IN = "wide"  # the `synth` profile that is benchmarked where no model is named
 _LEFT_OUT = ("model", "fix", "remedy")  # a path, and advice that is full of them
+REPORT = OutputKind("an earlier report", starting_with(rb'\{\s*"version": \d+,\s*"dsv41_stream": '))
 
 Report = dict[str, Any]
 
@@ -54,6 +58,25 @@ def bench_part(model: Path | None, budget: str | None, deadline: float) -> Repor
         flags = [*BENCH_FLAGS, "--mem-budget", budget] if budget else BENCH_FLAGS
         report, problem = _run(["-m", "dsv41_stream", "bench", *flags, "--", str(model)], deadline)
     return {"of": name} | ({"problem": problem} if problem else report)
+
+
+def verify_part(model: Path | None, budget: str | None, answers: str | None) -> Report | None:
+    """What `verify --json` says of the first cases. None if there are no answers for this model."""
+    if not (model and (answers or _is_trained_v41(model))):
+        return None
+    notice("Verifying the model's answers, for up to five minutes more.")
+    flags = ["--json", "--cases", str(VERIFY_CASES)]
+    flags += [f"--mem-budget={budget}"] if budget else []
+    flags += [f"--answers={answers}"] if answers else []
+    command = ["-m", "dsv41_stream", "verify", *flags, "--", str(model)]
+    report, problem = _run(command, monotonic() + VERIFY_SECONDS)
+    return report or {"problem": problem}
+
+
+def _is_trained_v41(path: Path) -> bool:
+    model = open_model(path)
+    with closing(model):
+        return model.revision is not None and not model.files.is_random
 
 
 def _run(arguments: Sequence[str], deadline: float) -> tuple[Report, str | None]:
@@ -112,8 +135,8 @@ def anonymous(value: Any, model: Path | None) -> Any:
     return value
 
 
-def write(path: Path, report: Report, model: Path | None) -> None:
+def write(path: Path, report: Report, model: Path | None, force: bool = False) -> None:
     versions = {"version": REPORT_VERSION, "dsv41_stream": version("dsv41-stream")}
-    with replacing(path) as file:
+    with writing_output(path, REPORT, force=force) as file:
         file.write(json.dumps(versions | anonymous(report, model), indent=1).encode())
     notice(f"Wrote {path}. It holds no user name, host name or path.")

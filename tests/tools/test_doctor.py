@@ -109,12 +109,16 @@ def test_a_report_has_a_benchmark_and_no_path(small, tmp_path):
 def test_a_report_is_written_when_time_runs_out(small, tmp_path, monkeypatch):
     monkeypatch.setattr(doctor_report, "SECONDS", 0)
     monkeypatch.setattr(drive, "SECONDS", 0.01)
-    assert main(["doctor", str(small), "--report", str(tmp_path / "report.json")]) == 0
+    for _ in range(2):  # the second replaces the first
+        assert main(["doctor", str(small), "--report", str(tmp_path / "report.json")]) == 0
     written = json.loads((tmp_path / "report.json").read_text())
     assert written["gpu"]["problem"] == written["bench"]["problem"] == "stopped after 0 seconds"
 
 
 def test_a_report_that_cannot_be_written_is_refused_first(small, tmp_path, capsys):
-    for path in (tmp_path, tmp_path / "absent" / "report.json", small):
+    (tmp_path / "notes.json").write_text('{"version": 1}')
+    (tmp_path / "link.json").symlink_to(small)
+    names = "", "absent/report.json", "notes.json", "link.json"
+    for path in (*(tmp_path / name for name in names), small):
         assert main(["doctor", "--report", str(path)]) == 2
         assert str(path) in capsys.readouterr().err

@@ -1,0 +1,139 @@
+"""Makes the engine write the service's tokens, and compares their predictions at each one.
+
+The tokens are forced in `generate`, not fed as a prompt. So they take the decode path that real
+answers take, and the contexts share its batches.
+"""
+
+from __future__ import annotations
+
+import math
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream import Context, Engine
+
+from ..divergence import log_softmax
+from .answers import Case, Position
+
+Floats = NDArray[np.float32]
+
+
+@dataclass
+class Totals:
+    """Sums over positions, but for the counts of cases."""
+
+    cases: int = 0
+    too_long_cases: int = 0  # that the context cannot hold
+    other_prompt_cases: int = 0  # whose prompt has another length than the service counted
+    tokens: int = 0
+    unknown_tokens: int = 0  # from the first one that the vocabulary lacks
+    nll: float = 0.0
+    service_nll: float = 0.0
+    top_tokens: int = 0  # positions at which the vocabulary has the service's likeliest token
+    top_agreed: int = 0
+    overlap: float = 0.0
+    service_mass: float = 0.0  # the probability of its alternatives: the most `overlap` can be
+    larger_mass: float = 0.0  # that, or the engine's probability of the same tokens if it is more
+
+    def __add__(self, other: Totals) -> Totals:
+        return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
+def score(engine: Engine, cases: Sequence[Case], progress: Callable[[int, int], object]) -> Totals:
+    """Runs as many cases at once as the plan has contexts."""
+    ids = {engine.token_bytes(token): token for token in reversed(range(engine.vocab_size))}
+    workers = min(engine.plan.contexts, len(cases))
+    idle: queue.SimpleQueue[Context] = queue.SimpleQueue()
+    for _ in range(workers):
+        idle.put(engine.context())
+    cancel = threading.Event()
+
+    def run(case: Case) -> Totals:
+        context = idle.get()
+        try:
+            return _score_case(engine, context, case, ids, cancel)
+        finally:
+            idle.put(context)
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        futures = [pool.submit(run, case) for case in cases]
+        progress(0, len(cases))
+        for done, future in enumerate(as_completed(futures), 1):
+            future.result()
+            progress(done, len(cases))
+    finally:
+        cancel.set()
+        pool.shutdown(cancel_futures=True)
+    return sum((future.result() for future in futures), Totals())  # in order, to be repeatable
+
+
+def _score_case(
+    engine: Engine, context: Context, case: Case, ids: dict[bytes, int], cancel: threading.Event
+) -> Totals:
+    response = case.response()
+    positions = response.positions
+    prompt = engine.encode_chat([{"role": "user", "content": case.prompt()}], think="off")
+    if len(prompt) + len(positions) > engine.plan.context_length:
+        return Totals(too_long_cases=1)
+    forced: list[int] = []
+    for position in positions:
+        if position.spelling not in ids:
+            break
+        forced.append(ids[position.spelling])
+    counted = response.usage and response.usage.prompt_tokens
+    totals = Totals(
+        cases=1,
+        other_prompt_cases=int(counted not in (None, len(prompt))),
+        unknown_tokens=len(positions) - len(forced),
+    )
+    if not forced:
+        return totals
+    scores: dict[int, Totals] = {}  # by place, since a step that is retried predicts it again
+
+    def compare_and_force(generated: NDArray[np.int32], logits: Floats) -> Floats:
+        place = len(generated)
+        scores[place] = _compare(log_softmax(logits), positions[place], ids)
+        only = np.full_like(logits, -np.inf)
+        only[forced[place]] = 0
+        return only
+
+    context.reset()
+    context.feed(prompt, cancel=cancel)
+    tokens = context.generate(
+        max_tokens=len(forced),
+        temperature=0,
+        logits_processors=[compare_and_force],
+        ignore_eos=True,
+        cancel=cancel,
+    )
+    return sum((scores[place] for place, _ in enumerate(tokens)), totals)
+
+
+def _compare(ours: Floats, position: Position, ids: dict[bytes, int]) -> Totals:
+    """One position. `ours` is the engine's log probabilities, [vocab]."""
+    theirs = {
+        ids[each.spelling]: each.logprob for each in position.top_logprobs if each.spelling in ids
+    }
+    top = ids.get(max(position.top_logprobs, key=lambda each: each.logprob).spelling)
+    nll = -float(ours[ids[position.spelling]])
+    # For a token outside its alternatives, the service gives -9999 in place of a figure.
+    has_figure = position.logprob > -9999
+    service_mass = sum(map(math.exp, theirs.values()))
+    our_mass = sum(math.exp(ours[token]) for token in theirs)
+    return Totals(
+        tokens=1,
+        nll=nll,
+        service_nll=-position.logprob if has_figure else nll,
+        top_tokens=int(top is not None),
+        top_agreed=int(top == ours.argmax()),
+        overlap=sum(math.exp(min(ours[token], logprob)) for token, logprob in theirs.items()),
+        service_mass=service_mass,
+        larger_mass=max(service_mass, our_mass),
+    )
