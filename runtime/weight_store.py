@@ -66,14 +66,15 @@ class WeightStore:
 
     def load_dense(self, progress: Progress) -> None:
         """Also takes the identity of each of the model's files."""
-        last = (0, 1)
+        weights = self._model.weights
+        last = (0, sum(e.size for e, _ in weights.dense) + sum(m.size for m in weights.narrowed))
 
         def report(done: int, total: int) -> None:
             nonlocal last
             last = (done, total)
             progress(done, total)
 
-        with identifying(self._model.weights.sources, self.reader, poll=lambda: progress(*last)):
+        with identifying(weights.sources, self.reader, poll=lambda: progress(*last)):
             self._load_dense(report)
 
     def _load_dense(self, progress: Progress) -> None:
