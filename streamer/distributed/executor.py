@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from dsv41_stream.errors import ReadError, StreamError
-from dsv41_stream.executor.base import Executor, FilePath
+from dsv41_stream.executor.base import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import saved_bytes
-from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.runtime.batch import Batch
 from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
 from dsv41_stream.runtime.model_runner import Poll, TakeLogits, ignore
@@ -273,26 +270,6 @@ class PipelineExecutor(Executor):
     def stored(self, kv_id: int) -> Iterator[serialization.Cache]:
         with self._rank.blaming(self._last):
             yield self._gathered(kv_id)
-
-    def save(
-        self,
-        kv_id: int,
-        path: FilePath,
-        tokens: array[int],
-        prompt_end: int,
-        images: Sequence[SavedImage] = (),
-    ) -> None:
-        saved = Saved(tokens, prompt_end, images)
-        with self._rank.blaming(self._last):
-            serialization.write(path, self._fingerprint, saved, self._gathered(kv_id))
-
-    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
-        self.truncate(kv_id, 0)
-        return serialization.read(path, self._fingerprint, self._gathered(kv_id), image_room)
-
-    @cached_property
-    def _fingerprint(self) -> str:
-        return serialization.fingerprint(self._rank.whole.model)
 
     def preload(self, own: Callable[[], object], poll: Poll) -> None:
         self._send(Message.of("preload"))

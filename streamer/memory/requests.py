@@ -12,6 +12,7 @@ BYTES_PER_BODY_BYTE = 48
 REQUEST_BYTES = BYTES_PER_BODY_BYTE * MIB  # at the least
 SPARE_CONNECTIONS = 80  # beside those of accepted requests: idle ones, uploads, health checks
 CONNECTION_BYTES = 128 << 10  # its buffers in both directions, and its objects
+QUEUED_BYTES = 128 << 10  # a waiting request's sampler: a penalty takes a byte for each token id
 
 
 def default_max_body(context_length: int) -> int:
@@ -28,4 +29,4 @@ def request_bytes(
     """The plan's room for all open requests and connections. None stands for a default."""
     queue = DEFAULT_QUEUE if queue is None else queue
     bodies = BYTES_PER_BODY_BYTE * max(max_body or 0, default_max_body(context_length))
-    return bodies + max_connections(contexts, queue) * CONNECTION_BYTES
+    return bodies + queue * QUEUED_BYTES + max_connections(contexts, queue) * CONNECTION_BYTES
