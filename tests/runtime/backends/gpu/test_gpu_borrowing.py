@@ -15,7 +15,7 @@ from dsv41_stream.runtime.network import Sizes
 
 
 @pytest.mark.slow
-def test_borrowed_memory_full_of_nan_changes_no_bit(small, monkeypatch):
+def test_borrowed_memory_full_of_nan_changes_no_bit(small, monkeypatch, unmeasured):
     def run(engine):
         context = engine.context()
         return context.feed(tokens(19)), generate(context, 2)
