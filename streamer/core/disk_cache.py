@@ -18,13 +18,14 @@ from typing import NamedTuple
 
 from dsv41_stream.chat.prompts import Ids, Prompt
 from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
-from dsv41_stream.executor.base import Executor, FilePath
+from dsv41_stream.executor.base import FilePath
 from dsv41_stream.kv_cache.serialization import DamagedFile, UnreadableFile
 from dsv41_stream.memory.sizes import parse_size
 from dsv41_stream.runtime.network import Model
 
 from .sequence import SequenceState
 from .state_index import Mark, StateIndex, file_name, parse_name
+from .storage import Storage
 
 VERSION = 2
 
@@ -73,16 +74,16 @@ class DiskPrefixCache:
 
     def __init__(
         self,
-        executor: Executor,
+        storage: Storage,
         folder: Path,
         cap: int,
-        owner: Owner | str,
+        owner: Owner,
         warn: Callable[[str], object],
     ) -> None:
-        self._executor = executor
+        self._storage = storage
         self._folder = folder
         self._cap = cap
-        self._owner = owner if isinstance(owner, Owner) else Owner(owner, "", "", None)
+        self._owner = owner
         self._warn = warn
         self._index = StateIndex()
         self._indexed: tuple[int, int] | None = None  # the folder's stamp when the index was right
@@ -114,7 +115,7 @@ class DiskPrefixCache:
         match = self._match
         self._match = None
         try:
-            sequence.load(self._executor, path)
+            sequence.load(self._storage, path)
         except (Cancelled, DeviceError):
             raise
         except (StreamError, OSError) as error:
@@ -174,14 +175,14 @@ class DiskPrefixCache:
         """On a drive that is smaller than the cap, the oldest make room, if that can be enough."""
         while True:
             try:
-                return sequence.save(self._executor, path)
+                return sequence.save(self._storage, path)
             except StreamError as error:
                 if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 names = (entry.name for entry in self._index.oldest_first())
                 oldest = next((name for name in names if name != self._wanted), None)
                 room = shutil.disk_usage(self._folder).free + self._index.total_bytes(self._wanted)
-                if not oldest or room < self._executor.num_bytes(sequence.kv_id):
+                if not oldest or room < self._storage.num_bytes(sequence.kv_id):
                     raise
                 self._delete(oldest)
 

@@ -41,7 +41,7 @@ class WarmStart:
         cache: ExpertCache,
         check_room: Callable[[int], object],
         wake: Callable[[], object],
-        identity: str = "",
+        identity: str,
     ) -> None:
         self._cache = cache
         self._check_room = check_room
@@ -94,10 +94,6 @@ class WarmStart:
             if len(started) == BATCH:
                 break
         return [read for reads in started for read in reads]
-
-    def remember(self) -> None:
-        if hot := self.hot_set():
-            self.write(hot)
 
     def hot_set(self) -> Hot | None:
         """This run's order, then what it did not use. None if the file says that already."""
