@@ -15,6 +15,7 @@ from dsv41_stream.expert_store.telemetry import Recorder, StepRecord
 from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment
 from dsv41_stream.runtime.batch import Phase
+from dsv41_stream.runtime.decode_loop import DecodeLoop
 from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Step
 from dsv41_stream.runtime.network import Network, Sizes
 from dsv41_stream.runtime.stages import Stage
@@ -102,7 +103,7 @@ class StageRunner(ModelRunner):
         step.payload = NO_PAYLOAD
         self.backend.bind(step.bound)
 
-    def run_stages(self, step: Step, stages: Iterable[Stage]) -> Pauses:
+    def run_stages(self, step: Step, stages: Iterable[Stage | DecodeLoop]) -> Pauses:
         yield from super().run_stages(step, stages)
         if not (self._exit and isinstance(step, StageStep)):
             return

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from model_edits import flip_bit
 from ranks import variables
 
 from dsv41_stream import Engine, InputError, StreamError
@@ -82,9 +83,11 @@ def test_a_world_of_one_is_one_machine_and_needs_no_torch(small):
 
 
 @pytest.mark.slow
-def test_a_mismatch_is_named_on_every_rank(followers, small, deep):
+def test_a_mismatch_is_named_on_every_rank(followers, small, deep, tmp_path):
+    one_bit = flip_bit(shutil.copy(small, tmp_path / "m.gguf"), "blk.0.attn_q_b.weight", 0.37)
     for theirs, said in [
         ({"path": deep}, "differ in their model"),
+        ({"path": one_bit}, "differ in their model: rank 2 has other weights"),
         ({"kv": "f16"}, "differ in their kv: rank 0 has native, and rank 2 has f16"),
         ({"wave": 64}, "differ in their wave"),
         ({"mem_budget": "100M"}, "On rank 2: A budget of 100"),
