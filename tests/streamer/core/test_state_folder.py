@@ -56,6 +56,15 @@ def test_a_version_1_folder_is_reused_by_the_first_model_that_finds_it(small, tm
     assert not caplog.messages
 
 
+def test_the_samples_of_todays_formats_load(small, tmp_path):
+    """They also pin the identity: a change to it would orphan what users have saved."""
+    with open_engine(small, shutil.copytree(SAMPLES / "state-v2", tmp_path / "state")) as engine:
+        assert reused(engine, OLD_MESSAGES[0])
+        context = engine.context()
+        context.load(SAMPLES / "context-v3.bin")
+        assert context.tokens == list(range(3, 15))
+
+
 def test_a_full_folder_keeps_every_conversation_that_fits(small, tmp_path, caplog):
     texts = [prose(seed, 30) for seed in range(3)]
     with open_engine(small, tmp_path) as engine:
