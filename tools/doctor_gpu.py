@@ -210,7 +210,7 @@ def _describe_device(gpu: Report) -> Iterator[str]:
     yield f"GPU kernels: {gpu.get('problem', 'all agree with the reference')}"
     if "tiles" in gpu:
         yield f"GPU intrinsics: {'on' if gpu['intrinsics'] else 'off'}"
-        if gpu["simplified"]:
+        if gpu.get("simplified"):
             yield f"GPU kernels in a simpler form: {', '.join(gpu['simplified'])}"
         yield from (f"  {failure}" for failure in gpu["failures"])
         yield "GPU tiles: " + " ".join(f"{name}={n}" for name, n in gpu["tiles"].items())

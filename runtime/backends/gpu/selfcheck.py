@@ -175,6 +175,7 @@ class _Search:
             index for index, unit in enumerate(units) if _binaries(target, [unit]) - record.passed
         ]:
             if target.intrinsics and self._hangs >= MOST_HANGS:
+                record.intrinsics = False  # whatever follows, no later start waits for them again
                 return self.prove(target._replace(intrinsics=False))
             if failure := self._try(target, units, wanted):
                 self._announce(f"On {self._device}, {failure.reason}. Trying a simpler form.")

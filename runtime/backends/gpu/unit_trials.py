@@ -22,6 +22,7 @@ from .workload import Unit
 POSITION = 1201  # the published windows have wrapped by then, and the selections are full
 SELECTION_POSITION = 40001  # there are more blocks to choose from than candidates
 DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no tile repeats
+CROWDED_COLUMN = 1024  # a multiple of the columns in the table of `top`
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
 ROUNDED = 2e-2  # likewise a few values of revision 1017's attention, which ends in FP8
 # Of each expert, in a prompt. A tile's height follows their number, so these run every height.
@@ -100,6 +101,9 @@ def _contents(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[Any]:
     values = trial.rng.standard_normal((rows, view.cols), np.float32)
     if name in CACHES:
         return pack(view.dtype, torch.from_numpy(values)).numpy()
+    if name == "scores" and isinstance(op, ops.TopGroups | ops.TopBlocks):
+        values[0] = values[0].round()  # ties
+        values[1:2, ::CROWDED_COLUMN] += 9  # which sends `top` down its slow path
     if name == "x" and isinstance(op, ops.Ffn | ops.RoutedFfn):
         return 0.3 * values  # so that the clamps cut off some values, and not most
     return values

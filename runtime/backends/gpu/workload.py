@@ -82,17 +82,17 @@ class Workload(NamedTuple):
         return list(dict.fromkeys(launch.variant for launch in launches))
 
     def units(self, target: Target) -> list[Unit]:
-        """Few and short, and between them they launch every one of `variants`."""
+        """Few and short. They launch every one of `variants`, in each phase that uses it."""
         binder = self._binder(target)
         distinct = {_signature(stretch): stretch for stretch in self.stretches}
         setting = self.context_length, self.slot_alignment, self.device_slots
         units = []
-        seen: set[Variant] = set()
+        seen: dict[bool, set[Variant]] = {True: set(), False: set()}  # by `decoding`
         for stretch, decoding in distinct.values():
             for joined in _split(binder, stretch, decoding):
                 variants = _variants(binder, joined, decoding)
-                if not seen.issuperset(variants):
-                    seen.update(variants)
+                if not seen[decoding].issuperset(variants):
+                    seen[decoding].update(variants)
                     units.append(Unit(joined, decoding, variants, *setting))
         return units
 
