@@ -204,9 +204,9 @@ def _dot_tile(binder: Binder, heads: int, head_dim: int) -> dict[str, int]:
     }
 
 
-def _dot_warps(results: int) -> int:
+def _dot_warps(results: int, most: int = 4) -> int:
     """Spare warps would hold copies of the results, and race each other when those are summed."""
-    return min(results // MATRIX_UNIT, 4)
+    return min(results // MATRIX_UNIT, most)
 
 
 def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
@@ -216,7 +216,7 @@ def _index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
     return binder.launch(
         attention.index_scores,
         (splits, op.scores.rows),
-        _dot_warps(tile["heads"] * tile["n"]),
+        _dot_warps(tile["heads"] * tile["n"], most=8),
         **op._asdict() | {"keys": binder.cache(op.keys)},
         keys_rows=op.keys.rows,
         splits=splits,
