@@ -37,6 +37,8 @@ TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it o
 SaveRing = Callable[[View, int], object]  # a ring, and the length of its checkpoint
 Pauses = Generator[None, None, None]  # it runs when it is iterated
 
+EMBEDDED_AT_ONCE = 128  # tokens. Each read of their rows waits behind a queue of Engram rows
+
 
 def ignore(*arguments: object) -> None:
     pass
@@ -96,9 +98,8 @@ class ModelRunner:
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
         with self.borrow(network.work.size), closing(self._ahead):
-            # The embedding first: its reads would queue behind a whole wave of Engram rows.
+            step.table_rows = self._table_rows.fetch(batch)  # read while the inputs are written
             self.write_inputs(step, network)
-            step.table_rows = self._table_rows.fetch(batch)
             yield from self.run_stages(step, self._stages(batch, network))
 
     @contextmanager
@@ -317,16 +318,18 @@ class ModelRunner:
         tokens = [token for segment in segments for token in segment.token_ids]
         positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
         image_rows = iter(segments[0].image_rows)
-        for tile in Tile(0, len(tokens)).split(HOST_ROWS):
-            ids = tokens[tile.at : tile.end]
+        for group in Tile(0, len(tokens)).split(EMBEDDED_AT_ONCE):
+            ids = tokens[group.at : group.end]
             embedded = self._embed(step, [max(token, 0) for token in ids])
             for row, token in enumerate(ids):
                 if token < 0:
                     embedded[row] = next(image_rows)
-            for view, rows in network.inputs(tile, embedded):
-                self.backend.write(view, rows)
+            for tile in group.split(HOST_ROWS):
+                own = embedded[tile.at - group.at : tile.end - group.at]
+                for view, rows in network.inputs(tile, own):
+                    self.backend.write(view, rows)
             for rope, view in network.ropes.items():
-                self.backend.write(tile.of(view), rope.angles(positions[tile.at : tile.end]))
+                self.backend.write(group.of(view), rope.angles(positions[group.at : group.end]))
 
     def _embed(self, step: Step, tokens: Sequence[int]) -> Floats:
         """[tokens, hidden]"""
