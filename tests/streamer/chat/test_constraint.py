@@ -9,6 +9,7 @@ import pytest
 from chatting import END, Answer, assistant, user
 from drafting import always_verify
 from narrow_granite import END as GRANITE_END
+from playing import schema_format, tool
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.api.options import split_chat_options
@@ -56,14 +57,6 @@ def random_object(rng, depth):
 def seeded_schema(seed):
     chain = CHAIN | {"additionalProperties": False}
     return random_object(random.Random(seed), 2) | {"definitions": {"chain": chain}}
-
-
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "out", "schema": schema}}
-
-
-def tool(name, schema, strict=True):
-    return {"type": "function", "function": {"name": name, "parameters": schema, "strict": strict}}
 
 
 def hurry(engine):

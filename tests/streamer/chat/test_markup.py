@@ -4,13 +4,12 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 from chatting import ARGUMENTS, END, INVOKE, TOOLS, Answer, assistant, calls_block, user
 from narrow_granite import END as GRANITE_END
+from playing import Model, Spelled, dsml_call, parameter, tool
 
-from dsv41_stream import Engine, ToolCall
-from dsv41_stream.api.options import split_chat_options
+from dsv41_stream import Engine, InputError, ToolCall
 from dsv41_stream.chat.events import ToolCallDelta
 
 CALL = ("tides", ARGUMENTS)
@@ -18,48 +17,6 @@ JSON_CALL = json.dumps({"name": "tides", "arguments": ARGUMENTS}, ensure_ascii=F
 BACKWARDS = json.dumps({"arguments": ARGUMENTS, "name": "tides"})
 CLOSE_VALUE = "</｜DSML｜ parameter>"
 CLOSE_CALL = "</｜DSML｜ invoke>\n"
-
-
-class Spelled(str):
-    """Written in ordinary tokens, as when the model quotes a file."""
-
-
-class Model:
-    def __init__(self, frontend, end):
-        self.frontend = frontend
-        self.end = end
-
-    def tokens(self, *parts):
-        encode = self.frontend.tokenizer.encode
-        return [t for part in parts for t in encode(part, markers=type(part) is not Spelled)]
-
-    def letter_by_letter(self, text):
-        parts = enumerate(self.frontend.tokenizer.split(text))
-        return self.tokens(*(piece for i, part in parts for piece in ([part] if i % 2 else part)))
-
-    def events(self, tokens, messages=None, slip=None, **options):
-        """Writes `tokens` where they are allowed. `slip` is (index, a token it likes better)."""
-        for_prompt, params = split_chat_options(
-            {"tools": TOOLS, "think": "off", "temperature": 0, **options}
-        )
-        request = self.frontend.read_chat(messages or [user("?")], **for_prompt)
-        generation = self.frontend.chat(request, params)
-        events = []
-        self.replaced = 0
-        for index, wanted in enumerate(tokens):
-            logits = np.zeros(self.frontend.vocab_size, np.float32)
-            logits[wanted] = 1
-            if slip and index == slip[0]:
-                logits[slip[1]] = 2
-            token = generation.sampler.sample(logits)
-            self.replaced += token != wanted
-            events += generation.output.push(token, logits)
-            if generation.output.done:
-                break
-        return events + generation.output.finish(0, 0)
-
-    def write(self, *parts, **options):
-        return Answer(self.events(self.tokens(*parts, self.end), **options))
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +187,8 @@ def strict_tool(value_schema):
         ({"anyOf": [{"$ref": "#/$defs/s"}, {"type": "null"}]}, "true", "a", "a", "b"),
         ({"type": ["string", "null"]}, "false", "null", None, "None"),
         ({"type": "boolean"}, "false", "true", True, "True"),
+        ({"type": "string", "format": "date"}, "true", "2028-02-29", "2028-02-29", "2027-02-29"),
+        ({"type": "string", "pattern": "^a|b$"}, "true", "x\nb", "x\nb", "ba"),
         ({"type": "string", "format": "date"}, "false", '"2026-01-31"', "2026-01-31", '"today"'),
     ],
 )
@@ -271,6 +230,125 @@ def test_a_spent_thinking_budget_ends_the_reasoning(v41, budget):
     answer = v41.write("0123456789", think="high", thinking_budget=budget, tools=None)
     assert (answer.reasoning, answer.text) == ("0123456789"[:budget], "0123456789"[budget + 1 :])
     assert answer.end.reasoning_tokens == budget
+
+
+def both_splits(model, output, **options):
+    """The answer, which must not depend on how the output is cut into tokens."""
+    answers = []
+    for tokens in (model.tokens(output + model.end), model.letter_by_letter(output + model.end)):
+        events = model.events(tokens, call_deltas=True, **options)
+        answer = Answer(events)
+        streamed = "".join(e.arguments for e in events if isinstance(e, ToolCallDelta))
+        assert streamed == "".join(e.arguments for e in events if isinstance(e, ToolCall))
+        answers.append((answer.reasoning, answer.text, answer.calls, model.replaced))
+    assert answers[0] == answers[1]
+    return answers[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("v41", 'Write <｜DSML｜ invoke name="tides"> and then </｜DSML｜ invoke>, once.'),
+        ("v41", '<｜DSML｜ invoke name="tides"> starts one.\n<｜DSML｜ calls> starts a block.'),
+        ("v41", '<｜DSML｜ invoke name="tides"></｜DSML｜ invoke> is an empty call.'),
+        ("v41", f"For example:\n```xml{calls_block()}\n```\nThat is all."),
+        ("v41", f"~~~{calls_block()}\n~~~"),
+        ("v41", f'I would write "{calls_block().strip()}" for that.'),
+        ("v41", "It ends with `</｜DSML｜ calls>`, and starts with <｜DSML｜ calls>"),
+        ("v41", "Indented:\n" + calls_block().replace("\n<", "\n    <")),
+        ("granite", "A call starts with <|tool_call|> and a list."),
+        ("granite", "<|tool_call|> starts a call, so end with <|tool_call|>"),
+        ("granite", f"Like `<|tool_call|>[{JSON_CALL}]`, you see."),
+        ("granite", f"So:\n```\n<|tool_call|>[{JSON_CALL}]\n```"),
+    ],
+)
+def test_markup_that_is_only_mentioned_is_text(request, name, output):
+    assert both_splits(request.getfixturevalue(name), output) == ("", output, [], 0)
+
+
+@pytest.mark.parametrize(
+    "before", ["See `a` and ``b ` c``.", "A stray ` here.", "```\nprint('```')\n```", "Say 'hi'"]
+)
+def test_a_call_after_code_or_a_quote_is_made(v41, granite, before):
+    assert both_splits(v41, before + calls_block()) == ("", before, [CALL], 0)
+    assert both_splits(granite, f"{before}\n\n<|tool_call|>[{JSON_CALL}]")[2:] == ([CALL], 0)
+
+
+@pytest.mark.parametrize("forced", [{}, {"tool_choice": "required"}])
+@pytest.mark.parametrize(
+    "draft", [calls_block(), calls_block() + "\nGood.", "\n<｜DSML｜ calls>\n<｜DSML｜ ..."]
+)
+def test_a_call_that_the_reasoning_drafts_is_made_once(v41, draft, forced):
+    tools = [tool("tides", {}, strict=False)]
+    output = f"Perhaps:{draft}</think>{calls_block()}"
+    answer = both_splits(v41, output, think="high", tools=tools, **forced)
+    assert answer == (f"Perhaps:{draft}", "", [CALL], 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "text"),
+    [
+        ("v41", f"Wait.{calls_block(2)}", "Wait."),
+        ("v41", f"Wait.\n{INVOKE}Done.", "Wait.\nDone."),
+        ("v41", calls_block()[:70], ""),
+        ("granite", f"Wait.<|tool_call|>[{JSON_CALL}] Done.", "Wait. Done."),
+        ("granite", f"<tool_call>\n{JSON_CALL}\n</tool_call>", ""),
+        ("granite", "<|tool_call|>[{'name': tides}]", ""),
+        ("granite", JSON_CALL, JSON_CALL),
+    ],
+)
+def test_no_markup_comes_out_where_calls_are_switched_off(request, name, output, text):
+    model = request.getfixturevalue(name)
+    assert both_splits(model, output, tool_choice="none") == ("", text, [], 0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("has_one", [False, True])
+def test_wrapped_arguments_are_unwrapped_unless_the_tool_has_such_a_parameter(
+    v41, granite, strict, has_one
+):
+    key = "arguments" if has_one else "n"
+    schema = {"properties": {key: {}}, "required": [key], "additionalProperties": False}
+    wrapped = {"arguments": {"n": 1}}
+    outputs = [
+        (v41, dsml_call("f", parameter("arguments", '{"n": 1}', "false"))),
+        (granite, f"<|tool_call|>[{json.dumps({'name': 'f', 'arguments': wrapped})}]"),
+    ]
+    if not (strict or has_one):
+        outputs.append((v41, dsml_call("f", parameter("arguments", '{"n": 1}'))))
+    for model, output in outputs:
+        answer = both_splits(model, output, tools=[tool("f", schema, strict)])
+        assert answer[2:] == ([("f", wrapped if has_one else {"n": 1})], 0)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("missing", range(3))
+def test_a_value_with_no_closer_ends_at_the_next_tag(v41, strict, missing):
+    values = [parameter("a", "x <\n"), parameter("b", "[1]", "false"), parameter("c", "ebb")]
+    values[missing] = values[missing].replace(CLOSE_VALUE, "")
+    schema = {"properties": {"a": {}, "b": {"type": "array"}, "c": {"enum": ["ebb"]}}}
+    answer = both_splits(v41, dsml_call("f", *values), tools=[tool("f", schema, strict)])
+    assert answer[2:] == ([("f", {"a": "x <\n", "b": [1], "c": "ebb"})], 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"tool_choice": "required", "think": "high"}])
+def test_the_answer_cannot_end_anywhere_inside_a_call(v41, options):
+    start = v41.tokens("</think>") if options else []
+    block = v41.letter_by_letter(dsml_call("tides", parameter("harbour", "x")))
+    [end] = v41.tokens(END)
+    whole = len(block) - len(v41.letter_by_letter("\n</｜DSML｜ calls>"))
+    for index in range(4, whole, 1 if options else 3):
+        tokens = [*start, *block, end]
+        answer = Answer(v41.events(tokens, slip=(len(start) + index, end), **options))
+        assert answer.calls == [("tides", {"harbour": "x"})], index
+
+
+@pytest.mark.parametrize("kind", ["array", ["string", "null"]])
+def test_a_tool_that_takes_no_object_is_refused(v41, granite, kind):
+    schemas = [({"type": kind}, False), ({"anyOf": [{"type": kind}]}, True)]
+    for model, (schema, strict) in zip((v41, granite, granite, v41), schemas * 2, strict=True):
+        with pytest.raises(InputError, match='"type": "object"'):
+            model.write("Hm.", tools=[tool("f", schema, strict)])
 
 
 def test_llguidance_is_not_even_imported_until_a_calls_block_opens(small):
