@@ -14,7 +14,6 @@ from dsv41_stream.sampling.processors import LogitsProcessor
 from .events import Text
 from .loops import LoopDetector
 from .parser import Parser, Stage
-from .rules import RuleMaker as RuleMaker
 from .rules import Rules
 
 MAX_EARLY_ENDS = 4  # end tokens that are drawn again in one reasoning, before it is ended

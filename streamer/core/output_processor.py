@@ -75,14 +75,14 @@ class OutputProcessor:
         parser: Parser,
         params: SamplingParams,
         message: MessageBuilder,
-        checks: Checks | None = None,
+        checks: Checks,
     ) -> None:
         self.done = False  # the answer has ended, and needs no more tokens
         self._ends = ends
         self._parser = parser
         self._params = params
         self._message = message
-        self._checks = checks or Checks()
+        self._checks = checks
         self._stops = Scanner(params.stop_strings)
         self._tokens: list[int] = []
         self._reasoning_tokens = 0

@@ -199,7 +199,7 @@ class Matcher:
     def _compile(self, verbose: bool = False) -> llguidance.LLMatcher:
         import llguidance
 
-        settings = _LIMITS | {"max_items_in_row": self._widths[0], "verbose_errors": verbose}
+        settings: dict[str, Any] = _LIMITS | {"max_items_in_row": self._widths[0], "verbose_errors": verbose}
         limits = llguidance.LLParserLimits(**settings)
         trie = self._vocabulary.trie()
         matcher = llguidance.LLMatcher(trie, self._grammar, log_level=0, limits=limits)

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from .grammar import BadGrammar, regex, too_complex
 from .lark import MAX_EARLY, MAX_TRACKED, Item, Lark, can_count, either, literal
 from .normal_schema import TYPES, UNRESOLVED, Schema, definition
-from .number_ranges import Bound, number_regex, tightest_high, tightest_low
+from .number_ranges import Bound, multiples_regex, number_regex, tightest_high, tightest_low
 from .patterns import FORMATS, search_as_match
 from .schemas import MAX_PATTERN, Schemas
 from .validation import Clock, Uncheckable, Validator
@@ -315,23 +315,32 @@ class JsonGrammar:
         low = tightest_low(*lows) if lows else None
         high = tightest_high(*highs) if highs else None
         pattern = number_regex(low, high, integer)
-        steps = [part["multipleOf"] for part in case if "multipleOf" in part]
-        if pattern and steps:
-            try:
+        if not pattern:
+            return None
+        conditions = [f"/{pattern}/"]
+        steps = []  # that need arithmetic
+        for step in (Decimal(str(part["multipleOf"])) for part in case if "multipleOf" in part):
+            if multiples := multiples_regex(step):
+                conditions.append(f"/{multiples}/")
+            else:
+                steps.append(step)
+        # With two decimal places or more, llguidance misses multiples that are written with fewer.
+        if steps and len(conditions) == 1 and all(step * 10 == int(step * 10) for step in steps):
+            with contextlib.suppress(BadGrammar):
                 return self._multiples(steps, lows, highs, integer)
-            except BadGrammar:
-                self._checked_last("multipleOf")
-        return pattern and self._lark.terminal(f"/{pattern}/")
+        if steps:
+            self._checked_last("multipleOf")
+        return self._lark.terminal(" & ".join(conditions))
 
     def _multiples(
-        self, steps: list[float], lows: list[Bound], highs: list[Bound], integer: bool
+        self, steps: list[Decimal], lows: list[Bound], highs: list[Bound], integer: bool
     ) -> str | None:
         low = tightest_low(*lows, Bound(Decimal(-MAX_MULTIPLE)))
         high = tightest_high(*highs, Bound(Decimal(MAX_MULTIPLE)))
         whole = integer or any(step == int(step) for step in steps)
         leaf = self._leaf({
             "type": "integer" if whole else "number",
-            "allOf": [{"multipleOf": step} for step in steps],
+            "allOf": [{"multipleOf": float(step)} for step in steps],
             "exclusiveMinimum" if low.exclusive else "minimum": float(low.value),
             "exclusiveMaximum" if high.exclusive else "maximum": float(high.value),
         })  # fmt: skip

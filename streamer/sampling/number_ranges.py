@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 import sys
 from decimal import Decimal
+from fractions import Fraction
 from typing import NamedTuple
 
 MAX_DIGITS = 80  # on each side of the point: enough for a 256-bit integer
+MAX_ENDINGS = 200  # of the multiples of a fraction
 
 _FRACTION = rf"(\.[0-9]{{1,{MAX_DIGITS}}})?"
 _ANY_NUMBER = (
@@ -53,6 +55,23 @@ def number_regex(low: Bound | None, high: Bound | None, integer: bool) -> str | 
         if sizes:
             choices.append(sign + _group(sizes))
     return "|".join(choices) or None
+
+
+def multiples_regex(step: Decimal) -> str | None:
+    """For the multiples of a step that divides 1, which the digits after the point decide.
+
+    None for any other step, and where there would be too many endings to list.
+    """
+    count = 1 / Fraction(step)
+    places = len(f"{step:f}".partition(".")[2].rstrip("0"))
+    if count == 10**places:
+        endings = f"[0-9]{{1,{places}}}" if places else "0"
+    elif count.denominator == 1 and count <= MAX_ENDINGS:
+        fractions = (f"{step * i:f}".partition(".")[2].rstrip("0") for i in range(int(count)))
+        endings = _group([fraction or "0" for fraction in fractions])
+    else:
+        return None
+    return rf"-?[0-9]+(\.{endings}0*)?"
 
 
 def _group(choices: list[str]) -> str:

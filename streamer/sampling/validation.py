@@ -70,8 +70,9 @@ def _identity(value: Any) -> Hashable:
     if isinstance(value, dict):
         return frozenset((key, _identity(item)) for key, item in value.items())
     if isinstance(value, list):
-        return tuple(map(_identity, value))
-    return (type(value), value) if isinstance(value, bool) else value  # type: ignore[no-any-return]
+        return (None, *map(_identity, value))
+    identity: Hashable = (isinstance(value, bool), value)
+    return identity
 
 
 class Validator:
@@ -103,7 +104,8 @@ class Validator:
         }
         base = jsonschema.Draft202012Validator
         keywords = {name: self._timed(rule) for name, rule in (base.VALIDATORS | replaced).items()}
-        self._validator = jsonschema.validators.extend(base, keywords)(True)
+        extend: Callable[..., Any] = jsonschema.validators.extend
+        self._validator = extend(base, keywords)(True)
 
     def problem(self, value: Any, schema: Schema | bool) -> str | None:
         """The first thing that is wrong with `value`, if any. Raises Uncheckable."""

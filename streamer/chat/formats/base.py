@@ -63,8 +63,6 @@ class Format(Protocol):
     def end_of_reasoning(self) -> int | None:
         """The token that ends the reasoning, if the model has any."""
 
-    def reasoning_markers(self) -> int | None: ...
-
 
 def offered_tools(conversation: recipe.Conversation) -> list[recipe.ToolDefinition]:
     return [] if conversation.tool_choice == "none" else conversation.tools

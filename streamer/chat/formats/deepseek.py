@@ -58,8 +58,6 @@ class DeepseekFormat:
     def end_of_reasoning(self) -> int:
         return self._tokenizer.marker(END_OF_REASONING)
 
-    reasoning_markers = end_of_reasoning
-
 
 def _prompt_opens_block(conversation: recipe.Conversation) -> bool:
     """Otherwise a forced call is left to the grammar, which starts after the reasoning."""

@@ -85,8 +85,6 @@ class GraniteFormat:
     def end_of_reasoning(self) -> None:
         return None
 
-    reasoning_markers = end_of_reasoning
-
     def _inert(self, value: Any) -> Any:
         if isinstance(value, dict):
             return {self._inert(key): self._inert(item) for key, item in value.items()}

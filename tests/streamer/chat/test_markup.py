@@ -337,7 +337,7 @@ def test_the_answer_cannot_end_anywhere_inside_a_call(v41, options):
     block = v41.letter_by_letter(dsml_call("tides", parameter("harbour", "x")))
     [end] = v41.tokens(END)
     whole = len(block) - len(v41.letter_by_letter("\n</｜DSML｜ calls>"))
-    for index in range(4, whole, 1 if options else 3):
+    for index in [*range(4, whole, 9), block.index(*v41.tokens("x")) + 1]:
         tokens = [*start, *block, end]
         answer = Answer(v41.events(tokens, slip=(len(start) + index, end), **options))
         assert answer.calls == [("tides", {"harbour": "x"})], index

@@ -13,11 +13,10 @@ from generated_schemas import generate, shuffled, spoiled
 from narrow_granite import END as GRANITE_END
 from playing import Model, dsml_call, parameter, schema_format, tool
 
-from dsv41_stream import Engine, InputError
+from dsv41_stream import Engine, InputError, InvalidOutput
 from dsv41_stream.memory import grammars
 from dsv41_stream.sampling.number_ranges import Bound, number_regex
 from dsv41_stream.sampling.params import Grammar
-from dsv41_stream.sampling.validation import InvalidOutput
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"
 
@@ -62,7 +61,7 @@ def seeds(quick, slow):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 100))
+@pytest.mark.parametrize("seed", seeds(4, 100))
 def test_every_valid_value_can_be_written_and_no_invalid_one_comes_back(v41, granite, seed):
     schema, draw = generate(seed)
     rng = random.Random(seed)
