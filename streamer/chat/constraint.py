@@ -100,6 +100,11 @@ class Constraint(LogitsProcessor):
             return min(len(draft), self._budget + 1)
         return self._matcher.num_allowed(draft) if self._matcher else len(draft)
 
+    def release(self) -> None:
+        """Frees the grammar's memory until the next token."""
+        if self._matcher:
+            self._matcher.release()
+
     def _ends_with_valid_call(self) -> bool:
         """Whether the model has made its call, and only left out the end of the reasoning."""
         block = self._parser.drafted_call

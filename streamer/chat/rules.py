@@ -9,7 +9,13 @@ from dataclasses import dataclass, field
 import deepseek_recipe as recipe
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.sampling.grammar import BadGrammar, MaskVocabulary, can_start_with, lark_grammar
+from dsv41_stream.sampling.grammar import (
+    BadGrammar,
+    MaskVocabulary,
+    can_start_with,
+    compiling,
+    lark_grammar,
+)
 from dsv41_stream.sampling.json_grammar import JsonGrammar
 from dsv41_stream.sampling.lark import Lark
 from dsv41_stream.sampling.normal_schema import Schema
@@ -68,12 +74,22 @@ class RuleMaker:
         if grammar is None:
             return Rules()
         schemas = Schemas()
-        lark, schema = _compiled(grammar, schemas, shown=False)
-        answer = lark_grammar(lark)
-        can_start_with(self._vocabulary, answer, [])
+        with compiling:
+            lark, schema = _compiled(grammar, schemas, shown=False)
+            answer = lark_grammar(lark)
+            can_start_with(self._vocabulary, answer, [])
         return Rules(answer=answer, checks=Checks(generated=schema), notices=tuple(schemas.notices))
 
     def for_chat(
+        self, conversation: recipe.Conversation, form: Format, grammar: Grammar | None
+    ) -> Rules:
+        has_schema = forces_call(conversation) or any(t.strict for t in offered_tools(conversation))
+        if not (has_schema or grammar or _response_format(conversation)):
+            return self._for_chat(conversation, form, grammar)  # cheap, so it waits for nobody
+        with compiling:
+            return self._for_chat(conversation, form, grammar)
+
+    def _for_chat(
         self, conversation: recipe.Conversation, form: Format, grammar: Grammar | None
     ) -> Rules:
         schemas = Schemas()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dsv41_stream.chat.constraint import Constraint
 from dsv41_stream.chat.prompts import Prompt
 from dsv41_stream.engram.tables import Floats
 from dsv41_stream.sampling.params import SamplingParams
@@ -34,3 +35,9 @@ class Generation:
     take_prompt_logits: Callable[[Floats], object] | None = None
     notices: tuple[str, ...] = ()  # what the request asked for that is not enforced
     timings: Timings = field(default_factory=Timings)
+    constraint: Constraint | None = None  # also among the sampler's processors
+
+    def release_grammar(self) -> None:
+        """For a chat that loses its context: the plan has room for one grammar in each."""
+        if self.constraint:
+            self.constraint.release()

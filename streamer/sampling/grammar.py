@@ -43,7 +43,7 @@ _REPLAY_TOKENS = 4096
 # Tokens that match one of these are allowed together. llguidance's own four take 22 MiB more.
 _SLICES = [r'[^"\\\x00-\x1F\x7F]{1,10}', r'[^"\\\x00-\x1F\x7F]+']
 _OVER_A_LIMIT = re.compile("too (large|big|deep)|stack level|fuel")
-_compiling = threading.Lock()  # the plan has room for one caller's compilation at a time
+compiling = threading.RLock()  # the plan has room for one caller's compilation at a time
 
 # What each of the 256 values of a mask's byte adds to its 8 tokens' logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
@@ -91,7 +91,7 @@ def compile_problem(grammar: str) -> str | None:
     import llguidance
 
     limits = llguidance.LLParserLimits(**_LIMITS)
-    with _compiling:
+    with compiling:
         failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(
             grammar, limits=limits
         )
@@ -168,7 +168,7 @@ class Matcher:
         self._num_tokens = 0
         self._widths = list(_ROW_WIDTHS)  # the first is in force
         self._charged = 0  # bytes of memory
-        self._matcher = self._compile()
+        self._running: llguidance.LLMatcher | None = self._compile()
 
     def mask(self, logits: Floats) -> Floats:
         """Sets the logits of the forbidden tokens to -inf. `logits` is [vocab]."""
@@ -193,13 +193,24 @@ class Matcher:
     def num_allowed(self, tokens: Sequence[int]) -> int:
         return self._run(lambda: self._matcher.validate_tokens(list(tokens)))
 
+    def release(self) -> None:
+        """Frees the parser. The next use makes a new one, which reads the text again."""
+        self._running = None
+
+    @property
+    def _matcher(self) -> llguidance.LLMatcher:
+        return self._running or self._restart()
+
     def _consume(self, tokens: list[int]) -> None:
         self._matcher.consume_tokens(tokens)
 
     def _compile(self, verbose: bool = False) -> llguidance.LLMatcher:
         import llguidance
 
-        settings: dict[str, Any] = _LIMITS | {"max_items_in_row": self._widths[0], "verbose_errors": verbose}
+        settings: dict[str, Any] = _LIMITS | {
+            "max_items_in_row": self._widths[0],
+            "verbose_errors": verbose,
+        }
         limits = llguidance.LLParserLimits(**settings)
         trie = self._vocabulary.trie()
         matcher = llguidance.LLMatcher(trie, self._grammar, log_level=0, limits=limits)
@@ -207,11 +218,12 @@ class Matcher:
             raise _compile_error(matcher.get_error())
         return matcher
 
-    def _restart(self, verbose: bool = False) -> None:
-        del self._matcher  # first, so that two never hold memory at once
-        self._matcher = self._compile(verbose)
+    def _restart(self, verbose: bool = False) -> llguidance.LLMatcher:
+        self.release()  # first, so that two never hold memory at once
+        self._running = self._compile(verbose)
         for start in range(0, len(self._consumed), _REPLAY_TOKENS):
-            self._consume(self._consumed[start : start + _REPLAY_TOKENS].tolist())
+            self._running.consume_tokens(self._consumed[start : start + _REPLAY_TOKENS].tolist())
+        return self._running
 
     def _measure(self) -> None:
         """llguidance gives its counts only in an error, and they include the work of every mask.
@@ -253,5 +265,5 @@ def _cannot_go_on(reason: str) -> InputError:
 
 def can_start_with(vocabulary: MaskVocabulary, grammar: str, tokens: Sequence[int]) -> bool:
     """Also compiles the grammar, so that a bad one is refused before any work is done."""
-    with _compiling:
+    with compiling:
         return Matcher(vocabulary, grammar).num_allowed(tokens) == len(tokens)

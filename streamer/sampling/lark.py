@@ -6,6 +6,10 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .grammar import too_complex
+
+MAX_CHARACTERS = 2_000_000  # of one grammar's text
+MAX_NAMES = 25_000  # of its rules and terminals
 # A Lark rule's parameter has 64 bits: one for each item that was written, and two for a count.
 MAX_TRACKED = 62
 MAX_EARLY = 3
@@ -44,6 +48,7 @@ class Lark:
         self._lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
         self._count = 0
+        self._size = 0
 
     def text(self) -> str:
         return "\n".join(self._lines)
@@ -53,6 +58,9 @@ class Lark:
         return f"{prefix}{self._count}"
 
     def define(self, name: str, body: str) -> None:
+        self._size += len(name) + len(body)
+        if self._size > MAX_CHARACTERS or self._count > MAX_NAMES:
+            raise too_complex("its grammar would be too large")
         self._lines.append(f"{name}: {body}")
 
     def rule(self, body: str) -> str:

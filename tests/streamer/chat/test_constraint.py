@@ -173,6 +173,14 @@ def test_draft_tokens_that_the_grammar_forbids_are_not_worth_a_row(v41):
     assert sampler.num_allowed(v41.encode('"1":]2')) == 4
 
 
+def test_a_grammar_that_gave_up_its_memory_goes_on_where_it_was(v41):
+    generation = prepare(v41, response_format={"type": "json_object"})
+    generation.sampler.accept(*v41.encode("{"))
+    [constraint] = generation.sampler._processors
+    constraint.release()
+    assert constraint.num_allowed(v41.encode('"1":]2')) == 4
+
+
 @pytest.mark.parametrize(
     ("grammar", "pattern"),
     [
