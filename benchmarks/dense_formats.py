@@ -10,7 +10,7 @@ from collections import defaultdict
 from time import perf_counter
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.weights import DENSE_FORMATS
+from dsv41_stream.runtime.gguf.tensors import DENSE_FORMATS
 from dsv41_stream.tools.bench.workload import Workload
 
 

@@ -7,7 +7,7 @@ import sys
 
 from dsv41_stream import StreamError
 from dsv41_stream.runtime.backends.gpu import discovery
-from dsv41_stream.tools.published_geometry import workload
+from dsv41_stream.tools.synth.published_geometry import workload
 
 
 def main() -> None:

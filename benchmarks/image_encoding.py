@@ -19,7 +19,7 @@ from PIL import Image
 from dsv41_stream import Engine
 from dsv41_stream.config import physical_cores
 from dsv41_stream.memory.sizes import format_size
-from dsv41_stream.tools.options import peak_memory
+from dsv41_stream.tools.common.options import peak_memory
 from dsv41_stream.tools.synth import PROFILES, write_model
 from dsv41_stream.tools.synth.profiles import Encoder
 

@@ -11,8 +11,8 @@ import sys
 
 from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
 from dsv41_stream.runtime.backends.gpu.targets import Target
-from dsv41_stream.runtime.views import DType, Space, View, row_bytes
-from dsv41_stream.tools.published_geometry import workload
+from dsv41_stream.runtime.graph.views import DType, Space, View, row_bytes
+from dsv41_stream.tools.synth.published_geometry import workload
 
 TARGET = Target.named("gfx1151")
 DENSE = {"file": DType.Q8_0, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}

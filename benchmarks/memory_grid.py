@@ -21,7 +21,7 @@ import numpy as np
 
 from dsv41_stream import Engine
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.tools.drive import cached_bytes
+from dsv41_stream.tools.common.drive import cached_bytes
 
 MIB = 1 << 20
 FORMATS, READERS = ("native", "q8_0", "f16", "f32"), ("direct", "mmap")

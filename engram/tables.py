@@ -6,15 +6,12 @@ from typing import NamedTuple
 
 import gguf
 import numpy as np
-from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes, Floats
 from dsv41_stream.expert_store import _store
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import Bytes
 
 from .hashing import NgramHash
-
-Floats = NDArray[np.float32]
 
 SCALES_LAST = "e4m3_e8m0_32_row264"  # all of a row's E4M3 values, then its scale bytes
 MXFP8 = "MXFP8"  # a scale byte before every 32 values

@@ -12,8 +12,10 @@ from typing import NewType
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
+
 from .files import Extent
-from .memory import PAGE, Bytes, round_up
+from .memory import PAGE, round_up
 from .readers import FileReader, Read
 
 ExpertId = NewType("ExpertId", int)  # as the router names it, within a layer

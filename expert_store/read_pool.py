@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import ReadError
 
 from . import _store
 from .files import ModelFile, Source
-from .memory import Bytes
 
 THREADS = 12
 THREAD_NAME = "dsv41-read"

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import ReadError
 
 from .files import Extent, ModelFile, Source
-from .memory import PAGE, Bytes
+from .memory import PAGE
 from .mirrors import MirrorFile, Mirrors
 from .read_pool import THREADS as THREADS
 from .read_pool import ExtentRead, ReadPool, ReadTimeout, reading

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import zstandard
 
+from dsv41_stream.common.outputs import OutputKind, check_output
 from dsv41_stream.errors import InputError
-
-from .outputs import OutputKind, check_output
 
 SIGNATURE = b'{"type":"header","format":"dsv41-stream telemetry"'
 ZSTD_MAGIC = zstandard.MAGIC_NUMBER.to_bytes(4, "little")

@@ -5,11 +5,12 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import ReadError
 
 from . import _store
 from .files import Extent
-from .memory import PAGE, Bytes, allocate
+from .memory import PAGE, allocate
 from .read_pool import Poll, Read, RowsRead, reading, wait_all
 from .readers import MAPPED_WINDOW, FileReader
 

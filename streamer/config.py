@@ -13,7 +13,7 @@ from typing import Any
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY, POLICIES
 from dsv41_stream.expert_store.readers import READERS
 from dsv41_stream.runtime.backends import BACKENDS
-from dsv41_stream.runtime.network import KV_FORMATS
+from dsv41_stream.runtime.models.base import KV_FORMATS
 
 from .errors import InputError
 

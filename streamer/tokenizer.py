@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dsv41_stream.runtime.model_files import Keys
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.gguf.files import Keys
+from dsv41_stream.runtime.models.base import Model
 
 from .errors import InputError
 

@@ -8,9 +8,9 @@ from dsv41_stream import Engine
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.memory.tiers import Ladder
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.model_runner import ModelRunner
+from dsv41_stream.runtime.graph.views import DType, Space, View
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.views import DType, Space, View
+from dsv41_stream.runtime.runner.model_runner import ModelRunner
 
 
 def open_borrowing(path, *, tightest=False, on_record=None, **options):

@@ -2,7 +2,7 @@
 
 from dsv41_stream.api.waiting import run
 from dsv41_stream.core.job import Command
-from dsv41_stream.runtime.draft_runner import Anchor
+from dsv41_stream.runtime.runner.draft_runner import Anchor
 from dsv41_stream.speculative.controller import DraftController
 
 

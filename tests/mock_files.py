@@ -1,6 +1,6 @@
 """GGUF files that `synth` does not write: edited headers, and drafts in the ds4 layout."""
 
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 from dsv41_stream.tools.synth import PROFILES, ds4
 from dsv41_stream.tools.synth.draft import draft_tensors
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary

@@ -3,7 +3,7 @@
 import os
 from contextlib import closing
 
-from dsv41_stream.runtime.model_files import ModelFiles
+from dsv41_stream.runtime.gguf.files import ModelFiles
 
 
 def span_of(path, name):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.tools import granite_layout
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.common.atomic import replacing
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
+from dsv41_stream.tools.convert import granite_layout
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 from dsv41_stream.tools.synth.weights import Tensor, payload
 

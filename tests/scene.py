@@ -14,7 +14,7 @@ from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.readers import FileReader, wait_all
 from dsv41_stream.runtime.backends.base import BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference_formats import pack
-from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 # Where each block keeps its float16 scales.
 _SCALES = {

@@ -17,9 +17,9 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsv41_stream.tools.serve.connections import listen, url_of
-from dsv41_stream.tools.serve.options import Options
-from dsv41_stream.tools.serve.server import Server
+from dsv41_stream.server.connections import listen, url_of
+from dsv41_stream.server.options import Options
+from dsv41_stream.server.server import Server
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
-from dsv41_stream.tools.published_geometry import VOCABULARY
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 from dsv41_stream.tools.synth import PROFILES, draft, ds4, vision, vocabulary
+from dsv41_stream.tools.synth.published_geometry import VOCABULARY
 
 
 def write_model(folder):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from dsv41_stream import InputError, StreamError
 
-from .signals import Stopped, stopping_at_signals
+from .common.signals import Stopped, stopping_at_signals
 
 VERBS = {
     "pull": "list the published V4.1 files, or download one and verify it",
@@ -49,7 +49,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _run(args: argparse.Namespace) -> None:
     if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
-        from .options import run_as_rank
+        from .common.options import run_as_rank
 
         run_as_rank(args)
     else:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from dsv41_stream.expert_store.folders import cache_folder
+from dsv41_stream.common.folders import cache_folder
 
 
 class Repository(NamedTuple):

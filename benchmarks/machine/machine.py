@@ -20,8 +20,8 @@ from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
 from dsv41_stream.runtime.backends.gpu import footprint, selfcheck, vendor
 from dsv41_stream.runtime.backends.gpu.arguments import Binder
-from dsv41_stream.runtime.batch import Phase
-from dsv41_stream.runtime.weight_store import WeightStore
+from dsv41_stream.runtime.graph.batch import Phase
+from dsv41_stream.runtime.weights.store import WeightStore
 
 WARMING_CONVERSATIONS = 8
 

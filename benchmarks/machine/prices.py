@@ -12,7 +12,7 @@ from triton.runtime.cache import get_cache_manager
 from dsv41_stream.runtime.backends.gpu import cost_model
 from dsv41_stream.runtime.backends.gpu.inspection import inspect
 from dsv41_stream.runtime.backends.gpu.launch import compile_for
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 
 LANES = 32
 FLOPS_PER_WMMA = 2 * 16**3

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.runtime.network import Network
+from dsv41_stream.runtime.models.base import Network
 
 from . import cpu
 from .base import Announce, Backend, BackendSpec, Spaces

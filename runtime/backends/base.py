@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, SlotId, SlotLayout
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import Bytes, allocate
+from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.readers import FileReader, Read
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.ops import Op
-from dsv41_stream.runtime.views import Space, View, row_bytes
+from dsv41_stream.runtime.graph.ops import Op
+from dsv41_stream.runtime.graph.views import Space, View, row_bytes
+from dsv41_stream.runtime.models.base import Network
 
 Program = Callable[[], None]
 Announce = Callable[[str], object]  # tells the user of a long wait that is about to begin

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.runtime.ops import Op
-from dsv41_stream.runtime.views import NOTHING, Space, View
+from dsv41_stream.runtime.graph.ops import Op
+from dsv41_stream.runtime.graph.views import NOTHING, Space, View
 
 from . import _kernels
 from .base import BackendSpec, HostBackend, LoopProgram, Moe, OperationTimes, Program, Spaces

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.network import MAX_TILE
-from dsv41_stream.runtime.views import DType, Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import DType, Space, View
+from dsv41_stream.runtime.models.base import MAX_TILE
 
 from .base import HostBackend, Program
 from .reference_formats import pack, unpack

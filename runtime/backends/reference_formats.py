@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dsv41_stream.engram.tables import dequantize
-from dsv41_stream.runtime.views import DType
+from dsv41_stream.runtime.graph.views import DType
 
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32, device="cpu")
 _RUNS = {DType.FP8: 32, DType.FP4_16: 16, DType.FP4_32: 32}

@@ -5,24 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dsv41_stream.engram.tables import Floats, RowTable
+from dsv41_stream.common.types import Floats
+from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.network import (
-    MAX_HEAD_DIM,
-    Model,
-    Network,
-    Rope,
-    Router,
-    Sizes,
-    Steps,
-    rope_frequencies,
-)
-from dsv41_stream.runtime.views import NOTHING, DType, View
-from dsv41_stream.runtime.wave import Ranges, Tile, Wave
-from dsv41_stream.runtime.weights import Weights
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType, View
+from dsv41_stream.runtime.graph.wave import Ranges, Tile, Wave
+
+from .base import MAX_HEAD_DIM, Model, Network, Rope, Router, Sizes, Steps, rope_frequencies
 
 CACHE_DTYPES = {"native": DType.F16, "f16": DType.F16, "q8_0": DType.Q8_0, "f32": DType.F32}
 

@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
 
+from .base import Model
 from .deepseek_v41.draft import Drafted
 from .deepseek_v41.draft_config import DRAFT_ARCHITECTURES
 from .deepseek_v41.forward import V41

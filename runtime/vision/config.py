@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
 
 DS4_ARCHITECTURE = "deepseek4-vision"
 MMPROJ_ARCHITECTURE = "clip"

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import Model
-from dsv41_stream.runtime.views import Layout
+from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.graph.views import Layout
+from dsv41_stream.runtime.models.base import Model
 
 from .forward import TILE, EncoderNetwork
 from .tensors import EncoderTensors

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.views import NOTHING, DType, Layout, View
-from dsv41_stream.runtime.wave import Tile
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType, Layout, View
+from dsv41_stream.runtime.graph.wave import Tile
 
 from .tensors import Affine, Block, EncoderTensors
 

@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.gguf_header import Strings
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
+from dsv41_stream.runtime.gguf.header import Strings
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph.views import NOTHING, View
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.models.deepseek_v41.forward import V41
 from dsv41_stream.runtime.models.deepseek_v41.revisions import marked_revision
-from dsv41_stream.runtime.network import Model
-from dsv41_stream.runtime.views import NOTHING, View
-from dsv41_stream.runtime.weights import Weights
 
 from .config import DS4_ARCHITECTURE, IMAGE_TOKEN, is_mmproj, read_vision_config
 

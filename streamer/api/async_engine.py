@@ -10,12 +10,11 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import Any, ParamSpec, Self, Unpack
 
 from dsv41_stream.chat.events import Event
+from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel
-from dsv41_stream.engram.tables import Floats
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.plan import Plan
-from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.vision.images import Image
 

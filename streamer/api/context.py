@@ -6,9 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
+from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.core.job import Cancel
-from dsv41_stream.engram.tables import Floats
-from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import LogitsFunction, SamplingParams
 from dsv41_stream.vision.images import Image
 

@@ -11,15 +11,14 @@ from functools import partial
 
 import numpy as np
 
+from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import UNLIMITED, whole_number
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Cancel, Command, FileCommand, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
 from dsv41_stream.core.sequence import SequenceState
-from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor.base import FilePath
-from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler

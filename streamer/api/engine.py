@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
+from dsv41_stream.common.types import Progress
 from dsv41_stream.config import DEFAULT_STATE_SIZE, EngineConfig, checked_tokens
 from dsv41_stream.core.engine_core import Callbacks, EngineCore
 from dsv41_stream.core.engine_thread import EngineThread
@@ -23,7 +24,6 @@ from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
 from dsv41_stream.expert_store.telemetry import OnRecord, Stats
 from dsv41_stream.memory.plan import Plan
-from dsv41_stream.runtime.weight_store import Progress
 from dsv41_stream.vision.images import Image, no_encoder
 
 from .context import Context

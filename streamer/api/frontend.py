@@ -20,7 +20,7 @@ from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.helpers import Helpers
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.sampling.grammar import MaskVocabulary
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors

@@ -21,7 +21,7 @@ from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
 from dsv41_stream.executor.base import FilePath
 from dsv41_stream.kv_cache.serialization import DamagedFile, UnreadableFile
 from dsv41_stream.memory.sizes import parse_size
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.models.base import Model
 
 from .sequence import SequenceState
 from .state_index import Mark, StateIndex, file_name, parse_name

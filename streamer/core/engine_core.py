@@ -11,6 +11,7 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
+from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.executor import PipelineExecutor
 from dsv41_stream.distributed.member import world_of
@@ -21,8 +22,7 @@ from dsv41_stream.executor.base import Executor, FilePath
 from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import OnRecord
 from dsv41_stream.runtime.backends.base import Announce, Backend
-from dsv41_stream.runtime.model_runner import ModelRunner, Poll
-from dsv41_stream.runtime.weight_store import Progress
+from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll
 from dsv41_stream.speculative.proposer import Proposer
 from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.encoder_cache import EncoderCache

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from dsv41_stream.chat.constraint import Constraint
 from dsv41_stream.chat.prompts import Prompt
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.sampler import Sampler
 

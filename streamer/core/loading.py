@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
+from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.member import Member, world_of
 from dsv41_stream.distributed.peers import Peers
@@ -17,12 +18,12 @@ from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import ROW_ROOM, Plan, make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
-from dsv41_stream.runtime.mirror_check import mirrored
-from dsv41_stream.runtime.model_runner import Poll, ignore
+from dsv41_stream.runtime.models.base import Model, Networks
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.network import Model, Networks
+from dsv41_stream.runtime.runner.model_runner import Poll, ignore
 from dsv41_stream.runtime.vision.encoder import add_encoder
-from dsv41_stream.runtime.weight_store import Progress, WeightStore
+from dsv41_stream.runtime.weights.mirror_check import mirrored
+from dsv41_stream.runtime.weights.store import WeightStore
 
 from . import recording
 

@@ -21,7 +21,7 @@ from dsv41_stream.chat.events import (
 )
 from dsv41_stream.chat.parser import Parser, Scanner, Stage
 from dsv41_stream.chat.rules import Checks
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.ranking import top_tokens
 

@@ -11,7 +11,7 @@ from dsv41_stream.memory.parts import MIB
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.tiers import PAGE_TABLE_RATIO, Ladder
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.models.base import Model
 
 
 def header(model: Model, config: EngineConfig, spec: BackendSpec, plan: Plan) -> dict[str, Any]:

@@ -8,11 +8,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import UNLIMITED
-from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.wave import SPARE_ROWS
-from dsv41_stream.runtime.weight_store import Progress
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 from dsv41_stream.sampling.sampler import Sampler
 from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.placement import Placed, cut, locate, shifted

@@ -6,8 +6,14 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from dsv41_stream.runtime.batch import CHECKPOINT_SPACING, MAX_DECODE_ROWS, Batch, Phase, Segment
-from dsv41_stream.runtime.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
+from dsv41_stream.runtime.graph.batch import (
+    CHECKPOINT_SPACING,
+    MAX_DECODE_ROWS,
+    Batch,
+    Phase,
+    Segment,
+)
+from dsv41_stream.runtime.graph.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
 
 # A prompt with this little left does not wait for the prefill workspace. It takes the decode one,
 # a few rows at a time.

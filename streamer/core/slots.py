@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 
 from .loading import LoadedModel
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import Cancelled, StreamError
 from dsv41_stream.executor.base import Executor
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
-from dsv41_stream.runtime.model_runner import TakeLogits
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
+from dsv41_stream.runtime.models.base import Network
+from dsv41_stream.runtime.runner.model_runner import TakeLogits
 from dsv41_stream.sampling.sampler import all_finite
 from dsv41_stream.speculative.proposer import Proposer
 

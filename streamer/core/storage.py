@@ -10,13 +10,13 @@ from array import array
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import StreamError
 from dsv41_stream.executor.base import Executor, FilePath
-from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.checkpoints import Checkpoint
 from dsv41_stream.kv_cache.serialization import Cache, Saved, SavedImage
-from dsv41_stream.runtime.views import View
+from dsv41_stream.runtime.graph.views import View
 
 from .helpers import STALL_SECONDS, Helpers, Task, ignore, on_engine_thread
 

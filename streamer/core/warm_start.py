@@ -13,11 +13,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from dsv41_stream.common.atomic import replacing
+from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
-from dsv41_stream.expert_store.atomic import replacing
 from dsv41_stream.expert_store.cache import WARM_START, ExpertCache
-from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.expert_store.memory import PAGE
 from dsv41_stream.expert_store.readers import THREADS, Read
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.kv_cache.cache import COPY_BYTES
 from dsv41_stream.kv_cache.checkpoints import MAX_CHECKPOINTS, checkpoint_bytes
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Batch
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.views import View
-from dsv41_stream.runtime.wave import Tile, Wave
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.graph.wave import Tile, Wave
+from dsv41_stream.runtime.models.base import Network
 
 from .dataflow import Cut
 

@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
-from dsv41_stream.runtime.views import Space, View
-from dsv41_stream.runtime.wave import Tile
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import Space, View
+from dsv41_stream.runtime.graph.wave import Tile
+from dsv41_stream.runtime.models.base import Model, Network, Sizes, Steps
 
 # An operation writes its first view. These do so without reading it; the rest work in place.
 _OVERWRITING = (

@@ -12,10 +12,10 @@ from dsv41_stream.errors import ReadError, StreamError
 from dsv41_stream.executor.base import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import saved_bytes
-from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
-from dsv41_stream.runtime.model_runner import Poll, TakeLogits, ignore
+from dsv41_stream.runtime.graph.batch import Batch
 from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
+from dsv41_stream.runtime.runner.draft_runner import Anchor, Block, DraftRunner
+from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits, ignore
 
 from .link import printable
 from .messages import Message, PeerError, encode_batch, require

@@ -19,8 +19,8 @@ from torch.distributed import (  # type: ignore[attr-defined]
     TCPStore,
 )
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.memory import Bytes
 
 from .cluster_key import ClusterKey
 from .messages import PeerError

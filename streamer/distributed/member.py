@@ -10,7 +10,7 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.host import Host
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.models.base import Model
 
 from .peers import Peers
 from .planning import Share, agree_on_options, describe_layers, share_out

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import DeviceError
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
+from dsv41_stream.runtime.graph.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
+from dsv41_stream.runtime.models.base import Network
 
 NO_PAYLOAD: Bytes = np.zeros(0, np.uint8)
 MAX_ID = 1 << 62

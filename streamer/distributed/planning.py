@@ -14,8 +14,8 @@ from dsv41_stream.kv_cache.serialization import fingerprint
 from dsv41_stream.memory.host import Host
 from dsv41_stream.memory.plan import Plan, make_plan
 from dsv41_stream.runtime.backends.base import BackendSpec
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.models.deepseek_v41.draft import Drafted
-from dsv41_stream.runtime.network import Model
 
 from .cuts import Stages, choose_stages, layer_counts
 from .dataflow import Dataflow

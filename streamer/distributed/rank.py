@@ -9,8 +9,8 @@ from time import perf_counter
 from dsv41_stream.errors import ReadError
 from dsv41_stream.expert_store.telemetry import Recorder, StepRecord
 from dsv41_stream.runtime.backends.base import Backend, State
-from dsv41_stream.runtime.model_runner import Step, ignore
-from dsv41_stream.runtime.weight_store import WeightStore
+from dsv41_stream.runtime.runner.model_runner import Step, ignore
+from dsv41_stream.runtime.weights.store import WeightStore
 
 from .cuts import rank_of
 from .member import Member

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.kv_cache.checkpoints import MAX_CHECKPOINTS, Checkpoint, rings
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.views import View
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.models.base import Network
 
 from .crossing import size_of, split_by
 from .messages import NO_PAYLOAD, BadMessage, Message, require

@@ -15,14 +15,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import Backend, Program
-from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
-from dsv41_stream.runtime.views import Layout, Space, View
-from dsv41_stream.runtime.wave import Wave
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import Layout, Space, View
+from dsv41_stream.runtime.graph.wave import Wave
+from dsv41_stream.runtime.models.base import Model, Network, Sizes, Steps
 
 from .crossing import link_bytes, max_payload, row_bytes
 from .cuts import Stages, stages_of

@@ -15,8 +15,8 @@ from dsv41_stream.errors import DeviceError, StreamError
 from dsv41_stream.expert_store.telemetry import StepRecord
 from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.runtime.backends.base import State
-from dsv41_stream.runtime.batch import Batch, Phase
-from dsv41_stream.runtime.model_runner import Pauses, Poll, Step, TakeLogits, ignore
+from dsv41_stream.runtime.graph.batch import Batch, Phase
+from dsv41_stream.runtime.runner.model_runner import Pauses, Poll, Step, TakeLogits, ignore
 
 from . import saving
 from .messages import NO_PAYLOAD, Message, require

@@ -9,18 +9,17 @@ from typing import Any, cast
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
-from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.common.types import Bytes, Floats
 from dsv41_stream.expert_store.telemetry import Recorder, StepRecord
 from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment
-from dsv41_stream.runtime.batch import Phase
-from dsv41_stream.runtime.decode_loop import DecodeLoop
-from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Step
-from dsv41_stream.runtime.network import Network, Sizes
-from dsv41_stream.runtime.stages import Stage
-from dsv41_stream.runtime.views import DType, View
-from dsv41_stream.runtime.weight_store import WeightStore
+from dsv41_stream.runtime.graph.batch import Phase
+from dsv41_stream.runtime.graph.views import DType, View
+from dsv41_stream.runtime.models.base import Network, Sizes
+from dsv41_stream.runtime.runner.decode_loop import DecodeLoop
+from dsv41_stream.runtime.runner.model_runner import ModelRunner, Pauses, Step
+from dsv41_stream.runtime.runner.stages import Stage
+from dsv41_stream.runtime.weights.store import WeightStore
 
 from .crossing import buffer_spans, mirror_spans, size_of, split_by
 from .dataflow import Cut

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 from dsv41_stream.kv_cache.serialization import Cache
-from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Anchor, Block
-from dsv41_stream.runtime.model_runner import Poll, TakeLogits
+from dsv41_stream.runtime.graph.batch import Batch
+from dsv41_stream.runtime.runner.draft_runner import Anchor, Block
+from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits
 
 FilePath = str | os.PathLike[str]
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from dsv41_stream.kv_cache.cache import KVCache, saved_bytes
 from dsv41_stream.kv_cache.serialization import Cache
-from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Anchor, Block, DraftRunner
-from dsv41_stream.runtime.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
+from dsv41_stream.runtime.graph.batch import Batch
 from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
+from dsv41_stream.runtime.runner.draft_runner import Anchor, Block, DraftRunner
+from dsv41_stream.runtime.runner.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
 
 from .base import Executor
 

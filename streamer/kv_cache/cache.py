@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dsv41_stream.expert_store.memory import Bytes
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, State
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS, Segment
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.views import View
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Segment
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
+from dsv41_stream.runtime.models.base import Network
 
 from .checkpoints import Checkpoint, checkpoint_bytes, make_room, rings, unwrapped, up_to
 

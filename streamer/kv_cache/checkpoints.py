@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.runtime.network import Network
-from dsv41_stream.runtime.views import View
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.common.types import Bytes
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
+from dsv41_stream.runtime.models.base import Network
 
 MAX_CHECKPOINTS = 8
 

@@ -26,14 +26,15 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 import numpy as np
 import zstandard
 
+from dsv41_stream.common.atomic import settle
+from dsv41_stream.common.outputs import OutputKind, starting_with, writing_output
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.atomic import settle
-from dsv41_stream.expert_store.memory import PAGE, Bytes
-from dsv41_stream.expert_store.outputs import OutputKind, starting_with, writing_output
-from dsv41_stream.runtime.gguf_header import Strings
-from dsv41_stream.runtime.network import Model, Network
-from dsv41_stream.runtime.views import View
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.expert_store.memory import PAGE
+from dsv41_stream.runtime.gguf.header import Strings
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
+from dsv41_stream.runtime.models.base import Model, Network
 
 from .cache import COPY_BYTES, history_spans
 from .checkpoints import MAX_CHECKPOINTS, Checkpoint, rings

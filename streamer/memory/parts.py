@@ -10,10 +10,10 @@ from dsv41_stream.expert_store.readers import PAGE_CACHE_BYTES
 from dsv41_stream.expert_store.rows import BATCH_BYTES, TAG_BYTES
 from dsv41_stream.kv_cache.checkpoints import MAX_CHECKPOINTS, checkpoint_bytes
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
-from dsv41_stream.runtime.network import Model, Networks, Sizes
-from dsv41_stream.runtime.wave import SPARE_ROWS
-from dsv41_stream.runtime.weight_store import row_capacity, streamed_tables
+from dsv41_stream.runtime.graph.batch import CHECKPOINT_SPACING
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
+from dsv41_stream.runtime.models.base import Model, Networks, Sizes
+from dsv41_stream.runtime.weights.store import row_capacity, streamed_tables
 
 from .grammars import grammar_bytes
 from .image_limits import FILES_PART, image_parts

@@ -9,7 +9,7 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.network import Model, Sizes
+from dsv41_stream.runtime.models.base import Model, Sizes
 
 from .host import FREE_THE_GPU, GPU_LIMITS, GPU_MEMORY, Host, Limit
 from .parts import MIB

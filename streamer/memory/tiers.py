@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.runtime.backends.base import BackendSpec
-from dsv41_stream.runtime.batch import CHECKPOINT_SPACING
-from dsv41_stream.runtime.network import MAX_TILE, Model
+from dsv41_stream.runtime.graph.batch import CHECKPOINT_SPACING
+from dsv41_stream.runtime.models.base import MAX_TILE, Model
 
 from .image_limits import LEAST_TOTAL_BYTES, MOST_TOTAL_BYTES
 from .parts import Parts, Shape

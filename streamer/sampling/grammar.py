@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.grammars import history_bytes
 from dsv41_stream.tokenizer import Tokenizer

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Floats
 from dsv41_stream.config import whole_number
-from dsv41_stream.engram.tables import Floats
 from dsv41_stream.errors import InputError
 
 MAX_STOPS = 64

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import InputError
 
 from .params import LogitsFunction, SamplingParams

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 
 Ids = NDArray[np.intp]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 
 from .controller import DraftToken
 

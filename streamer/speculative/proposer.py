@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
-from dsv41_stream.runtime.batch import Batch
-from dsv41_stream.runtime.draft_runner import Anchor, Block
+from dsv41_stream.runtime.graph.batch import Batch
+from dsv41_stream.runtime.runner.draft_runner import Anchor, Block
 
 from .controller import DraftController, DraftToken
 from .dspark import draft_tokens

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import DeviceError, StreamError
 from dsv41_stream.memory.image_limits import FILES_PART, ImageLimits, held_rows
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.backends.base import Backend
-from dsv41_stream.runtime.network import EncoderPass
+from dsv41_stream.runtime.models.base import EncoderPass
+from dsv41_stream.runtime.runner.vision_runner import EncoderRunner
 from dsv41_stream.runtime.vision.forward import EncoderNetwork
-from dsv41_stream.runtime.vision.runner import EncoderRunner
 
 from .images import Image, ImageReader
 from .placement import Placed, overlapping

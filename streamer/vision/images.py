@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.image_limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
 from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.runtime.runner.vision_runner import Pixels
 from dsv41_stream.runtime.vision.config import VisionConfig
-from dsv41_stream.runtime.vision.runner import Pixels
 
 LOW_DETAIL_SIDE = 512
 _REMEMBERED = 4 * MAX_COUNT  # images that are known to decode

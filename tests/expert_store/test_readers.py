@@ -16,7 +16,7 @@ from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH
 from dsv41_stream.expert_store.readers import THREADS, FileReader, wait_all
 from dsv41_stream.expert_store.rows import RowCache
-from dsv41_stream.tools.drive import cached_bytes
+from dsv41_stream.tools.common.drive import cached_bytes
 
 DATA = np.random.default_rng(0).integers(0, 256, (4 << 20) + 100, np.uint8)
 ROW = 264

@@ -21,9 +21,9 @@ from dsv41_stream import Engine, InputError
 from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
-from dsv41_stream.runtime import model_runner
 from dsv41_stream.runtime.backends.cpu import CpuBackend
-from dsv41_stream.tools import metrics
+from dsv41_stream.runtime.runner import model_runner
+from dsv41_stream.server import metrics
 
 each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
 

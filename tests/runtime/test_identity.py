@@ -10,8 +10,9 @@ from picturing import png
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.errors import ReadError
-from dsv41_stream.runtime import identity, weight_store
-from dsv41_stream.runtime.identity import BLOCK, DenseHash
+from dsv41_stream.runtime.weights import identity
+from dsv41_stream.runtime.weights import store as weight_store
+from dsv41_stream.runtime.weights.identity import BLOCK, DenseHash
 from dsv41_stream.tools.synth import PROFILES, write_model
 
 OPTIONS = {"context_length": 64, "threads": 1}

@@ -9,8 +9,8 @@ from scene import random_weights
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.runtime.views import DType, row_bytes
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.runtime.graph.views import DType, row_bytes
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 from dsv41_stream.tools.synth import PROFILES, ds4, mainline, write_model
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 from dsv41_stream.tools.synth.weights import payload

@@ -12,7 +12,7 @@ from dsv41_stream import Engine
 from dsv41_stream.expert_store import mirrors
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.mirrors import Drive, Mirrors
-from dsv41_stream.runtime import mirror_check
+from dsv41_stream.runtime.weights import mirror_check
 from dsv41_stream.tools.synth import write_model
 
 FIRST = list(range(10, 30))

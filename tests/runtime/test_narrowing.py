@@ -13,8 +13,8 @@ from narrow_granite import write_narrow_granite
 from paths import ROOT, SAMPLES
 
 from dsv41_stream import Engine, InputError, StreamError
-from dsv41_stream.runtime import narrowing
 from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.runtime.weights import quantize as narrowing
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.synth import write_model
 

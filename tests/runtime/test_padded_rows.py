@@ -5,11 +5,13 @@ import pytest
 from narrow_granite import write_narrow_granite
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime import narrowing, ops, weights
+from dsv41_stream.runtime.gguf import tensors as weights
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import ALIASING_PITCH, Space, View
+from dsv41_stream.runtime.models.base import Sizes
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.network import Sizes
-from dsv41_stream.runtime.views import ALIASING_PITCH, Space, View
-from dsv41_stream.tools.published_geometry import published_model
+from dsv41_stream.runtime.weights import quantize as narrowing
+from dsv41_stream.tools.synth.published_geometry import published_model
 
 
 def test_no_dense_matrix_of_the_published_model_has_an_aliasing_pitch():

@@ -16,8 +16,8 @@ from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import Lru
 from dsv41_stream.expert_store.read_ahead import ReadAhead
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.runtime import network
 from dsv41_stream.runtime.backends.base import HostBackend
+from dsv41_stream.runtime.models import base as network
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import pytest
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
-from dsv41_stream.runtime import table_rows
-from dsv41_stream.runtime.table_rows import TableRows
+from dsv41_stream.runtime.runner import table_rows
+from dsv41_stream.runtime.runner.table_rows import TableRows
 
 TOKENS = np.random.default_rng(0).integers(3, 500, size=96).tolist()
 OPTIONS = {"mem_budget": "1G", "context_length": 128, "backend": "cpu", "threads": 1}

@@ -8,9 +8,9 @@ import gguf
 import pytest
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.views import NOTHING
 from dsv41_stream.tools.bench import breakdown
 from dsv41_stream.tools.bench.limits import speed_limits
 from dsv41_stream.tools.bench.workload import Workload

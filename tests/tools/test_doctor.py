@@ -13,8 +13,10 @@ import pytest
 from hosts import HOSTS, write_tree
 
 from dsv41_stream.memory import host
-from dsv41_stream.tools import doctor_report, doctor_system, drive
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.common import drive
+from dsv41_stream.tools.doctor import report as doctor_report
+from dsv41_stream.tools.doctor import system as doctor_system
 
 
 def report(capsys, *args):

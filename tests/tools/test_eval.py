@@ -11,8 +11,8 @@ import pytest
 from paths import SAMPLES
 
 from dsv41_stream import Engine
-from dsv41_stream.tools import divergence
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.eval import divergence
 from dsv41_stream.tools.synth import PROFILES, write_model
 
 TEXT = (SAMPLES / "prose.txt").read_text()[:400]

@@ -20,7 +20,8 @@ Q2 = PUBLISHED["q2"]
 MIB = 1 << 20
 COMMAND = """
 import json, resource, sys
-from dsv41_stream.tools import cli, hub_stream, published
+from dsv41_stream.tools import cli, published
+from dsv41_stream.tools.pull import hub_stream
 
 setup = json.loads(sys.argv[1])
 q2 = published.PUBLISHED["q2"]

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from dsv41_stream import Engine
-from dsv41_stream.tools import doctor_report
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.demo import download
+from dsv41_stream.tools.doctor import report as doctor_report
 from dsv41_stream.tools.verify import published
 
 PROMPTS = [

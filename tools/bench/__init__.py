@@ -14,9 +14,10 @@ from dsv41_stream import InputError
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.common import drive
+from dsv41_stream.tools.common.console import notice
+from dsv41_stream.tools.common.options import add_engine_options, count, engine_options, model_path
 
-from .. import drive
-from ..options import add_engine_options, count, engine_options, model_path, notice
 from .limits import memory_bandwidth, speed_limits
 from .peer import BATCHED, run_peer
 from .processes import Cap, run_own

@@ -9,9 +9,9 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from dsv41_stream.expert_store.cache import Lease
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import Backend, OperationTimes, Program
-from dsv41_stream.runtime.views import View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import View
 
 ATTENTION = (
     ops.Attend,

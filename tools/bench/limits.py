@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dsv41_stream.expert_store.memory import PAGE, allocate
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.models.base import Model
 
 PROBE_BYTES = 1 << 30  # far more than any cache
 STREAMS = 8  # one sequential read leaves a core's memory requests idle

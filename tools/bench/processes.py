@@ -14,7 +14,7 @@ from typing import Any
 
 from dsv41_stream import InputError, StreamError
 from dsv41_stream.memory import host
-from dsv41_stream.runtime.model_files import ModelFiles
+from dsv41_stream.runtime.gguf.files import ModelFiles
 
 
 class Cap:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from dsv41_stream import Context, Engine
 from dsv41_stream.api.waiting import run
+from dsv41_stream.common.types import Floats
 from dsv41_stream.core.job import Command
 from dsv41_stream.core.request import check_fits
-from dsv41_stream.engram.tables import Floats
 from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.runtime.backends.base import Backend

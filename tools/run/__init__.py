@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterator
 
 from dsv41_stream import InputError
+from dsv41_stream.tools.common.options import add_engine_options, count, open_engine, preload
+from dsv41_stream.tools.common.text_files import file_pieces, stdin_pieces
+from dsv41_stream.tools.common.tokenizing import read_prompt
 from dsv41_stream.vision.images import Image
 
-from ..options import add_engine_options, count, open_engine, preload
-from ..text_files import file_pieces, stdin_pieces
-from ..tokenizing import read_prompt
 from .answering import THINK_LEVELS, AnswerOptions, answer
 from .conversation import Conversation
 from .images import check_readable, read_image

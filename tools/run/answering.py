@@ -17,8 +17,9 @@ from dsv41_stream.chat.events import Event
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.tools.common.console import Progress
+from dsv41_stream.tools.common.options import peak_memory
 
-from ..options import Progress, peak_memory
 from .conversation import Message
 from .display import Display, say
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from dsv41_stream import InputError
-from dsv41_stream.expert_store.outputs import OutputKind, writing_output
+from dsv41_stream.common.outputs import OutputKind, writing_output
+from dsv41_stream.tools.common.text_files import file_pieces, read_text
 
-from ..text_files import file_pieces, read_text
 from .images import content_of, text_and_files
 
 FORMAT = "dsv41-stream chat"

@@ -21,8 +21,8 @@ from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
 from dsv41_stream import StreamError
-from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.expert_store.folders import cache_folder
+from dsv41_stream.common.atomic import replacing
+from dsv41_stream.common.folders import cache_folder
 
 from .display import say
 

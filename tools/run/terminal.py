@@ -14,10 +14,10 @@ from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.chat.prompts import PromptTooLong
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.tools.common.text_files import file_pieces
+from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 from dsv41_stream.vision.images import Image
 
-from ..text_files import file_pieces
-from ..tokenizing import read_prompt, tokenized
 from .answering import THINK_LEVELS, AnswerOptions, answer, closing_line, figures_since
 from .conversation import Conversation, Turn
 from .display import say

@@ -14,8 +14,8 @@ from dsv41_stream.api.engine import Engine
 from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.memory.requests import DEFAULT_QUEUE, MAX_QUEUE, default_max_body
 from dsv41_stream.memory.sizes import parse_size
-
-from ..options import add_engine_options, notice, open_engine, preload
+from dsv41_stream.tools.common.console import notice
+from dsv41_stream.tools.common.options import add_engine_options, open_engine, preload
 
 SWITCH_SECONDS = 2e-5  # the longest that the engine waits for Python code of another thread
 _LIMITS = {
@@ -109,11 +109,11 @@ def _is_loopback(listener: socket.socket) -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .access import read_api_keys, read_origins
-    from .connections import listen
-    from .heir import heir_of
-    from .options import Options
-    from .server import Server
+    from dsv41_stream.server.access import read_api_keys, read_origins
+    from dsv41_stream.server.connections import listen
+    from dsv41_stream.server.heir import heir_of
+    from dsv41_stream.server.options import Options
+    from dsv41_stream.server.server import Server
 
     for name, (low, high) in _LIMITS.items():
         if not low <= getattr(args, name) <= high:

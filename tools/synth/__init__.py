@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dsv41_stream.common.atomic import settle
+from dsv41_stream.common.outputs import OutputKind, check_output, writing_output
 from dsv41_stream.errors import InputError
-from dsv41_stream.expert_store.atomic import settle
-from dsv41_stream.expert_store.outputs import OutputKind, check_output, writing_output
 from dsv41_stream.runtime.models.deepseek_v41.revisions import SOURCE_COMMITS
+from dsv41_stream.tools.common.console import Progress
+from dsv41_stream.tools.common.gguf_writer import Entry, metadata_of, write_gguf
 
-from ..console import Progress
-from ..gguf_writer import Entry, metadata_of, write_gguf
 from .draft import draft_metadata, draft_tensors
 from .ds4 import metadata, tensors
 from .mainline import mainline_metadata, mainline_tensors

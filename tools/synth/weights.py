@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..gguf_writer import block_of
+from dsv41_stream.tools.common.gguf_writer import block_of
 
 CHUNK_BLOCKS = 1 << 18
 

@@ -8,16 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from dsv41_stream import InputError
-from dsv41_stream.expert_store.outputs import (
-    OutputKind,
-    check_output,
-    starting_with,
-    writing_output,
-)
+from dsv41_stream.common.outputs import OutputKind, check_output, starting_with, writing_output
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.tools.common.console import Progress, notice
+from dsv41_stream.tools.common.options import count
 
-from ..options import Progress, count, notice
 from . import report
 from .advice import Choices, describe_drive
 from .reading import Recording, read

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from dsv41_stream import Engine, InputError, StreamError
+from dsv41_stream.tools.common.console import Progress, notice
+from dsv41_stream.tools.common.options import add_engine_options, count, open_engine, preload
 
-from ..options import Progress, add_engine_options, count, notice, open_engine, preload
 from ..published import how_to_get_a_model, pulled_model
 from . import published
 from .answers import Case, find_cases

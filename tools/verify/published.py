@@ -14,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 
 from dsv41_stream import StreamError
-from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.expert_store.folders import cache_folder
+from dsv41_stream.common.atomic import replacing
+from dsv41_stream.common.folders import cache_folder
 
 from .answers import MANIFEST, MAX_RESPONSE_CHARACTERS, Case, find_cases, read_manifest
 

@@ -17,11 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream import Context, Engine
+from dsv41_stream.common.types import Floats
+from dsv41_stream.tools.eval.divergence import log_softmax
 
-from ..divergence import log_softmax
 from .answers import Case, Position
-
-Floats = NDArray[np.float32]
 
 
 @dataclass

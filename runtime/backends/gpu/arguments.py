@@ -8,8 +8,8 @@ from typing import Any
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import round_up
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 from .kernels.codebooks import codebooks as codebooks
 from .launch import Argument, Launch, Shape, bind

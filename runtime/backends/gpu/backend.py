@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.readers import FileReader, Read
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.ops import Op, RoutedFfn
-from dsv41_stream.runtime.views import Space, View, row_bytes
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.ops import Op, RoutedFfn
+from dsv41_stream.runtime.graph.views import Space, View, row_bytes
 
 from . import products
 from .arguments import Binder, Reserved

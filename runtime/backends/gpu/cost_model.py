@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from dsv41_stream.runtime.views import ALIASING_PITCH, Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import ALIASING_PITCH, Space, View, row_bytes
 
 from .arguments import Binder, Reserved, divide_up
 from .launch import Launch, Shape

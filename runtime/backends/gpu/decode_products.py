@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.views import BLOCKS, NOTHING, DType, View
 
 from .arguments import Binder, divide_up, power_of_two
 from .kernels import activations

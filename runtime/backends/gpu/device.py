@@ -8,7 +8,8 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from dsv41_stream.expert_store.memory import Bytes, allocate
+from dsv41_stream.common.types import Bytes
+from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.runtime.backends.base import Announce, Program
 
 from .launch import Launch, Variant, interpret

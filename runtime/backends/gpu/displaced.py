@@ -14,14 +14,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import PAGE, Bytes, round_up
+from dsv41_stream.expert_store.memory import PAGE, round_up
 from dsv41_stream.expert_store.readers import FileReader, Read
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
-from dsv41_stream.runtime.ops import Op
-from dsv41_stream.runtime.views import Space, View
+from dsv41_stream.runtime.graph.ops import Op
+from dsv41_stream.runtime.graph.views import Space, View
 
 from .backend import TritonBackend
 from .device import Buffer

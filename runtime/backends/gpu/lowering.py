@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dsv41_stream.expert_store.memory import round_up
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.network import MAX_TILE
-from dsv41_stream.runtime.views import NOTHING, DType, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType, View
+from dsv41_stream.runtime.models.base import MAX_TILE
 
 from . import decode_products, products
 from .arguments import Binder, divide_up, power_of_two

@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from dsv41_stream.runtime.views import Space, View
+from dsv41_stream.runtime.graph.views import Space, View
 
 from . import cost_model
 from .arguments import Reserved, divide_up

@@ -15,7 +15,8 @@ import os
 import weakref
 from ctypes import c_long, c_size_t, c_void_p
 
-from dsv41_stream.expert_store.memory import PAGE, Bytes
+from dsv41_stream.common.types import Bytes
+from dsv41_stream.expert_store.memory import PAGE
 from dsv41_stream.expert_store.readers import THREADS
 
 RING_BYTES = 8 << 20  # for queued copies

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.views import NOTHING, DType, Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType, Space, View
 
 from .arguments import Binder, divide_up, power_of_two
 from .decode_products import is_quantized

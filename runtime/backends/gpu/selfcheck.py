@@ -18,9 +18,9 @@ from pathlib import Path
 import torch
 import triton
 
+from dsv41_stream.common.atomic import replacing
+from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.errors import StreamError
-from dsv41_stream.expert_store.atomic import replacing
-from dsv41_stream.expert_store.folders import cache_folder
 from dsv41_stream.runtime.backends.base import Announce
 
 from . import check_process

@@ -8,7 +8,7 @@ from functools import partial
 from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Announce, Backend, BackendSpec, Spaces
-from dsv41_stream.runtime.network import Network
+from dsv41_stream.runtime.models.base import Network
 
 from . import discovery
 from .discovery import Found

@@ -12,7 +12,7 @@ import numpy as np
 
 from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.memory import round_up
-from dsv41_stream.runtime.views import Space
+from dsv41_stream.runtime.graph.views import Space
 
 from .arguments import Binder, Reserved, codebooks
 from .discovery import Found

@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotId
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import PAGE, Bytes, allocate, round_up
+from dsv41_stream.expert_store.memory import PAGE, allocate, round_up
 from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
 from dsv41_stream.runtime.backends.base import Spaces
 

@@ -15,17 +15,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.expert_store.policies import Lru
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
 from dsv41_stream.runtime.backends.reference import ReferenceBackend
 from dsv41_stream.runtime.backends.reference_formats import unpack
-from dsv41_stream.runtime.ops import Op, RoutedFfn
-from dsv41_stream.runtime.views import BLOCKS, DType, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.graph.ops import Op, RoutedFfn
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
 
 Open = Callable[[Spaces, FileReader], Backend]
 Memory = dict[Space, Bytes]  # the bytes of each space

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import BoundSegment, Program
-from dsv41_stream.runtime.views import Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import Space, View
 
 from .displaced import Displaced
 from .trial import Open, bytes_of

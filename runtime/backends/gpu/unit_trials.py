@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.reference_formats import pack
-from dsv41_stream.runtime.views import BLOCKS, DType, Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Space, View
 
 from .trial import EXPERTS, FLOAT, HALF, Trial, product_tolerance, typical_weight
 from .workload import Unit

@@ -23,8 +23,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
+from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import BudgetError, DeviceError, StreamError
-from dsv41_stream.expert_store.memory import Bytes
 from dsv41_stream.runtime.backends.base import Program
 
 from .device import Buffer, Device, Wait

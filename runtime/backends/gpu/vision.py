@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.views import NOTHING
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING
 
 from . import products
 from .arguments import Binder, divide_up, power_of_two

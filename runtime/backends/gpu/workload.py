@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dsv41_stream.runtime import ops
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import Space, View
+from dsv41_stream.runtime.models.base import MAX_TILE, Network, Steps
 from dsv41_stream.runtime.models.deepseek_v41.draft import BlockNetwork, DraftedNetwork
-from dsv41_stream.runtime.network import MAX_TILE, Network, Steps
-from dsv41_stream.runtime.views import Space, View
 
 from . import products
 from .arguments import Binder, Reserved

@@ -12,8 +12,8 @@ import numpy as np
 from dsv41_stream.engram.hashing import NgramHash
 from dsv41_stream.engram.tables import SCALES_LAST
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.network import MAX_HEAD_DIM, Rope, rope_frequencies
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
+from dsv41_stream.runtime.models.base import MAX_HEAD_DIM, Rope, rope_frequencies
 
 PREFIX = "deepseek41."
 MAX_STREAMS = 16

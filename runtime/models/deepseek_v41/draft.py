@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import Model, Network, Sizes, Steps
-from dsv41_stream.runtime.views import NOTHING, DType, View
-from dsv41_stream.runtime.wave import (
+from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.views import NOTHING, DType, View
+from dsv41_stream.runtime.graph.wave import (
     MAX_WAVE_CHECKPOINTS,
     SPARE_ROWS,
     Ranges,
@@ -22,7 +22,7 @@ from dsv41_stream.runtime.wave import (
     Wave,
     ranges_within,
 )
-from dsv41_stream.runtime.weights import Weights
+from dsv41_stream.runtime.models.base import Model, Network, Sizes, Steps
 
 from .draft_config import MAINLINE_ARCHITECTURE, another_models_draft, read_draft_config
 from .forward import V41, V41Network

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.model_files import Keys, ModelFiles
-from dsv41_stream.runtime.wave import SPARE_ROWS
+from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 
 from .config import MAINLINE_NAMES, BlockConfig
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from dsv41_stream.engram.tables import Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.expert_store.arena import ExpertFiles
-from dsv41_stream.runtime import ops
-from dsv41_stream.runtime.model_files import ModelFiles
-from dsv41_stream.runtime.network import Model, Network, Router, Sizes, Steps
-from dsv41_stream.runtime.views import BLOCKS, NOTHING, DType, View
-from dsv41_stream.runtime.wave import Ranges, Tile, Wave
-from dsv41_stream.runtime.weights import Weights
+from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import BLOCKS, NOTHING, DType, View
+from dsv41_stream.runtime.graph.wave import Ranges, Tile, Wave
+from dsv41_stream.runtime.models.base import Model, Network, Router, Sizes, Steps
 
 from .config import BlockConfig, Config, nearest
 from .revisions import REVISION_1017, SEPTEMBER, marked_revision

@@ -2,7 +2,7 @@
 
 import re
 
-from dsv41_stream.runtime.model_files import ModelFiles
+from dsv41_stream.runtime.gguf.files import ModelFiles
 
 SEPTEMBER = "september"
 REVISION_1017 = "1017"

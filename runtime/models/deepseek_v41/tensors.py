@@ -1,8 +1,8 @@
 """V4.1's tensors, with the shapes that its metadata implies."""
 
 from dsv41_stream.engram.tables import RUN, SCALES_LAST, Engram, RowTable
-from dsv41_stream.runtime.views import NOTHING
-from dsv41_stream.runtime.weights import Weights
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph.views import NOTHING
 
 from .config import BlockConfig
 

@@ -15,8 +15,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from dsv41_stream.chat.messages import Json
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.model_files import Keys
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.gguf.files import Keys
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 

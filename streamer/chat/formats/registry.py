@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.network import Model
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import Format

@@ -5,9 +5,9 @@ import pytest
 from scene import Scene
 from test_operations import PATHS, buffers_from_malloc, on_cpu  # noqa: F401
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.views import NOTHING, DType
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType
 
 FLOAT = 3e-6
 BFLOAT16 = 1e-2  # where an AVX-512 processor multiplies pairs

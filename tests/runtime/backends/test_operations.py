@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from scene import Scene
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends import _kernels, base, choose_backend, cpu
-from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space
 
 PATHS = [path for path in cpu.VECTOR_PATHS if _kernels.supports(path)]
 FLOAT_KINDS = (DType.F32, DType.F16, DType.BF16)

@@ -8,9 +8,9 @@ import pytest
 from scene import Scene, random_weights
 
 from dsv41_stream.engram.tables import dequantize
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends import _kernels, cpu
-from dsv41_stream.runtime.views import DType, Space, row_bytes
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import DType, Space, row_bytes
 
 PATHS = [path for path in cpu.VECTOR_PATHS if _kernels.supports(path)]
 TARGETS = (DType.Q6_K, DType.Q5_K)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scene import Scene, contents_of
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends import _kernels, choose_backend, cpu
 from dsv41_stream.runtime.backends.base import BoundSegment
-from dsv41_stream.runtime.views import NOTHING, DType, Space
-from dsv41_stream.runtime.wave import Tile
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, DType, Space
+from dsv41_stream.runtime.graph.wave import Tile
 
 PATHS = [path for path in cpu.VECTOR_PATHS if _kernels.supports(path)]
 ROWS = 16

@@ -10,8 +10,8 @@ import pytest
 from chatting import Answer, assistant, prose, system, user
 
 from dsv41_stream import Engine, StreamError
+from dsv41_stream.common import atomic
 from dsv41_stream.errors import Cancelled
-from dsv41_stream.expert_store import atomic
 
 
 def open_engine(model, **options):

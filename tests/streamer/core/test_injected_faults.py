@@ -15,10 +15,10 @@ from chatting import Answer, prose, user, wait_for
 from drives import reading_with
 
 from dsv41_stream import Engine, StreamError
+from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.core import callbacks, helpers, request
 from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.files import ModelFile
-from dsv41_stream.expert_store.folders import cache_folder
 
 OPTIONS = {"context_length": 128, "contexts": 2, "threads": 1, "cache_slots": 80, "wave": 32}
 SAMPLING = {"max_tokens": 2, "seed": 1, "ignore_eos": True}

@@ -3,7 +3,7 @@
 from array import array
 
 from dsv41_stream.core.scheduler import Schedulable, Scheduler, prompt_checkpoints
-from dsv41_stream.runtime.batch import Phase
+from dsv41_stream.runtime.graph.batch import Phase
 
 
 class Request(Schedulable):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.tools.gguf_writer import Entry, write_gguf
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 from dsv41_stream.tools.synth import PROFILES, ds4
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 

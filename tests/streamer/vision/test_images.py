@@ -8,7 +8,7 @@ import pytest
 from picturing import IMAGE_TOKEN, image_part, png
 
 from dsv41_stream import AsyncEngine, Cancelled, Engine, Finished, InputError
-from dsv41_stream.runtime.vision.runner import EncoderRunner
+from dsv41_stream.runtime.runner.vision_runner import EncoderRunner
 from dsv41_stream.tools.synth import write_model
 from dsv41_stream.vision import encoder_cache
 

@@ -9,8 +9,8 @@ import gguf.quants
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.expert_store.memory import Bytes
-from dsv41_stream.runtime.views import DType
+from dsv41_stream.common.types import Bytes
+from dsv41_stream.runtime.graph.views import DType
 
 _GRIDS = (DType.IQ1_S, DType.IQ2_XXS, DType.IQ2_XS, DType.IQ2_S, DType.IQ3_XXS, DType.IQ3_S)
 

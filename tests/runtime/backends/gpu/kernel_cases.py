@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu.trial import (
     EXPERTS,
     FLOAT,
@@ -16,7 +15,8 @@ from dsv41_stream.runtime.backends.gpu.trial import (
     product_tolerance,
 )
 from dsv41_stream.runtime.backends.reference_formats import pack
-from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space, View
 
 EPS = 1e-20
 CACHE_DTYPES = (DType.F32, DType.F16, DType.Q8_0, DType.FP8, DType.FP4_16, DType.FP4_32)

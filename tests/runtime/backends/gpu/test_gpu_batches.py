@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from dsv41_stream.expert_store.arena import ExpertId
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import BoundSegment
 from dsv41_stream.runtime.backends.gpu.arguments import Binder, Reserved
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.targets import Target
-from dsv41_stream.runtime.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.views import DType, Space, View
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.views import DType, Space, View
 
 ROWS = MAX_DECODE_ROWS
 # The position and the rows of each context.

@@ -10,8 +10,8 @@ from recordings import generate, tokens
 from dsv41_stream import Engine
 from dsv41_stream.runtime.backends.gpu import check_process
 from dsv41_stream.runtime.backends.gpu.workload import Workload, _cut
+from dsv41_stream.runtime.models.base import Sizes
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.network import Sizes
 
 
 @pytest.mark.slow

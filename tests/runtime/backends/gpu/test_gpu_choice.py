@@ -13,15 +13,15 @@ from tiny_trials import Fatal, two_norms
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck
 from dsv41_stream.runtime.backends.gpu.check_process import Failure
 from dsv41_stream.runtime.backends.gpu.spec import backend_spec
 from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import DType, Space, View
+from dsv41_stream.runtime.models.base import Sizes
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.network import Sizes
-from dsv41_stream.runtime.views import DType, Space, View
 from dsv41_stream.tools.cli import main
 
 ROUTE_TYPES = DType.I32, DType.F32, DType.F32, DType.F32

@@ -5,11 +5,11 @@ import json
 import pytest
 import triton
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import targets, timing
 from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
-from dsv41_stream.runtime.views import BLOCKS, WEIGHT_DTYPES, DType
-from dsv41_stream.tools.published_geometry import workload
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import BLOCKS, WEIGHT_DTYPES, DType
+from dsv41_stream.tools.synth.published_geometry import workload
 
 KERNELS = {
     *("quantize_rows", "activate_rows", "group_routes", "gemv", "narrow", "gemm"),

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import check_process, selfcheck, timing
 from dsv41_stream.runtime.backends.gpu.check_process import Failure
 from dsv41_stream.runtime.backends.gpu.workload import Stretch
-from dsv41_stream.tools import doctor_gpu
+from dsv41_stream.runtime.graph import ops
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.doctor import gpu as doctor_gpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("hip")]
 

@@ -8,7 +8,7 @@ from tiny_trials import two_norms
 
 from dsv41_stream import Engine
 from dsv41_stream.runtime.backends.gpu import selfcheck
-from dsv41_stream.tools.published_geometry import workload
+from dsv41_stream.tools.synth.published_geometry import workload
 
 pytestmark = pytest.mark.usefixtures("remembered_check")
 

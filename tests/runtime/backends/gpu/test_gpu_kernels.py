@@ -15,13 +15,13 @@ from scene import Scene
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.base import BoundSegment
 from dsv41_stream.runtime.backends.gpu import arguments, transfers
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, INT8, Trial, rows_of
 from dsv41_stream.runtime.backends.reference_formats import pack, unpack
-from dsv41_stream.runtime.views import NOTHING, WEIGHT_DTYPES, DType, Space
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space
 
 slow = pytest.mark.slow
 each = partial(pytest.mark.parametrize, ids=lambda value: getattr(value, "name", None))

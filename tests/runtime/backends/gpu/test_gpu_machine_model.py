@@ -16,7 +16,7 @@ from dsv41_stream.runtime.backends.gpu.arguments import Reserved
 from dsv41_stream.runtime.backends.gpu.cost_model import DescribingBinder, Occasion, Work
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.backends.gpu.targets import Target
-from dsv41_stream.runtime.views import DType, Space
+from dsv41_stream.runtime.graph.views import DType, Space
 
 FOLDER = Path(__file__).parents[4] / "benchmarks" / "machine"
 

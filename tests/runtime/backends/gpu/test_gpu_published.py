@@ -12,8 +12,8 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.loading import open_configured
 from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Workload
-from dsv41_stream.runtime.network import MAX_TILE, Sizes
-from dsv41_stream.tools.published_geometry import CONTEXT
+from dsv41_stream.runtime.models.base import MAX_TILE, Sizes
+from dsv41_stream.tools.synth.published_geometry import CONTEXT
 
 pytestmark = pytest.mark.slow
 

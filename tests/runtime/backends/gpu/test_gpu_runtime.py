@@ -11,7 +11,7 @@ from tiny_trials import experts, two_norms
 from dsv41_stream.errors import BudgetError, StreamError
 from dsv41_stream.runtime.backends.gpu import vendor
 from dsv41_stream.runtime.backends.gpu.lowering import lower
-from dsv41_stream.runtime.views import DType, Space, View
+from dsv41_stream.runtime.graph.views import DType, Space, View
 
 READ_SPEED = vendor.Gpu.read_speed  # before the emulator's disguise replaces it
 

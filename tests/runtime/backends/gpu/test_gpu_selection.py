@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu.launch import compile_for
 from dsv41_stream.runtime.backends.gpu.trial import Trial
 from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
-from dsv41_stream.runtime.views import NOTHING, Space
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import NOTHING, Space
 
 COUNT = 20_000
 

@@ -20,9 +20,9 @@ from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.gpu import pinning, selfcheck, vendor
-from dsv41_stream.tools.options import add_engine_options
-from dsv41_stream.tools.options import open_engine as open_from_flags
-from dsv41_stream.tools.published_geometry import published_model
+from dsv41_stream.tools.common.options import add_engine_options
+from dsv41_stream.tools.common.options import open_engine as open_from_flags
+from dsv41_stream.tools.synth.published_geometry import published_model
 
 pytestmark = pytest.mark.usefixtures("hip", "unmeasured")
 CAP_IPC_LOCK = 1 << 14

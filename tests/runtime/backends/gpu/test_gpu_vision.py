@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 from picturing import assert_conforms
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu import check_process
 from dsv41_stream.runtime.backends.gpu.trial import FLOAT, HALF, Trial
-from dsv41_stream.runtime.views import DType
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import DType
 
 
 def linear(rows=5):

@@ -4,9 +4,9 @@ import os
 
 import numpy as np
 
-from dsv41_stream.runtime import ops
 from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, FLOAT, HALF, Trial
-from dsv41_stream.runtime.views import DType
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import DType
 
 
 class Fatal(float):

@@ -1,0 +1,1 @@
+"""Reads a GGUF model's header and shards, and checks its tensors."""

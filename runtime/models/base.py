@@ -1,0 +1,314 @@
+"""What every architecture gives the model runner and the planner."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream.common.types import Floats
+from dsv41_stream.engram.tables import Engram, RowTable
+from dsv41_stream.errors import InputError
+from dsv41_stream.expert_store.arena import ExpertFiles
+from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS, layers_ahead
+from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.gguf.tensors import Weights
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.ops import (
+    Foretold,
+    Handoff,
+    Logits,
+    Matmul,
+    NeedExperts,
+    Op,
+    Route,
+    RoutedFfn,
+)
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View
+from dsv41_stream.runtime.graph.wave import SPARE_ROWS, Ranges, Tile, Wave
+
+KV_FORMATS = ("native", "q8_0", "f16", "f32")
+MAX_TILE = 256
+MAX_HEAD_DIM = 1024
+LOGIT_ROWS = MAX_DECODE_ROWS
+
+Steps = Iterator[Op | Handoff]
+
+
+class Sizes(NamedTuple):
+    kv: str
+    context_length: int
+    wave: int
+    borrowed: bool = False  # the workspace is the start of the slot arena
+
+
+class Networks(NamedTuple):
+    """Two workspaces over one KV layout: decoding goes on while a prompt pauses."""
+
+    prefill: Network
+    decode: Network
+
+
+class Router(NamedTuple):
+    norm: View  # of its input
+    weight: View  # [experts, hidden]
+    bias: View
+    scale: float  # what a token's weights sum to
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Part of a context's state. A ring keeps only `window` live rows; the others only grow."""
+
+    view: View
+    window: int | None
+    for_draft: bool = False  # a wrong row in it costs only speed
+
+
+@dataclass(frozen=True)
+class Rope:
+    """The angles of position `p - lag`."""
+
+    frequencies: tuple[float, ...]
+    lag: int = 0
+
+    def angles(self, positions: NDArray[np.int64]) -> Floats:
+        """[positions, 2 * frequencies]: the cosines, then the sines."""
+        lagged = (positions - self.lag).astype(np.float32)
+        turns = np.outer(lagged, np.array(self.frequencies, np.float32)).astype(np.float64)
+        return np.concatenate([np.cos(turns), np.sin(turns)], axis=1, dtype=np.float32)
+
+
+def rope_frequencies(channels: int, theta: float) -> Floats:
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
+    return np.float32(1) / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
+
+
+class EncoderPass(Protocol):
+    """An image encoder with its workspace laid out."""
+
+    def sample(self, rows: int) -> Iterator[list[Op]]: ...
+
+
+class Encoder(Protocol):
+    """What the planner needs of an image encoder, which `runtime/vision` implements."""
+
+    files: ModelFiles
+    max_positions: int  # of one image
+    row_bytes: int  # of one position
+    host_bytes: int  # that encoding an image takes outside the workspace
+
+    def network(self, work: Layout) -> EncoderPass: ...
+
+
+class Model(ABC):
+    """A validated file: its geometry, and where each tensor lies."""
+
+    architecture: str
+    revision: str | None = None  # which of DeepSeek's revisions a V4.1 file holds
+    notices: Sequence[str] = ()  # what the user should hear about the files
+    files: ModelFiles
+    weights: Weights
+    experts: ExpertFiles
+    vocab_size: int
+    width: int
+    max_context: int
+    embedding: RowTable
+    tied_embedding: View | None = None  # resident anyway, as the output matrix
+    output_norm: View
+    output: View
+    logit_scale = 1.0
+    engrams: Sequence[Engram] = ()
+    encoder: Encoder | None = None  # for images
+    takes_images = False  # it has the router bias for image positions
+    tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
+
+    def bound_tail(self) -> None:  # noqa: B027
+        """For `tail="bounded"`. Without late layers, there is nothing to bound."""
+
+    @abstractmethod
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network: ...
+
+    def networks(self, sizes: Sizes) -> Networks:
+        prefill = self.network(sizes)
+        decode_sizes = sizes._replace(wave=MAX_DECODE_ROWS, borrowed=False)
+        decode = self.network(decode_sizes, beside=prefill)
+        if self.encoder:
+            decode.encoder = self.encoder.network(decode.work)
+        return Networks(prefill, decode)
+
+    def close(self) -> None:
+        self.files.close()
+        if self.encoder:
+            self.encoder.files.close()
+
+
+class Network(ABC):
+    """A model with its workspace and KV cache laid out. It holds no memory.
+
+    One that is `beside` another has the same caches, and its workspace after that one's, unless
+    that is borrowed.
+    """
+
+    host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
+    encoder: EncoderPass | None = None  # the decoding network has it
+
+    def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
+        self.model = model
+        self.sizes = sizes
+        self.tile = min(sizes.wave, MAX_TILE)
+        self.work: Layout = Layout(Space.SLOTS if sizes.borrowed else Space.WORK)
+        if beside and beside.work.space is self.work.space:
+            self.work = beside.work
+        self.state: Layout = beside.state if beside else Layout(Space.STATE)
+        self.caches: list[Cache] = []
+        self.ropes: dict[Rope, View] = {}
+        self._beside = beside
+
+        add = self.work.add
+        wave = sizes.wave
+        top_k = model.experts.per_token
+        num_experts = model.experts.counts[0]
+        self.x = add(wave, model.width)  # [wave, hidden]: a sublayer's normed input
+        self.router_logits = add(self.tile, num_experts)  # [tile, experts]
+        self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.route_weights = add(wave, top_k)  # [wave, top_k]
+        self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
+        self.foretold_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.foretold_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
+        self.slot_of = add(1, num_experts, DType.I32)  # [1, experts]
+        self.logits = add(min(wave, LOGIT_ROWS), model.vocab_size)  # [a few rows, vocab]
+
+    @abstractmethod
+    def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
+        """What the host writes for these tokens before the first layer."""
+
+    @abstractmethod
+    def tails(self) -> list[int | None]:
+        """How many positions ahead of the first wanted logits each layer needs; None for all."""
+
+    @abstractmethod
+    def attend_and_route(self, number: int, wave: Wave) -> Steps:
+        """A layer, up to its choice of experts. It leaves their input in `x`."""
+
+    @abstractmethod
+    def experts(self, number: int, ranges: Ranges) -> Steps:
+        """The rest of the layer."""
+
+    @abstractmethod
+    def router(self, number: int) -> Router: ...
+
+    @abstractmethod
+    def normed(self, rows: Tile, norm: View) -> Op:
+        """From what the rows carry between layers to `x`."""
+
+    def forward(self, wave: Wave, layers: range | None = None) -> Steps:
+        """Logits follow the model's last layer, if that is among `layers`."""
+        every_layer = range(len(wave.rows) - 1)
+        layers = every_layer if layers is None else layers
+        foretold = layers.start
+        yield from self.foretell(foretold, wave, from_x=False)
+        for done, number in enumerate(layers):
+            yield from self.attend_and_route(number, wave)
+            while foretold + 1 in layers:
+                row_count = sum(rows.size for rows in wave.rows[foretold + 2])
+                if foretold + 1 - number > layers_ahead(wave.size, row_count, done):
+                    break
+                foretold += 1
+                yield from self.foretell(foretold, wave, from_x=True)
+            if ranges := wave.rows[number + 1]:
+                yield from self.experts(number, ranges)
+        if every_layer[-1] in layers:
+            for rows in wave.rows[-1]:
+                yield self.normed(rows, self.model.output_norm)
+                yield from self.project(rows)
+
+    def foretell(self, number: int, wave: Wave, from_x: bool) -> Steps:
+        """A guess at a layer's routes: its router, on the input of earlier experts."""
+        ranges = wave.rows[number + 1]
+        if sum(rows.size for rows in ranges) < FEWEST_ROWS:
+            return
+        router = self.router(number)
+        for rows in ranges:
+            for tile in rows.split(self.tile):
+                if not from_x:
+                    yield self.normed(tile, router.norm)
+                logits = tile.scratch(self.router_logits)
+                weights = tile.scratch(self.foretold_weights)
+                yield Matmul(logits, tile.of(self.x), router.weight)
+                expert_ids = tile.of(self.foretold_ids)
+                yield Route(expert_ids, weights, logits, router.bias, router.scale)
+        yield Foretold(number, self.foretold_ids, ranges)
+
+    def for_wave(self, rows: int) -> Network:
+        """One that borrows no more than `rows` need. Whole tiles keep the caches as they are."""
+        wave = round_up(rows, self.tile)
+        if not self.sizes.borrowed or wave >= self.sizes.wave:
+            return self
+        return self.model.network(self.sizes._replace(wave=wave))
+
+    def whole_wave(self, size: int) -> Wave:
+        return Wave.whole(size, len(self.tails()))
+
+    def angles(self, rope: Rope) -> View:
+        if rope not in self.ropes:
+            width = 2 * len(rope.frequencies)
+            self.ropes[rope] = self.work.add(self.sizes.wave, width, part="positions")
+        return self.ropes[rope]
+
+    def window_cache(
+        self, part: str, dtype: DType, width: int, window: int, for_draft: bool = False
+    ) -> View:
+        """A ring with room for a tile beyond the window: a tile is written before it attends."""
+        rows = window + SPARE_ROWS + max(self.tile, MAX_DECODE_ROWS)
+        view = self._cache_view(part, dtype, width, rows)
+        self.caches.append(Cache(view, window, for_draft))
+        return view
+
+    def full_cache(self, part: str, dtype: DType, width: int, ratio: int = 1) -> View:
+        """One row for each `ratio` positions of the whole context."""
+        rows = max(self.sizes.context_length // ratio, 1)
+        view = self._cache_view(part, dtype, width, rows)._replace(ratio=ratio)
+        self.caches.append(Cache(view, window=None))
+        return view
+
+    def _cache_view(self, part: str, dtype: DType, width: int, rows: int) -> View:
+        if self._beside:
+            return self._beside.caches[len(self.caches)].view
+        self.check_packs(dtype, width)
+        return self.state.add(rows, width, dtype, part)
+
+    def check_packs(self, dtype: DType, width: int) -> None:
+        if width % BLOCKS[dtype][0]:
+            raise InputError(
+                f"The {self.sizes.kv} cache packs runs of 32 values, and this model's heads have "
+                f"{width}. Use the f16 or f32 cache."
+            )
+
+    def routes_of(self, rows: Tile) -> View:
+        """[rows * top_k, hidden]: what each of a token's experts gave."""
+        top_k = self.model.experts.per_token
+        return self.route_outputs.span(rows.at * top_k, rows.size * top_k)
+
+    def routed_experts(self, ranges: Ranges, weights: Sequence[View], limit: float) -> NeedExperts:
+        """From `x` to `route_outputs`. An expert is read once for all the ranges."""
+        gate, up, down = weights
+        ffns = []
+        for rows in ranges:
+            out = self.routes_of(rows)
+            hidden = rows.of(self.x)
+            expert_ids = rows.of(self.expert_ids)
+            ffns.append(RoutedFfn(out, hidden, expert_ids, self.slot_of, gate, up, down, limit))
+        return NeedExperts(tuple(ffns))
+
+    def project(self, rows: Tile) -> Steps:
+        """Logits of the normed rows in `x`."""
+        for tile in rows.split(LOGIT_ROWS):
+            logits = tile.scratch(self.logits)
+            yield Matmul(logits, tile.of(self.x), self.model.output)
+            yield Logits(logits, tile.at)

@@ -1,0 +1,351 @@
+"""Runs a batch through the forward pass, and serves its hand-offs from the weight store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from time import perf_counter
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsv41_stream.common.types import Floats
+from dsv41_stream.expert_store.arena import ExpertId
+from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.mirrors import MirrorFile
+from dsv41_stream.expert_store.read_ahead import ReadAhead
+from dsv41_stream.expert_store.read_pool import ReadTimeout
+from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
+from dsv41_stream.expert_store.visits import DecodeVisits
+from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Moe, Program, State
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.batch import Batch, Phase
+from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.runtime.graph.wave import Tile, Wave
+from dsv41_stream.runtime.models.base import Network, Networks, Steps
+from dsv41_stream.runtime.weights.store import WeightStore
+
+from .decode_loop import DecodeLoop, join_stages
+from .stages import Stage, compile_stages
+from .table_rows import HOST_ROWS, Fetched, TableRows
+
+Poll = Callable[[], object]  # raises to cancel
+TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
+SaveRing = Callable[[View, int], object]  # a ring, and the length of its checkpoint
+Pauses = Generator[None, None, None]  # it runs when it is iterated
+
+EMBEDDED_AT_ONCE = 128  # tokens. Each read of their rows waits behind a queue of Engram rows
+
+
+def ignore(*arguments: object) -> None:
+    pass
+
+
+@dataclass
+class Step:
+    """A batch in progress."""
+
+    batch: Batch
+    bound: list[BoundSegment]
+    record: StepRecord
+    poll: Poll = ignore
+    take_logits: TakeLogits = ignore
+    save_ring: SaveRing = ignore
+    share_done: float = 0.0
+    table_rows: list[Fetched] = field(default_factory=list)  # by Engram table
+
+    @classmethod
+    def of(cls, batch: Batch, states: Sequence[State]) -> Step:
+        bound = []
+        records = []
+        for segment, state in zip(batch.segments, states, strict=True):
+            rows = len(segment.token_ids)
+            bound.append(BoundSegment(state, segment.position, rows))
+            records.append(
+                SegmentRecord(segment.kv_id, segment.position, rows, segment.num_draft_tokens)
+            )
+        return cls(batch, bound, StepRecord(batch.phase.value, records))
+
+
+class ModelRunner:
+    def __init__(
+        self, networks: Networks, backend: Backend, store: WeightStore, recorder: Recorder
+    ) -> None:
+        self.networks = networks
+        self.backend = backend
+        self.store = store
+        self.tails = networks.prefill.tails()
+        self._model = networks.prefill.model
+        self._recorder = recorder
+        self._table_rows = TableRows(self._model, backend, store)
+        self._decode_stages: dict[int, list[Stage | DecodeLoop]] = {}  # by the number of rows
+        self._ahead = ReadAhead(store.experts)
+        self._recorded_bytes = 0
+        self._recorded_row_hits = 0
+        self._recorded_row_misses = 0
+
+    def forward(self, step: Step) -> Pauses:
+        """Yields between layers' programs. Advance it inside `running`, then call `finish`."""
+        batch = step.batch
+        if not batch.can_pause:
+            network = self.networks.decode
+            step.table_rows = self._table_rows.fetch(batch)
+            self.write_inputs(step, network)
+            yield from self.run_stages(step, self._stages(batch, network))
+            return
+        network = self.networks.prefill.for_wave(batch.num_rows)
+        with self.borrow(network.work.size), closing(self._ahead):
+            step.table_rows = self._table_rows.fetch(batch)  # read while the inputs are written
+            self.write_inputs(step, network)
+            yield from self.run_stages(step, self._stages(batch, network))
+
+    @contextmanager
+    def borrow(self, size: int) -> Iterator[None]:
+        """The first `size` bytes of the prefill workspace, which may hold anything."""
+        if not self.networks.prefill.sizes.borrowed:
+            yield
+            return
+        self.store.experts.lend(size)
+        try:
+            yield
+        finally:
+            self.backend.finish()  # queued programs still write there
+            self.store.experts.reclaim()
+
+    @contextmanager
+    def running(self, step: Step) -> Iterator[None]:
+        """One stay of a step on the backend, which other steps use while it pauses."""
+        record = step.record
+        if not self.store.experts.pins_ahead:  # or else reads went on during the pause
+            self._recorded_bytes = self.store.reader.bytes_read
+        evictions_before = self.store.experts.evictions
+        began = record.lap = perf_counter()
+        try:
+            self.store.experts.poll = step.poll
+            self.backend.bind(step.bound)
+            yield
+        finally:
+            self.store.experts.poll = None
+            record.seconds += perf_counter() - began
+            bytes_read = self.store.reader.bytes_read
+            record.bytes_read += bytes_read - self._recorded_bytes
+            self._recorded_bytes = bytes_read
+            record.evictions += self.store.experts.evictions - evictions_before
+
+    def finish(self, step: Step) -> None:
+        """Records a step, however it ended. Nothing of it is under way afterwards."""
+        for rows in step.table_rows:
+            rows.cancel()
+        hits = sum(cache.hits for cache in self.store.rows)
+        misses = sum(cache.misses for cache in self.store.rows)
+        step.record.row_hits = hits - self._recorded_row_hits
+        step.record.row_misses = misses - self._recorded_row_misses
+        self._recorded_row_hits = hits
+        self._recorded_row_misses = misses
+        self._recorder.step(step.record)
+
+    def wave_of(self, batch: Batch) -> Wave:
+        if batch.phase is Phase.PREFILL:
+            [segment] = batch.segments
+            return Wave.of_prompt(segment, self.tails)
+        return Wave.whole(batch.num_rows, len(self.tails))
+
+    def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
+        if batch.phase is Phase.PREFILL:
+            steps = network.forward(self.wave_of(batch))
+            return compile_stages(self.backend, steps, decoding=False)
+        size = batch.num_rows
+        if size not in self._decode_stages:  # whose rows they are is data, bound at run time
+            steps = network.forward(self.wave_of(batch))
+            self._decode_stages[size] = self.compile_decoding(steps)
+        return self._decode_stages[size]
+
+    def compile_decoding(self, steps: Steps) -> list[Stage | DecodeLoop]:
+        """Stages that are run again at every step."""
+        return list(join_stages(self.backend, compile_stages(self.backend, steps, decoding=True)))
+
+    def run_stages(self, step: Step, stages: Iterable[Stage | DecodeLoop]) -> Pauses:
+        can_pause = step.batch.can_pause
+        for stage in stages:
+            if callable(stage):
+                yield
+                stage()
+            elif isinstance(stage, DecodeLoop):
+                yield from self._run_loop(step, stage)
+            elif isinstance(stage, Moe) and not can_pause:
+                self._run_moe(step, stage)
+            elif isinstance(stage, Moe):
+                with self.store.reader.background():  # decoding's reads go first
+                    self._run_moe(step, stage)
+                step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
+            elif isinstance(stage, ops.Foretold):
+                self._read_ahead(stage)
+            elif isinstance(stage, ops.NeedRows):
+                yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
+            elif isinstance(stage, ops.SaveRing):
+                step.save_ring(stage.ring, step.bound[0].position + stage.end)
+            else:
+                logits = self.backend.read(stage.rows).view(np.float32)  # [rows, vocab]
+                if self._model.logit_scale != 1:
+                    logits *= self._model.logit_scale
+                step.take_logits(stage.at, logits)
+        self.backend.finish()
+
+    @cached_property
+    def _visits(self) -> DecodeVisits:
+        return DecodeVisits(self.store.experts, self.backend.arena, self.store.reader)
+
+    def _run_loop(self, step: Step, loop: DecodeLoop) -> Pauses:
+        """In C as far as that goes, and in Python for each stage at which it stops."""
+        at = 0
+        while at < len(loop.stages):
+            yield
+            if self.store.experts.is_quiet:
+                at, needs_python = self._run_in_c(step, loop, at)
+                if not needs_python:
+                    continue
+            stage = loop.stages[at]
+            if isinstance(stage, Moe):
+                self._run_moe(step, stage)
+            else:
+                stage()
+            at += 1
+
+    def _run_in_c(self, step: Step, loop: DecodeLoop, first: int) -> tuple[int, bool]:
+        """The first stage that has not ended, and whether only Python can run it."""
+        log = loop.log
+        try:
+            at, needs_python = self._visits.serve(log, lambda visits: loop.program(visits, first))
+        except BaseException:
+            for lease in log.unfinished or ():
+                lease.release()
+            raise
+        moes = [stage for stage in loop.stages[first:] if isinstance(stage, Moe)]
+        step.record.expert_wait_seconds += log.wait_seconds
+        log.record(self._recorder, step.record, [moe.layer for moe in moes])
+        if log.unfinished is None:
+            return at, needs_python
+
+        moe = moes[log.done]
+        expert_ids = log.routes[log.done].copy()
+        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        missed = log.missed_in(log.done)
+        fetch = ExpertFetch.under_way(self.store.experts, *visit, log.unfinished, missed)
+        self._run_fetched(step, moe, expert_ids, fetch)
+        return at + 1, False
+
+    def _read_ahead(self, foretold: ops.Foretold) -> None:
+        guesses = [self.backend.read(rows.of(foretold.experts)) for rows in foretold.rows]
+        experts, counts = _tally(np.concatenate(guesses).view(np.int32))
+        surest_first = np.argsort(np.negative(counts), kind="stable")
+        with self.store.reader.background():
+            self._ahead.foretell(foretold.layer, [experts[i] for i in surest_first])
+
+    def _run_moe(self, step: Step, moe: Moe) -> None:
+        """From the routes to the last expert. Slots are leased throughout, so it cannot pause."""
+        backend = self.backend
+        shared = moe.shared
+        if backend.queues_programs:  # then the shared expert covers the wait for the routes too
+            reads = [backend.start_read(view) for view in moe.routes]
+            for program in shared:
+                program()
+            shared = []
+            parts = [finish_read() for finish_read in reads]
+        else:
+            parts = list(map(backend.read, moe.routes))
+        routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        expert_ids = routes.view(np.int32)  # [rows, top_k]
+
+        experts, _ = _tally(expert_ids)
+        decoding = step.batch.phase is not Phase.PREFILL
+        if decoding and (lease := self.store.experts.use_if_resident(moe.layer, experts)):
+            for program in shared:
+                program()
+            for program in moe.routed:
+                backend.run_experts(program, moe.slot_of, lease)
+            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, [])
+        else:
+            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids), shared)
+
+    def _fetch(self, step: Step, moe: Moe, expert_ids: NDArray[np.int32]) -> ExpertFetch:
+        """Starts the reads of the layer's missing experts."""
+        decoding = step.batch.phase is not Phase.PREFILL
+        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        return ExpertFetch(self.store.experts, *visit, decoding, self._ahead)
+
+    def _run_fetched(
+        self,
+        step: Step,
+        moe: Moe,
+        expert_ids: NDArray[np.int32],
+        fetch: ExpertFetch,
+        shared: Sequence[Program] = (),
+    ) -> None:
+        """Runs `shared`, and then the routed experts as they arrive."""
+        with closing(fetch):
+            for program in shared:
+                program()
+            is_done = self._run_as_read(step, moe, fetch)
+        if is_done:
+            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, fetch.missed)
+        else:  # an expert that runs twice writes the same rows twice
+            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids))
+
+    def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> bool:
+        """False if a read hung that is worth making again: a mirror's, or an earlier step's."""
+        for lease in fetch:
+            if lease.reads:
+                step.poll()
+                began = perf_counter()
+                try:
+                    lease.wait()
+                except ReadTimeout as error:
+                    is_own = not set(lease.experts).isdisjoint(fetch.missed)
+                    if is_own and not isinstance(error.file, MirrorFile):
+                        raise
+                    return False
+                finally:
+                    step.record.expert_wait_seconds += perf_counter() - began
+            for program in moe.routed:
+                self.backend.run_experts(program, moe.slot_of, lease)
+        return True
+
+    def write_inputs(self, step: Step, network: Network) -> None:
+        segments = step.batch.segments
+        tokens = [token for segment in segments for token in segment.token_ids]
+        positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
+        image_rows = iter(segments[0].image_rows)
+        for group in Tile(0, len(tokens)).split(EMBEDDED_AT_ONCE):
+            ids = tokens[group.at : group.end]
+            embedded = self._embed(step, [max(token, 0) for token in ids])
+            for row, token in enumerate(ids):
+                if token < 0:
+                    embedded[row] = next(image_rows)
+            for tile in group.split(HOST_ROWS):
+                own = embedded[tile.at - group.at : tile.end - group.at]
+                for view, rows in network.inputs(tile, own):
+                    self.backend.write(view, rows)
+            for rope, view in network.ropes.items():
+                self.backend.write(group.of(view), rope.angles(positions[group.at : group.end]))
+
+    def _embed(self, step: Step, tokens: Sequence[int]) -> Floats:
+        """[tokens, hidden]"""
+        if tied := self._model.tied_embedding:
+            raw = np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
+        else:
+            began = perf_counter()
+            raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
+            step.record.row_wait_seconds += perf_counter() - began
+        return self._model.embedding.decode(raw)
+
+
+def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
+    """The distinct experts, ascending, and how many tokens chose each."""
+    if len(expert_ids) == 1:
+        return expert_ids[0].tolist(), [1] * expert_ids.size
+    counts = np.bincount(expert_ids.reshape(-1))
+    experts = counts.nonzero()[0]
+    return cast(list[ExpertId], experts.tolist()), counts[experts].tolist()

@@ -1,0 +1,1 @@
+"""Loads a model's weights: dense ones into memory, experts and table rows into caches."""

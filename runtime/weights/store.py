@@ -1,0 +1,148 @@
+"""A model's side of the store: its dense weights, expert slots and row caches."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from time import perf_counter
+
+from dsv41_stream.common.types import Progress
+from dsv41_stream.engram.tables import RowTable
+from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
+from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
+from dsv41_stream.expert_store.files import Extent
+from dsv41_stream.expert_store.mirrors import MirrorFile
+from dsv41_stream.expert_store.policies import POLICIES
+from dsv41_stream.expert_store.read_pool import Poll, timeouts_of, wait_all
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
+from dsv41_stream.runtime.backends.base import Backend
+from dsv41_stream.runtime.models.base import Model
+
+from .identity import identifying
+from .quantize import load_narrowed
+
+LOAD_PIECE = 8 << 20
+PRELOAD_GROUP = 4 * THREADS
+
+
+def streamed_tables(model: Model) -> list[RowTable]:
+    """Engram's tables, then the token embedding unless it is resident anyway."""
+    tables = [engram.table for engram in model.engrams]
+    if model.tied_embedding is None:
+        tables.append(model.embedding)
+    return tables
+
+
+def row_capacity(table: RowTable, room: int) -> int:
+    return max(1, min(table.rows, room // (table.row_bytes + TAG_BYTES)))
+
+
+class WeightStore:
+    """`row_room` is the bytes that each table's cache may take."""
+
+    def __init__(
+        self,
+        model: Model,
+        backend: Backend,
+        reader: FileReader,
+        slots: SlotLayout,
+        policy: str,
+        row_room: int,
+        note: Note,
+    ) -> None:
+        self._model = model
+        self._backend = backend
+        self.reader = reader
+        experts = model.experts
+        ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
+        self.experts = ExpertCache(slots, experts.per_layer, ranking, backend.fill, note)
+        self.rows = [
+            RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)
+            for table in streamed_tables(model)
+        ]
+
+    def load_dense(self, progress: Progress) -> None:
+        """Also takes the identity of each of the model's files."""
+        weights = self._model.weights
+        last = (0, sum(e.size for e, _ in weights.dense) + sum(m.size for m in weights.narrowed))
+
+        def report(done: int, total: int) -> None:
+            nonlocal last
+            last = (done, total)
+            progress(done, total)
+
+        with identifying(weights.sources, self.reader, poll=lambda: progress(*last)):
+            self._load_dense(report)
+
+    def _load_dense(self, progress: Progress) -> None:
+        pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
+        narrowed = self._model.weights.narrowed
+        total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in narrowed)
+        done = 0
+        reading: deque[tuple[int, Read]] = deque()
+        with self._timed("dense"), self.reader.without_mirrors():
+            for number, (extent, room) in enumerate(pieces, 1):
+                reading.append((extent.size, self._backend.load(extent, room)))
+                while len(reading) > (THREADS if number < len(pieces) else 0):
+                    size, read = reading.popleft()
+                    _wait([read], partial(progress, done, total))
+                    done += size
+                    progress(done, total)
+        for size in load_narrowed(narrowed, self._backend, self.reader):  # not the drive's time
+            done += size
+            progress(done, total)
+
+    def load_experts(self, progress: Progress) -> None:
+        """Read the experts that are not in memory yet. For a cache that has room for all."""
+        files = self._model.experts
+        groups: list[tuple[int, list[ExpertId], int]] = []  # layer, experts, bytes
+        for layer, count in enumerate(files.counts):
+            if not count:  # another machine's layer
+                continue
+            expert_bytes = sum(tensor.size for tensor in files.layers[layer]) // count
+            everyone = [ExpertId(expert) for expert in range(count)]
+            absent = sorted(set(everyone) - set(self.experts.resident(layer, everyone)))
+            for first in range(0, len(absent), PRELOAD_GROUP):
+                group = absent[first : first + PRELOAD_GROUP]
+                groups.append((layer, group, len(group) * expert_bytes))
+        total = sum(size for _, _, size in groups)
+        done = 0
+        with self._timed("preload"):
+            for layer, group, size in groups:
+                self._preload(layer, group, partial(progress, done, total))
+                done += size
+                progress(done, total)
+
+    def _preload(self, layer: int, experts: list[ExpertId], poll: Poll) -> None:
+        reads = self.experts.load(layer, experts, PRELOAD)
+        wait_all(reads, poll)
+        if any(isinstance(error.file, MirrorFile) for error in timeouts_of(reads)):
+            reads = self.experts.load(layer, experts, PRELOAD)  # without that mirror
+        _wait(reads, poll)
+
+    @contextmanager
+    def _timed(self, reason: str) -> Iterator[None]:
+        """A recording without a miss has only these to tell the drive's speed by."""
+        before = self.reader.bytes_read
+        began = perf_counter()
+        yield
+        size = self.reader.bytes_read - before
+        seconds = round(perf_counter() - began, 6)
+        self.experts.note("transfer", reason=reason, bytes_read=size, seconds=seconds)
+
+
+def _wait(reads: Sequence[Read], poll: Poll) -> None:
+    for read in reads:
+        wait_all([read], poll)
+        read.result()
+
+
+def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:
+    """Cut at page boundaries, so that no two reads write the same page."""
+    for at in range(0, extent.room, LOAD_PIECE):
+        start = max(at - extent.lead, 0)
+        end = min(at + LOAD_PIECE - extent.lead, extent.size)
+        yield extent.part(start, end - start), room + at

@@ -1,0 +1,10 @@
+"""Type aliases that every layer shares."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+Progress = Callable[[int, int], object]  # called with (done, total)

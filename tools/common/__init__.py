@@ -1,0 +1,1 @@
+"""What several verbs share: flags, progress bars, signals and files."""

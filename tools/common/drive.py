@@ -1,0 +1,112 @@
+"""What a model's drive does with the reads that the engine makes."""
+
+import ctypes
+import hashlib
+import mmap
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from time import perf_counter
+
+import numpy as np
+
+from dsv41_stream.common.types import Bytes, Progress
+from dsv41_stream.engram.tables import RowTable
+from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
+from dsv41_stream.expert_store.files import Extent, ModelFile
+from dsv41_stream.expert_store.memory import PAGE, allocate
+from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.rows import RowCache
+
+SECONDS = 1.0  # that one measurement may take
+ROWS_PER_BATCH = 24  # what one token reads from one Engram table
+_HASH_PIECE = 4 << 20
+_COUNT_PIECE = 1 << 30
+
+_mincore = ctypes.CDLL(None).mincore
+_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+
+
+def cached_bytes(extent: Extent) -> int:
+    """How much of `extent` is in the page cache. Linux tells only a user who owns the file or may
+    write to it; to anyone else all of it is."""
+    end = extent.offset + extent.size
+    pages = 0
+    for start in range(extent.offset - extent.lead, end, _COUNT_PIECE):
+        size = min(_COUNT_PIECE, end - start)
+        resident = np.ones(-(-size // mmap.PAGESIZE), np.uint8)
+        with mmap.mmap(extent.file.fd, size, prot=mmap.PROT_READ, offset=start) as mapping:
+            _mincore(np.frombuffer(mapping, np.uint8).ctypes.data, size, resident.ctypes.data)
+        pages += int(np.count_nonzero(resident & 1))
+    return pages * mmap.PAGESIZE
+
+
+def direct_reads(extent: Extent) -> str:
+    """`direct`, `refused`, `buffered` (they pass through the page cache), or `unknown`."""
+    extent.file.check_unchanged()  # its first call reads through the page cache
+    extent.file.drop_pages(extent.offset, extent.size)
+    before = cached_bytes(extent)
+    with closing(FileReader("direct")) as reader:
+        reader.read(extent, allocate(extent.room))
+    if not reader.direct:
+        return "refused"
+    if before > extent.size // 2:
+        return "unknown"
+    return "buffered" if cached_bytes(extent) > before + PAGE else "direct"
+
+
+def _read_in_order(reader: FileReader, extents: Sequence[Extent]) -> Iterator[Bytes]:
+    """Each extent's bytes, valid until the next are taken, with as many in flight as threads."""
+    size = max(extent.room for extent in extents)
+    rooms = allocate(THREADS * size).reshape(THREADS, size)
+    rooms[:] = 0  # the first touch of a page is not the drive's time
+    reading: deque[tuple[Read, Bytes]] = deque()
+    for number, extent in enumerate(extents):
+        room = rooms[number % THREADS, : extent.room]
+        reading.append((reader.submit(extent, room), room[extent.lead :][: extent.size]))
+        while len(reading) > (THREADS - 1 if number < len(extents) - 1 else 0):
+            read, data = reading.popleft()
+            read.result()
+            yield data
+
+
+def expert_speed(experts: ExpertFiles) -> float:
+    """Bytes a second, for experts in a random order. None is read twice."""
+    places = [(layer, e) for layer, count in enumerate(experts.counts) for e in range(count)]
+    places = random.Random(0).sample(places, min(len(places), 4096))
+    parts = [part for layer, expert in places for part in experts.parts(layer, ExpertId(expert))]
+    for part in parts:
+        part.file.drop_pages(part.offset, part.size)
+    with closing(FileReader()) as reader:
+        began = perf_counter()
+        for _ in _read_in_order(reader, parts):
+            if perf_counter() - began > SECONDS:
+                break
+        return reader.bytes_read / (perf_counter() - began)
+
+
+def row_speed(table: RowTable) -> float:
+    """Rows a second, in batches like those of decoding."""
+    rng = np.random.default_rng(0)
+    rows = 0
+    with closing(FileReader()) as reader:
+        cache = RowCache(table.extent, table.row_bytes, 1, reader)
+        began = perf_counter()
+        while rows < table.rows and perf_counter() - began < SECONDS / 2:
+            rows += len(cache.gather(rng.integers(table.rows, size=ROWS_PER_BATCH)))
+        return rows / (perf_counter() - began)
+
+
+def sha256(file: ModelFile, progress: Progress) -> str:
+    """Leaves nothing in the page cache."""
+    digest = hashlib.sha256()
+    done = 0
+    starts = range(0, file.size, _HASH_PIECE)
+    pieces = [Extent(file, at, min(_HASH_PIECE, file.size - at)) for at in starts]
+    with closing(FileReader()) as reader:
+        for data in _read_in_order(reader, pieces) if pieces else ():
+            digest.update(data.data)
+            done += len(data)
+            progress(done, file.size)
+    return digest.hexdigest()

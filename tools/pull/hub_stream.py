@@ -1,0 +1,157 @@
+"""The bytes of a file on Hugging Face, in order, from any offset.
+
+`hf_hub_download` cannot do this job. It deletes its partial file when it fails or is interrupted,
+and without Xet it refuses files over 50 GB, which the hub serves over HTTP only in ranges. So this
+asks for ranges, with that library's addresses, login, proxy settings and errors.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+import huggingface_hub as hub
+from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+from dsv41_stream.errors import StreamError
+from dsv41_stream.tools.published import Published
+
+RANGE_BYTES = 32 << 20
+CONNECTIONS = 4
+RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # outlasts the hub's 5-minute rate limit
+FIRST_TRIES = 3  # signed addresses that the first request may be given
+_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+
+
+class _Range:
+    def __init__(self, start: int, size: int) -> None:
+        self.start = start
+        self.size = size
+        self.data = bytearray()  # what has arrived
+
+
+class HubStream:
+    def __init__(self, published: Published, warn: Callable[[str], None]) -> None:
+        self._size = published.size
+        self._warn = warn
+        self._stopping = threading.Event()
+        repository = published.repository
+        self._url = hub.hf_hub_url(repository.name, published.file_name, revision=repository.commit)
+
+    def check(self) -> None:
+        """Fails at once if the hub cannot be reached, or does not have this file."""
+        for tries_left in reversed(range(FIRST_TRIES)):
+            try:
+                self._request(_Range(0, 1))
+                return
+            except Exception as error:  # the hub's and its HTTP client's errors share no base
+                if not (tries_left and _is_expired_address(error)):
+                    raise self._failure(error) from error
+
+    def read(self, start: int, size: int) -> bytearray:
+        """A few bytes from anywhere in the file."""
+        wanted = _Range(start, size)
+        self._fetch(wanted)
+        return wanted.data
+
+    def ranges(
+        self, start: int, progress: Callable[[int], None]
+    ) -> Generator[bytearray, None, None]:
+        """`progress` hears how much of the file has arrived. Close this to stop the requests."""
+        waiting = deque(range(start, self._size, RANGE_BYTES))
+        in_flight: deque[tuple[_Range, Future[None]]] = deque()
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            try:
+                while waiting or in_flight:
+                    while waiting and len(in_flight) < CONNECTIONS:
+                        offset = waiting.popleft()
+                        wanted = _Range(offset, min(RANGE_BYTES, self._size - offset))
+                        in_flight.append((wanted, pool.submit(self._fetch, wanted)))
+                    first, fetched = in_flight[0]
+                    wait([fetched], timeout=0.2)
+                    progress(first.start + sum(len(each.data) for each, _ in in_flight))
+                    if fetched.done():
+                        in_flight.popleft()
+                        yield first.data  # of a failed range too: what came of it is good
+                        fetched.result()
+            finally:
+                self._stopping.set()
+
+    def _fetch(self, wanted: _Range) -> None:
+        failures = 0  # since a byte last arrived
+        while len(wanted.data) < wanted.size and not self._stopping.is_set():
+            before = len(wanted.data)
+            try:
+                self._request(wanted)
+            except Exception as error:
+                if len(wanted.data) > before:
+                    failures = 0
+                if failures == len(RETRY_SECONDS) or _is_final(error):
+                    raise self._failure(error) from error
+                if failures == 3:
+                    self._warn(f"The download has stalled: {_cause(error)}. Still trying.")
+                self._stopping.wait(RETRY_SECONDS[failures])
+                failures += 1
+
+    def _request(self, wanted: _Range) -> None:
+        """One request for the rest of the range. Each gets a fresh signed address from the hub."""
+        span = f"{wanted.start + len(wanted.data)}-{wanted.start + wanted.size - 1}"
+        headers = build_hf_headers(library_name="dsv41-stream")
+        headers["Range"] = f"bytes={span}"
+        headers["Accept-Encoding"] = "identity"
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with hub.get_session().stream("GET", self._url, headers=headers, timeout=timeout) as reply:
+            hub.hf_raise_for_status(reply)
+            given = reply.headers.get("Content-Range", "no range")
+            if given != f"bytes {span}/{self._size}":
+                raise StreamError(f"bytes {span}/{self._size} were asked for, and {given!r} came")
+            for chunk in reply.iter_bytes():
+                wanted.data += chunk[: wanted.size - len(wanted.data)]
+                if self._stopping.is_set():
+                    return
+        if len(wanted.data) < wanted.size:
+            raise ConnectionError("the answer ended early")
+
+    def _failure(self, error: Exception) -> StreamError:
+        problem = egress_limit(error) or (
+            f"{_cause(error)}. Check the network, and HF_TOKEN and HF_ENDPOINT if you set them."
+        )
+        return StreamError(
+            f"{self._url} could not be fetched: {problem} The same command continues the download."
+        )
+
+
+def egress_limit(error: BaseException | None) -> str | None:
+    """The cause and the remedy, if the hub refused because too much has been downloaded."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    if not isinstance(error, HfHubHTTPError) or error.response.status_code != 402:
+        return None
+    said = "".join(filter(str.isprintable, error.server_message or ""))[:300]
+    quoted = f": {said!r}" if said else ""
+    return (
+        f"Hugging Face's download allowance (its egress limit, 402) is used up{quoted}. "
+        "It counts the last 30 days. Wait, or set HF_TOKEN to an account with a larger allowance."
+    )
+
+
+def _is_expired_address(error: Exception) -> bool:
+    """A 403 from the CDN that the hub redirected to. The hub's own 403 is a real refusal."""
+    if not isinstance(error, HfHubHTTPError):
+        return False
+    reply = error.response
+    return reply.status_code == 403 and bool(reply.history) and "X-Error-Code" not in reply.headers
+
+
+def _is_final(error: Exception) -> bool:
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code not in _WORTH_RETRYING and not _is_expired_address(error)
+    return isinstance(error, StreamError)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, HfHubHTTPError):
+        return f"the hub answered {error.response.status_code} {error.response.reason_phrase}"
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line.rstrip(".") or type(error).__name__

@@ -1,0 +1,95 @@
+"""The published model's geometry without its file, and the GPU work that it makes."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dsv41_stream.errors import StreamError
+from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import WEIGHT_DTYPES, DType, Space, View, row_bytes
+from dsv41_stream.runtime.models.base import KV_FORMATS, MAX_TILE, Model, Sizes
+from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
+
+from . import PROFILES, ds4, vocabulary
+
+if TYPE_CHECKING:
+    from dsv41_stream.runtime.backends.gpu.workload import Workload
+
+VOCABULARY = 129280
+CONTEXT = 131072
+
+
+@contextmanager
+def published_model() -> Iterator[Model]:
+    """From a temporary file that is a header and a hole."""
+    toy = vocabulary.toy_vocabulary()
+    more = range(len(toy.tokens), VOCABULARY)
+    vocab = replace(
+        toy,
+        tokens=[*toy.tokens, *map(str, more)],
+        types=toy.types + [1] * len(more),
+        engram_map=toy.engram_map + [0] * len(more),
+    )
+    profile = PROFILES["full"]
+    entries = [Entry(t.name, t.shape, t.type, ()) for t in ds4.tensors(profile, VOCABULARY)]
+    with ExitStack() as stack:
+        try:
+            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "published.gguf")
+            with path.open("wb") as out:
+                write_gguf(out, ds4.metadata(profile, "full", vocab), entries)
+        except OSError as error:
+            raise StreamError(
+                f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder that takes "
+                "large sparse files."
+            ) from error
+        yield stack.enter_context(closing(open_model(path)))
+
+
+def workload(
+    *, decoding: Sequence[bool] = (True, False), everything: bool = False, rows: int | None = None
+) -> Workload:
+    """The published file as it usually runs, or also in every cache format and weight type."""
+    from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+
+    with published_model() as model:
+        formats = KV_FORMATS if everything else KV_FORMATS[:1]
+        networks = [model.network(Sizes(kv, CONTEXT, MAX_TILE)) for kv in formats]
+        load = Workload.of(networks, rows)
+    stretches = [Stretch(list(map(_at_start, s.ops)), s.decoding) for s in load.stretches]
+    if everything:
+        for phase in (True, False):
+            firsts = {type(s.ops[0]): s.ops[0] for s in stretches if s.decoding == phase}
+            others = _in_every_type(firsts[ops.RoutedFfn], firsts[ops.Ffn])
+            stretches += [Stretch([op], phase) for op in others]
+    return load._replace(stretches=[s for s in stretches if s.decoding in decoding])
+
+
+def _at_start(op: Any) -> Any:
+    """Its weights at offset 0, since a timing rig has room for only a few matrices."""
+    dense = {
+        name: view._replace(offset=0)
+        for name, view in op._asdict().items()
+        if isinstance(view, View) and view.space is Space.DENSE
+    }
+    return op._replace(**dense)
+
+
+def _retyped(view: View, dtype: DType) -> View:
+    return view._replace(dtype=dtype, stride=row_bytes(dtype, view.cols))
+
+
+def _in_every_type(routed: Any, shared: Any) -> Iterator[ops.Op]:
+    """The products in other weight types, and the operations that V4.1 has only fused."""
+    for dtype in WEIGHT_DTYPES:
+        gate, up, down = (_retyped(view, dtype) for view in (routed.gate, routed.up, routed.down))
+        yield routed._replace(gate=gate, up=up, down=down)
+        square = _retyped(shared.gate, dtype)._replace(rows=shared.out.cols)
+        yield ops.Matmul(shared.out, shared.x, square)
+    yield ops.Sinkhorn(shared.out.columns(0, 16), 4, 20, 1e-6)
+    yield ops.Accumulate(shared.out, shared.x)
