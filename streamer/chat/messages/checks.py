@@ -6,15 +6,13 @@ import json
 import math
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-
+from dsv41_stream.common.validation import Json as Json
+from dsv41_stream.common.validation import parse as parse
+from dsv41_stream.common.validation import unknown_keys as unknown_keys
 from dsv41_stream.errors import InputError
 from dsv41_stream.tokenizer import well_formed
-
-Json = dict[str, Any]
-T = TypeVar("T")
 
 MAX_DEPTH = 128
 MAX_EMBEDDED_VALUES = 32_768  # in JSON that a request carries inside a string
@@ -43,24 +41,6 @@ def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
         text = well_formed(key if isinstance(key, str) else str(key))
         copy[text] = plain(item, text, depth + 1)
     return copy
-
-
-def parse(value: object, shape: type[T], where: str = "") -> T:
-    """`value` as a `shape`. `where` is its place in the request, for the error."""
-    try:
-        return msgspec.convert(value, shape)
-    except msgspec.ValidationError as error:
-        problem, _, path = str(error).rpartition(" - at `$")
-        place = (where + path.rstrip("`")).lstrip(".") if problem else where
-        problem = (problem or str(error))[:300]
-        at = f", at {place[:200]}" if place else ""
-        raise InputError(f"The request cannot be used: {problem}{at}.") from error
-
-
-def unknown_keys(value: Json, shape: type[msgspec.Struct], prefix: str = "") -> list[str]:
-    """The fields that were given a value, and that `shape` does not read."""
-    known = shape.__struct_fields__
-    return [prefix + key for key in value if key not in known and value[key] is not None]
 
 
 def whole(number: float | None) -> Any:

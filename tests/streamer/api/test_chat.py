@@ -161,7 +161,7 @@ def test_odd_characters_reach_the_model(v41, script):
     ("messages", "options", "complaint"),
     [
         ([], {}, "Empty"),
-        ("Hello", {}, "cannot be used"),
+        ("Hello", {}, "messages is a string"),
         ([{"role": "pirate", "content": "x"}], {}, "pirate"),
         ([user(object())], {}, "JSON"),
         ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], {}, "not images"),
