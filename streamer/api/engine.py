@@ -263,13 +263,11 @@ class Engine:
     def _chat_request(
         self, generation: Generation, cancel: Cancel, progress: Progress | None
     ) -> ChatRequest:
-        request = ChatRequest(generation, cancel, progress)
-        request.vision = self._core.vision
-        return request
+        return ChatRequest(generation, cancel, progress)
 
     def _context_jobs(self) -> ContextJobs:
         with self._lock:
-            sequence = self._core.pool.reserve_for_host()
+            sequence = self._core.pool.reserve()
             return ContextJobs(self._thread, sequence, self._context_jobs)
 
     def _preload_command(self, progress: Progress | None) -> Command | None:
@@ -294,7 +292,7 @@ class Engine:
         return command
 
     def _load(self) -> Load:
-        return Load(len(self._core.stepper.running), self._core.jobs.num_waiting)
+        return Load(self._core.jobs.num_running, self._core.jobs.num_waiting)
 
     def _health(self) -> str | None:
         """Why the engine has stopped, which read hangs, or why its latest step could not run."""

@@ -16,8 +16,8 @@ from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
 from dsv41_stream.chat.rules import RuleMaker, Rules
+from dsv41_stream.core.background.threads import HelperPool
 from dsv41_stream.core.generation import Generation
-from dsv41_stream.core.helpers import Helpers
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.models.base import Model
@@ -48,7 +48,7 @@ class Frontend:
         self._vocabulary = MaskVocabulary(self.tokenizer, self._ends)
         self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary)
         self._tokenizing = threading.Lock()
-        self._helpers = Helpers()
+        self._helpers = HelperPool()
         self.close = weakref.finalize(self, self._helpers.close)
 
     def _tokenize(self, function: Callable[[], T]) -> T:
@@ -179,4 +179,6 @@ class Frontend:
             processors.append(constraint)
         output = OutputProcessor(self._ends, parser, params, message, rules.checks)
         sampler = Sampler(params, processors)
-        return Generation(prompt, params, sampler, output, notices=rules.notices)
+        return Generation(
+            prompt, params, sampler, output, notices=rules.notices, constraint=constraint
+        )

@@ -14,9 +14,9 @@ from dsv41_stream.chat.prompts import Prompt, shared_length
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor.base import Executor
 
+from .disk.context_files import Operation
 from .sequence import SequenceState
 from .state_folder import StateFolder
-from .storage import Operation
 
 
 class UnfinishedPrompt(NamedTuple):
@@ -84,7 +84,7 @@ class ContextPool:
 
     # The host's contexts
 
-    def reserve_for_host(self) -> SequenceState:
+    def reserve(self) -> SequenceState:
         """A new context, which gets its KV cache at its first job. Called under the API's lock."""
         self.check_host_leaves_one()
         sequence = SequenceState(self._kv_ids)

@@ -28,19 +28,20 @@ from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.images import ImageReader
 
-from .callbacks import RecordCallback
+from .background.callbacks import RecordCallback
+from .background.threads import POLL_SECONDS, HelperPool
 from .context_pool import ContextPool
-from .disk_cache import DiskPrefixCache, owner_of, prepare_folder
-from .helpers import POLL_SECONDS, Helpers
+from .disk.context_files import Drive, Operation, Storage
+from .disk.prefix_cache import DiskPrefixCache, owner_of, prepare_folder
+from .disk.warm_start import WarmStart
 from .job import BackgroundSave, Job, Wake
-from .job_table import JobTable
+from .job_queue import JobQueue
 from .loading import LoadedModel
+from .request import Request
 from .sequence import SequenceState
 from .slots import Slots
 from .state_folder import StateFolder
 from .stepper import Stepper
-from .storage import Drive, Operation, Storage
-from .warm_start import WarmStart
 
 IDLE_SECONDS = 2.0  # after this long without a step, conversations and the hot set are saved
 
@@ -80,7 +81,7 @@ class EngineCore:
         if config.state_dir and self.answers:
             state = prepare_folder(config.state_dir, config.state_size)
         with ExitStack() as stack:
-            self.helpers = helpers = Helpers(wake)
+            self.helpers = helpers = HelperPool(wake)
             stack.callback(helpers.close)
             if callbacks.on_record:
                 on_record = RecordCallback(callbacks.on_record, helpers, closing)
@@ -112,7 +113,7 @@ class EngineCore:
                 disk = DiskPrefixCache(Storage(executor), *state, owner, callbacks.announce)
                 folder = StateFolder(disk, helpers, callbacks.announce)
             self.pool = ContextPool(executor, plan.contexts, self.kv_ids, folder)
-            self.jobs = JobTable(
+            self.jobs = JobQueue(
                 executor, self.stepper, self.pool, helpers, closing, plan.context_length
             )
 
@@ -147,8 +148,10 @@ class EngineCore:
         """A new job, one that was aborted since, or a context that was closed."""
         if isinstance(message, SequenceState):
             self.jobs.close_context(message)
-        else:
-            self.jobs.receive(message)
+            return
+        if isinstance(message, Request):
+            message.vision = self.vision
+        self.jobs.receive(message)
 
     def step(self) -> bool:
         """One turn of the loop. False if there was nothing to do."""

@@ -12,11 +12,11 @@ from typing import Any
 from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.executor.base import Executor
 
-from .callbacks import CallQueue
-from .helpers import FATAL, POLL_SECONDS, Helpers, ignore
+from .background.callbacks import CallQueue
+from .background.threads import FATAL, POLL_SECONDS, HelperPool, ignore
+from .disk.context_files import Operation, Storage
 from .sequence import SequenceState
 from .status import ENDED, Status, check_transition
-from .storage import Operation, Storage
 
 Cancel = threading.Event | Callable[[], object] | None
 Wake = Callable[[], object]  # tells whoever waits to look again; safe from any thread
@@ -31,7 +31,7 @@ class Job:
     """The caller sets `wake` and `aborted`, and takes `outputs`. The rest is the engine's."""
 
     # Set when the engine receives the job.
-    helpers: Helpers
+    helpers: HelperPool
     closing: Callable[[], bool]
 
     def __init__(self, sequences: tuple[SequenceState, ...], cancel: Cancel = None) -> None:

@@ -13,8 +13,8 @@ from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.vision.images import ImageReader
 from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
 
-from .helpers import on_engine_thread
-from .storage import Storage
+from .background.threads import on_engine_thread
+from .disk.context_files import Storage
 
 
 class SequenceState:

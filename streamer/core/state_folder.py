@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from dsv41_stream.chat.prompts import Prompt
 
-from .disk_cache import DiskPrefixCache
-from .helpers import Helpers
+from .background.threads import HelperPool
+from .disk.context_files import Drive, DriveStalled, Operation
+from .disk.prefix_cache import DiskPrefixCache
 from .sequence import SequenceState
-from .storage import Drive, DriveStalled, Operation
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class StateFolder:
     """Runs a `DiskPrefixCache` on helper threads."""
 
     def __init__(
-        self, disk: DiskPrefixCache, helpers: Helpers, warn: Callable[[str], object]
+        self, disk: DiskPrefixCache, helpers: HelperPool, warn: Callable[[str], object]
     ) -> None:
         self._disk = disk
         self._drive = Drive(helpers)

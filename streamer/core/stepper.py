@@ -17,8 +17,8 @@ from dsv41_stream.runtime.runner.model_runner import TakeLogits
 from dsv41_stream.sampling.sampler import all_finite
 from dsv41_stream.speculative.proposer import Proposer
 
+from .background.threads import FATAL
 from .context_pool import UnfinishedPrompt
-from .helpers import FATAL
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
 from .slots import Slots

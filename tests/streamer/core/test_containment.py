@@ -15,7 +15,10 @@ from chatting import Answer, prose, system, user, wait_for
 from drives import reading_with
 
 from dsv41_stream import AsyncEngine, Cancelled, Engine, InputError, StreamError
-from dsv41_stream.core import callbacks, engine_core, helpers, job_table, request
+from dsv41_stream.core import engine_core, request
+from dsv41_stream.core import job_queue as job_table
+from dsv41_stream.core.background import callbacks
+from dsv41_stream.core.background import threads as helpers
 from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.errors import DeviceError
 from dsv41_stream.executor.local import LocalExecutor

@@ -16,7 +16,9 @@ from drives import reading_with
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.common.folders import cache_folder
-from dsv41_stream.core import callbacks, helpers, request
+from dsv41_stream.core import request
+from dsv41_stream.core.background import callbacks
+from dsv41_stream.core.background import threads as helpers
 from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.files import ModelFile
 

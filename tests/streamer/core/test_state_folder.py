@@ -10,7 +10,7 @@ from model_edits import flip_bit
 from paths import SAMPLES
 
 from dsv41_stream import Engine
-from dsv41_stream.core.state_index import Mark, file_name
+from dsv41_stream.core.disk.index import Mark, file_name
 from dsv41_stream.kv_cache import serialization
 
 # The one message of each conversation in samples/state-v1. Two releases wrote one each.

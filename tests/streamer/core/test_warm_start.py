@@ -7,7 +7,7 @@ from chatting import wait_for
 from recordings import OPTIONS, SAMPLES, converse, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, ReadError
-from dsv41_stream.core.warm_start import WarmStart
+from dsv41_stream.core.disk.warm_start import WarmStart
 from dsv41_stream.expert_store import readers
 
 

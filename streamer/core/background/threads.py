@@ -142,7 +142,7 @@ def on_engine_thread(function: Callable[[], T]) -> T:
 
 
 class _Helper(threading.Thread):
-    def __init__(self, pool: Helpers) -> None:
+    def __init__(self, pool: HelperPool) -> None:
         super().__init__(name="dsv41-helper", daemon=True)
         self.pool = pool
         self.task: Task[Any] | None = None
@@ -159,7 +159,7 @@ class _Helper(threading.Thread):
             del task
 
 
-class Helpers:
+class HelperPool:
     """A pool of threads that grows only while tasks overlap. One thread at a time starts tasks.
 
     `wake` is called when a task that nobody attends has news.

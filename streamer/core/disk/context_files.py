@@ -11,14 +11,19 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
 from dsv41_stream.common.types import Bytes
+from dsv41_stream.core.background.threads import (
+    STALL_SECONDS,
+    HelperPool,
+    Task,
+    ignore,
+    on_engine_thread,
+)
 from dsv41_stream.errors import StreamError
 from dsv41_stream.executor.base import Executor, FilePath
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.checkpoints import Checkpoint
 from dsv41_stream.kv_cache.serialization import Cache, Saved, SavedImage
 from dsv41_stream.runtime.graph.views import View
-
-from .helpers import STALL_SECONDS, Helpers, Task, ignore, on_engine_thread
 
 T = TypeVar("T")
 Operation = Generator[Task[Any], None, T]
@@ -44,7 +49,7 @@ def result_of(task: Task[T], may_give_up: Callable[[], bool] = lambda: True) -> 
 class Drive:
     """Runs one folder's operations, one at a time. While one hangs, the others fail at once."""
 
-    def __init__(self, helpers: Helpers) -> None:
+    def __init__(self, helpers: HelperPool) -> None:
         self._helpers = helpers
         self._task: Task[Any] | None = None
 

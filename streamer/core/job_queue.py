@@ -11,20 +11,20 @@ from dsv41_stream.errors import Cancelled
 from dsv41_stream.executor.base import Executor
 from dsv41_stream.memory.parts import UNREAD_EVENT_BYTES
 
+from .background.threads import HelperPool
 from .context_pool import ContextPool, UnfinishedPrompt
-from .helpers import Helpers
+from .disk.context_files import Operation, Storage, result_of
 from .job import BackgroundSave, Command, FileCommand, Job
 from .request import ChatRequest, GenerateRequest, Request
 from .sequence import SequenceState
 from .status import Status
 from .stepper import Stepper
-from .storage import Operation, Storage, result_of
 
 FILE_PATIENCE_SECONDS = 0.02  # how long the engine waits for a file operation's next piece
 FILE_SLICE_SECONDS = 0.1  # the most that one file operation gets between two steps
 
 
-class JobTable:
+class JobQueue:
     """Holds every job from its arrival until it is FINISHED, oldest first."""
 
     def __init__(
@@ -32,7 +32,7 @@ class JobTable:
         executor: Executor,
         stepper: Stepper,
         pool: ContextPool,
-        helpers: Helpers,
+        helpers: HelperPool,
         closing: Callable[[], bool],
         context_length: int,
     ) -> None:
@@ -49,6 +49,10 @@ class JobTable:
 
     def __len__(self) -> int:
         return len(self._jobs)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._stepper.running)
 
     @property
     def num_waiting(self) -> int:

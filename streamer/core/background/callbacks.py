@@ -9,7 +9,7 @@ from typing import Any
 
 from dsv41_stream.expert_store.telemetry import OnRecord
 
-from .helpers import STALL_SECONDS, Helpers, Task
+from .threads import STALL_SECONDS, HelperPool, Task
 
 PATIENCE_SECONDS = 1.5  # the engine waits this long for a callback, and then goes on without it
 RECORDS_AT_ONCE = 256
@@ -29,7 +29,7 @@ class CallQueue:
     def add(self, function: Callable[[], Any], then: Callable[[Any], object]) -> None:
         self._calls.append((function, then))
 
-    def advance(self, helpers: Helpers, gives_up: Callable[[], bool]) -> None:
+    def advance(self, helpers: HelperPool, gives_up: Callable[[], bool]) -> None:
         """Run the calls until one is late. Raises what a call raised."""
         while self._calls:
             function, then = self._calls[0]
@@ -52,7 +52,9 @@ class CallQueue:
 class RecordCallback:
     """Wraps `on_record`. It raises if that fails or hangs, and the recorder then drops it."""
 
-    def __init__(self, on_record: OnRecord, helpers: Helpers, closing: Callable[[], bool]) -> None:
+    def __init__(
+        self, on_record: OnRecord, helpers: HelperPool, closing: Callable[[], bool]
+    ) -> None:
         self._on_record = on_record
         self._helpers = helpers
         self._closing = closing
