@@ -8,7 +8,7 @@ from .api.context import Context
 from .api.engine import Engine
 from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
-from .sampling.validation import InvalidOutput
+from .grammar.errors import InvalidOutput
 from .vision.images import Image
 
 __all__ = [

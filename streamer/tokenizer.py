@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.runtime.gguf.files import Keys
 from dsv41_stream.runtime.models.base import Model
 
@@ -45,7 +46,6 @@ _WORD_END = re.compile(r"[^\W_](?=[ \t\r\n!-/:-@，。、])")
 _SHORTEST_PIECE = 1 << 12
 _LONGEST_PIECE = 1 << 16
 _SEARCH_WINDOW = 1 << 13  # characters: a search holds the GIL, and the engine's thread needs it
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _token_id(model: Model, name: str) -> int | None:
@@ -58,14 +58,6 @@ def end_tokens(model: Model) -> frozenset[int]:
     """The ids that end an answer."""
     ids = (_token_id(model, name) for name in ("eos", "eot", "eom"))
     return frozenset(token for token in ids if token is not None)
-
-
-def well_formed(text: str) -> str:
-    """`text` with U+FFFD for each lone surrogate, which UTF-8 cannot hold."""
-    starts = () if text.isascii() else range(0, len(text), _SEARCH_WINDOW)
-    if not any(_SURROGATE.search(text, at, at + _SEARCH_WINDOW) for at in starts):
-        return text
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _pieces(text: str) -> Iterator[str]:
@@ -146,17 +138,17 @@ class Tokenizer:
             self._built = self._built or _Vocabulary(self._model)
             return self._built
 
-    def encode(self, text: str, *, markers: bool = True) -> list[int]:
-        """Adds no BOS. With `markers=False`, the spelling of a marker is text like any other."""
-        return [token for run in self.runs(text, markers=markers) for token in run]
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """Adds no BOS. With `special=False`, the spelling of a marker is text like any other."""
+        return [token for run in self.runs(text, special=special) for token in run]
 
-    def runs(self, text: str, *, markers: bool) -> Iterator[list[int]]:
+    def runs(self, text: str, *, special: bool) -> Iterator[list[int]]:
         """The ids a few at a time, for callers that stop at a limit."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, not {type(text).__name__}. Pass a str.")
         vocabulary = self._vocabulary
         text = well_formed(text)
-        for i, part in enumerate(self.split(text) if markers else [text]):
+        for i, part in enumerate(self.split(text) if special else [text]):
             if i % 2:
                 yield [vocabulary.markers[part]]
             else:
@@ -194,7 +186,7 @@ class Tokenizer:
         """The ids that no plain text encodes to."""
         return list(self._vocabulary.spellings)
 
-    def marker(self, spelling: str) -> int:
+    def special_token(self, spelling: str) -> int:
         markers = self._vocabulary.markers
         if spelling not in markers:
             raise self._model.files.invalid(f"its vocabulary lacks the marker {spelling}")

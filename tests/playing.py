@@ -34,7 +34,7 @@ class Model:
 
     def tokens(self, *parts):
         encode = self.frontend.tokenizer.encode
-        return [t for part in parts for t in encode(part, markers=type(part) is not Spelled)]
+        return [t for part in parts for t in encode(part, special=type(part) is not Spelled)]
 
     def letter_by_letter(self, text):
         parts = enumerate(self.frontend.tokenizer.split(text))

@@ -20,8 +20,8 @@ from dsv41_stream.core.background.threads import HelperPool
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
+from dsv41_stream.grammar.matcher import MaskVocabulary
 from dsv41_stream.runtime.models.base import Model
-from dsv41_stream.sampling.grammar import MaskVocabulary
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
@@ -74,7 +74,7 @@ class Frontend:
             yield tokens
 
     def encode(self, text: str) -> list[int]:
-        runs = self._in_turns(self.tokenizer.runs(text, markers=True))
+        runs = self._in_turns(self.tokenizer.runs(text, special=True))
         return [token for run in runs for token in run]
 
     @functools.cached_property
@@ -141,14 +141,14 @@ class Frontend:
         return self._generation(prompt, new_parser(), params, message, constraint, rules)
 
     def completion(self, prompt: str | list[int], params: SamplingParams) -> Generation:
-        """For a prompt that its writer has formatted: markers in it are markers."""
+        """For a prompt that its writer has formatted: special tokens in it are parsed."""
         tokenizer = self.tokenizer
         runs: Iterable[list[int]]
         if isinstance(prompt, str):
             bos = [] if tokenizer.bos is None else [tokenizer.bos]
             if prompt.startswith(tokenizer.decode(bos)):
                 bos = []
-            runs = (r for part in ([bos], tokenizer.runs(prompt, markers=True)) for r in part)
+            runs = (r for part in ([bos], tokenizer.runs(prompt, special=True)) for r in part)
         elif all(type(token) is int and 0 <= token < self.vocab_size for token in prompt):
             runs = [prompt]
         else:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsv41_stream.common.types import Floats
-from dsv41_stream.sampling.grammar import MaskVocabulary, Matcher
+from dsv41_stream.grammar.matcher import MaskVocabulary, Matcher
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import LogitsProcessor
 

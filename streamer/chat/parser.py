@@ -11,7 +11,8 @@ import json
 import re
 from collections.abc import Collection, Sequence
 
-from dsv41_stream.tokenizer import Tokenizer, well_formed
+from dsv41_stream.common.json_data import well_formed
+from dsv41_stream.tokenizer import Tokenizer
 
 from .events import Piece, Reasoning, Text, ToolCall, ToolCallDelta, new_call_id
 

@@ -76,7 +76,7 @@ def runs_of(parts: list[str], images: Sequence[Image], tokenizer: Tokenizer) -> 
         if isinstance(part, ImageMarker):
             yield images[part.number].ids.tolist()
         else:
-            yield from tokenizer.runs(part, markers=i % 2 == 1)
+            yield from tokenizer.runs(part, special=i % 2 == 1)
 
 
 def encode_conversation(

@@ -9,19 +9,14 @@ from dataclasses import dataclass, field
 import deepseek_recipe as recipe
 
 from dsv41_stream.errors import InputError
-from dsv41_stream.sampling.grammar import (
-    BadGrammar,
-    MaskVocabulary,
-    can_start_with,
-    compiling,
-    lark_grammar,
-)
-from dsv41_stream.sampling.json_grammar import JsonGrammar
-from dsv41_stream.sampling.lark import Lark
-from dsv41_stream.sampling.normal_schema import Schema
+from dsv41_stream.grammar.context import Schemas
+from dsv41_stream.grammar.errors import BadGrammar
+from dsv41_stream.grammar.json_schema.compiler import JsonGrammar
+from dsv41_stream.grammar.json_schema.normalize import Schema
+from dsv41_stream.grammar.json_schema.validation import Clock, check_json
+from dsv41_stream.grammar.lark import Lark
+from dsv41_stream.grammar.matcher import MaskVocabulary, can_start_with, compiling, lark_grammar
 from dsv41_stream.sampling.params import Grammar
-from dsv41_stream.sampling.schemas import Schemas
-from dsv41_stream.sampling.validation import Clock, check_json
 from dsv41_stream.tokenizer import Tokenizer
 
 from .events import ToolCall
@@ -125,7 +120,7 @@ class RuleMaker:
 
     def _begun(self, conversation: recipe.Conversation) -> list[int]:
         last = conversation.messages[-1]
-        return self._tokenizer.encode(last.content if last.prefix else "", markers=False)
+        return self._tokenizer.encode(last.content if last.prefix else "", special=False)
 
     def _for_free_answer(self, tools: Sequence[Tool], form: Format, schemas: Schemas) -> Rules:
         if not tools:

@@ -15,7 +15,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from dsv41_stream.chat.messages import ImageSet, Json
+from dsv41_stream.chat.messages import ImageSet
+from dsv41_stream.common.validation import Json
 
 from . import responses
 from .chat_completions import ChatCompletion

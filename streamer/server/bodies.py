@@ -11,8 +11,9 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from dsv41_stream.chat.messages.checks import Json, plain
 from dsv41_stream.chat.messages.images import ImageSet
+from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.validation import Json
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 

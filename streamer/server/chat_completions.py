@@ -14,8 +14,9 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.messages import ImageSet, Json, read_chat
-from dsv41_stream.chat.messages.checks import whole
+from dsv41_stream.chat.messages import ImageSet, read_chat
+from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.validation import Json
 from dsv41_stream.core.generation import Generation
 
 from .choices import Choices, ChoiceSettings

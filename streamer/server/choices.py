@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from dsv41_stream.chat.events import Finished
-from dsv41_stream.chat.messages import Json
+from dsv41_stream.common.validation import Json
 from dsv41_stream.sampling.params import SamplingParams
 
 from .encoding import JsonList

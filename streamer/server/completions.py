@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from dsv41_stream.chat.events import Event, Finished, Text, TokenLogprobs
-from dsv41_stream.chat.messages import ImageSet, Json
-from dsv41_stream.chat.messages.checks import whole
+from dsv41_stream.chat.messages import ImageSet
 from dsv41_stream.chat.messages.conversation import ResponseFormat
 from dsv41_stream.chat.prompts import Ids
+from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.validation import Json
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.errors import InputError
 from dsv41_stream.sampling.params import Grammar, SamplingParams

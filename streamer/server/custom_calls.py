@@ -6,7 +6,7 @@ import json
 import re
 
 from dsv41_stream.chat.events import ToolCall
-from dsv41_stream.tokenizer import well_formed
+from dsv41_stream.common.json_data import well_formed
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 # Whole characters of a JSON string. The two escapes of a surrogate pair are one character.

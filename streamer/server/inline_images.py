@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Iterator
 
-from dsv41_stream.chat.messages.checks import PIECE_BYTES
+from dsv41_stream.common.json_data import PIECE_BYTES
 
 KEPT_BYTES = 12  # of dropped data: by these, the rest is known when it arrives
 # What precedes an image's data in each API. A quote that is not escaped cannot be inside a text.

@@ -12,7 +12,7 @@ import json
 import json.scanner
 from typing import Any
 
-from dsv41_stream.chat.messages.checks import PIECE_BYTES
+from dsv41_stream.common.json_data import PIECE_BYTES
 
 _FIRST_PIECE = 1 << 8  # most strings end within it
 _ESCAPE = len(r"\u0000")

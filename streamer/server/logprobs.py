@@ -5,8 +5,8 @@ from __future__ import annotations
 import codecs
 
 from dsv41_stream.chat.events import TokenLogprobs
-from dsv41_stream.chat.messages import Json
 from dsv41_stream.common.types import Floats
+from dsv41_stream.common.validation import Json
 from dsv41_stream.core.output_processor import token_logprobs
 from dsv41_stream.tokenizer import Tokenizer
 

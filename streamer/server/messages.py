@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from msgspec import Raw
 
 from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall, ToolCallDelta
-from dsv41_stream.chat.messages import ImageSet, Json
+from dsv41_stream.chat.messages import ImageSet
 from dsv41_stream.chat.messages.anthropic import read_messages
+from dsv41_stream.common.validation import Json
 from dsv41_stream.core.generation import Generation
 
 from .encoding import JsonList

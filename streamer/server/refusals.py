@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dsv41_stream.chat.prompts import PromptTooLong
+from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.errors import Cancelled, InputError, StreamError
-from dsv41_stream.tokenizer import well_formed
 
 
 class Refusal(Exception):

@@ -11,9 +11,9 @@ from typing import TypeVar
 
 from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.events import Event
-from dsv41_stream.chat.messages import ImageSet, Json, Request
-from dsv41_stream.chat.messages.checks import parse
+from dsv41_stream.chat.messages import ImageSet, Request
 from dsv41_stream.chat.messages.tools import Declared
+from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.core.generation import Generation
 
 from .encoding import append_json

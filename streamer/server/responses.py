@@ -19,9 +19,10 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.messages import ImageSet, Json
-from dsv41_stream.chat.messages.checks import whole
+from dsv41_stream.chat.messages import ImageSet
 from dsv41_stream.chat.messages.responses import read_responses
+from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.validation import Json
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.sampling.params import MAX_STOP_LENGTH
 

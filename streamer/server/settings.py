@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from dsv41_stream.chat.messages.checks import Json, load_embedded, parse, whole
-from dsv41_stream.chat.messages.thinking import first
+from dsv41_stream.common.json_data import first, load_embedded, whole
+from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 from dsv41_stream.sampling.params import Grammar, SamplingParams
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from dsv41_stream.api.frontend import Frontend
-from dsv41_stream.chat.messages import ImageSet, Json, read_chat
+from dsv41_stream.chat.messages import ImageSet, read_chat
 from dsv41_stream.chat.messages.anthropic import read_messages
-from dsv41_stream.chat.messages.checks import parse
 from dsv41_stream.chat.messages.responses import read_responses
+from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.tokenizer import Tokenizer
@@ -112,4 +112,4 @@ class TokenRoutes:
             raise InputError("There is nothing to tokenize. Send content, prompt or messages.")
         if add_bos and tokenizer.bos is not None:
             yield [tokenizer.bos]
-        yield from tokenizer.runs(text, markers=fields.parse_special is not False)
+        yield from tokenizer.runs(text, special=fields.parse_special is not False)

@@ -35,7 +35,7 @@ def toy(small):
 @given(st.lists(st.text() | st.sampled_from(["<think>", "<｜User｜>", "\0", "\r\n"])).map("".join))
 def test_text_comes_back_whole_and_token_by_token(toy, text):
     tokens = toy.encode(text)
-    assert toy.decode(tokens) == toy.decode(toy.encode(text, markers=False)) == text
+    assert toy.decode(tokens) == toy.decode(toy.encode(text, special=False)) == text
     stream = toy.stream()
     assert "".join(map(stream.push, tokens)) == text
     assert stream.flush() == ""
@@ -44,7 +44,7 @@ def test_text_comes_back_whole_and_token_by_token(toy, text):
 def test_a_marker_is_one_token_unless_markers_are_off(toy):
     for marker in ("<｜User｜>", "</think>", "｜DSML｜", "<｜end▁of▁sentence｜>"):
         (token,) = toy.encode(marker)
-        assert token not in toy.encode(marker, markers=False)
+        assert token not in toy.encode(marker, special=False)
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(toy):
@@ -72,7 +72,7 @@ def test_a_file_that_names_no_pre_tokenizer_gets_its_architectures(tmp_path, nar
         keys = {"pre": pre, "tokens": tokens, "merges": ["3 4"]}
         keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
         with tokenizer_of(edited(tmp_path / "m.gguf", keys)) as tokenizer:
-            return len(tokenizer.encode("1234", markers=False))
+            return len(tokenizer.encode("1234", special=False))
 
     assert count(None) == count("joyai-llm") == 4  # DeepSeek cuts digits into threes
     assert count("gpt-2") == 3

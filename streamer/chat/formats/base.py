@@ -10,9 +10,9 @@ import deepseek_recipe as recipe
 
 from dsv41_stream.chat.parser import WRAPPER, Parser
 from dsv41_stream.errors import InputError
-from dsv41_stream.sampling.json_grammar import JsonGrammar, ObjectShape
-from dsv41_stream.sampling.normal_schema import Schema
-from dsv41_stream.sampling.schemas import Schemas
+from dsv41_stream.grammar.context import Schemas
+from dsv41_stream.grammar.json_schema.compiler import JsonGrammar, ObjectShape
+from dsv41_stream.grammar.json_schema.normalize import Schema
 
 # Ends the grammar of a block that text may follow: the block's last token may hold some of it.
 TEXT_AFTER_BLOCK = "/(?s:.+)/?"

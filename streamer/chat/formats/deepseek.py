@@ -9,7 +9,7 @@ import deepseek_recipe as recipe
 
 from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageMarker
 from dsv41_stream.chat.parser import Parser, Stage
-from dsv41_stream.sampling.schemas import Schemas
+from dsv41_stream.grammar.context import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import Tool, forces_call, offered_tools, tools_to_unwrap
@@ -53,10 +53,10 @@ class DeepseekFormat:
         )
 
     def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
-        return dsml_rules(self._tokenizer.marker(DSML), tools, schemas, lazy)
+        return dsml_rules(self._tokenizer.special_token(DSML), tools, schemas, lazy)
 
     def end_of_reasoning(self) -> int:
-        return self._tokenizer.marker(END_OF_REASONING)
+        return self._tokenizer.special_token(END_OF_REASONING)
 
 
 def _prompt_opens_block(conversation: recipe.Conversation) -> bool:

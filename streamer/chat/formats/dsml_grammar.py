@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dsv41_stream.sampling.json_grammar import JsonGrammar, ObjectShape, Parts
-from dsv41_stream.sampling.lark import Item, Lark, either, literal
-from dsv41_stream.sampling.schemas import Schemas
+from dsv41_stream.grammar.context import Schemas
+from dsv41_stream.grammar.json_schema.compiler import JsonGrammar, ObjectShape, Parts
+from dsv41_stream.grammar.lark import Item, Lark, either, literal
 
 from .base import TEXT_AFTER_BLOCK, Tool
 

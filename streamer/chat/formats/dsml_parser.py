@@ -68,10 +68,10 @@ class DsmlParser(Parser):
         self._tokenizer = tokenizer
         self._tools = tools
         self._enforced = enforced
-        self._end_of_reasoning = tokenizer.marker(END_OF_REASONING)
+        self._end_of_reasoning = tokenizer.special_token(END_OF_REASONING)
         self._markers = {self._end_of_reasoning}
         if tools or drops_calls:
-            self._markers.add(tokenizer.marker(DSML))
+            self._markers.add(tokenizer.special_token(DSML))
         self._quoting = Quoting()
         self._quoting.add(begun)
         self._mentioned = False  # an opening tag was given out as text, so its closers will be too
@@ -173,8 +173,8 @@ class DsmlParser(Parser):
         return None
 
     def _open_block(self, opening: str) -> None:
-        marker = self._tokenizer.marker(DSML)
-        less, between = (self._tokenizer.encode(text, markers=False) for text in ("<", opening))
+        marker = self._tokenizer.special_token(DSML)
+        less, between = (self._tokenizer.encode(text, special=False) for text in ("<", opening))
         tokens = [*less, marker, *between, marker]
         written, self._first_tag = f"{self._held}{DSML}{self._first_tag}{DSML}", None
         if self.stage is Stage.REASONING or not self._tools:

@@ -12,12 +12,12 @@ import deepseek_recipe as recipe
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from dsv41_stream.chat.messages import Json
 from dsv41_stream.chat.parser import Parser
+from dsv41_stream.common.validation import Json
 from dsv41_stream.errors import InputError
+from dsv41_stream.grammar.context import Schemas
 from dsv41_stream.runtime.gguf.files import Keys
 from dsv41_stream.runtime.models.base import Model
-from dsv41_stream.sampling.schemas import Schemas
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import Tool, forces_call, offered_tools, tools_to_unwrap
@@ -69,7 +69,7 @@ class GraniteFormat:
         return [part.replace(_BREAK, "") for part in self._tokenizer.split(prompt + start)]
 
     def opening(self, conversation: recipe.Conversation) -> list[int]:
-        return [self._tokenizer.marker(CALLS)] if forces_call(conversation) else []
+        return [self._tokenizer.special_token(CALLS)] if forces_call(conversation) else []
 
     def parser(self, conversation: recipe.Conversation, enforced: bool) -> Parser:
         names = [tool.name for tool in offered_tools(conversation)]
@@ -80,7 +80,7 @@ class GraniteFormat:
         return GraniteParser(self._tokenizer, names, tools_to_unwrap(conversation), enforced, begun)
 
     def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
-        return calls_rules(self._tokenizer.marker(CALLS), tools, schemas, lazy)
+        return calls_rules(self._tokenizer.special_token(CALLS), tools, schemas, lazy)
 
     def end_of_reasoning(self) -> None:
         return None

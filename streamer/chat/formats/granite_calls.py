@@ -13,9 +13,9 @@ from collections.abc import Collection, Sequence
 
 from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.chat.quoting import Quoting
-from dsv41_stream.sampling.json_grammar import JsonGrammar, Punctuation, json_spellings
-from dsv41_stream.sampling.lark import Lark, either
-from dsv41_stream.sampling.schemas import Schemas
+from dsv41_stream.grammar.context import Schemas
+from dsv41_stream.grammar.json_schema.compiler import JsonGrammar, Punctuation, json_spellings
+from dsv41_stream.grammar.lark import Lark, either
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import TEXT_AFTER_BLOCK, Tool
@@ -94,7 +94,7 @@ class GraniteParser(Parser):
         """`enforced`: one grammar holds the whole answer. `begun`: the text that it continues."""
         super().__init__(tokenizer, unwrap)
         self._tokenizer = tokenizer
-        self._marker = tokenizer.marker(CALLS)
+        self._marker = tokenizer.special_token(CALLS)
         self._markers = {self._marker}
         self._names = names
         self._enforced = enforced
@@ -152,7 +152,7 @@ class GraniteParser(Parser):
     def _open_block(self, tokens: list[int], text: str) -> None:
         self._held = None
         self.stage = Stage.CALLS
-        self.block_opening = tokens + self._tokenizer.encode(text, markers=False)
+        self.block_opening = tokens + self._tokenizer.encode(text, special=False)
         self._read_calls(text)
 
     def _look_past_marker(self, text: str) -> None:

@@ -1,9 +1,12 @@
 """The requests of three APIs, checked and read into the one conversation that a format renders."""
 
+from .anthropic import read_messages
 from .chat_completions import read_chat
-from .checks import Json
 from .conversation import Request, with_messages
 from .images import ImageSet
+from .responses import read_responses
 from .thinking import EFFORTS
 
-__all__ = ["EFFORTS", "ImageSet", "Json", "Request", "read_chat", "with_messages"]
+READERS = {"chat": read_chat, "messages": read_messages, "responses": read_responses}
+
+__all__ = ["EFFORTS", "READERS", "ImageSet", "Request", "read_chat", "with_messages"]

@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
-from .checks import Json, parse, plain
 from .content import Part, read_content, read_parts, text_of
 from .conversation import Request, RequestFields, make_request
 from .history import History

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from dsv41_stream.common.validation import parse
 from dsv41_stream.errors import InputError
-
-from .checks import parse
 
 IMAGE_NOTE = "[An image was left out here: it cannot be shown.]"
 FILE_NOTE = "[A file was left out here: it cannot be shown.]"

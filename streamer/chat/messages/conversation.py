@@ -9,10 +9,10 @@ from typing import Any, Literal
 import deepseek_recipe as recipe
 from msgspec import Struct
 
+from dsv41_stream.common.validation import Json, parse, unknown_keys
 from dsv41_stream.errors import InputError
 from dsv41_stream.vision.images import Image
 
-from .checks import Json, parse, unknown_keys
 from .history import History
 from .thinking import TemplateOptions, ThinkingFields, read_thinking
 from .tools import Declared, ToolSet

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import deepseek_recipe as recipe
 
+from dsv41_stream.common.json_data import check_embedded
 from dsv41_stream.errors import InputError
 
-from .checks import check_embedded
 from .content import Content, Media
 from .images import PLACEHOLDER, ImageSet
 

@@ -9,10 +9,10 @@ import secrets
 
 import deepseek_recipe as recipe
 
+from dsv41_stream.common.json_data import PIECE_BYTES
 from dsv41_stream.errors import InputError
 from dsv41_stream.vision.images import Image, ImageReader
 
-from .checks import PIECE_BYTES
 from .content import Media
 
 # Stands for an image while a prompt is rendered. It is never given out, so no text can hold it.

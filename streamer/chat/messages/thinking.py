@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from dsv41_stream.common.json_data import first, whole
 from dsv41_stream.errors import InputError
 
-from .checks import whole
-
-T = TypeVar("T")
 Effort = Literal["low", "high", "xhigh", "max"]
 
 EFFORTS = {"off": "none", "low": "low", "high": "high"}  # our `think`, as OpenAI's effort
@@ -66,10 +64,6 @@ class ThinkingFields(Struct, kw_only=True):
     thinking_budget: int | float | None = None
     thinking_token_budget: int | float | None = None  # vLLM
     thinking_budget_tokens: int | float | None = None  # llama.cpp
-
-
-def first(*values: T | None) -> T | None:
-    return next((value for value in values if value is not None), None)
 
 
 def read_thinking(fields: ThinkingFields, default: str) -> Thinking:

@@ -9,9 +9,8 @@ from typing import Any, Literal, NamedTuple
 import deepseek_recipe as recipe
 from msgspec import Struct
 
+from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
-
-from .checks import Json, parse
 
 MAX_NAME_LENGTH = 256
 MAX_REPEATED_CHARACTERS = 1 << 20  # a namespace's description is repeated for each of its tools

@@ -13,7 +13,7 @@ from playing import schema_format, tool
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.api.options import split_chat_options
-from dsv41_stream.sampling import schemas
+from dsv41_stream.grammar import context
 from dsv41_stream.sampling.params import Grammar, SamplingParams
 from dsv41_stream.tools.synth import write_model
 
@@ -284,6 +284,6 @@ def test_the_deepest_grammars_that_are_allowed_compile(v41):
 
 
 def test_a_schema_that_compiles_for_too_long_is_refused(v41, monkeypatch):
-    monkeypatch.setattr(schemas, "MAX_SECONDS", -1)
+    monkeypatch.setattr(context, "MAX_SECONDS", -1)
     with pytest.raises(InputError, match="seconds"):
         v41.chat([user("?")], response_format={"type": "json_object"})

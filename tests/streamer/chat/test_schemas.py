@@ -14,8 +14,8 @@ from narrow_granite import END as GRANITE_END
 from playing import Model, dsml_call, parameter, schema_format, tool
 
 from dsv41_stream import Engine, InputError, InvalidOutput
+from dsv41_stream.grammar.json_schema.number_ranges import Bound, number_regex
 from dsv41_stream.memory import grammars
-from dsv41_stream.sampling.number_ranges import Bound, number_regex
 from dsv41_stream.sampling.params import Grammar
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"

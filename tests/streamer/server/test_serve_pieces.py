@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsv41_stream.chat.messages import checks, images
+from dsv41_stream.chat.messages import images
+from dsv41_stream.common import json_data
 from dsv41_stream.server import inline_images, json_reader
 
 TEXTS = st.text(st.sampled_from([*'a\\"\\u0,[{\n潮🌊', "\ud83c", "\udf0a"]), max_size=60)
@@ -40,12 +41,12 @@ def test_json_is_parsed_and_counted_as_in_one_call(value, escaped, encoding, siz
     cut = len(text) * size // 41
     with (
         mock.patch.multiple(json_reader, PIECE_BYTES=size, _FIRST_PIECE=size),
-        mock.patch.object(checks, "PIECE_BYTES", size - 19),
+        mock.patch.object(json_data, "PIECE_BYTES", size - 19),
     ):
         for variant in (text, text[:cut], text[:cut] + text[cut + 1 :]):
             raw = variant.encode(encoding, "surrogatepass")
             assert outcome(json_reader.load_json, raw) == outcome(json.loads, raw)
-        assert checks.count_values(text.encode("utf-8", "surrogatepass")) == separators(value)
+        assert json_data.count_values(text.encode("utf-8", "surrogatepass")) == separators(value)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -53,7 +54,7 @@ def test_images_are_found_dropped_and_decoded_across_pieces(seed):
     rng = random.Random(seed)
     files = [b"\x89PNG\r\n\x1a\n\0" + rng.randbytes(rng.randrange(60_000)) for _ in range(3)]
     parts = [
-        {"text": "t" * (checks.PIECE_BYTES - rng.randrange(50)), "data": data.decode()}
+        {"text": "t" * (json_data.PIECE_BYTES - rng.randrange(50)), "data": data.decode()}
         for data in map(base64.encodebytes, files)
     ]
     raw = bytearray(json.dumps(parts).replace("/", r"\/").replace("+", r"\u002B").encode())

@@ -20,6 +20,8 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.memory.grammars import history_bytes
 from dsv41_stream.tokenizer import Tokenizer
 
+from .errors import BadGrammar, too_complex
+
 if TYPE_CHECKING:
     import llguidance
 
@@ -48,18 +50,6 @@ compiling = threading.RLock()  # the plan has room for one caller's compilation 
 # What each of the 256 values of a mask's byte adds to its 8 tokens' logits.
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 _BIAS_OF_BYTE = np.where(_BITS, 0, -np.inf).astype(np.float32)  # [256, 8]
-
-
-class BadGrammar(InputError):
-    """llguidance cannot compile it, though it is within the limits."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"The grammar or schema cannot be used: {reason}. Correct it.")
-        self.reason = reason
-
-
-def too_complex(reason: str) -> InputError:
-    return InputError(f"The grammar or schema is too complex: {reason}. Give a simpler one.")
 
 
 def _first_line(message: str) -> str:
@@ -110,7 +100,7 @@ class _TokenTable:
         self._tokenizer = tokenizer
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._tokenizer.encode(text.decode(), markers=False)
+        return self._tokenizer.encode(text.decode(), special=False)
 
 
 class MaskVocabulary:

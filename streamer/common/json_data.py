@@ -1,26 +1,39 @@
-"""What every request passes before native code sees any of it."""
+"""Bounds and cleans the JSON data of a request before native code sees it."""
 
 from __future__ import annotations
 
 import json
 import math
+import re
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
-from dsv41_stream.common.validation import Json as Json
-from dsv41_stream.common.validation import parse as parse
-from dsv41_stream.common.validation import unknown_keys as unknown_keys
 from dsv41_stream.errors import InputError
-from dsv41_stream.tokenizer import well_formed
+
+T = TypeVar("T")
 
 MAX_DEPTH = 128
 MAX_EMBEDDED_VALUES = 32_768  # in JSON that a request carries inside a string
 PIECE_BYTES = 1 << 14  # of a large body at a time, so that no call holds the GIL for long
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """`text` with U+FFFD in place of each lone surrogate, which UTF-8 cannot encode."""
+    starts = () if text.isascii() else range(0, len(text), PIECE_BYTES)
+    if not any(_SURROGATE.search(text, at, at + PIECE_BYTES) for at in starts):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def first(*values: T | None) -> T | None:
+    """The first value that is not None: for a setting that clients send under several names."""
+    return next((value for value in values if value is not None), None)
 
 
 def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
-    """A copy that Rust's JSON can hold: of bounded depth, in UTF-8, with 64-bit numbers."""
+    """A copy of `value` that serde_json accepts: bounded depth, valid UTF-8, 64-bit numbers."""
     if depth > MAX_DEPTH:
         raise InputError(f"The request is nested over {MAX_DEPTH} levels deep. Flatten it.")
     if isinstance(value, str):
@@ -44,14 +57,14 @@ def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
 
 
 def whole(number: float | None) -> Any:
-    """Clients that have one type of number write 4.0 for 4."""
+    """`number` as an int if it has no fraction: JavaScript clients may send 4.0 for 4."""
     if isinstance(number, float) and number.is_integer():
         return int(number)
     return number
 
 
 def count_values(text: bytes | bytearray) -> int:
-    """Without parsing, since two bytes of JSON can become hundreds of bytes of objects."""
+    """About how many JSON values `text` holds. Parsing it could take 100x its size."""
     values = 0
     in_string = False
     escape = b""  # a backslash at the end of the last piece
@@ -66,11 +79,13 @@ def count_values(text: bytes | bytearray) -> int:
 
 
 def check_embedded(text: str, name: str) -> None:
+    """Raise InputError if `text`, JSON from a string of a request, has too many values."""
     if len(text) > MAX_EMBEDDED_VALUES and count_values(text.encode()) > MAX_EMBEDDED_VALUES:
         raise InputError(f"{name} holds over {MAX_EMBEDDED_VALUES:,} JSON values. Send fewer.")
 
 
 def load_embedded(text: str, name: str) -> Any:
+    """Parse JSON that a request carries in a string. `name` names it in errors."""
     check_embedded(text, name)
     try:
         return plain(json.loads(text), name)

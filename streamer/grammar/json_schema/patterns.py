@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from .grammar import too_complex
+from dsv41_stream.grammar.errors import too_complex
 
 if TYPE_CHECKING:
     import regex

@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
-from .grammar import BadGrammar, too_complex
+from dsv41_stream.grammar.errors import BadGrammar, too_complex
+
 from .patterns import FORMATS, compile_pattern
 
 Schema = dict[str, Any]

@@ -15,12 +15,14 @@ from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from .grammar import BadGrammar, regex, too_complex
-from .lark import MAX_EARLY, MAX_TRACKED, Item, Lark, can_count, either, literal
-from .normal_schema import TYPES, UNRESOLVED, Schema, definition
+from dsv41_stream.grammar.context import MAX_PATTERN, Schemas
+from dsv41_stream.grammar.errors import BadGrammar, too_complex
+from dsv41_stream.grammar.lark import MAX_EARLY, MAX_TRACKED, Item, Lark, can_count, either, literal
+from dsv41_stream.grammar.matcher import regex
+
+from .normalize import TYPES, UNRESOLVED, Schema, definition
 from .number_ranges import Bound, multiples_regex, number_regex, tightest_high, tightest_low
 from .patterns import FORMATS, search_as_match
-from .schemas import MAX_PATTERN, Schemas
 from .validation import Clock, Uncheckable, Validator
 
 Parts = Sequence[Schema | bool]  # a value has to match all of them

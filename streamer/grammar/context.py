@@ -7,14 +7,15 @@ import re
 import time
 from typing import Any
 
+from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.errors import InputError
-from dsv41_stream.tokenizer import well_formed
+from dsv41_stream.sampling.params import Grammar
 
-from .grammar import BadGrammar, compile_problem, lark_grammar, regex, too_complex
+from .errors import BadGrammar, too_complex
+from .json_schema.normalize import MAX_BRANCHES, Normalizer, Schema
+from .json_schema.patterns import whole_match
 from .lark import literal
-from .normal_schema import MAX_BRANCHES, Normalizer, Schema
-from .params import Grammar
-from .patterns import whole_match
+from .matcher import compile_problem, lark_grammar, regex
 
 MAX_SIZE = 100_000  # characters of one request's schemas, without their annotations
 MAX_PATTERN = 1_000  # characters, and a grammar's Unicode classes: each takes 6 KB to parse

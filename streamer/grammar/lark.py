@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .grammar import too_complex
+from .errors import too_complex
 
 MAX_CHARACTERS = 2_000_000  # of one grammar's text
 MAX_NAMES = 25_000  # of its rules and terminals

@@ -13,19 +13,15 @@ from collections.abc import Callable, Hashable, Iterator
 from fractions import Fraction
 from typing import Any
 
-from dsv41_stream.errors import StreamError
+from dsv41_stream.grammar.errors import InvalidOutput
 
-from .normal_schema import UNRESOLVED, Schema, definition
+from .normalize import UNRESOLVED, Schema, definition
 from .patterns import FORMATS, compile_pattern
 
 SECONDS = 0.25  # of processor time for one answer's checks, and for any one search
 SECONDS_PER_CHARACTER = 50e-6  # more for a long value
 
 Errors = Iterator[Exception]
-
-
-class InvalidOutput(StreamError):
-    """The model's finished answer or call breaks its schema, or cannot be checked against it."""
 
 
 class Uncheckable(Exception):

@@ -1,0 +1,1 @@
+"""Constrained decoding: compiles schemas and grammars, and masks logits with llguidance."""

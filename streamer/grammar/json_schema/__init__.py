@@ -1,0 +1,1 @@
+"""JSON Schema: normalize it, compile it to a Lark grammar, and validate the finished value."""
