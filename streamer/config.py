@@ -1,15 +1,15 @@
-"""The engine's options, checked before any file is read."""
+"""The engine's options. Each is a keyword of `Engine.open` and a command-line flag."""
 
 from __future__ import annotations
 
-import operator
 import os
 from array import array
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dsv41_stream.common.options import FilePath, Size, check_options, option
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY, POLICIES
 from dsv41_stream.expert_store.readers import READERS
 from dsv41_stream.runtime.backends import BACKENDS
@@ -18,36 +18,12 @@ from dsv41_stream.runtime.models.base import KV_FORMATS
 from .errors import InputError
 
 MAX_THREADS = 256
-MAX_WAVE = 1 << 16
-DEFAULT_STATE_SIZE = "8G"
-UNLIMITED = 1 << 62
-CHOICES: dict[str, Collection[str]] = {
-    "kv": KV_FORMATS,
-    "backend": BACKENDS,
-    "policy": POLICIES,
-    "io": READERS,
-    "revision": ("auto", "1017", "september"),
-    "slot_memory": ("auto", "host", "device"),
-    "dense": ("file", "q6_k", "q5_k"),
-    "tail": ("exact", "bounded"),
-}
-_HIGHEST = {
-    "context_length": 1 << 30,
-    "contexts": 1 << 12,
-    "cache_slots": UNLIMITED,
-    "wave": MAX_WAVE,
-    "threads": MAX_THREADS,
-}
-
-
-def whole_number(name: str, value: Any, low: int, high: int = UNLIMITED) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= value <= high:
-        limits = f"from {low:,} to {high:,}" if high < UNLIMITED else f"of {low} or more"
-        raise InputError(f"{name} is {str(value)[:40]}. Give a whole number {limits}.")
-    return operator.index(value)
+DEFAULT_QUEUE = 16
+MAX_QUEUE = 1024
 
 
 def checked_tokens(tokens: Iterable[Any], vocab_size: int) -> array[int]:
+    """Return token ids as an array. Raises InputError if one is not in the vocabulary."""
     try:
         if isinstance(tokens, str | bytes):
             raise TypeError
@@ -60,18 +36,8 @@ def checked_tokens(tokens: Iterable[Any], vocab_size: int) -> array[int]:
     return ids
 
 
-def _paths(name: str, given: Any) -> tuple[str | os.PathLike[str], ...]:
-    """One path stands for a list of one."""
-    if given is None:
-        return ()
-    paths = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(path, str | os.PathLike) for path in paths):
-        raise InputError(f"{name} is {given!r}. Give a list of paths.")
-    return paths
-
-
 def physical_cores() -> int:
-    """Of those this process may use. A second thread on a core only slows these kernels."""
+    """How many cores this process may use. Hyper-threads only slow the kernels down."""
     cores = set()
     for cpu in os.sched_getaffinity(0):
         try:
@@ -81,56 +47,119 @@ def physical_cores() -> int:
     return min(max(len(cores), min(len(os.sched_getaffinity(0)), 2)), MAX_THREADS)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EngineConfig:
-    """None leaves a choice to the plan."""
+    """The options of an engine, checked before any file is read. None lets the planner choose."""
 
-    mem_budget: str | int | None = None
-    context_length: int | None = None
-    contexts: int | None = None
-    kv: str = "native"
-    backend: str = "auto"
-    cache_slots: int | None = None
-    wave: int | None = None
-    policy: str = DEFAULT_POLICY
-    io: str = "auto"
-    threads: int | None = None
-    telemetry: str | os.PathLike[str] | None = None
-    warm_start: bool = False
-    draft: str | os.PathLike[str] | None = None
-    revision: str = "auto"
-    slot_memory: str = "auto"
-    state_dir: str | os.PathLike[str] | None = None
-    state_size: str | int = DEFAULT_STATE_SIZE
-    dense: str = "file"
-    tail: str = "exact"
-    mirrors: Sequence[str | os.PathLike[str]] = ()
-    vision: str | os.PathLike[str] | None = None
-    distributed: bool = False
-    serving: bool = False  # the plan then has room for requests
-    max_body: int | None = None  # bytes of the largest of them
-    queue: int | None = None  # how many of them may wait for a context
+    # Memory
+    mem_budget: Size | None = option(
+        None, "the most memory to use, such as 96G or 80% (default: what the host can spare)"
+    )
+    context_length: int | None = option(
+        None,
+        "the most tokens in a context, such as 32768 or 32K (default: chosen by the budget)",
+        low=1,
+        high=1 << 30,
+    )
+    contexts: int | None = option(
+        None,
+        "how many conversations stay in memory (default: up to 4, or 8 for serve)",
+        low=1,
+        high=1 << 12,
+    )
+    cache_slots: int | None = option(
+        None, "how many experts stay in memory (default: as many as fit)", low=1
+    )
+    wave: int | None = option(
+        None,
+        "prefill batch size: prompt tokens that go through a layer together (default: chosen by "
+        "the budget)",
+        low=1,
+        high=1 << 16,
+    )
+    slot_memory: str = option(
+        "auto",
+        "where a GPU keeps the cached experts: pinned host memory, or its own",
+        choices=("auto", "host", "device"),
+    )
+
+    # Speed. None of these changes an answer.
+    backend: str = option("auto", "the compute backend; triton is the GPU", choices=BACKENDS)
+    threads: int | None = option(
+        None, "threads of the cpu backend (default: one for each core)", low=1, high=MAX_THREADS
+    )
+    draft: FilePath | None = option(
+        None,
+        "speculative decoding with this DSpark draft file, or `copy` for n-gram lookup in the "
+        "context",
+    )
+    policy: str = option(DEFAULT_POLICY, "eviction policy of the expert cache", choices=POLICIES)
+    io: str = option("auto", "how the model file is read", choices=READERS)
+    mirrors: Sequence[FilePath] = option(
+        (),
+        "a copy of the model on another drive, which shares the reads",
+        flags=["--mirror"],
+        metavar="PATH",
+    )
+    warm_start: bool = option(
+        False, "remember the most used experts, and load them first at the next start"
+    )
+    state_dir: FilePath | None = option(
+        None, "save conversations' KV caches in this folder, to reuse them later", metavar="FOLDER"
+    )
+    state_size: Size = option("8G", "the size limit of that folder")
+    distributed: bool = option(
+        False, "split the layers between the machines that torchrun's variables describe"
+    )
+
+    # These three trade accuracy for speed or memory.
+    kv: str = option("native", "format of the KV cache", choices=KV_FORMATS)
+    dense: str = option(
+        "file",
+        "quantize the large dense matrices while loading: faster, and a little less accurate",
+        choices=("file", "q6_k", "q5_k"),
+    )
+    tail: str = option(
+        "exact",
+        "bounded runs the late layers on only the end of a prompt: faster, and approximate",
+        choices=("exact", "bounded"),
+    )
+
+    # The model, and what is recorded
+    revision: str = option(
+        "auto",
+        "which of DeepSeek's revisions the file holds",
+        choices=("auto", "1017", "september"),
+    )
+    vision: FilePath | None = option(None, "the image encoder's file, for prompts with images")
+    telemetry: FilePath | None = option(
+        None, "record expert routing and timings in this JSON Lines file; .zst compresses it"
+    )
+
+    # A server's requests take memory too, so the plan needs these.
+    serving: bool = option(False, "set memory aside for a server's requests", flags=())
+    queue: int = option(
+        DEFAULT_QUEUE,
+        "how many requests may wait for a context; more get status 429",
+        high=MAX_QUEUE,
+        group="server",
+    )
+    max_body: int | None = option(
+        None,
+        "the size limit of a request (default: chosen by the context length)",
+        low=1,
+        metavar="SIZE",
+        group="server",
+    )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.state_dir, str | os.PathLike | None):
-            raise InputError(f"state_dir is {self.state_dir!r}. Give the name of a folder.")
-        if not isinstance(self.vision, str | os.PathLike | None):
-            raise InputError(f"vision is {self.vision!r}. Give the path of an image encoder.")
-        self.mirrors = _paths("mirrors", self.mirrors)
         if self.backend in (None, "auto"):
             self.backend = os.environ.get("DSV41_BACKEND") or "auto"
-        for name, allowed in CHOICES.items():
-            given = getattr(self, name)
-            value = getattr(EngineConfig, name) if given is None else str(given).strip().lower()
-            if value not in allowed:
-                raise InputError(f"{name} is {given!r}. Choose one of {', '.join(allowed)}.")
-            setattr(self, name, value)
-        for name, high in _HIGHEST.items():
-            if getattr(self, name) is not None:
-                setattr(self, name, whole_number(name, getattr(self, name), 1, high))
+        check_options(self)
 
     @property
-    def draft_file(self) -> str | os.PathLike[str] | None:
+    def draft_file(self) -> FilePath | None:
+        """The draft model's path. None without a draft, or with n-gram lookup (`copy`)."""
         copies = isinstance(self.draft, str) and self.draft.lower() == "copy"
         return None if copies else self.draft
 

@@ -27,7 +27,21 @@ VERBS = {
 }
 
 
+def verb_parser(name: str) -> argparse.ArgumentParser:
+    """The parser of one verb's arguments. This imports the verb."""
+    summary = VERBS[name]
+    parser = argparse.ArgumentParser(
+        prog=f"dsv41-stream {name}", description=f"{summary[0].upper()}{summary[1:]}."
+    )
+    module = importlib.import_module(f"{__package__}.{name}")
+    module.add_arguments(parser)
+    parser.set_defaults(verb=module.run, verb_name=name)
+    return parser
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    if arguments and arguments[0] in VERBS:
+        return verb_parser(arguments[0]).parse_args(arguments[1:])
     parser = argparse.ArgumentParser(
         prog="dsv41-stream",
         description="Runs DeepSeek-V4.1-Flash from disk, inside a memory budget.",
@@ -37,14 +51,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     verbs = parser.add_subparsers(metavar="VERB", required=True)
     for name, summary in VERBS.items():
-        sentence = f"{summary[0].upper()}{summary[1:]}."
-        verb_parser = verbs.add_parser(name, help=summary, description=sentence)
-        if list(arguments[:1]) == [name]:
-            module = importlib.import_module(f"{__package__}.{name}")
-            module.add_arguments(verb_parser)
-            verb_parser.set_defaults(verb=module.run, verb_name=name)
-            return verb_parser.parse_args(arguments[1:])
-    return parser.parse_args(arguments or ["--help"])
+        verbs.add_parser(name, help=summary)
+    parser.parse_args(arguments or ["--help"])  # prints help, the version or an error, and exits
+    parser.error("the verb must come first")
 
 
 def _run(args: argparse.Namespace) -> None:

@@ -11,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
+from dsv41_stream.common.options import UNLIMITED, whole_number
 from dsv41_stream.common.types import Floats, Progress
-from dsv41_stream.config import UNLIMITED, whole_number
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Cancel, Command, FileCommand, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits

@@ -14,22 +14,21 @@ from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
 from dsv41_stream.common.types import Progress
-from dsv41_stream.config import DEFAULT_STATE_SIZE, EngineConfig, checked_tokens
+from dsv41_stream.config import EngineConfig, checked_tokens
 from dsv41_stream.core.engine_core import Callbacks, EngineCore
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel, Command
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.errors import Cancelled, InputError
-from dsv41_stream.expert_store.policies import DEFAULT_POLICY
-from dsv41_stream.expert_store.telemetry import OnRecord, Stats
+from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.vision.images import Image, no_encoder
 
 from .context import Context
 from .context_jobs import ContextJobs
 from .frontend import Frontend
-from .options import ChatOptions, PromptOptions, split_chat_options
+from .options import ChatOptions, EngineArgs, PromptOptions, split_chat_options, takes_arguments_of
 from .waiting import blocking, outputs_of, run
 
 _log = logging.getLogger("dsv41_stream")
@@ -65,65 +64,15 @@ class Engine:
         thread.follow_rank_0()
 
     @classmethod
-    def open(
-        cls,
-        path: str | os.PathLike[str],
-        *,
-        mem_budget: str | int | None = None,
-        context_length: int | None = None,
-        contexts: int | None = None,
-        kv: str = "native",
-        backend: str = "auto",
-        cache_slots: int | None = None,
-        wave: int | None = None,
-        policy: str = DEFAULT_POLICY,
-        io: str = "auto",
-        threads: int | None = None,
-        telemetry: str | os.PathLike[str] | None = None,
-        warm_start: bool = False,
-        draft: str | os.PathLike[str] | None = None,
-        revision: str = "auto",
-        slot_memory: str = "auto",
-        state_dir: str | os.PathLike[str] | None = None,
-        state_size: str | int = DEFAULT_STATE_SIZE,
-        dense: str = "file",
-        tail: str = "exact",
-        mirrors: Sequence[str | os.PathLike[str]] = (),
-        vision: str | os.PathLike[str] | None = None,
-        distributed: bool = False,
-        progress: Progress | None = None,
-        on_record: OnRecord | None = None,
-    ) -> Self:
-        """Validate the file, plan the memory, and load the dense weights."""
-        config = EngineConfig(
-            mem_budget=mem_budget,
-            context_length=context_length,
-            contexts=contexts,
-            kv=kv,
-            backend=backend,
-            cache_slots=cache_slots,
-            wave=wave,
-            policy=policy,
-            io=io,
-            threads=threads,
-            telemetry=telemetry,
-            warm_start=warm_start,
-            draft=draft,
-            revision=revision,
-            slot_memory=slot_memory,
-            state_dir=state_dir,
-            state_size=state_size,
-            dense=dense,
-            tail=tail,
-            mirrors=mirrors,
-            vision=vision,
-            distributed=distributed,
-        )
-        if not (telemetry is None or isinstance(telemetry, str | os.PathLike)):
-            raise InputError("telemetry is the name of a file. Give a callback as on_record.")
-        if not (on_record is None or callable(on_record)):
-            raise InputError("on_record cannot be called. Give a function that takes a record.")
-        return cls(path, config, Callbacks(progress or _silent, on_record, _log.warning))
+    @takes_arguments_of(EngineArgs)
+    def open(cls, *path: Any, **options: Any) -> Engine:
+        """Validate the model file, plan the memory, and load the dense weights.
+
+        `EngineConfig` declares the options.
+        """
+        args = EngineArgs(*path, **options)
+        callbacks = Callbacks(args.progress or _silent, args.on_record, _log.warning)
+        return cls(args.path, args.config, callbacks)
 
     @property
     def plan(self) -> Plan:

@@ -1,14 +1,63 @@
-"""The typed keywords that `Engine` and `AsyncEngine` share. docs/ says what each one means."""
+"""The keyword arguments that `Engine` and `AsyncEngine` share, with their types."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar
 
+from dsv41_stream.common.options import FilePath
+from dsv41_stream.common.types import Progress
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.errors import InputError
+from dsv41_stream.expert_store.telemetry import OnRecord
 from dsv41_stream.sampling.params import LogitsFunction, SamplingParams
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+@dataclass
+class EngineArgs(EngineConfig):
+    """The arguments of `Engine.open`: the model, every option, and two callbacks."""
+
+    path: FilePath
+    _: KW_ONLY
+    progress: Progress | None = None  # called with (bytes loaded, total)
+    on_record: OnRecord | None = None  # called with each telemetry record
+
+    def __post_init__(self) -> None:
+        if callable(self.telemetry):
+            raise InputError("telemetry is the name of a file. Give a callback as on_record.")
+        if not (self.on_record is None or callable(self.on_record)):
+            raise InputError("on_record cannot be called. Give a function that takes a record.")
+        super().__post_init__()
+
+    @property
+    def config(self) -> EngineConfig:
+        """Only the options."""
+        return EngineConfig(**{name: getattr(self, name) for name in EngineConfig.__annotations__})
+
+
+def takes_arguments_of(
+    source: Callable[Arguments, object],
+) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, Arguments], T]]:
+    """Give a method the parameters of the class `source`, for type checkers and `help`."""
+
+    def decorate(method: Any) -> Any:
+        own = inspect.signature(method)
+        first = next(iter(own.parameters.values()))
+        parameters = [first, *inspect.signature(source).parameters.values()]
+        method.__signature__ = own.replace(parameters=parameters)
+        return method
+
+    return decorate
 
 
 class GenerateOptions(TypedDict, total=False):
+    """Sampling options. `SamplingParams` declares their defaults and limits."""
+
     max_tokens: int | None
     temperature: float | None
     top_p: float
@@ -24,7 +73,7 @@ class GenerateOptions(TypedDict, total=False):
 
 
 class PromptOptions(TypedDict, total=False):
-    """What a chat's prompt depends on, beside its messages."""
+    """The options that change a chat's prompt."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -42,7 +91,7 @@ class ChatOptions(GenerateOptions, PromptOptions, total=False):
 
 
 def split_chat_options(options: Mapping[str, Any]) -> tuple[dict[str, Any], SamplingParams]:
-    """The prompt's options, and the answer's."""
+    """Split `chat`'s keywords into the prompt options and the sampling parameters."""
     for_prompt = {name: options[name] for name in options if name in PromptOptions.__annotations__}
     for_answer = {name: options[name] for name in options if name not in for_prompt}
     return for_prompt, SamplingParams(**for_answer)

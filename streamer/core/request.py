@@ -8,8 +8,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from dsv41_stream.common.options import UNLIMITED
 from dsv41_stream.common.types import Floats, Progress
-from dsv41_stream.config import UNLIMITED
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 from dsv41_stream.sampling.sampler import Sampler

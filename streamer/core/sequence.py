@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 from array import array
 
+from dsv41_stream.common.options import whole_number
 from dsv41_stream.common.types import Floats
-from dsv41_stream.config import whole_number
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor.base import Executor, FilePath
 from dsv41_stream.kv_cache.serialization import Saved, SavedImage

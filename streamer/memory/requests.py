@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 MIB = 1 << 20
-DEFAULT_QUEUE = 16
-MAX_QUEUE = 1024
 BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
 # For each byte of the body limit: 8 bodies, 8 replies, and the copies of one body while it is read.
 # One emoji makes Python keep 4 bytes for each character of a text. The worst measured is 40.
@@ -23,10 +21,7 @@ def max_connections(contexts: int, queue: int) -> int:
     return contexts + queue + SPARE_CONNECTIONS
 
 
-def request_bytes(
-    context_length: int, contexts: int, max_body: int | None, queue: int | None
-) -> int:
+def request_bytes(context_length: int, contexts: int, max_body: int | None, queue: int) -> int:
     """The plan's room for all open requests and connections. None stands for a default."""
-    queue = DEFAULT_QUEUE if queue is None else queue
     bodies = BYTES_PER_BODY_BYTE * max(max_body or 0, default_max_body(context_length))
     return bodies + queue * QUEUED_BYTES + max_connections(contexts, queue) * CONNECTION_BYTES

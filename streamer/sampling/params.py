@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,10 +10,11 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.options import check_options, option, real_number, whole_number
 from dsv41_stream.common.types import Floats
-from dsv41_stream.config import whole_number
 from dsv41_stream.errors import InputError
 
+MAX_COUNT = 1 << 64
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_TOP_LOGPROBS = 20
@@ -35,38 +35,47 @@ class Grammar:
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_tokens: int | None = None  # None: until the model ends or the context is full
-    temperature: float | None = None  # None: what suits the model
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    """How to sample one answer. Each `option` with a flag is also a flag of `run`."""
+
+    max_tokens: int | None = option(
+        None,
+        "the most tokens to generate (default: until the model stops or the context is full)",
+        high=MAX_COUNT,
+        flags=["-n", "--max-tokens"],
+    )
+    temperature: float | None = option(None, "0 is greedy decoding (default: the model's)")
+    top_p: float = option(1.0, "sample from the top tokens with this total probability", high=1)
+    top_k: int = option(0, "sample from this many top tokens; 0 is all", high=MAX_COUNT)
+    min_p: float = option(0.0, "drop tokens below this share of the top probability", high=1)
+    seed: int | None = option(None, "makes sampling repeatable", high=MAX_COUNT)
+    repetition_penalty: float = option(
+        1.0, "scales down the logits of tokens seen before", low=1 / MAX_PENALTY, high=MAX_PENALTY
+    )
+    presence_penalty: float = option(
+        0.0, "subtracted from a token's logit once it appears", low=-MAX_PENALTY, high=MAX_PENALTY
+    )
+    frequency_penalty: float = option(
+        0.0, "subtracted from a token's logit each time", low=-MAX_PENALTY, high=MAX_PENALTY
+    )
     logit_bias: Mapping[int, float] | None = None
     logits_processors: Sequence[LogitsFunction] = ()
-    ignore_eos: bool = False
+    ignore_eos: bool = option(False, "continue past the end-of-sequence token")
     # The rest are for chats alone.
     stop: str | Sequence[str] | None = None
     parallel_tool_calls: bool = True
-    thinking_budget: int | None = None
-    logprobs: int | None = None  # how many of the likeliest tokens to report beside each token
+    thinking_budget: int | None = option(
+        None, "the most reasoning tokens", high=MAX_COUNT, flags=()
+    )
+    logprobs: int | None = option(
+        None, "top tokens to report at each position", high=MAX_TOP_LOGPROBS, flags=()
+    )
     grammar: Grammar | None = None
     call_deltas: bool = False  # also give out each call's arguments as they are written
     reuse: bool = True
     cache_salt: str | None = None  # only chats with the same salt reuse each other's state
 
     def __post_init__(self) -> None:
-        for name in ("top_p", "top_k", "min_p", "logits_processors", *_PENALTIES):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, getattr(SamplingParams, name))
-        for name, most in _COUNTS.items():
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), 0, most))
-        for name, (low, high) in _NUMBERS.items():
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, _number(name, getattr(self, name), low, high))
+        check_options(self)
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "logits_processors", _checked_functions(self.logits_processors))
         _check_stops(self.stop)
@@ -81,33 +90,6 @@ class SamplingParams:
         return [stop for stop in stops if stop]
 
 
-_PENALTIES = {
-    "repetition_penalty": (1 / MAX_PENALTY, MAX_PENALTY),
-    "presence_penalty": (-MAX_PENALTY, MAX_PENALTY),
-    "frequency_penalty": (-MAX_PENALTY, MAX_PENALTY),
-}
-_NUMBERS = {"temperature": (0, math.inf), "top_p": (0, 1), "min_p": (0, 1), **_PENALTIES}
-_COUNTS = {
-    "max_tokens": 1 << 64,
-    "top_k": 1 << 64,
-    "seed": 1 << 64,
-    "thinking_budget": 1 << 64,
-    "logprobs": MAX_TOP_LOGPROBS,
-}
-
-
-def _number(name: str, value: Any, low: float, high: float) -> float:
-    try:
-        number = float(value) if isinstance(value, numbers.Real) else math.nan
-    except OverflowError:  # an integer of hundreds of digits
-        number = math.inf
-    if not (low <= number <= high and math.isfinite(number)):
-        limits = f"of {low:g} or more" if high == math.inf else f"from {low:g} to {high:g}"
-        shown = number if isinstance(value, numbers.Real) else str(value)[:40]
-        raise InputError(f"{name} is {shown}. Give a number {limits}.")
-    return number
-
-
 def _checked_bias(bias: Any) -> dict[int, float] | None:
     if bias is None:
         return None
@@ -119,11 +101,15 @@ def _checked_bias(bias: Any) -> dict[int, float] | None:
             token = int(token)
         token = whole_number("A token in logit_bias", token, 0, 1 << 31)
         banned = isinstance(value, float) and value == -math.inf
-        checked[token] = value if banned else _number("A logit_bias", value, -MAX_BIAS, MAX_BIAS)
+        checked[token] = (
+            value if banned else real_number("A logit_bias", value, -MAX_BIAS, MAX_BIAS)
+        )
     return checked
 
 
 def _checked_functions(functions: Any) -> tuple[LogitsFunction, ...]:
+    if functions is None:
+        return ()
     if not isinstance(functions, Sequence) or not all(map(callable, functions)):
         raise InputError(
             "logits_processors must be a list of functions of (generated_ids, logits)."

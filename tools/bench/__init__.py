@@ -16,7 +16,8 @@ from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.common import drive
 from dsv41_stream.tools.common.console import notice
-from dsv41_stream.tools.common.options import add_engine_options, count, engine_options, model_path
+from dsv41_stream.tools.common.flags import count
+from dsv41_stream.tools.common.options import add_engine_options, engine_options, model_path
 
 from .limits import memory_bandwidth, speed_limits
 from .peer import BATCHED, run_peer

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.config import CHOICES, EngineConfig
+from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.distributed.member import world_of
@@ -25,51 +23,12 @@ from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
 from .console import Progress as Progress
 from .console import notice as notice
+from .flags import add_flags, from_flags
 from .ranks import ending_with_peers
 from .signals import closing_undisturbed
 
 WATCH_SECONDS = 2.0
 NOTICEABLE_STALL_MS = 100
-
-_HELP = {
-    "mem_budget": "most memory to use, such as 96G or 80%% (default: what the host can spare)",
-    "context_length": "most tokens in a context, such as 32768 or 32K (default: suits the budget)",
-    "contexts": "how many contexts may be open (default: 4, or 8 for serve, as the budget allows)",
-    "kv": "format of the attention cache",
-    "dense": "narrow the large dense matrices as they load: faster, and a little less accurate",
-    "tail": "bounded runs the late layers on a prompt's last window only: faster, and approximate",
-    "vision": "read images with this encoder file",
-    "backend": "what computes",
-    "cache_slots": "experts held in memory (default: as many as fit)",
-    "wave": "prompt tokens that go through a layer together (default: suits the budget)",
-    "policy": "which expert is evicted first",
-    "revision": "which of DeepSeek's revisions the file holds",
-    "slot_memory": "where a GPU keeps the experts: pinned host memory, or its own",
-    "io": "how the model file is read",
-    "threads": "threads of the cpu backend (default: one for each core)",
-    "telemetry": "record routes and timings in this JSON Lines file; .zst compresses it",
-    "state_dir": "keep conversations in this folder when they leave memory",
-    "state_size": "that folder's cap (default: %(default)s)",
-    "draft": "decode with this DSpark draft file, or `copy` for drafts copied from the context",
-}
-_METAVARS = {
-    "mem_budget": "SIZE",
-    "telemetry": "FILE",
-    "draft": "FILE",
-    "vision": "FILE",
-    "state_dir": "FOLDER",
-    "state_size": "SIZE",
-}
-
-
-def count(text: str) -> int:
-    """A whole number as people type it: 32768, 32,768 or 32K."""
-    match = re.fullmatch(
-        r"(\d{1,18})\s*([km]?)", re.sub(r"[,_](?=\d{3})", "", text.strip().lower())
-    )
-    if not match:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 32K")
-    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
 
 
 def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True) -> None:
@@ -80,43 +39,12 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
         help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the model that "
         "`pull` fetched, then the demo)",
     )
-    parser.set_defaults(serving=False)
-    group = parser.add_argument_group("engine")
-    for name, text in _HELP.items():
-        kind: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
-        if name in CHOICES:
-            kind = {"choices": list(CHOICES[name]), "type": str.lower}
-            text += " (default: %(default)s)"
-        elif name not in _METAVARS:
-            kind["type"] = count
-        group.add_argument(
-            f"--{name.replace('_', '-')}", default=getattr(EngineConfig, name), help=text, **kind
-        )
-    group.add_argument(
-        "--mirror",
-        dest="mirrors",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="a copy of the model on another drive, which shares the reads (repeatable)",
-    )
-    group.add_argument(
-        "--distributed",
-        action="store_true",
-        help="share the layers with the machines that torchrun's variables describe",
-    )
-    group.add_argument(
-        "--warm-start",
-        action=argparse.BooleanOptionalAction,
-        default=warm_start,
-        help="remember this model's hot experts, and load them first at the next start",
-    )
+    add_flags(parser, "engine", EngineConfig)
+    parser.set_defaults(warm_start=warm_start)
 
 
 def engine_options(args: argparse.Namespace) -> EngineConfig:
-    """An option for which the verb has no flag keeps its default."""
-    names = {field.name for field in dataclasses.fields(EngineConfig)}
-    return EngineConfig(**{name: value for name, value in vars(args).items() if name in names})
+    return from_flags(EngineConfig, args)
 
 
 def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:

@@ -22,7 +22,8 @@ from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
 from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.weights.mirror_check import unfit_mirrors
 from dsv41_stream.tools.common.console import notice
-from dsv41_stream.tools.common.options import add_engine_options, count, engine_options, model_path
+from dsv41_stream.tools.common.flags import count
+from dsv41_stream.tools.common.options import add_engine_options, engine_options, model_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

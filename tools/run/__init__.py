@@ -8,7 +8,9 @@ import sys
 from collections.abc import Iterator
 
 from dsv41_stream import InputError
-from dsv41_stream.tools.common.options import add_engine_options, count, open_engine, preload
+from dsv41_stream.sampling.params import SamplingParams
+from dsv41_stream.tools.common.flags import add_flags
+from dsv41_stream.tools.common.options import add_engine_options, open_engine, preload
 from dsv41_stream.tools.common.text_files import file_pieces, stdin_pieces
 from dsv41_stream.tools.common.tokenizing import read_prompt
 from dsv41_stream.vision.images import Image
@@ -36,7 +38,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="an image that goes ahead of the prompt; needs --vision, and may be repeated",
     )
-    add("-n", "--max-tokens", type=count, metavar="N", help="most tokens in an answer")
     add("--system", metavar="TEXT", help="the system prompt")
     add(
         "--think",
@@ -45,17 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="V4.1's reasoning (default: high)",
     )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
-    add(
-        "--temperature",
-        type=float,
-        help="0 always takes the likeliest token (default: the model's)",
-    )
-    add("--top-p", type=float, default=1.0, help="sample among the tokens that make up this share")
-    add("--top-k", type=count, default=0, help="sample among this many tokens")
-    add("--min-p", type=float, default=0.0, help="skip tokens below this share of the likeliest")
-    add("--seed", type=int, help="makes sampling repeatable")
-    add("--ignore-eos", action="store_true", help="go on past the end-of-sentence token")
     add("--json", action="store_true", help="print one JSON object in place of the streamed text")
+    add_flags(parser, "sampling", SamplingParams)
     add_engine_options(parser)
 
 

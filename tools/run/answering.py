@@ -18,13 +18,13 @@ from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tools.common.console import Progress
+from dsv41_stream.tools.common.flags import values_of
 from dsv41_stream.tools.common.options import peak_memory
 
 from .conversation import Message
 from .display import Display, say
 
 THINK_LEVELS = ("off", "low", "high")
-SAMPLING_FLAGS = ("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos")
 
 
 @dataclass
@@ -36,7 +36,7 @@ class AnswerOptions:
 
     @classmethod
     def from_flags(cls, args: argparse.Namespace) -> Self:
-        sampling = {name: getattr(args, name) for name in SAMPLING_FLAGS}
+        sampling = values_of(SamplingParams, args)
         SamplingParams(**sampling)  # refuses bad values
         if args.raw and (args.system or args.think):
             raise InputError("--raw uses no chat template. Leave out --system and --think.")

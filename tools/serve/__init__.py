@@ -11,16 +11,16 @@ import socket
 import sys
 
 from dsv41_stream.api.engine import Engine
+from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import InputError, StreamError
-from dsv41_stream.memory.requests import DEFAULT_QUEUE, MAX_QUEUE, default_max_body
-from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.memory.requests import default_max_body
 from dsv41_stream.tools.common.console import notice
+from dsv41_stream.tools.common.flags import add_flags
 from dsv41_stream.tools.common.options import add_engine_options, open_engine, preload
 
 SWITCH_SECONDS = 2e-5  # the longest that the engine waits for Python code of another thread
 _LIMITS = {
     "port": (0, 65535),
-    "queue": (0, MAX_QUEUE),
     "keep_alive": (0.01, 3600),
     "drain": (0, 86400),
 }
@@ -29,6 +29,7 @@ _LIMITS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser)
     parser.set_defaults(serving=True)  # the plan then has room for requests
+    add_flags(parser, "requests", EngineConfig, group="server")
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="address to listen on (default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes a free one (default: %(default)s)")
@@ -61,14 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="let pages of this origin call, such as https://chat.example, or * (repeatable)",
     )
     add("--no-reuse", action="store_true", help="read every prompt from its start")
-    add(
-        "--queue",
-        type=int,
-        default=DEFAULT_QUEUE,
-        metavar="N",
-        help="requests that may wait for a context; more get 429 (default: %(default)s)",
-    )
-    add("--max-body", metavar="SIZE", help="of a request (default: suits the context length)")
     add(
         "--keep-alive",
         type=float,
@@ -120,7 +113,6 @@ def run(args: argparse.Namespace) -> None:
             raise InputError(f"--{name.replace('_', '-')} must be from {low} to {high}.")
     api_keys = read_api_keys(args.api_key, args.api_key_file, args.no_api_key)
     origins = read_origins(args.cors)
-    args.max_body = parse_size(args.max_body, 0) if args.max_body else None  # the plan reads it
     with listen(args.host, args.port) as listener:
         if not (api_keys or args.no_api_key or _is_loopback(listener)):
             raise InputError(

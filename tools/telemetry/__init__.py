@@ -12,7 +12,7 @@ from dsv41_stream.common.outputs import OutputKind, check_output, starting_with,
 from dsv41_stream.memory import host
 from dsv41_stream.memory.sizes import parse_size
 from dsv41_stream.tools.common.console import Progress, notice
-from dsv41_stream.tools.common.options import count
+from dsv41_stream.tools.common.flags import count
 
 from . import report
 from .advice import Choices, describe_drive

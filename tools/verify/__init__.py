@@ -10,7 +10,8 @@ from typing import Any
 
 from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.tools.common.console import Progress, notice
-from dsv41_stream.tools.common.options import add_engine_options, count, open_engine, preload
+from dsv41_stream.tools.common.flags import count
+from dsv41_stream.tools.common.options import add_engine_options, open_engine, preload
 
 from ..published import how_to_get_a_model, pulled_model
 from . import published

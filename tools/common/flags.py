@@ -1,0 +1,72 @@
+"""Command-line flags for the options that a dataclass declares (see `common.options`)."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import Any, TypeVar
+
+from dsv41_stream import InputError
+from dsv41_stream.common.options import Option, options_of
+from dsv41_stream.memory.sizes import parse_size
+
+T = TypeVar("T")
+_METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "FILE", "size": "SIZE"}
+
+
+def count(text: str) -> int:
+    """Parse a whole number as people type it: 32768, 32,768 or 32K."""
+    digits = re.sub(r"[,_](?=\d{3})", "", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,20})\s*([km]?)", digits)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 32K")
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+
+
+def _byte_count(text: str) -> int:
+    try:
+        return parse_size(text, total=0)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, cls: type, group: str | None = None
+) -> None:
+    """Add a section of flags: one for each option of `cls` that is in `group`."""
+    section = parser.add_argument_group(title)
+    for option in options_of(cls):
+        if option.flags and option.group == group:
+            section.add_argument(*option.flags, dest=option.name, **_argparse_settings(option))
+
+
+def values_of(cls: type, args: argparse.Namespace) -> dict[str, Any]:
+    """The parsed flags that are options of `cls`, as keyword arguments."""
+    return {each.name: getattr(args, each.name) for each in options_of(cls) if each.name in args}
+
+
+def from_flags(cls: type[T], args: argparse.Namespace) -> T:
+    """Build `cls` from the parsed flags. Options without a flag keep their defaults."""
+    return cls(**values_of(cls, args))
+
+
+def _argparse_settings(option: Option) -> dict[str, Any]:
+    text = option.help.replace("%", "%%")
+    if option.kind == "bool":
+        action: Any = argparse.BooleanOptionalAction  # --name and --no-name
+        if option.flags[-1].startswith("--no-"):
+            action = "store_false" if option.default else "store_true"
+        return {"action": action, "default": option.default, "help": text}
+
+    settings: dict[str, Any] = {"default": option.default, "help": text}
+    if option.repeated:
+        settings = {"action": "append", "default": [], "help": f"{text} (repeatable)"}
+    elif option.default is not None:
+        settings["help"] += " (default: %(default)s)"
+    if option.choices:
+        return settings | {"choices": list(option.choices), "type": str.lower}
+    if option.kind == "int":
+        settings["type"] = _byte_count if option.metavar == "SIZE" else count
+    elif option.kind == "float":
+        settings["type"] = float
+    return settings | {"metavar": option.metavar or _METAVARS[option.kind]}
