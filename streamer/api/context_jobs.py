@@ -12,13 +12,12 @@ from functools import partial
 import numpy as np
 
 from dsv41_stream.common.options import UNLIMITED, whole_number
-from dsv41_stream.common.types import Floats, Progress
+from dsv41_stream.common.types import FilePath, Floats, Progress
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Cancel, Command, FileCommand, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
 from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.errors import InputError
-from dsv41_stream.executor.base import FilePath
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler

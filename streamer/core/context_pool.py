@@ -12,7 +12,7 @@ import numpy as np
 
 from dsv41_stream.chat.prompts import Prompt, shared_length
 from dsv41_stream.errors import InputError
-from dsv41_stream.executor.base import Executor
+from dsv41_stream.executor import Executor
 
 from .disk.context_files import Operation
 from .sequence import SequenceState

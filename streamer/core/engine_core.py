@@ -11,18 +11,12 @@ from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
-from dsv41_stream.common.types import Progress
+from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.distributed.executor import PipelineExecutor
-from dsv41_stream.distributed.member import world_of
-from dsv41_stream.distributed.rank import Rank
-from dsv41_stream.distributed.shard import whole_of
+from dsv41_stream.distributed.world import rank_of_process
 from dsv41_stream.errors import Cancelled, StreamError
-from dsv41_stream.executor.base import Executor, FilePath
-from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import OnRecord
-from dsv41_stream.runtime.backends.base import Announce, Backend
-from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll
+from dsv41_stream.runtime.backends.base import Announce
 from dsv41_stream.speculative.proposer import Proposer
 from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.encoder_cache import EncoderCache
@@ -75,8 +69,7 @@ class EngineCore:
             if closing():
                 raise Cancelled("The engine was closed.")
 
-        world = world_of(config)
-        self.answers = not (world and world.rank)  # the other ranks only run their layers
+        self.answers = rank_of_process(config) == 0  # the other ranks only run their layers
         state = None
         if config.state_dir and self.answers:
             state = prepare_folder(config.state_dir, config.state_size)
@@ -90,21 +83,19 @@ class EngineCore:
             stack.callback(loaded.close)
             self.plan = plan = loaded.plan
             self.end_tokens = end_tokens(loaded.model)
-            self._rank: Rank | None = None
-            self.executor = executor = self._make_executor(poll)
-            stack.callback(executor.close)
+            self.executor = executor = loaded.executor
 
             self.vision: EncoderCache | None = None
             self.images: ImageReader | None = None
             if encoder := loaded.networks.decode.encoder:
-                self.vision = EncoderCache(encoder, self._backend_for_model(), plan)
+                self.vision = EncoderCache(encoder, loaded.mapped_backend, plan)
                 self.images = self.vision.reader
                 stack.callback(self.vision.close)
 
             proposer = None
             if config.draft is not None:
                 proposer = Proposer(executor.draft if config.draft_file else None)
-            network = whole_of(loaded.networks.prefill)
+            network = loaded.networks.prefill
             self.stepper = Stepper(executor, network, proposer, closing, Slots(loaded))
 
             folder = None
@@ -127,23 +118,6 @@ class EngineCore:
                 )
             self._stack = stack.pop_all()
 
-    def _make_executor(self, poll: Poll) -> Executor:
-        loaded = self.loaded
-        if not loaded.member:
-            return LocalExecutor(
-                ModelRunner(loaded.networks, loaded.backend, loaded.store, loaded.recorder)
-            )
-
-        def preload() -> None:
-            loaded.store.load_experts(loaded.guarded(lambda done, total: poll()))
-
-        self._rank = Rank(loaded.member, loaded.backend, loaded.store, loaded.recorder, preload)
-        return PipelineExecutor(self._rank)
-
-    def _backend_for_model(self) -> Backend:
-        """One that takes the model's own views, wherever this machine has put their bytes."""
-        return self._rank.stages[0].runner.backend if self._rank else self.loaded.backend
-
     def receive(self, message: Job | SequenceState) -> None:
         """A new job, one that was aborted since, or a context that was closed."""
         if isinstance(message, SequenceState):
@@ -158,7 +132,7 @@ class EngineCore:
         self.jobs.update()
         if self.warm_start:
             self.warm_start.advance()
-        stepped = self._rank.follow() if self._rank and not self.answers else self.stepper.step()
+        stepped = self.stepper.step() if self.answers else self.executor.follow()
         self.jobs.sweep()
         if stepped or self.jobs.has_released_chat:
             self._save_at = monotonic() + IDLE_SECONDS
@@ -195,8 +169,7 @@ class EngineCore:
             return stopped
 
         self.jobs.abandon(failure, keep_saves=False)
-        if self._rank:
-            self._rank.peers.hang_up(error)
+        self.loaded.hang_up(error)
         self.stopped_by = error
         self.stopped.set()
 

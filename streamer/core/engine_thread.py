@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from dsv41_stream.common.types import FilePath
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.messages import Finished
 from dsv41_stream.errors import Cancelled, InputError, StreamError
-from dsv41_stream.executor.base import FilePath
 
 from .engine_core import Callbacks, EngineCore
 from .job import Job

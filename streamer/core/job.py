@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from dsv41_stream.errors import Cancelled, InputError
-from dsv41_stream.executor.base import Executor
+from dsv41_stream.executor import Executor
 
 from .background.callbacks import CallQueue
 from .background.threads import FATAL, POLL_SECONDS, HelperPool, ignore

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from dsv41_stream.errors import Cancelled
-from dsv41_stream.executor.base import Executor
+from dsv41_stream.executor import Executor
 from dsv41_stream.memory.parts import UNREAD_EVENT_BYTES
 
 from .background.threads import HelperPool

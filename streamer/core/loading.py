@@ -9,9 +9,13 @@ from dataclasses import replace
 
 from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig
+from dsv41_stream.distributed.executor import PipelineExecutor
 from dsv41_stream.distributed.member import Member, world_of
 from dsv41_stream.distributed.peers import Peers
+from dsv41_stream.distributed.rank import Rank
 from dsv41_stream.distributed.shard import whole_of
+from dsv41_stream.executor import Executor
+from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
 from dsv41_stream.memory import host
@@ -20,7 +24,7 @@ from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
 from dsv41_stream.runtime.models.base import Model, Networks
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.runner.model_runner import Poll, ignore
+from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll, ignore
 from dsv41_stream.runtime.vision.encoder import add_encoder
 from dsv41_stream.runtime.weights.mirror_check import mirrored
 from dsv41_stream.runtime.weights.store import WeightStore
@@ -127,7 +131,30 @@ class LoadedModel:
             self._evicted_at_start = host.evicted_ms() or 0
             if self.member:
                 self.member.wait_until_all_are_loaded()
+            self.mapped_backend = self.backend
+            self.executor = self._make_executor(poll)
+            stack.callback(self.executor.close)
             self._stack = stack.pop_all()
+
+    def _make_executor(self, poll: Poll) -> Executor:
+        if not self.member:
+            runner = ModelRunner(self.networks, self.backend, self.store, self.recorder)
+            return LocalExecutor(runner)
+
+        def preload() -> None:
+            self.store.load_experts(self.guarded(lambda done, total: poll()))
+
+        rank = Rank(self.member, self.backend, self.store, self.recorder, preload)
+        self.mapped_backend = rank.stages[0].runner.backend
+        encoder = self.networks.decode.encoder
+        self.networks = Networks(*map(whole_of, self.networks))
+        self.networks.decode.encoder = encoder
+        return PipelineExecutor(rank)
+
+    def hang_up(self, error: BaseException) -> None:
+        """Tell the other ranks, if there are any, why this one has stopped."""
+        if self.member:
+            self.member.peers.hang_up(error)
 
     def _plan_and_check(self, spec: BackendSpec) -> tuple[BackendSpec, host.Host, Plan]:
         """The check runs before anything is allocated, so that it has the budget.

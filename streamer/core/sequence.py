@@ -6,9 +6,9 @@ import itertools
 from array import array
 
 from dsv41_stream.common.options import whole_number
-from dsv41_stream.common.types import Floats
+from dsv41_stream.common.types import FilePath, Floats
 from dsv41_stream.errors import InputError
-from dsv41_stream.executor.base import Executor, FilePath
+from dsv41_stream.executor import Executor
 from dsv41_stream.kv_cache.serialization import Saved, SavedImage
 from dsv41_stream.vision.images import ImageReader
 from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut

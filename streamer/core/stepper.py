@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import Cancelled, StreamError
-from dsv41_stream.executor.base import Executor
+from dsv41_stream.executor import Executor
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 from dsv41_stream.runtime.models.base import Network

@@ -90,6 +90,9 @@ class PipelineExecutor(Executor):
         if not self.advance():
             self._rank.peers.wait()
 
+    def follow(self) -> bool:
+        return self._rank.follow()
+
     def advance(self) -> bool:
         return self._rank.run_short() or self._rank.run_slice()
 

@@ -8,6 +8,7 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
+from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import InputError
 
 from .cluster_key import VARIABLE as KEY_VARIABLE
@@ -100,6 +101,11 @@ class World:
         with socket.socket(family, socket.SOCK_STREAM) as probe:
             probe.settimeout(1)
             return probe.connect_ex(address) == 0
+
+
+def rank_of_process(config: EngineConfig) -> int:
+    """This process's rank. One machine is rank 0."""
+    return World.from_environment().rank if config.distributed else 0
 
 
 def _number(name: str, low: int, high: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +10,6 @@ from dsv41_stream.kv_cache.serialization import Cache
 from dsv41_stream.runtime.graph.batch import Batch
 from dsv41_stream.runtime.runner.draft_runner import Anchor, Block
 from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits
-
-FilePath = str | os.PathLike[str]
 
 
 class Executor(ABC):
@@ -29,6 +26,10 @@ class Executor(ABC):
 
     def wait(self) -> None:  # noqa: B027
         """Briefly, for a started batch to come back."""
+
+    def follow(self) -> bool:
+        """One turn of a rank other than 0. False if there was nothing to do."""
+        return False
 
     def advance(self) -> bool:
         """A little of the work that nobody waits for. False if there is none."""

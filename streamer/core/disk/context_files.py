@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, TypeVar
 
-from dsv41_stream.common.types import Bytes
+from dsv41_stream.common.types import Bytes, FilePath
 from dsv41_stream.core.background.threads import (
     STALL_SECONDS,
     HelperPool,
@@ -19,7 +19,7 @@ from dsv41_stream.core.background.threads import (
     on_engine_thread,
 )
 from dsv41_stream.errors import StreamError
-from dsv41_stream.executor.base import Executor, FilePath
+from dsv41_stream.executor import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.checkpoints import Checkpoint
 from dsv41_stream.kv_cache.serialization import Cache, Saved, SavedImage
