@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.runner.vision_runner import PIXEL_VALUES, cut_patches
+from dsv41_stream.runtime.models.deepseek_v41.vision.runner import PIXEL_VALUES, cut_patches
 from dsv41_stream.tools.synth import write_model
 
 IMAGE_TOKEN = 190  # of the toy vocabulary

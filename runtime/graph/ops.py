@@ -308,7 +308,7 @@ class Routed(NamedTuple):
     rows: Ranges
 
 
-class Foretold(NamedTuple):
+class PrefetchExperts(NamedTuple):
     """Hand-off: a guess at the experts of a layer that has yet to run. Their reads can start."""
 
     layer: int
@@ -336,4 +336,4 @@ class Logits(NamedTuple):
     at: int
 
 
-Handoff = NeedRows | Routed | Foretold | NeedExperts | SaveRing | Logits
+HostOp = NeedRows | Routed | PrefetchExperts | NeedExperts | SaveRing | Logits

@@ -1,1 +1,1 @@
-"""One module or package for each architecture."""
+"""One folder for each architecture. The rest of the engine sees only the interfaces beside them."""

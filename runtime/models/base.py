@@ -1,11 +1,16 @@
-"""What every architecture gives the model runner and the planner."""
+"""The interfaces of an architecture: all that the runners and the memory planner know of one.
+
+A `Model` is a validated file. A `Network` is a model with its buffers laid out, and yields the
+forward pass as operations. `DraftModel` and `DraftNetwork` are the same for a draft model, and
+`encoder.py` has those of an image encoder.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,25 +24,28 @@ from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS, layers_ahead
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.device import Device
 from dsv41_stream.runtime.graph.ops import (
-    Foretold,
-    Handoff,
+    HostOp,
     Logits,
     Matmul,
     NeedExperts,
     Op,
+    PrefetchExperts,
     Route,
     RoutedFfn,
 )
 from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS, Ranges, Tile, Wave
 
+from .encoder import Encoder, EncoderNetwork
+
 KV_FORMATS = ("native", "q8_0", "f16", "f32")
 MAX_TILE = 256
 MAX_HEAD_DIM = 1024
 LOGIT_ROWS = MAX_DECODE_ROWS
 
-Steps = Iterator[Op | Handoff]
+Steps = Iterator[Op | HostOp]
 
 
 class Sizes(NamedTuple):
@@ -89,28 +97,13 @@ def rope_frequencies(channels: int, theta: float) -> Floats:
     return np.float32(1) / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
 
 
-class EncoderPass(Protocol):
-    """An image encoder with its workspace laid out."""
-
-    def sample(self, rows: int) -> Iterator[list[Op]]: ...
-
-
-class Encoder(Protocol):
-    """What the planner needs of an image encoder, which `runtime/vision` implements."""
-
-    files: ModelFiles
-    max_positions: int  # of one image
-    row_bytes: int  # of one position
-    host_bytes: int  # that encoding an image takes outside the workspace
-
-    def network(self, work: Layout) -> EncoderPass: ...
-
-
 class Model(ABC):
     """A validated file: its geometry, and where each tensor lies."""
 
-    architecture: str
-    revision: str | None = None  # which of DeepSeek's revisions a V4.1 file holds
+    architecture: str  # `general.architecture` in its GGUF
+    draft_architectures: Sequence[str] = ()  # the same key in its draft's file
+    encoder_architectures: Sequence[str] = ()  # and in its image encoder's
+    revision: str | None = None  # for an architecture whose releases compute differently
     notices: Sequence[str] = ()  # what the user should hear about the files
     files: ModelFiles
     weights: Weights
@@ -124,9 +117,28 @@ class Model(ABC):
     output: View
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
+    draft: DraftModel | None = None
     encoder: Encoder | None = None  # for images
     takes_images = False  # it has the router bias for image positions
     tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
+
+    @abstractmethod
+    def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
+        """Check the header, and place the tensors. Raises InputError for a file that is unfit."""
+
+    def add_draft(self, files: ModelFiles) -> None:
+        """Set `draft`, and add its tensors to `weights` and `experts`."""
+        raise InputError(
+            f"{self.files.path} is a {self.architecture} model, which takes no draft file. "
+            "Use `copy` as its draft."
+        )
+
+    def add_encoder(self, files: ModelFiles) -> None:
+        """Set `encoder`, and add its tensors to `weights`."""
+        raise InputError(
+            f"{self.files.path} is a {self.architecture} model, which takes no images. "
+            "Omit --vision."
+        )
 
     def bound_tail(self) -> None:  # noqa: B027
         """For `tail="bounded"`. Without late layers, there is nothing to bound."""
@@ -144,8 +156,16 @@ class Model(ABC):
 
     def close(self) -> None:
         self.files.close()
-        if self.encoder:
-            self.encoder.files.close()
+        for companion in (self.draft, self.encoder):
+            if companion:
+                companion.files.close()
+
+
+class DraftModel(Model):
+    """A small model that guesses a block of tokens from its target's hidden states."""
+
+    taps: Sequence[int]  # the target's layers whose inputs it reads
+    block: int  # tokens guessed in one pass
 
 
 class Network(ABC):
@@ -156,7 +176,9 @@ class Network(ABC):
     """
 
     host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
-    encoder: EncoderPass | None = None  # the decoding network has it
+    # Only the decode network has these two.
+    draft: DraftNetwork | None = None
+    encoder: EncoderNetwork | None = None
 
     def __init__(self, model: Model, sizes: Sizes, beside: Network | None = None) -> None:
         self.model = model
@@ -243,7 +265,7 @@ class Network(ABC):
                 yield Matmul(logits, tile.of(self.x), router.weight)
                 expert_ids = tile.of(self.foretold_ids)
                 yield Route(expert_ids, weights, logits, router.bias, router.scale)
-        yield Foretold(number, self.foretold_ids, ranges)
+        yield PrefetchExperts(number, self.foretold_ids, ranges)
 
     def for_wave(self, rows: int) -> Network:
         """One that borrows no more than `rows` need. Whole tiles keep the caches as they are."""
@@ -312,3 +334,38 @@ class Network(ABC):
             logits = tile.scratch(self.logits)
             yield Matmul(logits, tile.of(self.x), self.model.output)
             yield Logits(logits, tile.at)
+
+
+class Block(NamedTuple):
+    """A draft's guess at the next tokens of one context."""
+
+    tokens: list[int]  # [block]
+    confidence: Floats  # [block], before the sigmoid
+    logits: Floats  # [block, vocab]
+
+
+class DraftNetwork(Network):
+    """A draft's pass over one block for each of a few contexts. It changes no KV cache.
+
+    A block starts with its context's newest token, the anchor, and is bound to the position
+    before that one. `forward` runs first, and then `guess`.
+    """
+
+    model: DraftModel
+    max_blocks: int  # in one pass
+
+    @abstractmethod
+    def prepare(self, device: Device) -> None:
+        """Write the workspace's constants, once."""
+
+    @abstractmethod
+    def input_ids(self, anchor: int) -> list[int]:
+        """The tokens that the pass takes for one block."""
+
+    @abstractmethod
+    def head(self, num_blocks: int) -> list[Op]:
+        """The operations that `guess` runs."""
+
+    @abstractmethod
+    def guess(self, device: Device, anchors: list[int], head: Callable[[], None]) -> list[Block]:
+        """Turn the pass's output into one block for each anchor."""

@@ -1,7 +1,6 @@
 """Opens a GGUF as whichever architecture it holds, reading its header alone."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -9,17 +8,12 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
 
 from .base import Model
-from .deepseek_v41.draft import Drafted
-from .deepseek_v41.draft_config import DRAFT_ARCHITECTURES
-from .deepseek_v41.forward import V41
-from .granite import Granite
+from .deepseek_v41.model import V41
+from .granite.forward import Granite
 
 FilePath = str | os.PathLike[str]
-ENCODER_ARCHITECTURES = ("deepseek4-vision", "clip")
-ARCHITECTURES: dict[str, Callable[[ModelFiles, str, str], Model]] = {
-    V41.architecture: V41,
-    Granite.architecture: Granite,
-}
+MODELS: tuple[type[Model], ...] = (V41, Granite)
+ARCHITECTURES = {model.architecture: model for model in MODELS}
 
 
 def open_model(
@@ -29,9 +23,13 @@ def open_model(
     tail: str = "exact",
     dense: str = "file",
     *,
+    vision: FilePath | None = None,
     allow_truncated: bool = False,
 ) -> Model:
-    """The caller closes the model. One that may be truncated is good for planning only."""
+    """Open a model with its draft and image encoder, if any. The caller closes it.
+
+    One that may be truncated is good for planning only.
+    """
     with ExitStack() as on_failure:
 
         def open_files(path: FilePath) -> ModelFiles:
@@ -40,9 +38,9 @@ def open_model(
 
         files = open_files(path)
         name = Keys(files, "general.").text("architecture")
-        if name in DRAFT_ARCHITECTURES:
+        if any(name in model.draft_architectures for model in MODELS):
             raise InputError(f"{files.path} is a draft. Name its target, and give it as --draft.")
-        if name in ENCODER_ARCHITECTURES:
+        if any(name in model.encoder_architectures for model in MODELS):
             raise InputError(
                 f"{files.path} is an image encoder. Name its model, and give it as --vision."
             )
@@ -56,6 +54,8 @@ def open_model(
         if tail == "bounded":
             model.bound_tail()
         if draft is not None:
-            model = Drafted(model, open_files(draft))
+            model.add_draft(open_files(draft))
+        if vision is not None:
+            model.add_encoder(open_files(vision))
         on_failure.pop_all()
         return model

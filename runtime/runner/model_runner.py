@@ -181,7 +181,7 @@ class ModelRunner:
                 with self.store.reader.background():  # decoding's reads go first
                     self._run_moe(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
-            elif isinstance(stage, ops.Foretold):
+            elif isinstance(stage, ops.PrefetchExperts):
                 self._read_ahead(stage)
             elif isinstance(stage, ops.NeedRows):
                 yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
@@ -237,7 +237,7 @@ class ModelRunner:
         self._run_fetched(step, moe, expert_ids, fetch)
         return at + 1, False
 
-    def _read_ahead(self, foretold: ops.Foretold) -> None:
+    def _read_ahead(self, foretold: ops.PrefetchExperts) -> None:
         guesses = [self.backend.read(rows.of(foretold.experts)) for rows in foretold.rows]
         experts, counts = _tally(np.concatenate(guesses).view(np.int32))
         surest_first = np.argsort(np.negative(counts), kind="stable")

@@ -13,7 +13,7 @@ MAX_STRETCH = 64  # operations between two chances to pause or cancel
 _JOINS_THE_NEXT = (ops.Attend, ops.Norm, ops.ReadStreams, ops.Accumulate)
 
 
-Stage = Program | Moe | ops.NeedRows | ops.Foretold | ops.SaveRing | ops.Logits
+Stage = Program | Moe | ops.NeedRows | ops.PrefetchExperts | ops.SaveRing | ops.Logits
 
 
 def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterator[Stage]:
@@ -39,17 +39,17 @@ def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterato
 
 def _compile_stretches(
     backend: Backend, steps: Steps, decoding: bool
-) -> Iterator[Program | ops.Handoff]:
+) -> Iterator[Program | ops.HostOp]:
     stretch: list[ops.Op] = []
     for item in steps:
-        if not isinstance(item, ops.Handoff):
+        if not isinstance(item, ops.HostOp):
             stretch.append(item)
             if len(stretch) < MAX_STRETCH or isinstance(item, _JOINS_THE_NEXT):
                 continue
         if stretch:
             yield backend.compile(stretch, decoding=decoding)
             stretch = []
-        if isinstance(item, ops.Handoff):
+        if isinstance(item, ops.HostOp):
             yield item
     if stretch:
         yield backend.compile(stretch, decoding=decoding)

@@ -25,7 +25,6 @@ from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
 from dsv41_stream.runtime.models.base import Model, Networks
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll, ignore
-from dsv41_stream.runtime.vision.encoder import add_encoder
 from dsv41_stream.runtime.weights.mirror_check import mirrored
 from dsv41_stream.runtime.weights.store import WeightStore
 
@@ -40,21 +39,15 @@ def open_configured(
     allow_truncated: bool = False,
 ) -> Model:
     """The model with all that the options add to it. The caller closes it."""
-    model = open_model(
+    return open_model(
         path,
         config.draft_file,
         config.revision,
         config.tail,
         config.dense,
+        vision=config.vision if with_encoder else None,
         allow_truncated=allow_truncated,
     )
-    try:
-        if with_encoder and config.vision is not None:
-            add_encoder(model, config.vision, allow_truncated=allow_truncated)
-    except BaseException:
-        model.close()
-        raise
-    return model
 
 
 class LoadedModel:

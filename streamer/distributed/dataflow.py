@@ -143,7 +143,7 @@ def _accesses(step: Any) -> tuple[list[View], list[View]]:
     """The views that a step reads, and those that it writes."""
     if isinstance(step, ops.NeedRows):
         return [], [step.out]
-    if isinstance(step, ops.Handoff):
+    if isinstance(step, ops.HostOp):
         return _views_in(step), []
     if isinstance(step, ops.Route):
         return _views_in(step[2:]), [step.experts, step.weights]

@@ -13,8 +13,8 @@ from dsv41_stream.executor.base import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import saved_bytes
 from dsv41_stream.runtime.graph.batch import Batch
-from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
-from dsv41_stream.runtime.runner.draft_runner import Anchor, Block, DraftRunner
+from dsv41_stream.runtime.models.base import Block
+from dsv41_stream.runtime.runner.draft_runner import Anchor, DraftRunner
 from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits, ignore
 
 from .link import printable
@@ -50,8 +50,8 @@ class PipelineExecutor(Executor):
         rank.came_back = self._came_back
         self._draft_runner: DraftRunner | None = None
         network = self._last.runner.networks.decode
-        if rank.peers.rank == 0 and isinstance(network, DraftedNetwork) and network.block:
-            self._draft_runner = DraftRunner(self._last.runner, network.block)
+        if rank.peers.rank == 0 and network.draft:
+            self._draft_runner = DraftRunner(self._last.runner, network.draft)
 
     # Messages
 

@@ -15,7 +15,6 @@ from dsv41_stream.memory.host import Host
 from dsv41_stream.memory.plan import Plan, make_plan
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.models.base import Model
-from dsv41_stream.runtime.models.deepseek_v41.draft import Drafted
 
 from .cuts import Stages, choose_stages, layer_counts
 from .dataflow import Dataflow
@@ -46,7 +45,7 @@ def agree_on_options(peers: Peers, model: Model, config: EngineConfig) -> Engine
     own = {
         "dsv41-stream version": importlib.metadata.version("dsv41-stream"),
         "model": fingerprint(model)[:16],
-        "draft": fingerprint(model.draft)[:16] if isinstance(model, Drafted) else "none",
+        "draft": fingerprint(model.draft)[:16] if model.draft else "none",
         "revision": str(model.revision),
         "kv": config.kv,
         "dense": config.dense,
@@ -139,7 +138,7 @@ def share_out(
 def _last_layers(flow: Dataflow, num_ranks: int) -> int:
     """How many rank 0 must end with: the last, and the one that fills a draft's memory."""
     model = flow.model
-    first = max(model.draft.taps) if isinstance(model, Drafted) else flow.num_layers - 1
+    first = max(model.draft.taps) if model.draft else flow.num_layers - 1
     if num_ranks > first + 1:
         raise InputError(
             f"The layers of {model.files.path} can be shared by at most {first + 1} ranks, and "

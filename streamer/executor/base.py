@@ -8,7 +8,8 @@ from contextlib import AbstractContextManager
 
 from dsv41_stream.kv_cache.serialization import Cache
 from dsv41_stream.runtime.graph.batch import Batch
-from dsv41_stream.runtime.runner.draft_runner import Anchor, Block
+from dsv41_stream.runtime.models.base import Block
+from dsv41_stream.runtime.runner.draft_runner import Anchor
 from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from dsv41_stream.kv_cache.cache import KVCache, saved_bytes
 from dsv41_stream.kv_cache.serialization import Cache
 from dsv41_stream.runtime.graph.batch import Batch
-from dsv41_stream.runtime.models.deepseek_v41.draft import DraftedNetwork
-from dsv41_stream.runtime.runner.draft_runner import Anchor, Block, DraftRunner
+from dsv41_stream.runtime.models.base import Block
+from dsv41_stream.runtime.runner.draft_runner import Anchor, DraftRunner
 from dsv41_stream.runtime.runner.model_runner import ModelRunner, Pauses, Poll, Step, TakeLogits
 
 from .base import Executor
@@ -29,8 +29,8 @@ class LocalExecutor(Executor):
         self._done: Step | None = None  # waiting for `commit`
         self._draft_runner: DraftRunner | None = None
         network = runner.networks.decode
-        if isinstance(network, DraftedNetwork) and network.block:
-            self._draft_runner = DraftRunner(runner, network.block)
+        if network.draft:
+            self._draft_runner = DraftRunner(runner, network.draft)
 
     def execute(self, batch: Batch, poll: Poll, take_logits: TakeLogits) -> float:
         running = self._resume(batch) or self._start(batch)

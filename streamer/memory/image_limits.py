@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.models.base import Encoder
+from dsv41_stream.runtime.models.encoder import Encoder
 
 MIB = 1 << 20
 FILES_PART = "image files"

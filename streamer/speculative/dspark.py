@@ -2,7 +2,7 @@
 
 import math
 
-from dsv41_stream.runtime.runner.draft_runner import Block
+from dsv41_stream.runtime.models.base import Block
 
 from .controller import DraftToken
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
 from dsv41_stream.runtime.graph.batch import Batch
-from dsv41_stream.runtime.runner.draft_runner import Anchor, Block
+from dsv41_stream.runtime.models.base import Block
+from dsv41_stream.runtime.runner.draft_runner import Anchor
 
 from .controller import DraftController, DraftToken
 from .dspark import draft_tokens

@@ -14,7 +14,7 @@ from PIL.ImageFile import ImageFile
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.image_limits import MAX_SIDE
-from dsv41_stream.runtime.runner.vision_runner import Pixels
+from dsv41_stream.runtime.models.encoder import Pixels
 
 Size = tuple[int, int]  # width, height
 

@@ -14,9 +14,7 @@ from dsv41_stream.errors import DeviceError, StreamError
 from dsv41_stream.memory.image_limits import FILES_PART, ImageLimits, held_rows
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.backends.base import Backend
-from dsv41_stream.runtime.models.base import EncoderPass
-from dsv41_stream.runtime.runner.vision_runner import EncoderRunner
-from dsv41_stream.runtime.vision.forward import EncoderNetwork
+from dsv41_stream.runtime.models.encoder import EncoderNetwork
 
 from .images import Image, ImageReader
 from .placement import Placed, overlapping
@@ -36,14 +34,14 @@ class EncoderCache:
     A prompt asks again at each of its turns, so what it is about to read is never that one.
     """
 
-    def __init__(self, network: EncoderPass, backend: Backend, plan: Plan) -> None:
-        assert isinstance(network, EncoderNetwork)
+    def __init__(self, network: EncoderNetwork, backend: Backend, plan: Plan) -> None:
+        encoder = network.encoder
         self.num_encoded = 0
-        self._runner = EncoderRunner(network, backend)
+        self._runner = network.runner(backend)
         limits = ImageLimits.within(plan.parts[FILES_PART], plan.contexts)
-        self.reader = ImageReader(network.config, self._runner.fingerprint, limits)
-        self.token_id = network.encoder.token_id
-        self._capacity = held_rows(network.config.max_positions, plan.wave, plan.contexts)
+        self.reader = ImageReader(encoder.sizing, self._runner.fingerprint, limits)
+        self.token_id = encoder.token_id
+        self._capacity = held_rows(encoder.max_positions, plan.wave, plan.contexts)
         self._spans: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
         self._encoding: _Encoding | None = None  # it holds the encoder's workspace
 

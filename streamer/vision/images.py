@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.image_limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
 from dsv41_stream.memory.sizes import format_size
-from dsv41_stream.runtime.runner.vision_runner import Pixels
-from dsv41_stream.runtime.vision.config import VisionConfig
+from dsv41_stream.runtime.models.encoder import Canvas, ImageSizing, Pixels
 
 LOW_DETAIL_SIDE = 512
 _REMEMBERED = 4 * MAX_COUNT  # images that are known to decode
@@ -54,12 +53,12 @@ def no_encoder() -> InputError:
 class ImageReader:
     """Any thread may call it. Images are decoded one at a time, on a thread of its own."""
 
-    def __init__(self, config: VisionConfig, fingerprint: bytes, limits: ImageLimits) -> None:
+    def __init__(self, sizing: ImageSizing, fingerprint: bytes, limits: ImageLimits) -> None:
         from . import decoding  # Pillow, which an engine without an encoder has no room for
 
         self.limits = limits
         self._decoding = decoding
-        self._config = config
+        self._sizing = sizing
         self._fingerprint = fingerprint
         self._decoder = ThreadPoolExecutor(1, "dsv41-images")
         self._sound: dict[bytes, None] = {}  # digests, oldest first; only the decoder's thread adds
@@ -87,12 +86,10 @@ class ImageReader:
         digest.update(data)
         return Image(data, low_detail, canvas, positions, self._fingerprint, digest.digest())
 
-    def _layout(self, width: int, height: int, low_detail: bool) -> tuple[tuple[int, int], int]:
+    def _layout(self, width: int, height: int, low_detail: bool) -> Canvas:
         if low_detail and max(width, height) > LOW_DETAIL_SIDE:
             width, height = self._decoding.fitted((width, height), (LOW_DETAIL_SIDE,) * 2)
-        patches = self._config.patches(width, height)
-        size = self._config.patch_size
-        return (patches.columns * size, patches.rows * size), self._config.positions(patches)
+        return self._sizing.canvas(width, height)
 
     @property
     def _or_raise_the_budget(self) -> str:

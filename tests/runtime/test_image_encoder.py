@@ -8,7 +8,7 @@ from mock_files import edited, write
 from picturing import NARROWED, assert_conforms, errors, png
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.runtime.vision.config import VisionConfig
+from dsv41_stream.runtime.models.deepseek_v41.vision.config import VisionConfig
 from dsv41_stream.tools.common.gguf_writer import Entry
 from dsv41_stream.tools.synth import PROFILES, vision, write_model
 from dsv41_stream.tools.synth.profiles import Encoder

@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 
 from dsv41_stream.runtime.models.deepseek_v41.revisions import REVISION_1017, SOURCE_COMMITS
-from dsv41_stream.runtime.vision.config import DS4_ARCHITECTURE, IMAGE_TOKEN, MMPROJ_ARCHITECTURE
-from dsv41_stream.runtime.vision.tensors import DS4_NAMES, MMPROJ_NAMES, Names
+from dsv41_stream.runtime.models.deepseek_v41.vision.config import (
+    DS4_ARCHITECTURE,
+    IMAGE_TOKEN,
+    MMPROJ_ARCHITECTURE,
+)
+from dsv41_stream.runtime.models.deepseek_v41.vision.tensors import DS4_NAMES, MMPROJ_NAMES, Names
 
 from .profiles import Profile
 from .vocabulary import Vocabulary
@@ -35,7 +39,7 @@ def _tensors(profile: Profile, names: Names) -> Iterator[Tensor]:
     def norm(name: str) -> Tensor:
         return Tensor(f"{name}.weight", (width,), "BF16", std=0.25, mean=1.0)
 
-    yield from (Tensor(name, (text_width,), "BF16") for name in names.markers)
+    yield from (Tensor(name, (text_width,), "BF16") for name in names.special_tokens)
     yield from affine(names.patch, width, 3 * encoder.patch_size**2, gain=2.0)
     yield norm(names.norm)
     yield from affine(names.aligner[0], text_width, encoder.cell_size**2 * width)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import Space, View
-from dsv41_stream.runtime.models.base import MAX_TILE, Network, Steps
-from dsv41_stream.runtime.models.deepseek_v41.draft import BlockNetwork, DraftedNetwork
+from dsv41_stream.runtime.models.base import MAX_TILE, DraftNetwork, Network, Steps
 
 from . import products
 from .arguments import Binder, Reserved
@@ -60,8 +59,8 @@ class Workload(NamedTuple):
         for network in networks:
             stretches += _cut(_forward(network, rows or ROWS), decoding=True)
             stretches += _cut(_forward(network, rows or ROWS), decoding=False)
-            if isinstance(network, DraftedNetwork) and network.block:
-                stretches += _cut(_draft(network.block), decoding=True)
+            if network.draft:
+                stretches += _cut(_draft(network.draft), decoding=True)
             if network.encoder:
                 samples = network.encoder.sample(rows or ROWS)
                 stretches += [Stretch(sample, decoding=False) for sample in samples]
@@ -115,15 +114,15 @@ def _forward(network: Network, rows: int) -> Steps:
     return network.forward(network.whole_wave(rows))
 
 
-def _draft(block: BlockNetwork) -> Steps:
-    yield from block.forward(block.whole_wave(block.model.block))
-    yield ops.Matmul(block.markov_logits, block.markov_row, block.model.markov_out)
+def _draft(network: DraftNetwork) -> Steps:
+    yield from network.forward(network.whole_wave(network.model.block))
+    yield from network.head(network.max_blocks)
 
 
 def _cut(steps: Steps, *, decoding: bool) -> list[Stretch]:
     pieces: list[list[ops.Op]] = [[]]
     for step in steps:
-        if not isinstance(step, ops.Handoff):
+        if not isinstance(step, ops.HostOp):
             pieces[-1].append(step)
             continue
         if isinstance(step, ops.NeedExperts):

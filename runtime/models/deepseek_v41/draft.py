@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from dsv41_stream.common.types import Floats
-from dsv41_stream.errors import InputError
+from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.device import Device
 from dsv41_stream.runtime.graph.views import NOTHING, DType, View
 from dsv41_stream.runtime.graph.wave import (
     MAX_WAVE_CHECKPOINTS,
@@ -22,20 +23,19 @@ from dsv41_stream.runtime.graph.wave import (
     Wave,
     ranges_within,
 )
-from dsv41_stream.runtime.models.base import Model, Network, Sizes, Steps
+from dsv41_stream.runtime.models.base import Block, DraftModel, DraftNetwork, Network, Sizes, Steps
 
 from .draft_config import MAINLINE_ARCHITECTURE, another_models_draft, read_draft_config
-from .forward import V41, V41Network
-from .revisions import marked_revision
+from .forward import V41Layers, V41Network
 from .tensors import Layer
 
 
-class Draft(V41):
+class DSpark(V41Layers, DraftModel):
     """Its dense weights are placed after the target's, whose embedding and output it borrows."""
 
     architecture = MAINLINE_ARCHITECTURE
 
-    def __init__(self, files: ModelFiles, target: V41) -> None:
+    def __init__(self, files: ModelFiles, target: V41Layers) -> None:
         draft = read_draft_config(files, target.config)
         config = draft.stages
         fits = config.width == target.width and config.vocab_size == target.vocab_size
@@ -69,43 +69,14 @@ class Draft(V41):
         weights.finish()
 
 
-class Drafted(V41):
-    """A target and its draft, which the store and the plan see as one model."""
+class TargetNetwork(V41Network):
+    """The target's forward pass, which also fills the draft's KV cache, its `memories`."""
 
-    def __init__(self, target: Model, files: ModelFiles) -> None:
-        if not isinstance(target, V41):
-            raise InputError(f"{target.files.path} is not V4.1. Use `copy` as its draft.")
-        vars(self).update(vars(target))
-        self.draft = Draft(files, target)
-        self.weights = self.draft.weights
-        self.experts = target.experts + self.draft.experts
-
-        notices = [*target.notices, *files.notices]
-        mark = marked_revision(files)
-        if mark and target.known_revision and mark != target.known_revision:
-            notices.append(
-                f"{files.path} is the draft of revision {mark}, and the model is revision "
-                f"{target.revision}. The answers are the same, but few guesses will be right. "
-                "Use the model's own draft."
-            )
-        self.notices = tuple(notices)
-
-    def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
-        return DraftedNetwork(self, sizes, beside)
-
-    def close(self) -> None:
-        self.draft.close()
-        super().close()
-
-
-class DraftedNetwork(V41Network):
-    """The target's forward pass, which also fills the draft's memory."""
-
-    model: Drafted
-
-    def __init__(self, model: Drafted, sizes: Sizes, beside: Network | None = None) -> None:
+    def __init__(
+        self, model: V41Layers, draft: DSpark, sizes: Sizes, beside: Network | None = None
+    ) -> None:
         super().__init__(model, sizes, beside)
-        draft = model.draft
+        self.dspark = draft
         config = draft.config
         self.memories = [  # [ring, head_dim] for each of the draft's layers
             self.window_cache(
@@ -120,7 +91,7 @@ class DraftedNetwork(V41Network):
         self.features = self.work.add(rows, len(draft.taps) * config.width)  # [rows, taps * hidden]
         self.context = self.work.add(self.tile, config.width)  # [tile, hidden]
         self.memory_row = self.work.add(self.tile, config.head_dim)  # [tile, head_dim]
-        self.block = BlockNetwork(self) if beside else None  # it runs between decode steps
+        self.draft = DSparkNetwork(self) if beside else None  # it runs between decode steps
 
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
         yield from super().inputs(tile, embedded)
@@ -128,12 +99,12 @@ class DraftedNetwork(V41Network):
             yield self.features.span(tile.at, rows), np.zeros((1, self.features.cols), np.float32)
 
     def tails(self) -> list[int | None]:
-        longer = max(self.model.draft.config.window - (self.config.window - 1), 0)
+        longer = max(self.dspark.config.window - (self.config.window - 1), 0)
         return [None if tail is None else tail + longer for tail in super().tails()]
 
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         yield from super().enter(layer, wave)
-        taps = self.model.draft.taps
+        taps = self.dspark.taps
         if layer.number not in taps:
             return
         packed = 0  # the ranges lie end to end in `features`
@@ -151,7 +122,7 @@ class DraftedNetwork(V41Network):
         spans = [
             (max(end - self._kept, rows.at), min(end, rows.end))
             for end in (*wave.checkpoints, wave.size)
-            for rows in wave.rows[max(self.model.draft.taps)]
+            for rows in wave.rows[max(self.dspark.taps)]
         ]
         return ranges_within(spans, wave.size)
 
@@ -159,7 +130,7 @@ class DraftedNetwork(V41Network):
         """The mean of the streams, into this layer's columns of `features`."""
         width = self.config.width
         count = self.config.streams
-        for place, tap in enumerate(self.model.draft.taps):
+        for place, tap in enumerate(self.dspark.taps):
             if tap == layer.number:
                 mean = features.columns(place * width, width)  # [tile, hidden]
                 for number in range(count):
@@ -167,7 +138,7 @@ class DraftedNetwork(V41Network):
                     yield ops.Accumulate(mean, stream, scale=1 / count)
 
     def _fill_memory(self, tile: Tile, features: View) -> Steps:
-        draft = self.model.draft
+        draft = self.dspark
         eps = draft.config.eps
         context = tile.scratch(self.context)
         row = tile.scratch(self.memory_row)
@@ -179,16 +150,13 @@ class DraftedNetwork(V41Network):
             yield ops.WriteCache(memory, row, stage.kv_norm, angles, tile.at, row.cols, eps)
 
 
-class BlockNetwork(V41Network):
-    """The draft's own pass, over the blocks of a few contexts. It leaves no state.
+class DSparkNetwork(V41Network, DraftNetwork):
+    """The draft's layers, followed by two small heads that go through a block slot by slot."""
 
-    Each block is bound to the position before its anchor.
-    """
+    model: DSpark
 
-    model: Draft
-
-    def __init__(self, target: DraftedNetwork) -> None:
-        draft = target.model.draft
+    def __init__(self, target: TargetNetwork) -> None:
+        draft = target.dspark
         self.max_blocks = MAX_DECODE_ROWS // draft.block
         sizes = Sizes(target.sizes.kv, 1, self.max_blocks * draft.block)
         super().__init__(draft, sizes, beside=target)
@@ -230,3 +198,49 @@ class BlockNetwork(V41Network):
 
     def project(self, rows: Tile) -> Steps:
         yield ops.Matmul(rows.of(self.logits), rows.of(self.x), self.model.output)
+
+    def prepare(self, device: Device) -> None:
+        device.write(self.everyone, np.arange(self.model.block, dtype=np.int32)[None])
+
+    def input_ids(self, anchor: int) -> list[int]:
+        return [anchor] + [self.model.noise] * (self.model.block - 1)
+
+    def head(self, num_blocks: int) -> list[ops.Op]:
+        logits = self.markov_logits.first(num_blocks)
+        return [ops.Matmul(logits, self.markov_row.first(num_blocks), self.model.markov_out)]
+
+    def guess(self, device: Device, anchors: list[int], head: Callable[[], None]) -> list[Block]:
+        """The Markov head corrects each slot's logits by the token before it."""
+        draft = self.model
+        count = len(anchors)
+        logits = _values(device, self.logits.first(count * draft.block))
+        logits = logits.reshape(count, draft.block, -1)  # [count, block, vocab]
+        markov_rows = np.empty((count, draft.block, draft.markov_in.cols), np.float32)
+        previous = anchors
+        for slot in range(draft.block):
+            rows = np.concatenate([_values(device, draft.markov_in.span(t, 1)) for t in previous])
+            markov_rows[:, slot] = rows
+            device.write(self.markov_row.first(count), rows)
+            head()
+            logits[:, slot] += _values(device, self.markov_logits.first(count))
+            previous = logits[:, slot].argmax(1).tolist()
+        confidence = self._confidence(device, markov_rows)
+        return list(map(Block, logits.argmax(2).tolist(), confidence, logits))
+
+    def _confidence(self, device: Device, markov_rows: Floats) -> Floats:
+        """The confidence head's output, [count, block]. Zeros for a draft that has none."""
+        count, block, _ = markov_rows.shape
+        if not self.model.confidence.rows:
+            return np.zeros((count, block), np.float32)
+        streams = _values(device, self.streams.first(count * block))
+        streams = streams.reshape(count, block, -1, self.model.width)
+        mixing = _values(device, self.mixing.first(count * block)).reshape(count, block, -1)
+        carry = mixing[:, :, : streams.shape[2], None]  # [count, block, streams, 1]
+        hidden = (carry * streams).sum(2)  # [count, block, hidden]
+        inputs = np.concatenate([hidden, markov_rows], 2)
+        confidence: Floats = (inputs * _values(device, self.model.confidence)).sum(2)
+        return confidence
+
+
+def _values(device: Device, view: View) -> Floats:
+    return dequantize(device.read(view), view.dtype.name)

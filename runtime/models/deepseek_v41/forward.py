@@ -8,17 +8,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from dsv41_stream.common.types import Floats
-from dsv41_stream.expert_store.arena import ExpertFiles
-from dsv41_stream.runtime.gguf.files import ModelFiles
-from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import BLOCKS, NOTHING, DType, View
 from dsv41_stream.runtime.graph.wave import Ranges, Tile, Wave
 from dsv41_stream.runtime.models.base import Model, Network, Router, Sizes, Steps
 
-from .config import BlockConfig, Config, nearest
-from .revisions import REVISION_1017, SEPTEMBER, marked_revision
-from .tensors import Layer, Site, engrams
+from .config import BlockConfig, nearest
+from .revisions import REVISION_1017
+from .tensors import Layer, Site
 
 # Index scores exist for a few tokens at once. A longer wave affords more, and so fewer launches.
 FEWEST_SCORE_ROWS = 8
@@ -32,35 +29,12 @@ CACHE_DTYPES = {  # window, compressed rows, index keys, index queries
 }
 
 
-class V41(Model):
-    architecture = "deepseek41"
+class V41Layers(Model):
+    """A stack of V4.1 layers: what the model and its draft both are."""
+
     config: BlockConfig
-
-    def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
-        config = Config(files)
-        weights = Weights(files, dense_format=dense)
-        self.files = files
-        self.config = config
-        self.weights = weights
-        # None when neither the file nor the user says.
-        self.known_revision = marked_revision(files) if revision == "auto" else revision
-        self.revision = self.known_revision or SEPTEMBER
-        self.check_attention_rounding()
-        self.vocab_size = config.vocab_size
-        self.width = config.width
-        self.max_context = config.max_context
-
-        self.embedding = weights.table("token_embd", config.vocab_size, config.width)
-        self.layers = [Layer(weights, config, number) for number in range(config.layers)]
-        self.output_norm = weights.vector("output_norm", config.width)
-        self.output = weights.matrix("output", config.vocab_size, config.width)
-        self.engrams = engrams(weights, config)
-        self.takes_images = all(layer.image_router_bias.rows for layer in self.layers)
-        self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
-        weights.finish()
-
-    def bound_tail(self) -> None:
-        self.tail_window = self.config.window
+    layers: list[Layer]
+    known_revision: str | None  # None when neither the file nor the user says
 
     @property
     def attention_rounding(self) -> DType:
@@ -79,10 +53,10 @@ class V41(Model):
 
 
 class V41Network(Network):
-    model: V41
+    model: V41Layers
     first_layer = 0  # among the store's
 
-    def __init__(self, model: V41, sizes: Sizes, beside: Network | None = None) -> None:
+    def __init__(self, model: V41Layers, sizes: Sizes, beside: Network | None = None) -> None:
         super().__init__(model, sizes, beside)
         self.config = model.config
         self._lay_out_state()
@@ -308,12 +282,12 @@ class V41Network(Network):
         yield ops.Matmul(q, tile.scratch(self.q_latent), layer.index_q)
         yield ops.IndexQuery(q, angles, config.index_dim, self.query_dtype)
         yield ops.Matmul(weights, tile.of(self.x), layer.index_proj)
-        narrowed = config.candidate_source is not None and layer.number > config.candidate_source
+        filtered = config.candidate_source is not None and layer.number > config.candidate_source
         scale = 1 / math.sqrt(config.index_dim * config.index_heads)
         for part in tile.split(self.scores.rows):
             in_tile = Tile(part.at - tile.at, part.size)
             scores = part.scratch(self.scores)  # [part, context]
-            among = part.of(self.candidates) if narrowed else NOTHING
+            among = part.of(self.candidates) if filtered else NOTHING
             yield ops.IndexScores(
                 scores, in_tile.of(q), in_tile.of(weights), keys, among, part.at, block, scale
             )

@@ -195,7 +195,7 @@ def test_the_controller_verifies_only_what_pays(right, extra, verified):
 def test_a_wrong_draft_is_refused_by_name(small, deep, narrow_granite, draft, tmp_path):
     for target, file, cause in (
         (small, small, "not a DSpark draft"),
-        (narrow_granite, draft, "not V4.1"),
+        (narrow_granite, draft, "takes no draft file"),
         (draft, None, "is a draft"),
         (small, write_model(tmp_path / "other.gguf", "deep", draft=True), "another model"),
         (small, tmp_path / "absent.gguf", "absent.gguf"),

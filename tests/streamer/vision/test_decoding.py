@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, PngImagePlugin
 
 from dsv41_stream import InputError
 from dsv41_stream.memory.image_limits import ImageLimits, file_room
-from dsv41_stream.runtime.vision.config import VisionConfig
+from dsv41_stream.runtime.models.deepseek_v41.vision.config import VisionConfig
 from dsv41_stream.vision import decoding
 from dsv41_stream.vision.images import ImageReader
 

@@ -8,7 +8,7 @@ import pytest
 from picturing import IMAGE_TOKEN, image_part, png
 
 from dsv41_stream import AsyncEngine, Cancelled, Engine, Finished, InputError
-from dsv41_stream.runtime.runner.vision_runner import EncoderRunner
+from dsv41_stream.runtime.models.deepseek_v41.vision.runner import VisionRunner
 from dsv41_stream.tools.synth import write_model
 from dsv41_stream.vision import encoder_cache
 
@@ -152,7 +152,7 @@ def endless_encoding(monkeypatch):
     """Encoding goes on in slices until `finish` is set."""
     began = threading.Event()
     finish = threading.Event()
-    encode = EncoderRunner.encode
+    encode = VisionRunner.encode
 
     def slowly(self, canvas):
         steps = encode(self, canvas)
@@ -162,7 +162,7 @@ def endless_encoding(monkeypatch):
             yield
         return (yield from steps)
 
-    monkeypatch.setattr(EncoderRunner, "encode", slowly)
+    monkeypatch.setattr(VisionRunner, "encode", slowly)
     monkeypatch.setattr(encoder_cache, "SLICE_SECONDS", 0.001)
     return began, finish
 

@@ -10,13 +10,13 @@ from dsv41_stream.runtime.graph.wave import Tile
 
 from .tensors import Affine, Block, EncoderTensors
 
-TILE = 480  # patches or cells that go through a product together
+TILE = 480  # patches or cells that go through a matmul together
 PART = "image workspace"
 
-Stretch = list[ops.Op]  # short enough for other conversations to wait for
+Ops = list[ops.Op]  # one program, short enough for other conversations to wait for
 
 
-class EncoderNetwork:
+class VisionNetwork:
     """An encoder with its workspace laid out. It holds no memory."""
 
     def __init__(self, encoder: EncoderTensors, work: Layout) -> None:
@@ -42,12 +42,12 @@ class EncoderNetwork:
         # The operations take their vectors as float32, which the file's need not be.
         self.widened = {vector: add(1, vector.cols) for vector in encoder.vectors}
 
-    def embed(self, patches: Tile) -> Stretch:
+    def embed(self, patches: Tile) -> Ops:
         """From `pixels` to these rows of `hidden`."""
         pixels = patches.scratch(self.pixels)
         return [self._linear(patches.of(self.hidden), pixels, self.encoder.patch)]
 
-    def transform(self, num_patches: int) -> Iterator[Stretch]:
+    def transform(self, num_patches: int) -> Iterator[Ops]:
         """Every block and the last norm, in place on `hidden`."""
         image = Tile(0, num_patches)
         for block in self.encoder.blocks:
@@ -60,7 +60,7 @@ class EncoderNetwork:
         hidden = image.of(self.hidden)
         yield [self._norm(hidden, hidden, self.encoder.norm)]
 
-    def align(self, num_cells: int) -> Stretch:
+    def align(self, num_cells: int) -> Ops:
         """From `cells` to `aligned`."""
         aligning = self.aligning.first(num_cells)
         return [
@@ -69,14 +69,14 @@ class EncoderNetwork:
             self._linear(self.aligned.first(num_cells), aligning, self.encoder.aligner_out),
         ]
 
-    def sample(self, rows: int) -> Iterator[Stretch]:
+    def sample(self, rows: int) -> Iterator[Ops]:
         """Each operation of the pass, on a few rows: for checking a GPU's kernels."""
         rows = min(rows, self.pixels.rows)
         yield self.embed(Tile(0, rows))
         yield from self.transform(rows)
         yield self.align(rows)
 
-    def _project(self, block: Block, patches: Tile) -> Stretch:
+    def _project(self, block: Block, patches: Tile) -> Ops:
         normed = patches.scratch(self.normed)  # [patches, width]
         qkv = patches.of(self.qkv)  # [patches, 3 * width]
         queries_and_keys = qkv.columns(0, 2 * self.config.width)
@@ -97,7 +97,7 @@ class EncoderNetwork:
         values = qkv.columns(2 * width + head * head_dim, head_dim)
         return ops.AttendAll(queries, keys, values, scale=head_dim**-0.5)
 
-    def _finish_block(self, block: Block, patches: Tile) -> Stretch:
+    def _finish_block(self, block: Block, patches: Tile) -> Ops:
         hidden = patches.of(self.hidden)  # [patches, width]
         attended = patches.of(self.qkv).columns(0, self.config.width)
         normed = patches.scratch(self.normed)

@@ -11,7 +11,7 @@ from dsv41_stream.runtime.gguf.header import Strings
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph.views import NOTHING, View
 from dsv41_stream.runtime.models.base import Model
-from dsv41_stream.runtime.models.deepseek_v41.forward import V41
+from dsv41_stream.runtime.models.deepseek_v41.forward import V41Layers
 from dsv41_stream.runtime.models.deepseek_v41.revisions import marked_revision
 
 from .config import DS4_ARCHITECTURE, IMAGE_TOKEN, is_mmproj, read_vision_config
@@ -32,7 +32,7 @@ class Names(NamedTuple):
     down: str
     norm: str
     aligner: tuple[str, str]
-    markers: tuple[str, str, str]  # start, newline, end
+    special_tokens: tuple[str, str, str]  # start, newline, end
 
 
 DS4_NAMES = Names(
@@ -46,7 +46,7 @@ DS4_NAMES = Names(
     down="mlp.w2",
     norm="vision.norm",
     aligner=("aligner.w1", "aligner.w2"),
-    markers=("image_start", "image_newline", "image_end"),
+    special_tokens=("image_start", "image_newline", "image_end"),
 )
 MMPROJ_NAMES = Names(
     patch="v.patch_embd",
@@ -59,7 +59,7 @@ MMPROJ_NAMES = Names(
     down="ffn_down",
     norm="v.post_ln",
     aligner=("mm.1", "mm.2"),
-    markers=("v.token_embd.img_start", "v.image_newline", "v.token_embd.img_end"),
+    special_tokens=("v.token_embd.img_start", "v.image_newline", "v.token_embd.img_end"),
 )
 
 
@@ -81,7 +81,7 @@ class Block(NamedTuple):
 class EncoderTensors:
     """Its weights are placed after the model's. Vectors have the file's type, as matrices do."""
 
-    def __init__(self, files: ModelFiles, model: Model) -> None:
+    def __init__(self, files: ModelFiles, model: V41Layers) -> None:
         self.files = files
         self.config = config = read_vision_config(files)
         self.token_id = self._check_against(model)
@@ -96,14 +96,14 @@ class EncoderTensors:
         cell_width = config.width * config.cell_size**2
         self.aligner_in = self._affine(names.aligner[0], config.out_width, cell_width)
         self.aligner_out = self._affine(names.aligner[1], config.out_width, config.out_width)
-        self.markers = [self._vector(name, config.out_width) for name in names.markers]
+        self.special_tokens = [
+            self._vector(name, config.out_width) for name in names.special_tokens
+        ]
         self.weights.finish()
 
-    def _check_against(self, model: Model) -> int:
+    def _check_against(self, model: V41Layers) -> int:
         """Returns the token that image positions show as."""
         files = self.files
-        if not isinstance(model, V41):
-            raise InputError(f"{model.files.path} is not V4.1, and takes no images. Omit --vision.")
         if not model.takes_images:
             raise InputError(
                 f"{model.files.path} cannot take images: its conversion dropped the tensors "

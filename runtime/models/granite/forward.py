@@ -1,4 +1,4 @@
-"""`granitemoe`, the demo model's architecture: plain attention and softmax-routed experts."""
+"""Granite's tensors and forward pass: plain attention and softmax-routed experts."""
 
 from __future__ import annotations
 
@@ -14,8 +14,16 @@ from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, DType, View
 from dsv41_stream.runtime.graph.wave import Ranges, Tile, Wave
-
-from .base import MAX_HEAD_DIM, Model, Network, Rope, Router, Sizes, Steps, rope_frequencies
+from dsv41_stream.runtime.models.base import (
+    MAX_HEAD_DIM,
+    Model,
+    Network,
+    Rope,
+    Router,
+    Sizes,
+    Steps,
+    rope_frequencies,
+)
 
 CACHE_DTYPES = {"native": DType.F16, "f16": DType.F16, "q8_0": DType.Q8_0, "f32": DType.F32}
 
@@ -27,7 +35,7 @@ class Layer:
         block = f"blk.{number}."
         self.attn_norm = weights.vector(f"{block}attn_norm", width)
         self.q = weights.matrix(f"{block}attn_q", model.q_width, width)
-        # Keys and values are the smallest projections, and by far the most hurt by narrowing.
+        # Keys and values are the smallest projections, and by far the most hurt by quantizing.
         self.k = weights.matrix(f"{block}attn_k", model.kv_width, width, exact=True)
         self.v = weights.matrix(f"{block}attn_v", model.kv_width, width, exact=True)
         self.output = weights.matrix(f"{block}attn_output", width, model.q_width)
@@ -41,7 +49,7 @@ class Granite(Model):
 
     def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
         if revision != "auto":
-            raise InputError(f"{files.path} is not V4.1, and has no revisions. Leave it at auto.")
+            raise InputError(f"{files.path} has no revisions. Leave it at auto.")
         self.files = files
         self.weights = Weights(files, dense_format=dense)
         keys = Keys(files, "granitemoe.")

@@ -1,22 +1,23 @@
-"""The image encoder as a model's companion."""
+"""The image encoder as the engine sees it: the interfaces of `models/encoder.py`."""
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.graph.device import Device
 from dsv41_stream.runtime.graph.views import Layout
-from dsv41_stream.runtime.models.base import Model
+from dsv41_stream.runtime.models.deepseek_v41.forward import V41Layers
+from dsv41_stream.runtime.models.encoder import EncoderNetwork, EncoderRunner, ImageSizing
 
-from .forward import TILE, EncoderNetwork
+from .forward import TILE, VisionNetwork
+from .runner import VisionRunner
 from .tensors import EncoderTensors
 
 
 class ImageEncoder(EncoderTensors):
-    def __init__(self, files: ModelFiles, model: Model) -> None:
+    def __init__(self, files: ModelFiles, model: V41Layers) -> None:
         super().__init__(files, model)
         config = self.config
+        self.sizing: ImageSizing = config
         self.max_positions = config.max_positions
         self.row_bytes = 4 * config.out_width
         pixels = 18 * config.patch_size**2  # Pillow's three copies, the canvas, and its patches
@@ -26,18 +27,11 @@ class ImageEncoder(EncoderTensors):
         self.host_bytes = config.max_patches * each_patch + cells * each_cell
 
     def network(self, work: Layout) -> EncoderNetwork:
-        return EncoderNetwork(self, work)
+        return _Network(self, work)
 
 
-def add_encoder(
-    model: Model, path: str | os.PathLike[str], *, allow_truncated: bool = False
-) -> None:
-    """From here on the store and the plan see both as one model, which closes the encoder too."""
-    files = ModelFiles(Path(os.path.expanduser(path)), allow_truncated)
-    try:
-        model.encoder = encoder = ImageEncoder(files, model)
-    except BaseException:
-        files.close()
-        raise
-    model.weights = encoder.weights
-    model.notices = (*model.notices, *files.notices)
+class _Network(VisionNetwork):
+    encoder: ImageEncoder
+
+    def runner(self, device: Device) -> EncoderRunner:
+        return VisionRunner(self, device)

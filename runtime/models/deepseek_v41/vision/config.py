@@ -9,6 +9,7 @@ import numpy as np
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
+from dsv41_stream.runtime.models.encoder import Canvas
 
 DS4_ARCHITECTURE = "deepseek4-vision"
 MMPROJ_ARCHITECTURE = "clip"
@@ -64,12 +65,17 @@ class VisionConfig(NamedTuple):
         return Grid(rows, math.ceil(patches.columns / self.cell_size))
 
     def positions(self, patches: Grid) -> int:
-        """A start marker, each row of cells with a newline marker, and an end marker."""
+        """Counts a start token, each row of cells with a newline token, and an end token."""
         cells = self.cells(patches)
         return cells.rows * (cells.columns + 1) + 2
 
+    def canvas(self, width: int, height: int) -> Canvas:
+        patches = self.patches(width, height)
+        size = (patches.columns * self.patch_size, patches.rows * self.patch_size)
+        return Canvas(size, self.positions(patches))
+
     def patches(self, width: int, height: int) -> Grid:
-        """The canvas for an image of this size. The order of operations is DeepSeek's."""
+        """The patch grid for an image of this size. The order of operations is DeepSeek's."""
         if width * height < self.min_pixels:
             growth = math.sqrt(self.min_pixels / (width * height))
             width = math.floor(width * growth)

@@ -1,0 +1,1 @@
+"""IBM's Granite MoE (`granitemoe`), the demo model's architecture."""
