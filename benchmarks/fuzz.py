@@ -26,7 +26,7 @@ from typing import Any
 
 from fuzz_requests import EXAMPLES, ODD_VALUES, SETTINGS, costly_requests
 
-from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.common.sizes import parse_size
 
 CLIENTS = 4
 CONTEXT_LENGTH = 4096

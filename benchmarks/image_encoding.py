@@ -17,9 +17,9 @@ import numpy as np
 from PIL import Image
 
 from dsv41_stream import Engine
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.config import physical_cores
-from dsv41_stream.memory.sizes import format_size
-from dsv41_stream.tools.common.options import peak_memory
+from dsv41_stream.tools.startup import peak_memory
 from dsv41_stream.tools.synth import PROFILES, write_model
 from dsv41_stream.tools.synth.profiles import Encoder
 

@@ -28,7 +28,7 @@ import openai
 
 from dsv41_stream import Engine
 from dsv41_stream.chat.events import Text
-from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.common.sizes import parse_size
 
 CONVERSATIONS = 24
 TURNS = 4

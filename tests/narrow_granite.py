@@ -7,7 +7,7 @@ import numpy as np
 
 from dsv41_stream.common.atomic import replacing
 from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
-from dsv41_stream.tools.convert import granite_layout
+from dsv41_stream.tools.demo import granite_layout
 from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 from dsv41_stream.tools.synth.weights import Tensor, payload
 

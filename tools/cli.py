@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _run(args: argparse.Namespace) -> None:
     if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
-        from .common.options import run_as_rank
+        from .startup import run_as_rank
 
         run_as_rank(args)
     else:

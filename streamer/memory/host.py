@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.errors import StreamError
-
-from .sizes import format_size
 
 GIB = 1 << 30
 STRIX_HALO = "0x1586"  # the PCI id of its GPU

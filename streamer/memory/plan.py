@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
+from dsv41_stream.common.sizes import format_size, parse_size
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import SlotLayout
@@ -14,7 +15,6 @@ from dsv41_stream.runtime.models.base import Model, Sizes
 from .host import FREE_THE_GPU, GPU_LIMITS, GPU_MEMORY, Host, Limit
 from .parts import MIB
 from .parts import ROW_ROOM as ROW_ROOM
-from .sizes import format_size, parse_size
 from .tiers import PAGE_TABLE_RATIO, Ladder
 
 DEFAULT_SHARE = 0.75  # of the host, where no budget is given

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 
+from dsv41_stream.common.text_files import read_text
 from dsv41_stream.errors import InputError
-from dsv41_stream.tools.common.text_files import read_text
 
 from .heir import NO_KEY
 from .options import Options

@@ -13,9 +13,9 @@ from starlette.requests import Request
 
 from dsv41_stream.chat.messages.images import ImageSet
 from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.validation import Json
 from dsv41_stream.errors import InputError
-from dsv41_stream.memory.sizes import format_size
 
 from .inline_images import KEPT_BYTES, drop_images, image_data, image_spans
 from .json_reader import load_json

@@ -18,8 +18,8 @@ from dsv41_stream.api.async_engine import AsyncEngine
 from dsv41_stream.chat.events import Finished
 from dsv41_stream.chat.messages import ImageSet
 from dsv41_stream.common.json_data import count_values
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.validation import Json
-from dsv41_stream.memory.sizes import format_size
 
 from .access import Access
 from .bodies import Bodies

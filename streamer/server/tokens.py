@@ -10,9 +10,9 @@ from dsv41_stream.api.frontend import Frontend
 from dsv41_stream.chat.messages import ImageSet, read_chat
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.chat.messages.responses import read_responses
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
-from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.tokenizer import Tokenizer
 
 from .encoding import JsonList

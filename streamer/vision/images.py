@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory.image_limits import MAX_COUNT, MOST_TOTAL_BYTES, ImageLimits
-from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.runtime.models.encoder import Canvas, ImageSizing, Pixels
 
 LOW_DETAIL_SIDE = 512

@@ -9,8 +9,8 @@ import pytest
 from paths import SAMPLES
 
 from dsv41_stream import Engine
-from dsv41_stream.tools.convert.granite_converter import convert
 from dsv41_stream.tools.demo import download
+from dsv41_stream.tools.demo.converter import convert
 
 pytestmark = pytest.mark.slow
 PROSE = SAMPLES / "prose.txt"

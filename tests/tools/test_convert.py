@@ -13,8 +13,8 @@ from narrow_granite import END, GEOMETRY, MARKERS, TEMPLATE, toy_tokens
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.tools import demo
 from dsv41_stream.tools.cli import main
-from dsv41_stream.tools.convert import granite_layout
-from dsv41_stream.tools.convert.granite_converter import convert
+from dsv41_stream.tools.demo import granite_layout
+from dsv41_stream.tools.demo.converter import convert
 
 
 def write_safetensors(path, tensors):

@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from dsv41_stream import Engine, StreamError
+from dsv41_stream.common.text_files import read_text
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.tools.common.console import Progress, notice
-from dsv41_stream.tools.common.options import preload
-from dsv41_stream.tools.common.text_files import read_text
+from dsv41_stream.tools.startup import preload
 
 from .workload import Run, Workload
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from dsv41_stream import InputError
 from dsv41_stream.common.options import Option, options_of
-from dsv41_stream.memory.sizes import parse_size
+from dsv41_stream.common.sizes import parse_size
 
 T = TypeVar("T")
 _METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "FILE", "size": "SIZE"}

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from dsv41_stream import Engine, InputError
-
-from .text_files import PIECE_BYTES, at_most
+from dsv41_stream.common.text_files import PIECE_BYTES, at_most
 
 CHARACTERS_PER_TOKEN = 16  # prose and code have about 4
 ALWAYS_READ = 1 << 18  # characters, however short the context is

@@ -12,9 +12,9 @@ from typing import Any
 
 import psutil
 
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.memory import host
-from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.runtime.backends.gpu.pinning import ALLOW_IO_URING, RAISE_MEMLOCK, LongTermPin
 
 OLDEST_KERNEL = (6, 18, 4)  # that AMD names for Strix Halo

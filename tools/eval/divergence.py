@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from dsv41_stream import InputError, StreamError
 from dsv41_stream.common.atomic import settle
 from dsv41_stream.common.folders import cache_folder
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.types import Floats
-from dsv41_stream.memory.sizes import format_size
 
 KEPT = np.dtype(np.float16)  # both runs are rounded to it, which moves a divergence by under 1e-6
 LEAST_LOG = -1000.0  # no probability that a float holds is smaller

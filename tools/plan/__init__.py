@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from dsv41_stream.common.sizes import format_size, parse_size
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.loading import open_configured
 from dsv41_stream.distributed.link import printable
@@ -15,7 +16,6 @@ from dsv41_stream.distributed.planning import Share, describe_layers, share_out
 from dsv41_stream.errors import InputError
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan, make_plan
-from dsv41_stream.memory.sizes import format_size, parse_size
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
@@ -23,7 +23,7 @@ from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.weights.mirror_check import unfit_mirrors
 from dsv41_stream.tools.common.console import notice
 from dsv41_stream.tools.common.flags import count
-from dsv41_stream.tools.common.options import add_engine_options, engine_options, model_path
+from dsv41_stream.tools.startup import add_engine_options, engine_options, model_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

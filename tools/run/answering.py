@@ -14,12 +14,12 @@ from typing import Any, Self
 
 from dsv41_stream import Cancelled, Engine, Finished, InputError, Reasoning, Text
 from dsv41_stream.chat.events import Event
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.expert_store.telemetry import Stats
-from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tools.common.console import Progress
 from dsv41_stream.tools.common.flags import values_of
-from dsv41_stream.tools.common.options import peak_memory
+from dsv41_stream.tools.startup import peak_memory
 
 from .conversation import Message
 from .display import Display, say

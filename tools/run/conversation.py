@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from dsv41_stream import InputError
 from dsv41_stream.common.outputs import OutputKind, writing_output
-from dsv41_stream.tools.common.text_files import file_pieces, read_text
+from dsv41_stream.common.text_files import file_pieces, read_text
 
 from .images import content_of, text_and_files
 

@@ -12,9 +12,9 @@ from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
 
 from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.chat.prompts import PromptTooLong
+from dsv41_stream.common.sizes import format_size
+from dsv41_stream.common.text_files import file_pieces
 from dsv41_stream.expert_store.telemetry import Stats
-from dsv41_stream.memory.sizes import format_size
-from dsv41_stream.tools.common.text_files import file_pieces
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 from dsv41_stream.vision.images import Image
 

@@ -16,7 +16,7 @@ from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.memory.requests import default_max_body
 from dsv41_stream.tools.common.console import notice
 from dsv41_stream.tools.common.flags import add_flags
-from dsv41_stream.tools.common.options import add_engine_options, open_engine, preload
+from dsv41_stream.tools.startup import add_engine_options, open_engine, preload
 
 SWITCH_SECONDS = 2e-5  # the longest that the engine waits for Python code of another thread
 _LIMITS = {

@@ -16,7 +16,8 @@ from dsv41_stream.runtime.models.base import KV_FORMATS, MAX_TILE, Model, Sizes
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 
-from . import PROFILES, ds4, vocabulary
+from . import ds4, vocabulary
+from .profiles import PROFILES
 
 if TYPE_CHECKING:
     from dsv41_stream.runtime.backends.gpu.workload import Workload

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, normalizers
 
+from dsv41_stream.common.text_files import read_text
 from dsv41_stream.errors import InputError
-from dsv41_stream.tools.common.text_files import read_text
 
 
 @dataclass(frozen=True)

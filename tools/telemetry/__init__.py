@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dsv41_stream import InputError
 from dsv41_stream.common.outputs import OutputKind, check_output, starting_with, writing_output
+from dsv41_stream.common.sizes import parse_size
 from dsv41_stream.memory import host
-from dsv41_stream.memory.sizes import parse_size
 from dsv41_stream.tools.common.console import Progress, notice
 from dsv41_stream.tools.common.flags import count
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.common.sizes import format_size
 
 from .reading import Recording
 from .replay import budget_for, layout_of, layout_within, replay

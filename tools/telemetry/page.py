@@ -9,7 +9,7 @@ from typing import Any
 
 import jinja2
 
-from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.common.sizes import format_size
 
 from . import report
 from .advice import Choices, describe_drive

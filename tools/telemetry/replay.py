@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
@@ -16,7 +17,6 @@ from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Policy
 from dsv41_stream.expert_store.read_ahead import ReadAhead
 from dsv41_stream.expert_store.telemetry import Record
-from dsv41_stream.memory.sizes import format_size
 
 from .reading import Recording, Tally
 

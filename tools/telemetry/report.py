@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.types import Progress
 from dsv41_stream.expert_store.arena import SlotLayout
-from dsv41_stream.memory.sizes import format_size
 
 from .reading import Recording, Tally
 from .replay import budget_for, layout_of, layout_within, replay

@@ -9,7 +9,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from dsv41_stream import InputError
-from dsv41_stream.tools.common.text_files import read_text
+from dsv41_stream.common.text_files import read_text
 
 MANIFEST = "manifest.tsv"
 MAX_MANIFEST_CHARACTERS = 1 << 20

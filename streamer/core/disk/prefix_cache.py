@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dsv41_stream.chat.prompts import Ids, Prompt
+from dsv41_stream.common.sizes import parse_size
 from dsv41_stream.common.types import FilePath
 from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
 from dsv41_stream.kv_cache.serialization import DamagedFile, UnreadableFile
-from dsv41_stream.memory.sizes import parse_size
 from dsv41_stream.runtime.models.base import Model
 
 from .context_files import Storage

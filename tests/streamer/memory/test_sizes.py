@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsv41_stream.common.sizes import format_size, parse_size
 from dsv41_stream.errors import InputError
-from dsv41_stream.memory.sizes import format_size, parse_size
 
 GIB = 1 << 30
 

@@ -12,7 +12,7 @@ from html.parser import HTMLParser
 import pytest
 from recordings import SAMPLES, records
 
-from dsv41_stream.memory.sizes import format_size
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.telemetry.replay import REPLAY_POLICIES
 

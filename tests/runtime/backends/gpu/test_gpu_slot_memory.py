@@ -20,8 +20,8 @@ from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.gpu import pinning, selfcheck, vendor
-from dsv41_stream.tools.common.options import add_engine_options
-from dsv41_stream.tools.common.options import open_engine as open_from_flags
+from dsv41_stream.tools.startup import add_engine_options
+from dsv41_stream.tools.startup import open_engine as open_from_flags
 from dsv41_stream.tools.synth.published_geometry import published_model
 
 pytestmark = pytest.mark.usefixtures("hip", "unmeasured")

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dsv41_stream.common.text_files import read_text
 from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.tools.common.text_files import read_text
 
 MAX_HEADER_BYTES = 16 << 20
 _TYPES: dict[str, np.dtype[Any]] = {

@@ -5,7 +5,7 @@ import pytest
 from recordings import SAMPLES
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.tools.common.text_files import PIECE_BYTES, read_text
+from dsv41_stream.common.text_files import PIECE_BYTES, read_text
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 
 TEXT = "Grüße, 一世界 🌍\nsecond line\n"

@@ -11,21 +11,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from dsv41_stream import Engine, InputError
+from dsv41_stream.common.sizes import format_size
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.distributed.member import world_of
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan
-from dsv41_stream.memory.sizes import format_size
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
-from .console import Progress as Progress
-from .console import notice as notice
-from .flags import add_flags, from_flags
-from .ranks import ending_with_peers
-from .signals import closing_undisturbed
+from .common.console import Progress, notice
+from .common.flags import add_flags, from_flags
+from .common.ranks import ending_with_peers
+from .common.signals import closing_undisturbed
 
 WATCH_SECONDS = 2.0
 NOTICEABLE_STALL_MS = 100

@@ -10,8 +10,7 @@ from pathlib import Path
 from dsv41_stream.common.atomic import settle
 from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.errors import StreamError
-
-from .common.console import Progress, notice
+from dsv41_stream.tools.common.console import Progress, notice
 
 NAME = "granite-3.1-1b-a400m-instruct"
 REPOSITORY = f"ibm-granite/{NAME}"
@@ -29,7 +28,7 @@ def demo_model() -> Path:
     path = demo_path()
     if path.is_file():
         return path
-    from .convert.granite_converter import convert
+    from .converter import convert
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -58,7 +57,7 @@ def download(then: str = "") -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # its buffers would outgrow a small budget
     import huggingface_hub as hub
 
-    from .pull.hub_stream import egress_limit
+    from dsv41_stream.tools.pull.hub_stream import egress_limit
 
     cached = [hub.try_to_load_from_cache(REPOSITORY, name, revision=REVISION) for name in FILES]
     if all(isinstance(path, str) for path in cached):

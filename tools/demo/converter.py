@@ -11,14 +11,14 @@ import gguf
 import numpy as np
 
 from dsv41_stream.common.outputs import OutputKind, writing_output
+from dsv41_stream.common.text_files import read_text
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.tools.common.gguf_writer import Entry, block_of, metadata_of, write_gguf
-from dsv41_stream.tools.common.text_files import read_text
 
 from . import granite_layout
-from .checkpoint import Stored, list_tensors, read_json
 from .granite_layout import GraniteConfig, Mapping
+from .safetensors import Stored, list_tensors, read_json
 
 TYPES = ("Q8_0", "F16", "F32")
 PIECE_WEIGHTS = 1 << 18
