@@ -6,9 +6,16 @@ if __name__ != "dsv41_stream":  # a second copy would have its own classes and e
 from .api.async_engine import AsyncContext, AsyncEngine
 from .api.context import Context
 from .api.engine import Engine
-from .chat.events import Finished, Reasoning, Text, TokenLogprobs, ToolCall
+from .api.prepared import Conversation, PreparedRequest, Tool
+from .chat.events import Event, Finished, Reasoning, Text, TokenLogprobs, ToolCall, ToolCallDelta
+from .chat.prompts import PromptTooLong
+from .config import EngineConfig
 from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
+from .expert_store.telemetry import Stats
 from .grammar.errors import InvalidOutput
+from .memory.plan import Plan
+from .memory.requests import RequestLimits
+from .sampling.params import Grammar, SamplingParams
 from .vision.images import Image
 
 __all__ = [
@@ -17,15 +24,27 @@ __all__ = [
     "BudgetError",
     "Cancelled",
     "Context",
+    "Conversation",
     "Engine",
+    "EngineConfig",
+    "Event",
     "Finished",
+    "Grammar",
     "Image",
     "InputError",
     "InvalidOutput",
+    "Plan",
+    "PreparedRequest",
+    "PromptTooLong",
     "ReadError",
     "Reasoning",
+    "RequestLimits",
+    "SamplingParams",
+    "Stats",
     "StreamError",
     "Text",
     "TokenLogprobs",
+    "Tool",
     "ToolCall",
+    "ToolCallDelta",
 ]

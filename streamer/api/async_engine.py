@@ -6,21 +6,23 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, Self, Unpack
 
 from dsv41_stream.chat.events import Event
 from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel
+from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.vision.images import Image
 
 from .context_jobs import ContextJobs
-from .engine import Engine, Messages
+from .engine import Engine, Messages, RequestCounts
 from .options import ChatOptions, GenerateOptions, PromptOptions
+from .prepared import Conversation, PreparedRequest
 from .waiting import awaiting, outputs_of, run_async
 
 Arguments = ParamSpec("Arguments")
@@ -37,13 +39,27 @@ def _in_a_thread(
 
 
 class AsyncEngine:
-    """`await AsyncEngine.open(...)` takes the arguments of `Engine.open`."""
+    """An `Engine` whose slow methods are awaited. `Engine` documents them.
+
+    Make one with `await AsyncEngine.open(...)`, or wrap an open engine with `AsyncEngine(engine)`.
+    Its `engine` attribute has the members that are not repeated here.
+    """
 
     open = staticmethod(_in_a_thread(Engine.open))
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine  # blocking callers may share it, and its batches
         self._thread = engine._thread
+
+    @property
+    def name(self) -> str:
+        return self.engine.name
+
+    def request_counts(self) -> RequestCounts:
+        return self.engine.request_counts()
+
+    async def check_health(self) -> str | None:
+        return await asyncio.to_thread(self.engine.check_health)
 
     @property
     def plan(self) -> Plan:
@@ -81,8 +97,8 @@ class AsyncEngine:
     def token_bytes(self, token: int) -> bytes:
         return self.engine.token_bytes(token)
 
-    async def encode_image(self, data: bytes) -> Image:
-        return await asyncio.to_thread(self.engine.encode_image, data)
+    async def encode_image(self, data: bytes, *, beside: Sequence[Image] = ()) -> Image:
+        return await asyncio.to_thread(self.engine.encode_image, data, beside=beside)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.engine.decode(tokens)
@@ -108,16 +124,29 @@ class AsyncEngine:
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Event, None]:
         """Tokenizes off the event loop, so bad input raises when the first event is asked for."""
-        generation = await asyncio.to_thread(self.engine._prepare, messages, options)
+        generation = await asyncio.to_thread(self.engine._chat_generation, messages, options)
         async with contextlib.aclosing(self._answer(generation, cancel, progress)) as events:
             del generation  # an iterator that nobody reads keeps only its events
             async for event in events:
                 yield event
 
+    async def parse_chat(self, body: Mapping[str, Any], **options: Any) -> Conversation:
+        return await asyncio.to_thread(self.engine.parse_chat, body, **options)
+
+    async def prepare(
+        self, prompt: Conversation | str | Sequence[int], **options: Any
+    ) -> PreparedRequest:
+        return await asyncio.to_thread(self.engine.prepare, prompt, **options)
+
+    def run(
+        self, request: PreparedRequest, *, cancel: Cancel = None, progress: Progress | None = None
+    ) -> AsyncGenerator[Event, None]:
+        return self._answer(request._take(), cancel, progress)
+
     def _answer(
         self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> AsyncGenerator[Event, None]:
-        request = self.engine._chat_request(generation, cancel, progress)
+        request = ChatRequest(generation, cancel, progress)
         return awaiting(functools.partial(outputs_of, self._thread, request))
 
     async def close(self) -> None:
@@ -131,7 +160,7 @@ class AsyncEngine:
 
 
 class AsyncContext:
-    """`Context`, with whatever waits for the engine awaited. `AsyncEngine.context` makes one."""
+    """A `Context` whose slow methods are awaited. `AsyncEngine.context` makes one."""
 
     def __init__(self, jobs: ContextJobs) -> None:
         self._jobs = jobs

@@ -7,12 +7,13 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
+from dsv41_stream.common.options import whole_number
 from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig, checked_tokens
 from dsv41_stream.core.engine_core import Callbacks, EngineCore
@@ -22,13 +23,18 @@ from dsv41_stream.core.job import Cancel, Command
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.errors import Cancelled, InputError
 from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.memory.image_limits import ImageLimits
 from dsv41_stream.memory.plan import Plan
+from dsv41_stream.memory.requests import RequestLimits, request_limits
+from dsv41_stream.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from dsv41_stream.vision.images import Image, no_encoder
 
 from .context import Context
 from .context_jobs import ContextJobs
-from .frontend import Frontend
+from .frontend import Api, Frontend, ImageData
+from .health import HealthCheck
 from .options import ChatOptions, EngineArgs, PromptOptions, split_chat_options, takes_arguments_of
+from .prepared import Conversation, PreparedRequest
 from .waiting import blocking, outputs_of, run
 
 _log = logging.getLogger("dsv41_stream")
@@ -37,9 +43,9 @@ _log.addHandler(logging.NullHandler())  # the library prints nothing unless its 
 Messages = Sequence[Mapping[str, Any]]
 
 
-class Load(NamedTuple):
-    running: int
-    waiting: int
+class RequestCounts(NamedTuple):
+    running: int  # requests that have a context
+    waiting: int  # requests that wait for one
 
 
 def _silent(done: int, total: int) -> None:
@@ -47,7 +53,10 @@ def _silent(done: int, total: int) -> None:
 
 
 class Engine:
-    """Made by `Engine.open`. Any thread may call it, and their decode steps run as one batch."""
+    """A loaded model. Make one with `Engine.open`.
+
+    Any thread may call it. Requests from different threads are decoded together, in one batch.
+    """
 
     def __init__(
         self, path: str | os.PathLike[str], config: EngineConfig, callbacks: Callbacks
@@ -60,7 +69,11 @@ class Engine:
         self._reader = loaded.reader
         self._evicted_ms = 0
         self._lock = threading.RLock()
-        self._text: Frontend | None = None
+        self._config = config
+        self._name = loaded.model.files.path.stem
+        self._cached_frontend: Frontend | None = None
+        self._health_check = HealthCheck()
+        self._close_callbacks = contextlib.ExitStack()
         thread.follow_rank_0()
 
     @classmethod
@@ -75,8 +88,34 @@ class Engine:
         return cls(args.path, args.config, callbacks)
 
     @property
+    def name(self) -> str:
+        """The model file's name, without its extension."""
+        return self._name
+
+    @property
+    def config(self) -> EngineConfig:
+        """A copy of the options that the engine was opened with."""
+        return replace(self._config)
+
+    @property
     def plan(self) -> Plan:
+        """How the memory budget is divided, and the sizes that were chosen."""
         return self._plan
+
+    def request_limits(self, **options: Any) -> RequestLimits:
+        """The limits that keep a server's memory bounded.
+
+        The options are `max_body` and `queue`, and default to the engine's. If it was opened with
+        `serving=True`, limits that need more memory than it planned raise BudgetError.
+        """
+        config, plan = replace(self._config, **options), self._plan
+        planned = plan.parts.get("requests") if config.serving else None
+        return request_limits(config, plan.context_length, plan.contexts, planned)
+
+    def request_counts(self) -> RequestCounts:
+        """How many requests are running and waiting now."""
+        jobs = self._core.jobs
+        return RequestCounts(jobs.num_running, jobs.num_waiting)
 
     def stats(self) -> Stats:
         """A snapshot of the counters. It never waits for a step."""
@@ -87,13 +126,26 @@ class Engine:
 
     @property
     def telemetry_error(self) -> str | None:
-        """Why recording stopped early, if it did. A full disk or a callback ends no step."""
+        """Why recording stopped early, if it did. Requests go on regardless."""
         return self._recorder.error
 
     @property
     def failure(self) -> str | None:
         """Why the engine has stopped for good, such as a device error. None while it works."""
         return self.wait_until_stopped(timeout=0)
+
+    def check_health(self) -> str | None:
+        """Return why requests would fail now, or None. It takes under 3 s, even if a drive hangs.
+
+        After a failed step, an idle engine tries one of its own, so it recovers without a request.
+        """
+        if problem := self.failure or self._health_check.drive_problem(self._core.loaded.model):
+            return problem
+        if self._last_problem() and not any(self.request_counts()):
+            self._health_check.try_step(
+                lambda ids: list(self.run(self.prepare(ids, max_tokens=1, reuse=False)))
+            )
+        return self._last_problem()
 
     def wait_until_stopped(self, timeout: float | None = None) -> str | None:
         """Block until the engine dies or is closed, or for `timeout` seconds. Returns `failure`."""
@@ -103,7 +155,7 @@ class Engine:
             return None
 
     def preload(self, progress: Progress | None = None) -> bool:
-        """Read every expert now, if all of them fit. Says whether they do."""
+        """Load every expert now, if all of them fit in memory. Returns whether they fit."""
         command = self._preload_command(progress)
         if command:
             run(self._thread, command)
@@ -114,20 +166,38 @@ class Engine:
         return Context(self._context_jobs())
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text`, with nothing added. A marker such as `<think>` is its one token."""
+        """The token ids of `text`, with no BOS. Special tokens such as `<think>` are parsed."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, and this is {type(text).__name__}.")
-        return self._frontend.encode(text)
+        return list(self.iter_tokens(text))
 
-    def encode_image(self, data: bytes) -> Image:
-        """From the bytes of an image file. The encoder runs when a prompt first reads the image."""
+    def iter_tokens(self, prompt: str | Conversation, *, special: bool = True) -> Iterator[int]:
+        """The token ids of a text or a conversation's prompt, without holding them all in memory.
+
+        With `special=False`, a special token's spelling in a text is plain text.
+        """
+        if isinstance(prompt, Conversation):
+            return self._frontend.prompt_ids(prompt._request)
+        return self._frontend.text_ids(prompt, special)
+
+    @property
+    def image_limits(self) -> ImageLimits | None:
+        """The limits on a conversation's images. None if the engine has no image encoder."""
+        reader = self._core.images
+        return reader.limits if reader else None
+
+    def encode_image(self, data: bytes, *, beside: Sequence[Image] = ()) -> Image:
+        """Validate the bytes of an image file. The encoder runs later, during prefill.
+
+        `beside` are the conversation's other images, which count towards its limits.
+        """
         reader = self._core.images
         if reader is None:
             raise no_encoder()
         if not isinstance(data, bytes | bytearray | memoryview):
             raise InputError(f"Give the bytes of an image file, and not {type(data).__name__}.")
         image = reader.read(bytes(data))
-        reader.check([image])
+        reader.check([*beside, image])
         return image
 
     @property
@@ -137,11 +207,17 @@ class Engine:
         return [] if bos is None else [bos]
 
     @property
+    def end_tokens(self) -> frozenset[int]:
+        """The ids that end an answer."""
+        return self._frontend.end_tokens
+
+    @property
     def vocab_size(self) -> int:
         """Token ids are from 0 to one less than this. It is the length of a row of logits."""
         return self._core.loaded.model.vocab_size
 
     def decode(self, tokens: Iterable[int]) -> str:
+        """The text that these token ids spell."""
         ids = checked_tokens(tokens, self._core.loaded.model.vocab_size)
         return self._frontend.tokenizer.decode(ids)
 
@@ -153,30 +229,86 @@ class Engine:
         progress: Progress | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Event, None, None]:
-        """Answer a conversation, reading only what no earlier one has read."""
-        return self._answer(self._prepare(messages, options), cancel, progress)
+        """Answer a conversation, as a stream of events. A cached prefix is not prefilled again."""
+        return self._answer(self._chat_generation(messages, options), cancel, progress)
 
     def count_tokens(self, messages: Messages, **options: Unpack[PromptOptions]) -> int:
-        """How long `chat`'s prompt for these messages is, whether or not it fits the context."""
-        return self._frontend.count_tokens(self._frontend.read_chat(messages, **options))
+        """The length of `chat`'s prompt for these messages, whether or not it fits the context."""
+        request = self._frontend.read_chat(messages, **options)
+        return sum(1 for _ in self._frontend.prompt_ids(request))
 
     def encode_chat(self, messages: Messages, **options: Unpack[PromptOptions]) -> list[int]:
         """The ids of `chat`'s prompt for these messages, which must be text. For `Context.feed`."""
         request = self._frontend.read_chat(messages, **options)
         if request.images:
             raise InputError("encode_chat takes text only. Give messages with images to chat.")
-        return [token for run in self._frontend.prompt_runs(request) for token in run]
+        return list(self._frontend.prompt_ids(request))
 
     def token_bytes(self, token: int) -> bytes:
-        """What one token spells. Unlike `decode`, it keeps a part of a UTF-8 character."""
+        """The bytes of one token. Unlike `decode`, it keeps a partial UTF-8 character."""
         return self._frontend.tokenizer.bytes_of(token)
+
+    def parse_chat(
+        self,
+        body: Mapping[str, Any],
+        *,
+        api: Api = "chat",
+        think: str = "high",
+        image_data: ImageData | None = None,
+    ) -> Conversation:
+        """Validate the prompt in a request body of Chat Completions, Responses or Messages.
+
+        `think` applies if the body does not say. `image_data` holds base64 images that were cut out
+        of the body, by the key left in their place. The ones that are used are removed from it.
+        """
+        return Conversation(self._frontend.read_body(body, api, think, image_data))
+
+    def render(self, conversation: Conversation) -> str:
+        """The conversation's prompt as text, in the model's chat format."""
+        return self._frontend.prompt_text(conversation._request)
+
+    def prepare(
+        self,
+        prompt: Conversation | str | Sequence[int],
+        *,
+        prompt_logprobs: int | None = None,
+        **options: Any,
+    ) -> PreparedRequest:
+        """Tokenize a prompt and compile its grammar. Bad input raises here, before `run`.
+
+        Text gets the model's BOS and no chat format. The options are `SamplingParams`' fields.
+        `prompt_logprobs=N` scores each prompt token with its N likeliest alternatives, and so
+        prefills the whole prompt.
+        """
+        if prompt_logprobs is not None:
+            prompt_logprobs = whole_number("prompt_logprobs", prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+        if isinstance(prompt, Conversation):
+            if prompt.has_images and prompt_logprobs is not None:
+                raise InputError("An image has no logprobs. Leave out prompt_logprobs.")
+            options.setdefault("thinking_budget", prompt._request.thinking_budget)
+            generation = self._frontend.chat(prompt._request, SamplingParams(**options))
+        else:
+            generation = self._frontend.completion(prompt, SamplingParams(**options))
+        return PreparedRequest(generation, prompt_logprobs)
+
+    def run(
+        self, request: PreparedRequest, *, cancel: Cancel = None, progress: Progress | None = None
+    ) -> Generator[Event, None, None]:
+        """Run a prepared request. Yields the same events as `chat`."""
+        return self._answer(request._take(), cancel, progress)
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        """Have `close` call `callback`, to free something that should not outlive the engine."""
+        self._thread.check_open()
+        self._close_callbacks.callback(callback)
 
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
-        frontend, self._text = self._text, None
-        if frontend:
-            frontend.close()
-        self._thread.close()
+        with self._close_callbacks.pop_all():
+            frontend, self._cached_frontend = self._cached_frontend, None
+            if frontend:
+                frontend.close()
+            self._thread.close()
 
     def __enter__(self) -> Self:
         return self
@@ -184,7 +316,7 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # For `AsyncEngine` and the command line. Not part of the public surface.
+    # Private. `AsyncEngine` shares these.
 
     @property
     def _core(self) -> EngineCore:
@@ -194,25 +326,22 @@ class Engine:
     def _frontend(self) -> Frontend:
         with self._lock:
             core = self._core
-            length = self.plan.context_length
-            self._text = frontend = self._text or Frontend(core.loaded.model, length, core.images)
+            frontend = self._cached_frontend or Frontend(
+                core.loaded.model, self.plan.context_length, core.images
+            )
+            self._cached_frontend = frontend
             return frontend
 
-    def _prepare(self, messages: Messages, options: ChatOptions) -> Generation:
+    def _chat_generation(self, messages: Messages, options: ChatOptions) -> Generation:
         for_prompt, params = split_chat_options(options)
         return self._frontend.chat(self._frontend.read_chat(messages, **for_prompt), params)
 
     def _answer(
         self, generation: Generation, cancel: Cancel = None, progress: Progress | None = None
     ) -> Generator[Event, None, None]:
-        request = self._chat_request(generation, cancel, progress)
+        request = ChatRequest(generation, cancel, progress)
         del generation  # an iterator that nobody reads keeps only its events
         yield from blocking(self._thread, partial(outputs_of, self._thread, request))
-
-    def _chat_request(
-        self, generation: Generation, cancel: Cancel, progress: Progress | None
-    ) -> ChatRequest:
-        return ChatRequest(generation, cancel, progress)
 
     def _context_jobs(self) -> ContextJobs:
         with self._lock:
@@ -220,7 +349,7 @@ class Engine:
             return ContextJobs(self._thread, sequence, self._context_jobs)
 
     def _preload_command(self, progress: Progress | None) -> Command | None:
-        """None if the experts do not fit."""
+        """The job that loads every expert, or None if they do not fit."""
         loaded = self._core.loaded
         thread = self._thread
         if not loaded.all_experts_fit:
@@ -240,14 +369,14 @@ class Engine:
         command = Command(lambda executor: executor.preload(load, poll))
         return command
 
-    def _load(self) -> Load:
-        return Load(self._core.jobs.num_running, self._core.jobs.num_waiting)
-
-    def _health(self) -> str | None:
-        """Why the engine has stopped, which read hangs, or why its latest step could not run."""
+    def _last_problem(self) -> str | None:
+        """Why the engine has stopped, which read hangs, or why its latest step failed."""
         return self._core.failure or self._reader.problem() or self._core.stepper.last_error
 
 
 def _close_dropped(thread: EngineThread) -> None:
-    """The collector may run on a reader thread, which closing waits for."""
+    """Close an engine that was garbage-collected.
+
+    Only the main thread waits: the collector may run on a thread that closing would wait for.
+    """
     thread.close(wait=threading.current_thread() is threading.main_thread())

@@ -1,21 +1,25 @@
-"""What happens to a chat before the engine sees it: checking, rendering and tokenizing."""
+"""Turns a chat or a text into a `Generation`: validates, renders, tokenizes, compiles grammars."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from dsv41_stream.chat.constraint import Constraint
 from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
-from dsv41_stream.chat.messages import EFFORTS, ImageSet, Request, read_chat
+from dsv41_stream.chat.messages import EFFORTS, READERS, ImageSet, Request
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
 from dsv41_stream.chat.rules import RuleMaker, Rules
+from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.threads import lower_gil_priority
+from dsv41_stream.config import checked_tokens
 from dsv41_stream.core.background.threads import HelperPool
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
@@ -29,7 +33,9 @@ from dsv41_stream.tokenizer import Tokenizer, end_tokens
 from dsv41_stream.vision.images import ImageReader
 
 T = TypeVar("T")
-TOKENS_IN_A_TURN = 8192  # of a text without a limit, before another caller may tokenize
+Api = Literal["chat", "responses", "messages"]
+ImageData = dict[str, bytes | memoryview]
+TOKENS_PER_CHUNK = 8192  # of a long text, before another caller gets to tokenize
 
 
 class Frontend:
@@ -39,13 +45,12 @@ class Frontend:
         self, model: Model, context_length: int, images: ImageReader | None = None
     ) -> None:
         self.tokenizer = Tokenizer(model)
-        self.model_name = model.files.path.stem
         self.vocab_size = model.vocab_size
         self.image_reader = images
         self._model = model
         self._context_length = context_length
-        self._ends = end_tokens(model)
-        self._vocabulary = MaskVocabulary(self.tokenizer, self._ends)
+        self.end_tokens = end_tokens(model)
+        self._vocabulary = MaskVocabulary(self.tokenizer, self.end_tokens)
         self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary)
         self._tokenizing = threading.Lock()
         self._helpers = HelperPool()
@@ -54,28 +59,33 @@ class Frontend:
     def _tokenize(self, function: Callable[[], T]) -> T:
         """Run `function` on the one thread that tokenizes.
 
-        The plan has room for one. A lock would not do: malloc keeps each thread's peak.
+        The plan has memory for one. A lock would not be enough: malloc keeps each thread's peak.
         """
+
+        def in_background() -> T:
+            lower_gil_priority()
+            return function()
+
         with self._tokenizing:
-            task = self._helpers.start(function)
+            task = self._helpers.start(in_background)
             task.wait(float("inf"))
             return task.result()
 
-    def _in_turns(self, runs: Iterator[list[int]]) -> Iterator[list[int]]:
-        def take_a_turn() -> list[int]:
+    def _in_chunks(self, runs: Iterator[list[int]]) -> Iterator[int]:
+        """The ids of `runs`, tokenized a chunk at a time so that other callers can go between."""
+
+        def next_chunk() -> list[int]:
             tokens: list[int] = []
             for run in runs:
                 tokens += run
-                if len(tokens) >= TOKENS_IN_A_TURN:
+                if len(tokens) >= TOKENS_PER_CHUNK:
                     break
             return tokens
 
-        while tokens := self._tokenize(take_a_turn):
-            yield tokens
+        return itertools.chain.from_iterable(iter(lambda: self._tokenize(next_chunk), []))
 
-    def encode(self, text: str) -> list[int]:
-        runs = self._in_turns(self.tokenizer.runs(text, special=True))
-        return [token for run in runs for token in run]
+    def text_ids(self, text: str, special: bool) -> Iterator[int]:
+        return self._in_chunks(self.tokenizer.runs(text, special=special))
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -83,6 +93,19 @@ class Frontend:
 
     def new_image_set(self) -> ImageSet:
         return ImageSet(self.image_reader, self._context_length)
+
+    def read_body(
+        self, body: Mapping[str, Any], api: Api, think: str, image_data: ImageData | None = None
+    ) -> Request:
+        """Validate the body of a request to one of the three chat APIs."""
+        if api not in READERS:
+            raise InputError(f"api is {api!r}. Use one of {', '.join(READERS)}.")
+        if not isinstance(body, Mapping):
+            raise InputError(f"The body is {type(body).__name__}. Give a dict.")
+        images = self.new_image_set()
+        if image_data is not None:
+            images.set_aside = image_data
+        return READERS[api](body if api == "chat" else plain(body), think, images)
 
     def read_chat(
         self,
@@ -93,7 +116,7 @@ class Frontend:
         response_format: Mapping[str, Any] | None = None,
         think: str | None = None,
     ) -> Request:
-        """The library's arguments, as the request that the server would have made of them."""
+        """Validate the arguments of `Engine.chat`, as the body of a Chat Completions request."""
         if think is not None and not (isinstance(think, str) and think in EFFORTS):
             raise InputError(f"think is {think!r}. Use off, low or high.")
         body = {
@@ -103,15 +126,12 @@ class Frontend:
             "response_format": response_format,
             "reasoning_effort": EFFORTS[think] if think else None,
         }
-        return read_chat(body, "high", self.new_image_set())
+        return self.read_body(body, "chat", "high")
 
-    def count_tokens(self, request: Request) -> int:
-        """Also of a prompt that is too long for the context."""
-        return sum(map(len, self.prompt_runs(request)))
-
-    def prompt_runs(self, request: Request) -> Iterator[list[int]]:
+    def prompt_ids(self, request: Request) -> Iterator[int]:
+        """The prompt's token ids, even if they are too many for the context."""
         parts = self._tokenize(lambda: self._format.render(request.conversation))
-        return self._in_turns(runs_of(parts, request.images, self.tokenizer))
+        return self._in_chunks(runs_of(parts, request.images, self.tokenizer))
 
     def prompt_text(self, request: Request) -> str:
         return "".join(self._format.render(request.conversation))
@@ -140,8 +160,8 @@ class Frontend:
             message = MessageBuilder(last.reasoning_content or "", last.content)
         return self._generation(prompt, new_parser(), params, message, constraint, rules)
 
-    def completion(self, prompt: str | list[int], params: SamplingParams) -> Generation:
-        """For a prompt that its writer has formatted: special tokens in it are parsed."""
+    def completion(self, prompt: str | Sequence[int], params: SamplingParams) -> Generation:
+        """For a raw prompt, with no chat format. Special tokens in its text are parsed."""
         tokenizer = self.tokenizer
         runs: Iterable[list[int]]
         if isinstance(prompt, str):
@@ -149,10 +169,8 @@ class Frontend:
             if prompt.startswith(tokenizer.decode(bos)):
                 bos = []
             runs = (r for part in ([bos], tokenizer.runs(prompt, special=True)) for r in part)
-        elif all(type(token) is int and 0 <= token < self.vocab_size for token in prompt):
-            runs = [prompt]
         else:
-            raise InputError(f"A prompt's tokens must be from 0 to {self.vocab_size - 1}.")
+            runs = [checked_tokens(prompt, self.vocab_size).tolist()]
         tokens = self._tokenize(lambda: fitting(runs, self._context_length))
         rules = self._rule_maker.for_completion(params.grammar)
         constraint = None
@@ -177,7 +195,7 @@ class Frontend:
         processors = make_processors(params, prompt.tokens.data, self.vocab_size)
         if constraint:
             processors.append(constraint)
-        output = OutputProcessor(self._ends, parser, params, message, rules.checks)
+        output = OutputProcessor(self.end_tokens, parser, params, message, rules.checks)
         sampler = Sampler(params, processors)
         return Generation(
             prompt, params, sampler, output, notices=rules.notices, constraint=constraint

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.errors import BudgetError
+
 MIB = 1 << 20
 BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
 # For each byte of the body limit: 8 bodies, 8 replies, and the copies of one body while it is read.
@@ -11,6 +16,26 @@ REQUEST_BYTES = BYTES_PER_BODY_BYTE * MIB  # at the least
 SPARE_CONNECTIONS = 80  # beside those of accepted requests: idle ones, uploads, health checks
 CONNECTION_BYTES = 128 << 10  # its buffers in both directions, and its objects
 QUEUED_BYTES = 128 << 10  # a waiting request's sampler: a penalty takes a byte for each token id
+
+
+class RequestLimits(NamedTuple):
+    max_body: int  # bytes
+    queue: int  # requests that may wait for a context
+    connections: int  # open at once
+
+
+def request_limits(
+    config: EngineConfig, context_length: int, contexts: int, planned_bytes: int | None
+) -> RequestLimits:
+    """A server's limits for `config`. Raises BudgetError if they need over `planned_bytes`."""
+    needed = request_bytes(context_length, contexts, config.max_body, config.queue)
+    if planned_bytes is not None and needed > planned_bytes:
+        raise BudgetError(
+            "This max_body and queue need more memory than the engine set aside for requests. "
+            "Give them to Engine.open too."
+        )
+    max_body = config.max_body or default_max_body(context_length)
+    return RequestLimits(max_body, config.queue, max_connections(contexts, config.queue))
 
 
 def default_max_body(context_length: int) -> int:

@@ -124,7 +124,7 @@ class _Status:
     async def tokenizer_info(self, _: Request) -> Response:
         """vLLM's. lm-eval needs it before it will use `/tokenize`."""
         engine = self._engine
-        end = min(engine._frontend._ends, default=None)
+        end = min(engine.end_tokens, default=None)
         bos = engine.decode(engine.prefix) or None
         eos = None if end is None else engine.decode([end])
         return json_response({"bos_token": bos, "eos_token": eos, "pad_token": eos})

@@ -32,11 +32,11 @@ class Health:
         """A balancer sends no request to a failed server, so this tries a step of its own."""
         if problem := self._engine.failure or await self._problem_of_drive():
             return problem
-        if self._engine._health() and not self._exchanges.active:
+        if self._engine._last_problem() and not self._exchanges.active:
             if self._step is None or self._step.done():
                 self._step = asyncio.create_task(self._try_a_step())
             await asyncio.wait([self._step], timeout=_STEP_WAIT_SECONDS)
-        return self._engine._health()
+        return self._engine._last_problem()
 
     async def _problem_of_drive(self) -> str | None:
         """All checks share one read, on a thread that neither they nor the exit wait for."""

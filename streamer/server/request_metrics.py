@@ -24,9 +24,9 @@ class RequestMetrics:
         running = Gauge(
             "dsv41_requests_running", "Requests that have a context.", registry=registry
         )
-        running.set_function(lambda: engine._load().running)
+        running.set_function(lambda: engine.request_counts().running)
         waiting = Gauge("dsv41_requests_waiting", "Requests that wait for one.", registry=registry)
-        waiting.set_function(lambda: engine._load().waiting)
+        waiting.set_function(lambda: engine.request_counts().waiting)
         self._requests = Counter(
             "dsv41_requests", "Requests, by how they ended.", ["outcome"], registry=registry
         )

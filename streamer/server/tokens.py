@@ -64,13 +64,11 @@ class TokenRoutes:
 
     def count_tokens(self, body: Json, images: ImageSet) -> Json:
         request = read_messages(body, self._options.think or "off", images)
-        return {"input_tokens": self._frontend.count_tokens(request)}
+        return {"input_tokens": self._count(request)}
 
     def input_tokens(self, body: Json, images: ImageSet) -> Json:
         refuse_stored(body)
-        count = self._frontend.count_tokens(
-            read_responses(body, self._options.think or "high", images)
-        )
+        count = self._count(read_responses(body, self._options.think or "high", images))
         return {"object": "response.input_tokens", "input_tokens": count}
 
     def apply_template(self, body: Json, images: ImageSet) -> Json:
@@ -100,7 +98,7 @@ class TokenRoutes:
             request = read_chat(body, self._options.think or "high", images)
             if request.images:
                 raise InputError("An image has no tokens. Count it at /v1/messages/count_tokens.")
-            yield from self._frontend.prompt_runs(request)
+            yield from ([token] for token in self._frontend.prompt_ids(request))
             return
         if fields.content is not None:
             text = fields.content
@@ -113,3 +111,6 @@ class TokenRoutes:
         if add_bos and tokenizer.bos is not None:
             yield [tokenizer.bos]
         yield from tokenizer.runs(text, special=fields.parse_special is not False)
+
+    def _count(self, request: object) -> int:
+        return sum(1 for _ in self._frontend.prompt_ids(request))  # type: ignore[arg-type]

@@ -122,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
         with open_engine(args) as engine:
             _warm_up(engine)
             options = Options(
-                model=engine._frontend.model_name,
+                model=engine.name,
                 workers=engine.plan.contexts,
                 queue=args.queue,
                 max_body=args.max_body or default_max_body(engine.plan.context_length),

@@ -115,7 +115,7 @@ def test_a_chat_whose_event_loop_has_closed_ends(engine):
     loop.run_until_complete(anext(events))
     loop.close()
     is_closed.set()
-    wait_for(lambda: not engine._load().running)
+    wait_for(lambda: not engine.request_counts().running)
     assert engine.stats().decode_tokens - before < 40
     assert end_of(chat(engine, 1)).tokens
 
