@@ -14,12 +14,12 @@ def main() -> None:
     if discovery.interpreting():
         sys.exit("This times a real GPU. Unset TRITON_INTERPRET.")
     found = discovery.find()
-    from dsv41_stream.runtime.backends.gpu import timing
+    from dsv41_stream.runtime.backends.gpu.profiling import timing
 
     changes = {name: int(size) for name, size in (word.split("=") for word in sys.argv[1:])}
     target = found.target._replace(tiles=found.target.tiles._replace(**changes))
-    with timing.rigged(found, workload(decoding=[True], rows=1)) as rig:
-        limit, timings = rig.read_speed(), rig.timings(target)
+    with timing.open_bench(found, workload(decoding=[True], rows=1)) as bench:
+        limit, timings = bench.read_speed(), bench.timings(target)
     print(f"{found.name} reads {limit / 1e9:.0f} GB/s. {target.tiles}")
     for variant, taken in timings.items():
         share = f"{taken.weight_bytes / taken.seconds / limit:5.0%}" if taken.weight_bytes else ""

@@ -1,6 +1,6 @@
-"""Vector instructions for each weight in the published model's decode products, by row count.
+"""Vector instructions for each weight in the published model's decode matmuls, by row count.
 
-They are counted in the assembly for gfx1151, which needs no GPU. A product keeps up with the
+They are counted in the assembly for gfx1151, which needs no GPU. A matmul keeps up with the
 memory bus while it stays under its limit. For experts, the rows are those that share one expert.
 
 python benchmarks/kernel_instructions.py [--dense file q6_k q5_k]
@@ -9,7 +9,7 @@ python benchmarks/kernel_instructions.py [--dense file q6_k q5_k]
 import argparse
 import sys
 
-from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
+from dsv41_stream.runtime.backends.gpu.profiling.inspection import inspect, instructions_per_weight
 from dsv41_stream.runtime.backends.gpu.targets import Target
 from dsv41_stream.runtime.graph.views import DType, Space, View, row_bytes
 from dsv41_stream.tools.synth.published_geometry import workload
@@ -29,17 +29,17 @@ def with_dense_type(op, dtype):
     return op._replace(**changes)
 
 
-def quantized_products(formats):
+def quantized_matmuls(formats):
     """By name, and so one for each type and shape."""
     load = workload(decoding=[True])
-    stretches = [
-        stretch._replace(ops=[with_dense_type(op, DENSE[dense]) for op in stretch.ops])
+    programs = [
+        program._replace(ops=[with_dense_type(op, DENSE[dense]) for op in program.ops])
         for dense in formats
-        for stretch in load.stretches
+        for program in load.programs
     ]
     return {
         variant.name: variant
-        for variant in load._replace(stretches=stretches).variants(TARGET)
+        for variant in load._replace(programs=programs).variants(TARGET)
         if variant.kernel.__name__ == "gemv" and dict(variant.constants)["weight"].parts
     }
 
@@ -47,10 +47,10 @@ def quantized_products(formats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dense", nargs="+", choices=DENSE, default=list(DENSE))
-    products = quantized_products(parser.parse_args().dense)
+    matmuls = quantized_matmuls(parser.parse_args().dense)
     print(f"{'rows':>40}{''.join(f'{rows:7}' for rows in ROWS)}  limit  registers")
     too_slow = []
-    for name, variant in products.items():
+    for name, variant in matmuls.items():
         entry = inspect(TARGET, variant)
         limit = entry["per_weight_limit"]
         counts = "".join(f"{instructions_per_weight(entry, rows):7.2f}" for rows in ROWS)

@@ -1,7 +1,8 @@
 """Estimates the engine's speed on a Strix Halo, without one: python benchmarks/machine
 
 The real scheduler, store, policy and lowering run on a sparse file of the published shape, against
-a device and a drive that only keep time. docs/estimates.md says what that can and cannot show.
+a device and a drive that only keep time.
+docs/internals/machine-model.md says what that can and cannot show.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from emulator import disguise
 
 LISTED_KERNELS = 40
 LEAST_CONTEXT = 32768
-# The runs behind docs/estimates.md. Each opens a machine, of which a process can have only one.
+# The runs behind docs/measurements.md. Each opens a machine, of which a process can have only one.
 PAGE = (
     "--busy-thread",
     "--depth 131072 --conversations 1 --prompts 16384 --turn",
@@ -33,7 +34,7 @@ PAGE = (
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--all", action="store_true", help="every figure of docs/estimates.md, and nothing else")
+    add("--all", action="store_true", help="every figure of docs/measurements.md, and nothing else")
     add("--prompts", type=int, nargs="*", default=[512, 4096, 16384], metavar="TOKENS")
     add("--conversations", type=int, nargs="*", default=[1, 4, 8], metavar="COUNT")
     add("--steps", type=int, default=64, help="decode steps to time")

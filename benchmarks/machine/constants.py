@@ -1,6 +1,6 @@
 """What the parts of a Strix Halo cost. They are fixed: change the engine, never these.
 
-A launch's constants are in `runtime/backends/gpu/cost_model.py`, which `doctor` shares.
+A launch's constants are in `runtime/backends/gpu/profiling/cost_model.py`, which `doctor` shares.
 """
 
 HOST_WAIT_SECONDS = 20e-6

@@ -12,9 +12,9 @@ from clock import Spans
 from drive import Chore
 from prices import Prices, argument, memory_at
 
-from dsv41_stream.runtime.backends.gpu import cost_model
-from dsv41_stream.runtime.backends.gpu.pinning import Pin
-from dsv41_stream.runtime.backends.gpu.vendor import POLL_SECONDS, Gpu
+from dsv41_stream.runtime.backends.gpu.device.driver import POLL_SECONDS, Gpu
+from dsv41_stream.runtime.backends.gpu.device.pinning import Pin
+from dsv41_stream.runtime.backends.gpu.profiling import cost_model
 
 RECALL = 0.71  # of a router that is run on the layer before its own, as other engines report it
 
@@ -161,8 +161,8 @@ class ClockedGpu(Gpu):
             experts = int(is_leased.sum())
             routes = int(is_leased[self.router.latest % len(is_leased)].sum())
         contexts = len(self._backend._states)
-        occasion = cost_model.Occasion(int(self._step[0, 1]), contexts, experts)
-        return self._prices.of(launch, occasion, routes)
+        conditions = cost_model.Conditions(int(self._step[0, 1]), contexts, experts)
+        return self._prices.of(launch, conditions, routes)
 
     def _route(self, launch):
         out = launch.values["experts"]
@@ -173,8 +173,8 @@ class ClockedGpu(Gpu):
         address = argument(launch, "experts")
         self.router.route(owners, layer, address, out, launch.values["logits"].cols)
 
-    def mark(self):
-        super().mark()
+    def record_event(self):
+        super().record_event()
         time = self.busy.end
 
         def wait():
@@ -185,8 +185,8 @@ class ClockedGpu(Gpu):
 
         return wait
 
-    def polled_mark(self):
-        super().polled_mark()
+    def record_polled_event(self):
+        super().record_polled_event()
         return partial(self._wait_until, self.busy.end)
 
     def wait(self):

@@ -40,7 +40,7 @@ def transfer_seconds(count, size):
 class Chore(NamedTuple):
     """What a reader thread does next. It ends when all of these have."""
 
-    not_before: float = 0.0  # the time of a device's mark
+    not_before: float = 0.0  # the time of a device's event
     processor_seconds: float = 0.0
     reads: int = 0
     size: int = 0

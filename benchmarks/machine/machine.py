@@ -18,8 +18,9 @@ from dsv41_stream.expert_store.cache import PRELOAD
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
-from dsv41_stream.runtime.backends.gpu import footprint, selfcheck, vendor
-from dsv41_stream.runtime.backends.gpu.arguments import Binder
+from dsv41_stream.runtime.backends.gpu import selfcheck
+from dsv41_stream.runtime.backends.gpu.device import driver, footprint
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder
 from dsv41_stream.runtime.graph.batch import Phase
 from dsv41_stream.runtime.weights.store import WeightStore
 
@@ -76,12 +77,12 @@ class Machine:
         host.probe = partial(host.of_size, host_bytes)
         host.check_still_free = _nothing
         selfcheck.check = lambda found, *_: found
-        footprint.Meter.footprint = lambda *_: footprint.ALLOWED
+        footprint.Meter.footprint = lambda *_: footprint.ALLOWANCE
         WeightStore.load_dense = _nothing
         readers.ReadPool = lambda on_timeout: pool
         readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)
         RowCache.gather_into = gather_rows
-        vendor.Gpu = partial(ClockedGpu, clock, pool)
+        driver.Gpu = partial(ClockedGpu, clock, pool)
         Binder.launch = describing(Binder.launch)
         for name, module in list(sys.modules.items()):
             if name.startswith("dsv41_stream") and hasattr(module, "perf_counter"):

@@ -9,9 +9,9 @@ import numpy as np
 from emulator import counting
 from triton.runtime.cache import get_cache_manager
 
-from dsv41_stream.runtime.backends.gpu import cost_model
-from dsv41_stream.runtime.backends.gpu.inspection import inspect
 from dsv41_stream.runtime.backends.gpu.launch import compile_for
+from dsv41_stream.runtime.backends.gpu.profiling import cost_model
+from dsv41_stream.runtime.backends.gpu.profiling.inspection import inspect
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 
 LANES = 32
@@ -30,7 +30,7 @@ def argument(launch, name):
 
 def describing(bind):
     def launch(binder, kernel, grid, warps, **values):
-        described = cost_model.Described(*bind(binder, kernel, grid, warps, **values))
+        described = cost_model.DescribedLaunch(*bind(binder, kernel, grid, warps, **values))
         described.values = values
         return described
 
@@ -46,19 +46,19 @@ class Prices:
         self._launch_now = launch_now
         self._counts = {}
 
-    def of(self, launch, occasion, routes):
-        """A launch for experts serves `occasion.experts` of them, with `routes` routes in all."""
+    def of(self, launch, conditions, routes):
+        """A launch for experts serves `conditions.experts` of them, with `routes` routes in all."""
         values = launch.values
         if cost_model.is_routed(launch) and launch.variant.kernel.__name__ == "gemv":
-            work = cost_model.traffic(launch, self._reserved, occasion)
-            instructions = _routed_gemv(self._target, launch, occasion.experts, routes)
-            waves = work.waves * occasion.experts // values["rows"]  # the others end at once
+            work = cost_model.traffic(launch, self._reserved, conditions)
+            instructions = _routed_gemv(self._target, launch, conditions.experts, routes)
+            waves = work.waves * conditions.experts // values["rows"]  # the others end at once
             return cost_model.price(work._replace(lane_instructions=instructions, waves=waves))
         if "routes" in values and values["routes"].rows:
-            occasion, (vector, matrix) = self._of_tiles(launch, occasion)
+            conditions, (vector, matrix) = self._of_tiles(launch, conditions)
         else:
-            vector, matrix = self._counted(launch, occasion.position)
-        work = cost_model.traffic(launch, self._reserved, occasion)
+            vector, matrix = self._counted(launch, conditions.position)
+        work = cost_model.traffic(launch, self._reserved, conditions)
         groups = math.prod(launch.grid)
         return cost_model.price(
             work._replace(
@@ -67,8 +67,8 @@ class Prices:
             )
         )
 
-    def _of_tiles(self, launch, occasion):
-        """A prompt's routes: their occasion, and a workgroup's mean counts.
+    def _of_tiles(self, launch, conditions):
+        """A prompt's routes: their conditions, and a workgroup's mean counts.
 
         A workgroup's work depends on how full its tile is. So each height is counted once, with
         the launch's table of routes rewritten for the while.
@@ -82,8 +82,8 @@ class Prices:
         for step, tiles in enumerate(steps):
             if tiles and step:
                 total += tiles * np.array(self._counted_at_fill(launch, table, step * ROUTES_STEP))
-        experts = min(occasion.experts, len(table))  # a long lease takes several launches
-        return occasion._replace(experts=experts, routes=int(fills.sum())), total / len(table)
+        experts = min(conditions.experts, len(table))  # a long lease takes several launches
+        return conditions._replace(experts=experts, routes=int(fills.sum())), total / len(table)
 
     def _counted_at_fill(self, launch, table, fill):
         key = (launch.variant, fill)
@@ -100,7 +100,7 @@ class Prices:
         length = _keys_walked(launch, position)
         key = (
             launch.variant,
-            rows if rows <= MAX_DECODE_ROWS else 0,  # a decode product skips its spare rows
+            rows if rows <= MAX_DECODE_ROWS else 0,  # a decode matmul skips its spare rows
             round(LENGTHS_PER_OCTAVE * math.log2(length)),
         )
         if key not in self._counts:

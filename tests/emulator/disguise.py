@@ -40,21 +40,21 @@ def _disguise_discovery(patch, discovery):
     patch(discovery, "_torch_is_for_cpus", lambda: False)
 
 
-def _disguise_vendor(patch, vendor):
+def _disguise_driver(patch, driver):
     from . import hip
 
     def read_speed(device, address, size, passes=1):
         """Made up, since a clock would only time the emulator. A cache serves later passes."""
         return 6e9 if passes > 1 and hip.load().is_cached(c_void_p(address)) else 1e9
 
-    patch(vendor.Gpu, "read_speed", read_speed)
-    patch(vendor.Gpu, "used_bytes", lambda device: hip.counter("driver_kib") << 10)
+    patch(driver.Gpu, "read_speed", read_speed)
+    patch(driver.Gpu, "used_bytes", lambda device: hip.counter("driver_kib") << 10)
 
 
 DISGUISES = {
     "torch": _disguise_torch,
     "dsv41_stream.runtime.backends.gpu.discovery": _disguise_discovery,
-    "dsv41_stream.runtime.backends.gpu.vendor": _disguise_vendor,
+    "dsv41_stream.runtime.backends.gpu.device.driver": _disguise_driver,
 }
 
 

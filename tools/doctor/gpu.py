@@ -34,8 +34,8 @@ Report = dict[str, Any]
 
 
 def _inspected(target: Target, load: Workload) -> list[Report]:
-    from dsv41_stream.runtime.backends.gpu.inspection import inspect
-    from dsv41_stream.runtime.backends.gpu.vendor import COMPILERS
+    from dsv41_stream.runtime.backends.gpu.device.driver import COMPILERS
+    from dsv41_stream.runtime.backends.gpu.profiling.inspection import inspect
 
     variants = load.variants(target)
     kernels = []
@@ -69,32 +69,32 @@ def _timed_workload(decoding: bool) -> Workload:
 
 
 def _tuned(found: Found) -> Found:
-    from dsv41_stream.runtime.backends.gpu import timing
+    from dsv41_stream.runtime.backends.gpu.profiling import timing
 
     notice("Timing other tiles. Each is compiled first, so this takes several minutes.")
     with (
-        timing.rigged(found, _timed_workload(True)) as decode,
-        timing.rigged(found, _timed_workload(False)) as prompt,
+        timing.open_bench(found, _timed_workload(True)) as decode,
+        timing.open_bench(found, _timed_workload(False)) as prompt,
     ):
 
         def cost(target: Target) -> float:
-            """A product, so that a per cent counts the same in either phase."""
+            """The two phases' times multiplied, so that 1% counts the same in either."""
             return timing.total(decode.timings(target)) * timing.total(prompt.timings(target))
 
         return found._replace(target=timing.fastest(found.target, cost))
 
 
 def _time_kernels(found: Found, decoding: bool, report: Report) -> None:
-    from dsv41_stream.runtime.backends.gpu import timing
-    from dsv41_stream.runtime.backends.gpu.modelled_times import modelled_seconds
+    from dsv41_stream.runtime.backends.gpu.profiling import timing
+    from dsv41_stream.runtime.backends.gpu.profiling.modelled_times import modelled_seconds
 
     load = _timed_workload(decoding)
     modelled = modelled_seconds(found.target, load, timing.POSITION)
     kernels = _inspected(found.target, load)
-    with timing.rigged(found, load) as rig:
-        limit = rig.read_speed()
-        timings = rig.timings(found.target)
-        latencies = rig.latencies()
+    with timing.open_bench(found, load) as bench:
+        limit = bench.read_speed()
+        timings = bench.timings(found.target)
+        latencies = bench.latencies()
     for kernel, (variant, taken) in zip(kernels, timings.items(), strict=True):
         kernel["phase"] = "decode" if decoding else "prompt"
         kernel["uses"] = taken.uses
@@ -113,7 +113,7 @@ def _time_kernels(found: Found, decoding: bool, report: Report) -> None:
 
 def _try_arena(found: Found, model_path: Path | None, budget: str | None) -> Report:
     """Allocates, pins and maps the slots that the model would get, with no fallback."""
-    from dsv41_stream.runtime.backends.gpu.transfers import PROBE_BYTES, Arena
+    from dsv41_stream.runtime.backends.gpu.device.slots import PROBE_BYTES, Arena
 
     with closing(open_model(model_path)) if model_path else published_model() as model:
         spec = choose_backend("triton", 1)
@@ -122,10 +122,10 @@ def _try_arena(found: Found, model_path: Path | None, budget: str | None) -> Rep
     notice(f"Trying an arena of {format_size(size)}.")
     with ExitStack() as stack:
         device = stack.enter_context(closing(found.open(found.target)))
-        yardstick = device.allocate(min(size, PROBE_BYTES))
-        stack.callback(yardstick.free)
+        baseline = device.allocate(min(size, PROBE_BYTES))
+        stack.callback(baseline.free)
         began = perf_counter()
-        arena = Arena(device, size, plan.slot_memory, yardstick)
+        arena = Arena(device, size, plan.slot_memory, baseline)
         stack.callback(arena.buffer.free)
         device.wait()
         return {
@@ -133,7 +133,7 @@ def _try_arena(found: Found, model_path: Path | None, budget: str | None) -> Rep
             "slots": plan.slots,
             "memory": plan.slot_memory,
             "seconds": round(perf_counter() - began, 1),
-            "read_gb_s": round(device.read_speed(arena.buffer.address, yardstick.size) / 1e9, 1),
+            "read_gb_s": round(device.read_speed(arena.buffer.address, baseline.size) / 1e9, 1),
             "evicted_ms": host.evicted_ms(),
             "notes": arena.notes,
         }
@@ -155,6 +155,7 @@ def stages(model: Path | None, budget: str | None, tune: bool = False) -> Iterat
     import triton
 
     from dsv41_stream.runtime.backends.gpu import selfcheck
+    from dsv41_stream.runtime.backends.gpu.selfcheck.record import read_record
 
     gpu: Report = {"name": found.name, "arch": found.target.arch}
     gpu |= {"torch": torch.__version__, "triton": triton.__version__}
@@ -172,7 +173,7 @@ def stages(model: Path | None, budget: str | None, tune: bool = False) -> Iterat
         gpu["intrinsics"] = found.target.intrinsics
         gpu["tiles"] = found.target.tiles._asdict()
         gpu["simplified"] = selfcheck.simplified(found.target, workload())
-        record = selfcheck.read_record(found)
+        record = read_record(found)
         gpu["failures"] = list(dict.fromkeys([*record.failed.values(), *record.avoided.values()]))
         for decoding in (True, False):
             yield report

@@ -15,7 +15,11 @@ import psutil
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.memory import host
-from dsv41_stream.runtime.backends.gpu.pinning import ALLOW_IO_URING, RAISE_MEMLOCK, LongTermPin
+from dsv41_stream.runtime.backends.gpu.device.pinning import (
+    ALLOW_IO_URING,
+    RAISE_MEMLOCK,
+    LongTermPin,
+)
 
 OLDEST_KERNEL = (6, 18, 4)  # that AMD names for Strix Halo
 BROKEN_MES_FIRMWARE = 0x83  # the GPU's scheduler, as linux-firmware 20251125 has it

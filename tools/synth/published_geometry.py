@@ -56,23 +56,23 @@ def workload(
     *, decoding: Sequence[bool] = (True, False), everything: bool = False, rows: int | None = None
 ) -> Workload:
     """The published file as it usually runs, or also in every cache format and weight type."""
-    from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+    from dsv41_stream.runtime.backends.gpu.workload import ProgramOps, Workload
 
     with published_model() as model:
         formats = KV_FORMATS if everything else KV_FORMATS[:1]
         networks = [model.network(Sizes(kv, CONTEXT, MAX_TILE)) for kv in formats]
         load = Workload.of(networks, rows)
-    stretches = [Stretch(list(map(_at_start, s.ops)), s.decoding) for s in load.stretches]
+    programs = [ProgramOps(list(map(_at_start, s.ops)), s.decoding) for s in load.programs]
     if everything:
         for phase in (True, False):
-            firsts = {type(s.ops[0]): s.ops[0] for s in stretches if s.decoding == phase}
+            firsts = {type(s.ops[0]): s.ops[0] for s in programs if s.decoding == phase}
             others = _in_every_type(firsts[ops.RoutedFfn], firsts[ops.Ffn])
-            stretches += [Stretch([op], phase) for op in others]
-    return load._replace(stretches=[s for s in stretches if s.decoding in decoding])
+            programs += [ProgramOps([op], phase) for op in others]
+    return load._replace(programs=[s for s in programs if s.decoding in decoding])
 
 
 def _at_start(op: Any) -> Any:
-    """Its weights at offset 0, since a timing rig has room for only a few matrices."""
+    """Its weights at offset 0, since a timing bench has room for only a few matrices."""
     dense = {
         name: view._replace(offset=0)
         for name, view in op._asdict().items()
@@ -86,11 +86,10 @@ def _retyped(view: View, dtype: DType) -> View:
 
 
 def _in_every_type(routed: Any, shared: Any) -> Iterator[ops.Op]:
-    """The products in other weight types, and the operations that V4.1 has only fused."""
+    """The matmuls in other weight types, and the operation that V4.1 has only fused."""
     for dtype in WEIGHT_DTYPES:
         gate, up, down = (_retyped(view, dtype) for view in (routed.gate, routed.up, routed.down))
         yield routed._replace(gate=gate, up=up, down=down)
         square = _retyped(shared.gate, dtype)._replace(rows=shared.out.cols)
         yield ops.Matmul(shared.out, shared.x, square)
-    yield ops.Sinkhorn(shared.out.columns(0, 16), 4, 20, 1e-6)
     yield ops.Accumulate(shared.out, shared.x)

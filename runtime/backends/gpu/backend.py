@@ -21,34 +21,37 @@ from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.graph.ops import Op, RoutedFfn
 from dsv41_stream.runtime.graph.views import Space, View, row_bytes
 
-from . import products
-from .arguments import Binder, Reserved
-from .device import Buffer, Device
-from .graphs import DEFAULT_ROOM, GraphRoom, Graphs
+from .device.base import Buffer, Device
+from .device.graphs import DEFAULT_GRAPH_BUDGET, GraphBudget, Graphs
+from .device.slots import OVERREAD, PROBE_BYTES, Slots
+from .device.transfers import CopyRing, Pieces, Staging
 from .kernels.codebooks import codebooks
 from .launch import Launch
-from .lowering import lower
-from .transfers import OVERREAD, PROBE_BYTES, Pieces, Ring, Slots, Staging
+from .lowering import lower, prefill_matmul
+from .lowering.arguments import Binder, Reserved
 
 
-class Sweep:
-    """A prompt's `RoutedFfn`. The host cuts each lease's routes into tiles of one expert.
+class PrefillExperts:
+    """Prefill's `RoutedFfn`, which runs once for each lease (a set of experts held in slots).
 
-    A layer has a hundred leases, so whatever they have in common is worked out once.
+    The host cuts the routes, (token, expert) pairs, into tiles of one expert. A layer has a hundred
+    leases, so that is done once for them all.
     """
 
     def __init__(self, backend: TritonBackend, op: RoutedFfn) -> None:
         binder = backend.binder
         self._backend = backend
         self._op = op
-        self._tiles_at_once = products.ffn_scratch(binder, op)[0].rows // binder.tiles.routed_m
+        self._tiles_at_once = (
+            prefill_matmul.ffn_scratch(binder, op)[0].rows // binder.tiles.routed_m
+        )
         self._tiles_of: list[NDArray[np.int32]] = []  # by expert
         self._launches: dict[int, list[Launch]] = {}  # by the number of routes
 
     def __call__(self) -> None:
         backend = self._backend
         binder = backend.binder
-        if not self._tiles_of:  # a prompt's programs are compiled for one wave
+        if not self._tiles_of:  # a prefill program serves one wave only
             chosen = backend.read(self._op.experts).view(np.int32).ravel()
             self._tiles_of = _tiles_by_expert(chosen, self._op.slot_of.cols, binder.tiles.routed_m)
         experts = np.flatnonzero(backend.leased[:, 0] >= 0)
@@ -60,7 +63,7 @@ class Sweep:
             offsets = all_offsets[first : first + self._tiles_at_once]
             count = len(routes)
             if count not in self._launches:
-                self._launches[count] = list(products.ffn_batch(binder, self._op, count))
+                self._launches[count] = list(prefill_matmul.ffn_batch(binder, self._op, count))
             backend.write(binder.reserved.routes.columns(0, count), routes)
             backend.write(binder.reserved.offsets.first(len(offsets)), offsets)
             backend.device.launch(self._launches[count])
@@ -86,13 +89,13 @@ class TritonBackend(Backend):
         spaces: Spaces,
         reader: FileReader,
         device: Device,
-        graph_room: GraphRoom = DEFAULT_ROOM,
+        graph_budget: GraphBudget = DEFAULT_GRAPH_BUDGET,
     ) -> None:
         self.device = device
         self._reader = reader
         self._state_bytes = spaces.state
         self._graphs = Graphs(
-            device, graph_room.graphs(layers=sum(map(bool, spaces.experts.counts)))
+            device, graph_budget.graphs(layers=sum(map(bool, spaces.experts.counts)))
         )
         self.leased = np.zeros((0, 3), np.int64)  # each expert's offsets in the arena, or -1
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
@@ -102,7 +105,7 @@ class TritonBackend(Backend):
             reserved = Reserved(spaces.work)
             self._work = self._keep(device.allocate(reserved.size))
             self._dense = self._keep(device.allocate(spaces.dense + OVERREAD))
-            self._ring = Ring(device)
+            self._ring = CopyRing(device)
             self._staging = Staging(device, reader)
             self._buffers.update(filter(None, (self._ring.pinned, self._staging.pinned)))
             self.slots = Slots(spaces, device, reader, self._staging, self._dense)
@@ -112,7 +115,7 @@ class TritonBackend(Backend):
                 Space.SLOTS: self._keep(self.slots.buffer).address,
             }
             self.binder = Binder(device.target, reserved, self._bases, self.slots.alignment)
-            self.write(reserved.books, codebooks()[0])
+            self.write(reserved.codebooks, codebooks()[0])
             self.finish()  # uploads do not wait for the queue, which zeroes their targets
             undo.pop_all()
 
@@ -130,7 +133,7 @@ class TritonBackend(Backend):
         return self._keep(self.device.allocate(self._state_bytes + OVERREAD))
 
     def bind(self, segments: Sequence[BoundSegment]) -> None:
-        """Who owns a row is data in `Reserved.step`, so programs and graphs serve any batch."""
+        """Writes each row's context and position to `Reserved.step`, so graphs serve any batch."""
         self._states = [segment.state for segment in segments]
         entries = []  # [rows, (state address, position)]
         for segment in segments:
@@ -142,25 +145,25 @@ class TritonBackend(Backend):
 
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
         if isinstance(ops[0], RoutedFfn) and not decoding:
-            assert len(ops) == 1, "a hand-off ends every stretch"
-            return Sweep(self, ops[0])
+            assert len(ops) == 1, "a routed FFN is a program of its own"
+            return PrefillExperts(self, ops[0])
         launches = list(lower(self.binder, ops, decoding=decoding))
         return self._graphs.program(launches) if decoding else lambda: self.device.launch(launches)
 
     def run_experts(self, program: Program, slot_of: View, lease: Lease) -> None:
-        """Slot ids become offsets here, so that the device needs no copy of the slot table."""
+        """Runs a routed FFN. Slot ids become offsets here, so the device needs no slot table."""
         size = self.slots.table.strides[0]  # of an expert's three offsets
         table = self.slots.table.data.cast("B")
-        leased = bytearray(b"\xff" * size) * slot_of.cols  # numpy would let go of the GIL
+        leased = bytearray(b"\xff" * size) * slot_of.cols  # numpy would release the GIL
         for expert, slot in zip(lease.experts, lease.slots, strict=True):
             leased[expert * size : (expert + 1) * size] = table[slot * size : (slot + 1) * size]
         self.leased = np.frombuffer(leased, np.int64).reshape(-1, 3)
-        if not isinstance(program, Sweep):
+        if not isinstance(program, PrefillExperts):
             self.write(self.binder.reserved.offsets.first(slot_of.cols), self.leased)
         try:
             program()
         finally:
-            self.slots.in_use.update(dict.fromkeys(lease.slots, self.device.mark()))
+            self.slots.in_use.update(dict.fromkeys(lease.slots, self.device.record_event()))
 
     def _pieces(self, view: View, rows: Bytes) -> Pieces:
         """The view's contiguous runs, each with its part of `rows`."""
@@ -184,8 +187,8 @@ class TritonBackend(Backend):
 
         def finish_read() -> Bytes:
             copied()
-            for slot, mark in earlier_uses:
-                if in_use.get(slot) is mark:
+            for slot, event in earlier_uses:
+                if in_use.get(slot) is event:
                     del in_use[slot]
             return rows
 

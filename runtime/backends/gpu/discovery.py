@@ -1,4 +1,4 @@
-"""Whether there is a GPU, and which. Imports torch only to look closer."""
+"""Finds the GPU. Imports torch only if there is a device node."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Announce, Backend, Spaces
 
-from .graphs import DEFAULT_ROOM, GraphRoom
+from .device.graphs import DEFAULT_GRAPH_BUDGET, GraphBudget
 from .targets import INTERPRETER, Target
 
 if TYPE_CHECKING:
-    from .device import Device
+    from .device.base import Device
 
 DEVICE_NODES = ("/dev/kfd", "/dev/nvidiactl", "/dev/dxg")  # ROCm, CUDA, and either under WSL
 # Set to 1, it stops an idle ROCm from spinning a core. That changes how all of the process's GPU
 # work is waited for, so the command sets it and the library does not.
 BLOCKING_WAITS = "DSV41_BLOCKING_WAITS"
-_INSTALL = "Install a ROCm or CUDA build of torch, which brings Triton (see docs/gpu.md)."
+_INSTALL = "Install a ROCm or CUDA build of torch, which brings Triton (see docs/start.md)."
 
 
 class Unusable(StreamError):
@@ -31,6 +31,8 @@ class Unusable(StreamError):
 
 
 class Found(NamedTuple):
+    """A GPU that has been found, but not yet opened."""
+
     name: str
     target: Target
     shares_memory: bool
@@ -41,13 +43,13 @@ class Found(NamedTuple):
         spaces: Spaces,
         reader: FileReader,
         announce: Announce | None = None,
-        graph_room: GraphRoom = DEFAULT_ROOM,
+        graph_budget: GraphBudget = DEFAULT_GRAPH_BUDGET,
     ) -> Backend:
         from .backend import TritonBackend
 
         device = self.open(self.target)
         device.announce = announce
-        backend = TritonBackend(spaces, reader, device, graph_room)
+        backend = TritonBackend(spaces, reader, device, graph_budget)
         backend.slot_memory = "device" if backend.slots.host is None else "host"
         backend.notes = backend.slots.notes
         return backend
@@ -88,7 +90,7 @@ def find() -> Found:
 
 
 def _find_interpreter() -> Found:
-    from .device import Interpreter
+    from .device.base import Interpreter
 
     return Found("Triton's interpreter", INTERPRETER, True, Interpreter)
 
@@ -97,7 +99,7 @@ def _find_gpu() -> Found:
     import torch
     import triton
 
-    from .vendor import Gpu, ask_for_blocking_waits, loaded_runtime
+    from .device.driver import Gpu, ask_for_blocking_waits, loaded_runtime
 
     if not torch.cuda.is_available():
         raise InputError(

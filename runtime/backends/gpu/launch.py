@@ -1,4 +1,4 @@
-"""A kernel launch as plain data, and the two ways to run one.
+"""A kernel launch as plain data, and how to compile or interpret one.
 
 Launches bypass Triton's JIT, which would pick a binary by the values of the arguments. So the
 binary that `doctor --target` inspects is the one that runs, whatever the number of rows.
@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from .kernels.probe import read_words
-from .kernels.selection import simple_top, top
+from .kernels.selection import simple_top_k, top_k
 from .targets import Asm, Target
 
 
@@ -34,11 +34,11 @@ class Shape(NamedTuple):
     in_state: bool = False
     rows: int = 0  # matrices
     parts: int = 0  # of 16 weights in a block; 0 for floats
-    run: int = 1  # parts that a thread of a decode product takes at once
+    run: int = 1  # parts that a thread of `gemv` takes at once
     block_bytes: int = 0
     has_low: bool = False
     whole_words: bool = False  # 32-bit loads work anywhere in a block
-    book: int = 0
+    codebook: int = 0
 
 
 class Argument(NamedTuple):
@@ -48,7 +48,7 @@ class Argument(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """Everything that decides a binary."""
+    """A kernel with all its compile-time choices. Each variant is one binary."""
 
     kernel: Any
     types: tuple[str, ...]
@@ -83,7 +83,7 @@ class Variant(NamedTuple):
         wide loads and pipelined loops.
         """
         plain = self._replace(
-            kernel=simple_top if self.kernel is top else self.kernel,
+            kernel=simple_top_k if self.kernel is top_k else self.kernel,
             constants=tuple((name, _plain(name, value)) for name, value in self.constants),
         )
         forms = plain, plain._replace(aligned=(), stages=1)
@@ -114,7 +114,7 @@ class Launch(NamedTuple):
 def bind(
     kernel: Any, grid: tuple[int, ...], values: Mapping[str, object], warps: int, stages: int
 ) -> Launch:
-    """Values that the kernel has a parameter for are passed at run time; the rest make its `C`."""
+    """Makes a launch. Values that match a kernel parameter are arguments; the rest go in `C`."""
     constants = dict(values)
     arguments = []
     aligned = []
@@ -133,8 +133,8 @@ def bind(
     return Launch(variant, (x, y, z), tuple(argument.value for argument in arguments))
 
 
-def reading(sums: int, address: int, size: int) -> tuple[Launch, int]:
-    """A launch that reads most of `size` bytes and spoils 4096 at `sums`, and what it reads."""
+def read_probe(sums: int, address: int, size: int) -> tuple[Launch, int]:
+    """A launch that reads most of `size` bytes, and how many. It overwrites 4096 at `sums`."""
     n = min(8192, 1 << (size // 4).bit_length() - 1)
     words = Argument("*i32", address, Shape(0, 0, alignment=16))
     values = {"sums": Argument("*i32", sums), "words": words, "n": n}
@@ -142,7 +142,7 @@ def reading(sums: int, address: int, size: int) -> tuple[Launch, int]:
 
 
 def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> SimpleNamespace:
-    """Triton keys its cache by this object's text, which lists every field."""
+    """Builds a kernel's `C`. Triton keys its cache by its repr, which lists every field."""
     fields = {}
     for name, value in items:
         if isinstance(value, Shape | Asm):
@@ -152,7 +152,7 @@ def _namespace(items: Iterable[tuple[str, Any]], wrap: Callable[[Any], Any]) -> 
 
 
 def compile_for(target: Target, variant: Variant) -> Any:
-    """Needs no GPU. Triton keeps the result in its own cache on disk."""
+    """Compiles a variant, or its simpler form. Needs no GPU. Triton caches it on disk."""
     variant = variant.form_on(target)
     signature = dict(zip(variant.kernel.arg_names, (*variant.types, "constexpr"), strict=True))
     attributes = {(index,): [["tt.divisibility", 16]] for index in variant.aligned}

@@ -1,4 +1,4 @@
-"""The backend as the planner sees it. Imports torch only where there is a GPU."""
+"""Describes the backend to the memory planner. Imports torch only where there is a GPU."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from dsv41_stream.runtime.backends.base import Announce, Backend, BackendSpec, S
 from dsv41_stream.runtime.models.base import Network
 
 from . import discovery
+from .device.footprint import ALLOWANCE, Footprint, Meter
+from .device.pinning import PINNED_BYTES
 from .discovery import Found
-from .footprint import ALLOWED, Footprint, Meter
-from .pinning import PINNED_BYTES
 from .targets import INTERPRETER, SCRATCH_BYTES
 
 # Allowances, not measurements.
@@ -31,7 +31,7 @@ def _overhead(process: int) -> dict[str, int]:
     return {"process": process, "workspace": _RESERVED_BYTES, "staging": PINNED_BYTES}
 
 
-def _taking(spec: BackendSpec, footprint: Footprint) -> BackendSpec:
+def _with_footprint(spec: BackendSpec, footprint: Footprint) -> BackendSpec:
     overhead = _overhead(footprint.process_bytes)
     return spec._replace(overhead=overhead, graph_bytes=footprint.graphs.per_layer)
 
@@ -39,6 +39,7 @@ def _taking(spec: BackendSpec, footprint: Footprint) -> BackendSpec:
 def backend_spec(
     required: bool, announce: Announce | None = None, slot_memory: str = "auto"
 ) -> BackendSpec | None:
+    """The spec of this machine's GPU. None if it has none, unless the backend is `required`."""
     if not required and (discovery.interpreting() or not discovery.has_device_node()):
         return None
     meter = Meter()
@@ -60,7 +61,7 @@ def backend_spec(
         return spec
     import torch
 
-    spec = _taking(spec, ALLOWED)
+    spec = _with_footprint(spec, ALLOWANCE)
     if not found.shares_memory:  # an APU reports this wrongly
         with meter.counting():  # this starts the device
             free = torch.cuda.mem_get_info(0)[0] - DRIVER_BYTES - _RESERVED_BYTES
@@ -76,6 +77,7 @@ def _checked(
     slot_memory: str,
     networks: Sequence[Network],
 ) -> BackendSpec:
+    """Runs the self-check, then replaces the allowances with what the runtime really takes."""
     from . import selfcheck
     from .workload import Workload
 
@@ -85,8 +87,8 @@ def _checked(
     if names := selfcheck.simplified(found.target, load):
         notes.append(_simplified_note(names))
     footprint = meter.footprint(found, load.variants(found.target))
-    opener = partial(found.backend, announce=announce, graph_room=footprint.graphs)
-    return _taking(spec, footprint)._replace(open=opener, notes=tuple(notes))
+    opener = partial(found.backend, announce=announce, graph_budget=footprint.graphs)
+    return _with_footprint(spec, footprint)._replace(open=opener, notes=tuple(notes))
 
 
 def _simplified_note(names: Sequence[str]) -> str:
@@ -100,10 +102,10 @@ def _simplified_note(names: Sequence[str]) -> str:
 
 
 def strix_halo_spec() -> BackendSpec:
-    """To plan for that machine from another one."""
+    """A Strix Halo's spec, for making its memory plan on another machine."""
 
     def cannot_open(spaces: Spaces, reader: FileReader) -> Backend:
         raise StreamError("This plan is for another machine.")
 
     spec = BackendSpec("triton", cannot_open, {}, device="Strix Halo", shares_memory=True)
-    return _taking(spec, ALLOWED)
+    return _with_footprint(spec, ALLOWANCE)

@@ -11,7 +11,7 @@ SCRATCH_BYTES = 64 << 20  # between the kernels of one operation
 
 
 class Tiles(NamedTuple):
-    """Powers of two. They set the order of sums, so they never depend on the number of rows."""
+    """Tile sizes, all powers of two. They set the order of sums, so no batch size changes them."""
 
     gemv_lanes: int = 64
     gemv_depth: int = 4  # weight rows in each lane
@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
     heads: int = 32
     keys: int = 64
     channels: int = 64
-    attention_outputs: int = 32768  # heads times channels, in a program of a prompt's attention
+    attention_outputs: int = 32768  # heads times channels, in a program of prefill attention
     attention_warps: int = 16  # of that program
     columns: int = 1024  # of a row, in the kernels that walk one
     programs: int = 512  # that keep the device busy
@@ -51,13 +51,16 @@ INTERPRETED = Tiles(
 
 
 class Asm(NamedTuple):
+    """One instruction of inline assembly. Without `text`, kernels use plain Triton."""
+
     text: str = ""
     operands: str = ""
 
 
 class Target(NamedTuple):
-    """`intrinsics` allows inline assembly and, on AMD, loads of unaligned words.
+    """A GPU architecture, and how to compile for it.
 
+    `intrinsics` allows inline assembly and, on AMD, loads of unaligned words.
     `avoided` has the keys of binaries that failed the self-check. Simpler forms run in their place.
     """
 

@@ -1,4 +1,4 @@
-"""The operations that a model gives the backend, and the binaries that they become."""
+"""Lists the operations that a model gives the backend, and the binaries that they lower to."""
 
 from __future__ import annotations
 
@@ -9,27 +9,26 @@ from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import Space, View
 from dsv41_stream.runtime.models.base import MAX_TILE, DraftNetwork, Network, Steps
 
-from . import products
-from .arguments import Binder, Reserved
+from .device.slots import slot_alignment
 from .launch import Launch, Variant
-from .lowering import lower
+from .lowering import lower, prefill_matmul
+from .lowering.arguments import Binder, Reserved
 from .targets import Target
-from .transfers import slot_alignment
 
-ROWS = 5  # no binary depends on their number. These fill one tile of a decode product, and a bit
+ROWS = 5  # no binary depends on their number. They fill a part of one `gemv` tile
 ROUTES = 256  # about what one lease of a long prompt has
-LONGEST_JOIN = 8  # operations that `lower` may look at together
+LONGEST_FUSION = 8  # operations that `lower` may look at together
 
 
-class Stretch(NamedTuple):
-    """The operations between two hand-offs."""
+class ProgramOps(NamedTuple):
+    """The operations of one program: those between two host operations."""
 
     ops: Sequence[ops.Op]
     decoding: bool
 
 
 class Unit(NamedTuple):
-    """One operation, or a few that share a launch."""
+    """What the self-check tests at once: one operation, or a few that are fused."""
 
     ops: Sequence[ops.Op]
     decoding: bool
@@ -44,8 +43,10 @@ class Unit(NamedTuple):
 
 
 class Workload(NamedTuple):
-    stretches: Sequence[Stretch]
-    work: int  # the bytes that the stretches address
+    """Every program of a model, with what is needed to lower them."""
+
+    programs: Sequence[ProgramOps]
+    work: int  # the bytes that the programs address
     state: int
     context_length: int
     slot_alignment: int
@@ -55,17 +56,17 @@ class Workload(NamedTuple):
     def of(cls, networks: Sequence[Network], rows: int | None = None) -> Workload:
         """Both phases of one model's networks, its draft and its image encoder."""
         networks = [_in_own_workspace(network, rows or ROWS) for network in networks]
-        stretches: list[Stretch] = []
+        programs: list[ProgramOps] = []
         for network in networks:
-            stretches += _cut(_forward(network, rows or ROWS), decoding=True)
-            stretches += _cut(_forward(network, rows or ROWS), decoding=False)
+            programs += _cut(_forward(network, rows or ROWS), decoding=True)
+            programs += _cut(_forward(network, rows or ROWS), decoding=False)
             if network.draft:
-                stretches += _cut(_draft(network.draft), decoding=True)
+                programs += _cut(_draft(network.draft), decoding=True)
             if network.encoder:
                 samples = network.encoder.sample(rows or ROWS)
-                stretches += [Stretch(sample, decoding=False) for sample in samples]
+                programs += [ProgramOps(sample, decoding=False) for sample in samples]
         return cls(
-            stretches,
+            programs,
             work=max(network.work.size for network in networks),
             state=max(network.state.size for network in networks),
             context_length=networks[0].sizes.context_length,
@@ -73,22 +74,22 @@ class Workload(NamedTuple):
         )
 
     def launches(self, binder: Binder) -> Iterator[Launch]:
-        for stretch, decoding in self.stretches:
-            yield from _launches(binder, stretch, decoding)
+        for program, decoding in self.programs:
+            yield from _launches(binder, program, decoding)
 
     def variants(self, target: Target) -> list[Variant]:
         launches = self.launches(self._binder(target))
         return list(dict.fromkeys(launch.variant for launch in launches))
 
     def units(self, target: Target) -> list[Unit]:
-        """Few and short. They launch every one of `variants`, in each phase that uses it."""
+        """A few short units that together launch every variant, in each phase that uses it."""
         binder = self._binder(target)
-        distinct = {_signature(stretch): stretch for stretch in self.stretches}
+        distinct = {_signature(program): program for program in self.programs}
         setting = self.context_length, self.slot_alignment, self.device_slots
         units = []
         seen: dict[bool, set[Variant]] = {True: set(), False: set()}  # by `decoding`
-        for stretch, decoding in distinct.values():
-            for joined in _split(binder, stretch, decoding):
+        for program, decoding in distinct.values():
+            for joined in _split(binder, program, decoding):
                 variants = _variants(binder, joined, decoding)
                 if not seen[decoding].issuperset(variants):
                     seen[decoding].update(variants)
@@ -100,7 +101,7 @@ class Workload(NamedTuple):
 
 
 def _in_own_workspace(network: Network, rows: int) -> Network:
-    """One that borrows from the slots has the same binaries as one with a short wave of its own."""
+    """The network with a small workspace of its own. Borrowing the slots changes no binary."""
     sizes = network.sizes
     if not sizes.borrowed:
         return network
@@ -109,7 +110,7 @@ def _in_own_workspace(network: Network, rows: int) -> Network:
 
 
 def _forward(network: Network, rows: int) -> Steps:
-    """A wave in which every layer takes every row."""
+    """A forward pass in which every layer takes every row."""
     rows = min(rows, network.sizes.wave, network.sizes.context_length)
     return network.forward(network.whole_wave(rows))
 
@@ -119,7 +120,7 @@ def _draft(network: DraftNetwork) -> Steps:
     yield from network.head(network.max_blocks)
 
 
-def _cut(steps: Steps, *, decoding: bool) -> list[Stretch]:
+def _cut(steps: Steps, *, decoding: bool) -> list[ProgramOps]:
     pieces: list[list[ops.Op]] = [[]]
     for step in steps:
         if not isinstance(step, ops.HostOp):
@@ -128,13 +129,13 @@ def _cut(steps: Steps, *, decoding: bool) -> list[Stretch]:
         if isinstance(step, ops.NeedExperts):
             pieces += [[ffn] for ffn in step.ffns]
         pieces.append([])
-    return [Stretch(piece, decoding) for piece in pieces if piece]
+    return [ProgramOps(piece, decoding) for piece in pieces if piece]
 
 
-def _signature(stretch: Stretch) -> tuple[object, ...]:
-    """The same for layers that differ only in where their weights and caches lie."""
-    parts: list[object] = [stretch.decoding]
-    for op in stretch.ops:
+def _signature(program: ProgramOps) -> tuple[object, ...]:
+    """A key that is the same for layers that differ only in where their data lies."""
+    parts: list[object] = [program.decoding]
+    for op in program.ops:
         parts.append(type(op))
         for field in op:
             if isinstance(field, View) and field.space is not Space.WORK:
@@ -143,25 +144,25 @@ def _signature(stretch: Stretch) -> tuple[object, ...]:
     return tuple(parts)
 
 
-def _launches(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> Iterator[Launch]:
-    if stretch and isinstance(stretch[0], ops.RoutedFfn) and not decoding:
-        return products.ffn_batch(binder, stretch[0], ROUTES)
-    return lower(binder, stretch, decoding=decoding)
+def _launches(binder: Binder, program: Sequence[ops.Op], decoding: bool) -> Iterator[Launch]:
+    if program and isinstance(program[0], ops.RoutedFfn) and not decoding:
+        return prefill_matmul.ffn_batch(binder, program[0], ROUTES)
+    return lower(binder, program, decoding=decoding)
 
 
-def _variants(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> tuple[Variant, ...]:
-    return tuple(launch.variant for launch in _launches(binder, stretch, decoding))
+def _variants(binder: Binder, program: Sequence[ops.Op], decoding: bool) -> tuple[Variant, ...]:
+    return tuple(launch.variant for launch in _launches(binder, program, decoding))
 
 
-def _split(binder: Binder, stretch: Sequence[ops.Op], decoding: bool) -> Iterator[Sequence[ops.Op]]:
-    """Cuts wherever a cut changes no binary."""
-    while stretch:
-        ahead = stretch[:LONGEST_JOIN]
+def _split(binder: Binder, program: Sequence[ops.Op], decoding: bool) -> Iterator[Sequence[ops.Op]]:
+    """Splits a program wherever that changes no binary, so fused operations stay together."""
+    while program:
+        ahead = program[:LONGEST_FUSION]
         uncut = _variants(binder, ahead, decoding)
         for count in range(1, len(ahead) + 1):
             before = _variants(binder, ahead[:count], decoding)
             after = _variants(binder, ahead[count:], decoding)
             if before + after == uncut:
                 break
-        yield stretch[:count]
-        stretch = stretch[count:]
+        yield program[:count]
+        program = program[count:]

@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
-"""A decode step's activations as int8, made once for all the programs of a product.
+"""Quantizes a decode step's activations to int8, once for all the programs of a matmul.
 
-A unit is 16 activations in `UNIT_WORDS` words: four of codes, their scale, and their sum. With the
-scales apart and adjacent, Triton would give each thread four of them, and then pass the weights
-between threads to match.
+They are stored in units of 16 values, `UNIT_WORDS` 32-bit words each: four words of int8 codes,
+then the scale, then the sum. If the scales had an array of their own, Triton would give each thread
+four of them, and then move the weights between threads to match.
 """
 
 import triton
@@ -44,7 +44,7 @@ def rounded_bytes(four, inverse):
 
 @triton.jit
 def inputs(x, up, column, C: tl.constexpr):
-    """Given `up`, `x` is an FFN's gate."""
+    """Loads `x`. Given `up`, `x` is an FFN's gate, and the result is their SwiGLU."""
     values = tl.load(x + column)
     if C.up.cols:
         values = activate(values, tl.load(up + column), C.limit)
@@ -53,7 +53,7 @@ def inputs(x, up, column, C: tl.constexpr):
 
 @triton.jit
 def quantize_part(out, x, up, row, part, C: tl.constexpr):
-    """`C.lanes` units of one row, a thread for each."""
+    """Quantizes `C.lanes` units of one row, one unit in each thread."""
     UNITS: tl.constexpr = C.x.cols // 16
     x += row * C.x.stride
     up += row * C.up.stride
@@ -86,7 +86,7 @@ def quantize_rows(out, x, up, C: tl.constexpr):
 
 @triton.jit
 def store_units(out, first, values, COLS: tl.constexpr):
-    """The words that `quantize_rows` would make of a row's columns `first ..`, from registers."""
+    """Like `quantize_rows`, for a row's columns `first ..` that are already in registers."""
     COUNT: tl.constexpr = values.shape[0] // 16
     fours = tl.reshape(values, (COUNT, 4, 4))  # [units, words, bytes]
     sizes = tl.abs(fours).to(tl.int32, bitcast=True)
@@ -106,7 +106,7 @@ def store_units(out, first, values, COLS: tl.constexpr):
 
 @triton.jit
 def activate_rows(x, up, C: tl.constexpr):
-    """In place of `quantize_rows`, ahead of a matrix of floats. The result replaces the gate."""
+    """SwiGLU with no quantization, for a down matrix of floats. It overwrites the gate `x`."""
     row = tl.program_id(0)
     column = tl.program_id(1) * C.lanes + tl.arange(0, C.lanes)
     inside = column < C.x.cols
@@ -123,7 +123,7 @@ def word_pair(address):
 
 @triton.jit
 def load_unit(x, unit):
-    """Its codes, scale and sum."""
+    """Returns one unit's codes, scale and sum."""
     pairs = x.to(tl.pointer_type(tl.uint64)) + UNIT_WORDS // 2 * unit  # fewer loads compile faster
     codes = word_pair(pairs) + word_pair(pairs + 1)
     scale, total = word_pair(pairs + 2)

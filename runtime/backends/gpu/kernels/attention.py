@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Attention and index scores, straight from the packed cache.
+"""Decode attention and the indexer's scores, read directly from the quantized KV cache.
 
 In decoding, attention is two kernels with the scores between them: the first spreads over keys and
 the second over channels, so that one token fills the device.
@@ -12,13 +12,13 @@ import triton.language as tl
 from .batch import cache_at, position_of
 from .cache_formats import rounded, saturated_half, unpack
 from .gemm import operand
-from .rope import channels, turn
+from .rope import apply_rope, channels
 from .selection import group_of, scored_count
 
 
 @triton.jit
 def head_rows(cache, index, key_head, channel, S: tl.constexpr, C: tl.constexpr):
-    """`[keys, channels]` of one head. An index of -1 reads row 0."""
+    """Loads `[keys, channels]` of one head. An index of -1 reads row 0."""
     if C.head_dim % C.k != 0:
         channel = tl.minimum(tl.maximum(channel, 0), C.head_dim - 1)
     if S.cols > C.head_dim:
@@ -28,12 +28,12 @@ def head_rows(cache, index, key_head, channel, S: tl.constexpr, C: tl.constexpr)
 
 @triton.jit
 def key_dots(heads, angles, cache, index, key_head, S: tl.constexpr, C: tl.constexpr):
-    """`[heads, keys]`, from a pointer to each head of the query and a row number for each key."""
+    """Q times K as `[heads, keys]`. `heads` points at each query head, `index` has key rows."""
     dots = tl.full((C.heads, C.n), 0.0, tl.float32)
     for first in range(0, C.head_dim, C.k):
         channel, real = channels(first, C.k, C)
         q = tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0)  # [heads, channels]
-        q = turn(q, first, angles, 1.0, C)
+        q = apply_rope(q, first, angles, 1.0, C)
         keys = head_rows(cache, index, key_head, channel, S, C)
         dots = tl.dot(operand(saturated_half(q), C), tl.trans(operand(keys, C)), dots)
     return dots
@@ -50,7 +50,7 @@ def program_heads(C: tl.constexpr):
 
 @triton.jit
 def window_rows(first, position, seen, ring_rows, C: tl.constexpr):
-    """Keys count from the oldest that a token sees, so nothing depends on the wave."""
+    """Ring rows of window keys `first ..`, or -1. Key 0 is the oldest that the token sees."""
     row = (position + 1 - seen + first) % ring_rows + tl.arange(0, C.n)
     row = tl.where(row < ring_rows, row, row - ring_rows)
     return tl.where(first + tl.arange(0, C.n) < seen, row, -1)
@@ -64,7 +64,7 @@ def selected_rows(selected, first, C: tl.constexpr):
 
 @triton.jit
 def scores_of(scores, row, head, C: tl.constexpr):
-    """A head has its window's scores, then from `C.selected_at` the selected rows'."""
+    """Pointers to each head's scores: the window's, then from `C.selected_at` the selected."""
     PITCH: tl.constexpr = C.scores.cols // (C.q.cols // C.head_dim)
     return scores + row * C.scores.stride + head[:, None] * PITCH + tl.arange(0, C.n)[None, :]
 
@@ -98,7 +98,7 @@ def attention_scores(
 
 @triton.jit
 def sink_state(sinks, head, C: tl.constexpr):
-    """A running softmax's highest logit and total, before any key."""
+    """The online softmax's starting maximum and denominator, from the attention sinks."""
     if C.sinks.cols:
         return tl.load(sinks + head), tl.full((C.heads,), 1.0, tl.float32)
     else:
@@ -107,12 +107,12 @@ def sink_state(sinks, head, C: tl.constexpr):
 
 @triton.jit
 def softmax_step(highest, total, scores, index):
-    """Both after these `[heads, keys]`, what earlier sums shrink by, and the keys' weights."""
+    """One online softmax step: new maximum and denominator, rescale factor, key weights."""
     logits = tl.where(index[None, :] >= 0, scores, -float("inf"))
     higher = tl.maximum(highest, tl.max(logits, 1))
-    shrink = tl.exp(highest - higher)
+    rescale = tl.exp(highest - higher)
     weights = tl.exp(logits - higher[:, None])
-    return higher, total * shrink + tl.sum(weights, 1), shrink, weights
+    return higher, total * rescale + tl.sum(weights, 1), rescale, weights
 
 
 @triton.jit
@@ -128,18 +128,18 @@ def store_heads(heads, real, tile, first, C: tl.constexpr):
 def finish_heads(heads, real, sums, total, first, angles, C: tl.constexpr):
     """Stores the output's channels `first ..`, and returns them with zeros for padding."""
     sums *= (1.0 / total)[:, None]
-    if C.turn_back:
-        sums = turn(sums, first, angles, -1.0, C)
+    if C.inverse_rope:
+        sums = apply_rope(sums, first, angles, -1.0, C)
     sums = rounded(sums, C.rounding)
     return tl.where(store_heads(heads, real, sums, first, C), sums, 0.0)
 
 
 @triton.jit
-def absorb(highest, total, sums, scores, index, values, C: tl.constexpr):
-    """Takes in `values` of `[keys, channels]`."""
-    highest, total, shrink, weights = softmax_step(highest, total, tl.load(scores), index)
+def add_values(highest, total, sums, scores, index, values, C: tl.constexpr):
+    """Adds one tile of `values` `[keys, channels]` to the online softmax's sums."""
+    highest, total, rescale, weights = softmax_step(highest, total, tl.load(scores), index)
     values = operand(tl.where(index[:, None] >= 0, values, 0.0), C)
-    sums = tl.dot(operand(weights.to(tl.float16), C), values, sums * shrink[:, None])
+    sums = tl.dot(operand(weights.to(tl.float16), C), values, sums * rescale[:, None])
     return highest, total, sums
 
 
@@ -160,7 +160,7 @@ def attention_values(
     for first in range(0, seen, C.n):
         index = window_rows(first, position, seen, values_rows, C)
         tile = head_rows(window_cache, index, key_head, channel, C.values, C)
-        highest, total, sums = absorb(highest, total, sums, scores + first, index, tile, C)
+        highest, total, sums = add_values(highest, total, sums, scores + first, index, tile, C)
     if C.selected.cols:
         selected += row * C.selected.stride
         full_cache = cache_at(step, at + row, extra, C.extra, C)
@@ -169,7 +169,7 @@ def attention_values(
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
                 extra_tile = head_rows(full_cache, chosen, key_head, channel, C.extra, C)
-                highest, total, sums = absorb(
+                highest, total, sums = add_values(
                     highest, total, sums, extra_scores + first, chosen, extra_tile, C
                 )
     heads = q + row * C.q.stride + head * C.head_dim

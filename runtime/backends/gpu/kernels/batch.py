@@ -2,8 +2,8 @@
 """Which context a row of the batch belongs to, and its position there.
 
 `step` is a table of two 64-bit numbers for each decode row: the address of its context's state,
-and its position. So one graph serves any contexts at any step. The rows of a prompt run past the
-table, and continue its last entry.
+and its position. So one graph serves any contexts at any step. Prefill has more rows than the
+table: those past its end continue from its last entry.
 """
 
 import triton
@@ -23,7 +23,7 @@ def position_of(step, row, C: tl.constexpr):
 
 @triton.jit
 def cache_at(step, row, offset, S: tl.constexpr, C: tl.constexpr):
-    """A cache argument is an offset into the row's state, or else a whole address."""
+    """A pointer to the cache. `offset` is into the row's state, or else an absolute address."""
     address = offset.to(tl.int64)
     if S.in_state:
         entry = step + entry_of(row, C) * C.step.stride

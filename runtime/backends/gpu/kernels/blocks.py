@@ -1,8 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Weights of any type, straight from GGUF blocks.
+"""Decodes weights of any type from their GGUF blocks.
 
-A decoder gives one `part` of the `block`: 16 weights, as `codes` (four words of signed bytes), a
-`scale` and a `low`. A weight is `scale * byte + low`. `W` is the matrix's `Shape`.
+A block is cut into parts of 16 weights. A decoder returns one `part` of the `block` as `codes`
+(four 32-bit words of signed bytes), a `scale` and an offset `low`: a weight is
+`scale * byte + low`. `W` is the matrix's `Shape`.
 """
 
 import triton
@@ -14,11 +15,11 @@ from .words import half, words
 
 
 @triton.jit
-def decode(weight, row, unit, books, W: tl.constexpr):
-    """Weights `16 * unit ..` of each row. Both indices are unsigned."""
+def decode(weight, row, unit, codebooks, W: tl.constexpr):
+    """Decodes weights `16 * unit ..` of each row. Both indices are unsigned."""
     block = weight + (row * W.stride + unit // W.parts * W.block_bytes)
     part = unit % W.parts
-    book = books.to(tl.pointer_type(tl.uint32)) + W.book
+    codebook = codebooks.to(tl.pointer_type(tl.uint32)) + W.codebook
     if W.dtype == "Q8_0":
         return words(block + (2 + part * 16), W), half(block), 0.0
     elif W.dtype == "Q4_0" or W.dtype == "Q5_0":
@@ -32,33 +33,33 @@ def decode(weight, row, unit, books, W: tl.constexpr):
     elif W.dtype == "Q6_K":
         return q6_k(block, part, W)
     elif W.dtype == "IQ4_NL":
-        return iq4_nl(block, part, book, W)
+        return iq4_nl(block, part, codebook, W)
     elif W.dtype == "IQ4_XS":
-        return iq4_xs(block, part, book, W)
+        return iq4_xs(block, part, codebook, W)
     elif W.dtype == "MXFP4":
-        return mxfp4(block, part, book, W)
+        return mxfp4(block, part, codebook, W)
     elif W.dtype == "IQ2_XXS":
-        return iq2_xxs(block, part, book, W)
+        return iq2_xxs(block, part, codebook, W)
     elif W.dtype == "IQ2_XS":
-        return iq2_xs(block, part, book, W)
+        return iq2_xs(block, part, codebook, W)
     elif W.dtype == "IQ2_S":
-        return iq2_s(block, part, book)
+        return iq2_s(block, part, codebook)
     elif W.dtype == "IQ3_XXS":
-        return iq3_xxs(block, part, book, W)
+        return iq3_xxs(block, part, codebook, W)
     elif W.dtype == "IQ3_S":
-        return iq3_s(block, part, book, W)
+        return iq3_s(block, part, codebook, W)
     elif W.dtype == "IQ1_M":
-        return iq1_m(block, part, book, W)
+        return iq1_m(block, part, codebook, W)
     else:
         tl.static_assert(W.dtype == "IQ1_S")
-        return iq1_s(block, part, book)
+        return iq1_s(block, part, codebook)
 
 
 @triton.jit
-def decode_run(weight, row, run, books, W: tl.constexpr):
-    """What a thread of a decode product takes at once: `W.run` units, each as `decode` gives it."""
+def decode_run(weight, row, run, codebooks, W: tl.constexpr):
+    """Decodes a run: the `W.run` parts that one thread of `gemv` takes at once."""
     if W.run == 1:
-        return (decode(weight, row, run, books, W),)
+        return (decode(weight, row, run, codebooks, W),)
     else:
         block = weight + (row * W.stride + (run >> 2) * W.block_bytes)
         if W.dtype == "Q6_K":
@@ -88,7 +89,7 @@ def floats(weight, row, column, W: tl.constexpr):
 
 @triton.jit
 def rows_at(weight, offset, first, W: tl.constexpr):
-    """Row `first` of the matrix that starts `offset` bytes after `weight`."""
+    """A pointer to row `first` of the matrix that starts `offset` bytes after `weight`."""
     address = weight + (offset + first.to(tl.int64) * W.stride)
     return tl.multiple_of(address, W.alignment)
 

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Cache rows to and from floats. `views.DType` describes the layouts; `S` is a cache's `Shape`."""
+"""Quantizes and dequantizes KV cache rows. `DType` gives the layouts; `S` is a cache's `Shape`."""
 
 import triton
 import triton.language as tl
@@ -53,40 +53,40 @@ def to_e2m1(value):
 
 
 @triton.jit
-def run_scale(runs, FLOOR: tl.constexpr, LARGEST: tl.constexpr):
-    """What brings each run's largest magnitude to `LARGEST`, as `[runs, 1]`."""
-    largest = tl.maximum(tl.max(tl.abs(runs), 1, keep_dims=True), FLOOR)
+def block_scale(blocks, FLOOR: tl.constexpr, LARGEST: tl.constexpr):
+    """The scale that maps each block's largest magnitude to `LARGEST`, as `[blocks, 1]`."""
+    largest = tl.maximum(tl.max(tl.abs(blocks), 1, keep_dims=True), FLOOR)
     return tl.div_rn(largest, LARGEST)
 
 
 @triton.jit
-def to_fp8(runs):
-    power = power_above(run_scale(runs, 1e-4, 448.0))
-    return to_e4m3(tl.div_rn(runs, from_power(power))), power
+def to_fp8(blocks):
+    power = power_above(block_scale(blocks, 1e-4, 448.0))
+    return to_e4m3(tl.div_rn(blocks, from_power(power))), power
 
 
 @triton.jit
-def to_fp4_32(runs):
-    power = power_above(run_scale(runs, 6 * 2.0**-126, 6.0))
-    return to_e2m1(tl.div_rn(runs, from_power(power))), power
+def to_fp4_32(blocks):
+    power = power_above(block_scale(blocks, 6 * 2.0**-126, 6.0))
+    return to_e2m1(tl.div_rn(blocks, from_power(power))), power
 
 
 @triton.jit
 def rounded(x, DTYPE: tl.constexpr):
-    """`[rows, columns]` as a cache of that type would give them back."""
+    """Quantizes `[rows, columns]` to that type and dequantizes them again."""
     if DTYPE == "F32":
         return x
     else:
-        runs = tl.reshape(x, (x.shape[0] * x.shape[1] // 32, 32))
+        blocks = tl.reshape(x, (x.shape[0] * x.shape[1] // 32, 32))
         if DTYPE == "FP8":
-            codes, power = to_fp8(runs)
+            codes, power = to_fp8(blocks)
             values = from_e4m3(codes)
         else:
             tl.static_assert(DTYPE == "FP4_32")
-            codes, power = to_fp4_32(runs)
+            codes, power = to_fp4_32(blocks)
             values = from_e2m1(codes)
         # Rounding would hide a NaN, which must reach the logits for the step to fail.
-        return tl.reshape(tl.where(runs == runs, values * from_power(power), runs), x.shape)
+        return tl.reshape(tl.where(blocks == blocks, values * from_power(power), blocks), x.shape)
 
 
 @triton.jit
@@ -95,38 +95,42 @@ def saturated_half(x):
 
 
 @triton.jit
-def pack_runs(row, first, x, WIDTH: tl.constexpr, S: tl.constexpr):
-    """Write the first `WIDTH` values of `x` as columns `first ..` of a packed row."""
-    RUNS: tl.constexpr = x.shape[1] // 32
-    runs = tl.reshape(x, (RUNS, 32))
+def pack_blocks(row, first, x, WIDTH: tl.constexpr, S: tl.constexpr):
+    """Stores the first `WIDTH` values of `x` as columns `first ..` of a quantized row."""
+    BLOCKS: tl.constexpr = x.shape[1] // 32
+    blocks = tl.reshape(x, (BLOCKS, 32))
     lane = tl.arange(0, 32)[None, :]
-    run = first // 32 + tl.arange(0, RUNS)[:, None]
-    real = tl.arange(0, RUNS)[:, None] < WIDTH // 32
+    block = first // 32 + tl.arange(0, BLOCKS)[:, None]
+    real = tl.arange(0, BLOCKS)[:, None] < WIDTH // 32
     if S.dtype == "Q8_0":
-        scale = run_scale(runs, 0.0, 127.0)
-        scaled = runs * tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
+        scale = block_scale(blocks, 0.0, 127.0)
+        scaled = blocks * tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
         size = tl.minimum(tl.abs(scaled), 127.0)
         whole = size.to(tl.int32)
         whole += (size - whole >= 0.5).to(tl.int32)  # halves go away from zero
-        tl.store(row + 34 * run + 2 + lane, tl.where(scaled < 0, -whole, whole).to(tl.uint8), real)
-        tl.store(row.to(tl.pointer_type(tl.float16)) + 17 * run, scale.to(tl.float16), real)
+        tl.store(
+            row + 34 * block + 2 + lane, tl.where(scaled < 0, -whole, whole).to(tl.uint8), real
+        )
+        tl.store(row.to(tl.pointer_type(tl.float16)) + 17 * block, scale.to(tl.float16), real)
     elif S.dtype == "FP8":
-        codes, power = to_fp8(runs)
-        tl.store(row + 32 * run + lane, codes.to(tl.uint8), real)
-        tl.store(row + S.cols + run, power.to(tl.uint8), real)
+        codes, power = to_fp8(blocks)
+        tl.store(row + 32 * block + lane, codes.to(tl.uint8), real)
+        tl.store(row + S.cols + block, power.to(tl.uint8), real)
     else:
         if S.dtype == "FP4_32":
-            codes, power = to_fp4_32(runs)
-            tl.store(row + S.cols // 2 + run, power.to(tl.uint8), real)
+            codes, power = to_fp4_32(blocks)
+            tl.store(row + S.cols // 2 + block, power.to(tl.uint8), real)
         else:
-            short_runs = tl.reshape(x, (2 * RUNS, 16))
-            short_run = tl.arange(0, 2 * RUNS)[:, None]
-            scales = to_e4m3(run_scale(short_runs, 6 * 2.0**-9, 6.0))
-            codes = to_e2m1(tl.div_rn(short_runs, from_e4m3(scales)))
+            short_blocks = tl.reshape(x, (2 * BLOCKS, 16))
+            short_block = tl.arange(0, 2 * BLOCKS)[:, None]
+            scales = to_e4m3(block_scale(short_blocks, 6 * 2.0**-9, 6.0))
+            codes = to_e2m1(tl.div_rn(short_blocks, from_e4m3(scales)))
             scales_at = row + S.cols // 2 + first // 16
-            tl.store(scales_at + short_run, scales.to(tl.uint8), short_run < WIDTH // 16)
-        nibbles = tl.reshape(codes, (RUNS, 2, 16)) << 4 * tl.arange(0, 2)[None, :, None]
-        tl.store(row + 16 * run + tl.arange(0, 16)[None, :], tl.sum(nibbles, 1).to(tl.uint8), real)
+            tl.store(scales_at + short_block, scales.to(tl.uint8), short_block < WIDTH // 16)
+        nibbles = tl.reshape(codes, (BLOCKS, 2, 16)) << 4 * tl.arange(0, 2)[None, :, None]
+        tl.store(
+            row + 16 * block + tl.arange(0, 16)[None, :], tl.sum(nibbles, 1).to(tl.uint8), real
+        )
 
 
 @triton.jit
@@ -136,7 +140,7 @@ def byte_at(address):
 
 @triton.jit
 def unpack(cache, index, column, S: tl.constexpr):
-    """Some columns of some rows, as float16 `[rows, columns]`."""
+    """Loads some columns of some cache rows, as float16 `[rows, columns]`."""
     start = index.to(tl.int64)[:, None] * S.stride
     column = column.to(tl.uint32)[None, :]
     row = cache + start

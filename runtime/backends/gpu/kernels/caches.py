@@ -1,18 +1,18 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""What goes into the caches (`WriteCache`, `CompressGroup`), and the query for the index keys."""
+"""The kernels that fill the KV cache, and the one that prepares the indexer's query."""
 
 import triton
 import triton.language as tl
 
 from .batch import cache_at, position_of
-from .cache_formats import pack_runs, rounded, saturated_half
-from .rope import channels, turn
+from .cache_formats import pack_blocks, rounded, saturated_half
+from .rope import apply_rope, channels
 from .streams import inverse_rms
 
 
 @triton.jit
-def store(cache, cache_rows, x, norm, angles, step, at, C: tl.constexpr):
-    """One head of one row in each program."""
+def write_cache(cache, cache_rows, x, norm, angles, step, at, C: tl.constexpr):
+    """Normalizes, rotates, quantizes and stores a key or value. A program takes one head."""
     row = tl.program_id(0)
     first = tl.program_id(1) * C.head_dim
     position = position_of(step, at + row, C)
@@ -24,7 +24,7 @@ def store(cache, cache_rows, x, norm, angles, step, at, C: tl.constexpr):
         head = tl.load(x + column, real, 0.0)  # [1, k]
         if C.norm.cols:
             head = head * inverse_rms(x, C.x.cols, C) * tl.load(norm + column, real, 0.0)
-        head = turn(head, 0, angles + row * C.angles.stride, 1.0, C)
+        head = apply_rope(head, 0, angles + row * C.angles.stride, 1.0, C)
         index = position // C.cache.ratio % cache_rows
         target = cache_at(step, at + row, cache, C.cache, C) + index.to(tl.int64) * C.cache.stride
         if C.cache.dtype == "F32":
@@ -32,12 +32,12 @@ def store(cache, cache_rows, x, norm, angles, step, at, C: tl.constexpr):
         elif C.cache.dtype == "F16":
             tl.store(target.to(tl.pointer_type(tl.float16)) + column, saturated_half(head), real)
         else:
-            pack_runs(target, first, head, C.head_dim, C.cache)
+            pack_blocks(target, first, head, C.head_dim, C.cache)
 
 
 @triton.jit
-def pool(out, inputs, inputs_rows, step, at, C: tl.constexpr):
-    """A running softmax over the group's rows in the ring `inputs`, column by column."""
+def compress_group(out, inputs, inputs_rows, step, at, C: tl.constexpr):
+    """Pools a group's rows in the ring `inputs` by an online softmax, column by column."""
     row = tl.program_id(0)
     column = tl.program_id(1) * C.k + tl.arange(0, C.k)
     end = position_of(step, at + row, C) + 1
@@ -52,10 +52,10 @@ def pool(out, inputs, inputs_rows, step, at, C: tl.constexpr):
             values = ring + position % inputs_rows * (C.inputs.stride // 4)
             gate = tl.load(values + C.out.cols, real, 0.0)
             higher = tl.maximum(highest, gate)
-            shrink = tl.exp(highest - higher)
+            rescale = tl.exp(highest - higher)
             weight = tl.exp(gate - higher)
-            pooled = pooled * shrink + weight * tl.load(values, real, 0.0)
-            total = total * shrink + weight
+            pooled = pooled * rescale + weight * tl.load(values, real, 0.0)
+            total = total * rescale + weight
             highest = higher
         pooled /= total
     tl.store(out + row * C.out.stride + column, pooled, real)
@@ -68,7 +68,7 @@ def index_query(q, angles, C: tl.constexpr):
     channel, real = channels(0, C.k, C)
     address = q + row * C.q.stride + head * C.head_dim + channel[None, :]  # [heads, k]
     real = real[None, :] & (head < C.q.cols // C.head_dim)
-    heads = turn(tl.load(address, real, 0.0), 0, angles + row * C.angles.stride, 1.0, C)
+    heads = apply_rope(tl.load(address, real, 0.0), 0, angles + row * C.angles.stride, 1.0, C)
     heads = rounded(heads, C.rounding)
     tl.debug_barrier()  # in place, and a thread may write what another has read
     tl.store(address, heads, real)

@@ -1,7 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Matrix products for prompts: blocks are decoded to float16 tiles for the matrix units.
+"""Prefill matmuls: weight blocks are dequantized to float16 tiles for the matrix units.
 
-`offsets` holds, for each tile of routes, where its expert's gate, up and down lie in the arena.
+A route is a (token, expert) pair, and a tile of routes has one expert.
+`offsets` holds, for each such tile, where its expert's gate, up and down lie in the arena.
 """
 
 import triton
@@ -19,7 +20,7 @@ def store_scale(scale, largest):
 
 
 @triton.jit
-def narrow_row(halves, scale, x, C: tl.constexpr):
+def scale_row_to_fp16(x_fp16, scale, x, C: tl.constexpr):
     largest = tl.full((C.k,), 1e-30, tl.float32)
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
@@ -28,12 +29,12 @@ def narrow_row(halves, scale, x, C: tl.constexpr):
     for first in range(0, C.x.cols, C.k):
         column = first + tl.arange(0, C.k)
         scaled = tl.load(x + column, column < C.x.cols, 0.0) * inverse
-        tl.store(halves + column, scaled.to(tl.float16), column < C.x.cols)
+        tl.store(x_fp16 + column, scaled.to(tl.float16), column < C.x.cols)
 
 
 @triton.jit
-def narrow(halves, scales, x, routes, C: tl.constexpr):
-    """Rows as float16, each scaled by a power of two so that no stream can overflow it.
+def scale_to_fp16(x_fp16, scales, x, routes, C: tl.constexpr):
+    """Converts rows to float16, each scaled by a power of two so that none overflows.
 
     Given `routes`, padding is skipped. With `C.per_token` too, `x` has a row for each token.
     """
@@ -41,7 +42,7 @@ def narrow(halves, scales, x, routes, C: tl.constexpr):
     route = tl.load(routes + row).to(tl.int64) if C.routes.cols else row
     if route >= 0:
         source = route // C.per_token if C.per_token else row
-        narrow_row(halves + row * C.halves.stride, scales + row, x + source * C.x.stride, C)
+        scale_row_to_fp16(x_fp16 + row * C.x_fp16.stride, scales + row, x + source * C.x.stride, C)
 
 
 @triton.jit
@@ -63,8 +64,8 @@ def interleaved(even, odd):
 
 
 @triton.jit
-def widened(codes, scale, low, BYTE: tl.constexpr, W: tl.constexpr):
-    """One byte of every word, as a weight."""
+def dequantize_byte(codes, scale, low, BYTE: tl.constexpr, W: tl.constexpr):
+    """Dequantizes one byte of every word."""
     code = ((codes << (24 - 8 * BYTE)).to(tl.int32) >> 24).to(tl.float32)
     if W.has_low:
         return tl.fma(code, scale[:, :, None], low[:, :, None])
@@ -73,51 +74,55 @@ def widened(codes, scale, low, BYTE: tl.constexpr, W: tl.constexpr):
 
 
 @triton.jit
-def weight_tile(weight, row, first, books, W: tl.constexpr, C: tl.constexpr):
-    """Columns `first ..` of the rows, as float16 `[C.k, C.n]`."""
+def weight_tile(weight, row, first, codebooks, W: tl.constexpr, C: tl.constexpr):
+    """Dequantizes columns `first ..` of the rows, as float16 `[C.k, C.n]`."""
     if W.parts == 0:
         column = first + tl.arange(0, C.k)[None, :]
         return tl.trans(operand(floats(weight, row, column, W).to(tl.float16), C))
     else:
         unit = (first // 16 + tl.arange(0, C.k // 16)).to(tl.uint32)[None, :]
-        codes, scale, low = decode(weight, row.to(tl.uint32), unit, books, W)
+        codes, scale, low = decode(weight, row.to(tl.uint32), unit, codebooks, W)
         words = interleaved(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
-        even = interleaved(widened(words, scale, low, 0, W), widened(words, scale, low, 2, W))
-        odd = interleaved(widened(words, scale, low, 1, W), widened(words, scale, low, 3, W))
+        even = interleaved(
+            dequantize_byte(words, scale, low, 0, W), dequantize_byte(words, scale, low, 2, W)
+        )
+        odd = interleaved(
+            dequantize_byte(words, scale, low, 1, W), dequantize_byte(words, scale, low, 3, W)
+        )
         tile = tl.reshape(interleaved(even, odd), (C.n, C.k))  # from [n, k / 16, 16]
-        # Narrowed last: Triton 3.6 fails on a reshape that feeds Hopper's matrix unit directly.
+        # Cast last: Triton 3.6 fails on a reshape that feeds Hopper's matrix unit directly.
         return tl.trans(operand(tile.to(tl.float16), C))
 
 
 @triton.jit
-def add_product(sums, x, weights, C: tl.constexpr):
+def add_matmul(sums, x, weights, C: tl.constexpr):
     if C.interpreted:  # numpy's float32 sums would depend on where in the tile a row stands
-        product = tl.dot(x.to(tl.float64), weights.to(tl.float64), out_dtype=tl.float64)
-        return sums + product.to(tl.float32)
+        exact = tl.dot(x.to(tl.float64), weights.to(tl.float64), out_dtype=tl.float64)
+        return sums + exact.to(tl.float32)
     else:
         return tl.dot(x, weights, sums)
 
 
 @triton.jit
 def multiply_tile(pointers, rows, start_row, last, M: tl.constexpr, C: tl.constexpr):
-    """`M` rows from `start_row` on, times a band. Weight rows past `last` are not stored."""
-    out, halves, scales, weight, up, routes, books = pointers
+    """Multiplies `M` rows from `start_row` by a band. Weight rows past `last` are not stored."""
+    out, x_fp16, scales, weight, up, routes, codebooks = pointers
     token = start_row + tl.arange(0, M)  # [M]
     feature = tl.arange(0, C.n)  # [n]
     source = tl.minimum(token, rows - 1)
     row = tl.minimum(feature, last)[:, None]
-    halves += source[:, None] * C.halves.stride
+    x_fp16 += source[:, None] * C.x_fp16.stride
     sums = tl.full((M, C.n), 0.0, tl.float32)
     ups = tl.full((M, C.n), 0.0, tl.float32)
     for start in range(0, C.weight.cols, C.k):
         column = start + tl.arange(0, C.k)[None, :]
         if C.weight.cols % C.k == 0:
-            x = tl.load(halves + column)  # [M, k]
+            x = tl.load(x_fp16 + column)  # [M, k]
         else:
-            x = tl.load(halves + column, column < C.weight.cols, 0.0)
-        sums = add_product(sums, x, weight_tile(weight, row, start, books, C.weight, C), C)
+            x = tl.load(x_fp16 + column, column < C.weight.cols, 0.0)
+        sums = add_matmul(sums, x, weight_tile(weight, row, start, codebooks, C.weight, C), C)
         if C.up.cols:
-            ups = add_product(ups, x, weight_tile(up, row, start, books, C.up, C), C)
+            ups = add_matmul(ups, x, weight_tile(up, row, start, codebooks, C.up, C), C)
     scale = tl.load(scales + source)[:, None]
     sums *= scale
     if C.up.cols:
@@ -131,9 +136,9 @@ def multiply_tile(pointers, rows, start_row, last, M: tl.constexpr, C: tl.conste
 
 @triton.jit
 def multiply_shortest(pointers, rows, start_row, last, M: tl.constexpr, C: tl.constexpr):
-    """A tile whose second half is padding takes half the work, down to `C.least_m` rows.
+    """`multiply_tile`, at half the height while the second half is padding, down to `C.least_m`.
 
-    Each row meets the same matrix instructions in the same order, so it keeps its bits.
+    Each row goes through the same matrix instructions in the same order, so its bits do not change.
     """
     routes = pointers[5]
     if C.least_m == M:  # noqa: SIM114 (settled when compiling, which ends the recursion)
@@ -145,8 +150,8 @@ def multiply_shortest(pointers, rows, start_row, last, M: tl.constexpr, C: tl.co
 
 
 @triton.jit
-def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.constexpr):
-    """Given `up`, `weight` is the gate and the result is activated.
+def gemm(out, x_fp16, scales, weight, up, offsets, routes, codebooks, rows, C: tl.constexpr):
+    """`out = x @ weight.T`. Given `up`, `weight` is the gate and the result is their SwiGLU.
 
     `routes` has -1 for the padding that ends a tile. A down projection scatters its rows by it.
     """
@@ -163,5 +168,5 @@ def gemm(out, halves, scales, weight, up, offsets, routes, books, rows, C: tl.co
     weight = rows_at(weight, offset, first, C.weight)
     if C.up.cols:
         up = rows_at(up, up_offset, first, C.up)
-    pointers = out + first, halves + group * C.weight.cols, scales, weight, up, routes, books
+    pointers = out + first, x_fp16 + group * C.weight.cols, scales, weight, up, routes, codebooks
     multiply_shortest(pointers, rows, tile * C.m, last, C.m, C)

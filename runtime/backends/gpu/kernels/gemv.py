@@ -1,12 +1,12 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
 # mypy: disable-error-code="var-annotated"
-"""Matrix products for decoding: integer dot products on the quantized blocks, in place.
+"""Decode matmuls: integer dot products on the quantized blocks, in place.
 
 A program multiplies a band of `C.n` weight rows with up to `C.m` rows of `x`. It decodes each block
-once, and then branches past the rows that it lacks. Every row gets the same arithmetic, so its
-bits do not depend on its company. Quantized matrices get their `x` from `quantize_rows`.
-For experts a row of `out` is a route, and a program's routes all go to one expert. `offsets` holds,
-for each expert, where its gate, up and down lie in the arena; -1 skips it.
+once, and skips the rows that the batch lacks. Every row gets the same arithmetic, so its bits do
+not depend on the rest of the batch. Quantized matrices get their `x` from `quantize_rows`.
+For experts a row of `out` is a route, a (token, expert) pair, and a program's routes all go to one
+expert. `offsets` holds, for each expert, where its gate, up and down lie in the arena; -1 skips it.
 """
 
 import triton
@@ -43,7 +43,7 @@ def place_route(order, experts, rows, C: tl.constexpr):
 
 @triton.jit
 def group_routes(order, experts, rows, out, x, C: tl.constexpr):
-    """Places each route. Given `x`, further programs quantize its rows into `out` meanwhile."""
+    """Sorts the routes by expert. Given `x`, other programs quantize its rows into `out`."""
     if tl.program_id(1) == 0:
         place_route(order, experts, rows, C)
     elif C.x.cols:
@@ -90,7 +90,7 @@ def add_run(sums, units, x, run, W: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def quantized_sums(x_rows, count, weight, last, books, W: tl.constexpr, C: tl.constexpr):
+def quantized_sums(x_rows, count, weight, last, codebooks, W: tl.constexpr, C: tl.constexpr):
     """Partial sums `[DEPTH, C.lanes]` for each row of `x`.
 
     A lane is a thread. It takes one run from each of `DEPTH` rows, and `C.k` lanes share a row.
@@ -102,7 +102,7 @@ def quantized_sums(x_rows, count, weight, last, books, W: tl.constexpr, C: tl.co
     sums = (tl.full((DEPTH, C.lanes), 0.0, tl.float32),) * C.m
     for first in range(0, W.cols // 16 // W.run, C.k):
         run = (first + lane % C.k).to(tl.uint32)
-        units = decode_run(weight, row, run, books, W)
+        units = decode_run(weight, row, run, codebooks, W)
         updated = ()
         for token in tl.static_range(C.m):
             own = sums[token]
@@ -114,8 +114,8 @@ def quantized_sums(x_rows, count, weight, last, books, W: tl.constexpr, C: tl.co
 
 
 @triton.jit
-def multiply_band(out, stride, x, weight, last, order, place, count, books, C: tl.constexpr):
-    """Weight rows past `last` repeat that one, and are not stored."""
+def multiply_band(out, stride, x, weight, last, order, place, count, codebooks, C: tl.constexpr):
+    """Multiplies `count` rows of `x` by one band. Weight rows past `last` are not stored."""
     x_rows = ()
     for token in tl.static_range(C.m):
         row = row_at(order, place + tl.minimum(token, count - 1), C)
@@ -123,7 +123,7 @@ def multiply_band(out, stride, x, weight, last, order, place, count, books, C: t
     if C.weight.parts == 0:
         sums = float_sums(x_rows, count, weight, last, C.weight, C)
     else:
-        sums = quantized_sums(x_rows, count, weight, last, books, C.weight, C)
+        sums = quantized_sums(x_rows, count, weight, last, codebooks, C.weight, C)
     column = tl.arange(0, C.n)
     for done in range(count):
         totals = tl.sum(tl.reshape(sums[0], (C.n, C.k)), 1)
@@ -138,8 +138,10 @@ def either(condition, first, second):
 
 
 @triton.jit
-def gemv(out, x, weight, other_out, other, experts, order, offsets, books, rows, C: tl.constexpr):
-    """`other` is a second matrix for the same `x`, which differs from `weight` in height alone.
+def gemv(
+    out, x, weight, other_out, other, experts, order, offsets, codebooks, rows, C: tl.constexpr
+):
+    """`out = x @ weight.T`, and likewise `other_out` for a matrix that differs only in height.
 
     Of an expert, `weight` is matrix number `C.matrix`, and `other` the next.
     """
@@ -180,4 +182,4 @@ def gemv(out, x, weight, other_out, other, experts, order, offsets, books, rows,
         offset = 0
     if (count > 0) & (offset >= 0):
         band_rows = rows_at(weight, offset, first, C.weight)
-        multiply_band(out + first, stride, x, band_rows, last, order, place, count, books, C)
+        multiply_band(out + first, stride, x, band_rows, last, order, place, count, codebooks, C)

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
 """Decoders of the types that index a codebook: the I-quants and MXFP4.
 
-`book` points at the type's table, from `codebooks.py`. `blocks.py` says what a decoder returns.
+`codebook` points at the type's table, from `codebooks.py`. `blocks.py` says what a decoder returns.
 """
 
 import triton
@@ -11,47 +11,47 @@ from .words import ONES, fields, half, u8, u16, u32
 
 
 @triton.jit
-def nibble_values(nibbles, book):
+def nibble_values(nibbles, codebook):
     """A word of four nibbles, looked up. The codebook has the values of each pair of them."""
     pairs = nibbles | nibbles >> 4
-    return tl.load(book + (pairs & 255)) | tl.load(book + (pairs >> 16 & 255)) << 16
+    return tl.load(codebook + (pairs & 255)) | tl.load(codebook + (pairs >> 16 & 255)) << 16
 
 
 @triton.jit
-def nibble_codes(address, part, book, W: tl.constexpr):
+def nibble_codes(address, part, codebook, W: tl.constexpr):
     nibbles = fields(address, (part & 1) * 4, 4, W)
     return (
-        nibble_values(nibbles[0], book),
-        nibble_values(nibbles[1], book),
-        nibble_values(nibbles[2], book),
-        nibble_values(nibbles[3], book),
+        nibble_values(nibbles[0], codebook),
+        nibble_values(nibbles[1], codebook),
+        nibble_values(nibbles[2], codebook),
+        nibble_values(nibbles[3], codebook),
     )
 
 
 @triton.jit
-def iq4_nl(block, part, book, W: tl.constexpr):
-    return nibble_codes(block + 2, part, book, W), half(block), 0.0
+def iq4_nl(block, part, codebook, W: tl.constexpr):
+    return nibble_codes(block + 2, part, codebook, W), half(block), 0.0
 
 
 @triton.jit
-def iq4_xs(block, part, book, W: tl.constexpr):
+def iq4_xs(block, part, codebook, W: tl.constexpr):
     scale_code = u32(block + 4, W) >> (part >> 1) * 4 & 15
     scale_code |= (u16(block + 2) >> (part & 14) & 3) << 4
     scale = half(block) * (scale_code.to(tl.int32) - 32)
-    return nibble_codes(block + (8 + (part >> 1) * 16), part, book, W), scale, 0.0
+    return nibble_codes(block + (8 + (part >> 1) * 16), part, codebook, W), scale, 0.0
 
 
 @triton.jit
-def mxfp4(block, part, book, W: tl.constexpr):
+def mxfp4(block, part, codebook, W: tl.constexpr):
     power = u8(block)  # the scale is half of 2^(power - 127), which is subnormal below 2
     scale_bits = tl.where(power < 2, (power + 1) << 21, (power - 1) << 23)
-    return nibble_codes(block + 1, part, book, W), scale_bits.to(tl.float32, bitcast=True), 0.0
+    return nibble_codes(block + 1, part, codebook, W), scale_bits.to(tl.float32, bitcast=True), 0.0
 
 
 @triton.jit
-def eights(book, first_index, second_index):
+def eights(codebook, first_index, second_index):
     """Two codebook entries of 8 bytes."""
-    entries = book.to(tl.pointer_type(tl.uint64))
+    entries = codebook.to(tl.pointer_type(tl.uint64))
     first = tl.load(entries + first_index)
     second = tl.load(entries + second_index)
     return (
@@ -63,13 +63,13 @@ def eights(book, first_index, second_index):
 
 
 @triton.jit
-def fours(book, indices, ninth_bits):
+def fours(codebook, indices, ninth_bits):
     """Four codebook entries of 4 bytes."""
     return (
-        tl.load(book + (indices & 255 | ninth_bits << 8 & 256)),
-        tl.load(book + (indices >> 8 & 255 | ninth_bits << 7 & 256)),
-        tl.load(book + (indices >> 16 & 255 | ninth_bits << 6 & 256)),
-        tl.load(book + (indices >> 24 | ninth_bits << 5 & 256)),
+        tl.load(codebook + (indices & 255 | ninth_bits << 8 & 256)),
+        tl.load(codebook + (indices >> 8 & 255 | ninth_bits << 7 & 256)),
+        tl.load(codebook + (indices >> 16 & 255 | ninth_bits << 6 & 256)),
+        tl.load(codebook + (indices >> 24 | ninth_bits << 5 & 256)),
     )
 
 
@@ -106,68 +106,70 @@ def odd_multiple(scale_code, UNIT: tl.constexpr):
 
 
 @triton.jit
-def iq2_xxs(block, part, book, W: tl.constexpr):
+def iq2_xxs(block, part, codebook, W: tl.constexpr):
     run = block + (2 + (part >> 1) * 8)
     indices = u32(run, W) >> (part & 1) * 16
     signs_and_scale = u32(run + 4, W)
     signs = signs_and_scale >> (part & 1) * 14
-    codes = signed(eights(book, indices & 255, indices >> 8 & 255), even_signs(signs, signs >> 7))
+    codes = signed(
+        eights(codebook, indices & 255, indices >> 8 & 255), even_signs(signs, signs >> 7)
+    )
     return codes, half(block) * odd_multiple(signs_and_scale >> 28, 0.125), 0.0
 
 
 @triton.jit
-def iq2_xs(block, part, book, W: tl.constexpr):
+def iq2_xs(block, part, codebook, W: tl.constexpr):
     packed = u32(block + (2 + part * 4), W)  # twice: an index of 9 bits, then 7 signs
-    sizes = eights(book, packed & 511, packed >> 16 & 511)
+    sizes = eights(codebook, packed & 511, packed >> 16 & 511)
     codes = signed(sizes, even_signs(packed >> 9, packed >> 25))
     scale_code = u8(block + (66 + (part >> 1))) >> (part & 1) * 4 & 15
     return codes, half(block) * odd_multiple(scale_code, 0.125), 0.0
 
 
 @triton.jit
-def iq2_s(block, part, book):
+def iq2_s(block, part, codebook):
     indices = u16(block + (2 + part * 2))
     high = u8(block + (66 + (part >> 1))) >> (part & 1) * 4
-    sizes = eights(book, indices & 255 | high << 8 & 0x300, indices >> 8 | high << 6 & 0x300)
+    sizes = eights(codebook, indices & 255 | high << 8 & 0x300, indices >> 8 | high << 6 & 0x300)
     scale_code = u8(block + (74 + (part >> 1))) >> (part & 1) * 4 & 15
     scale = half(block) * odd_multiple(scale_code, 0.125)
     return signed(sizes, u16(block + (34 + part * 2))), scale, 0.0
 
 
 @triton.jit
-def iq3_xxs(block, part, book, W: tl.constexpr):
+def iq3_xxs(block, part, codebook, W: tl.constexpr):
     signs_and_scale = u32(block + (66 + (part >> 1) * 4), W)
     signs = signs_and_scale >> (part & 1) * 14
-    sizes = fours(book, u32(block + (2 + part * 4), W), 0)
+    sizes = fours(codebook, u32(block + (2 + part * 4), W), 0)
     codes = signed(sizes, even_signs(signs, signs >> 7))
     return codes, half(block) * odd_multiple(signs_and_scale >> 28, 0.25), 0.0
 
 
 @triton.jit
-def iq3_s(block, part, book, W: tl.constexpr):
+def iq3_s(block, part, codebook, W: tl.constexpr):
     indices = u32(block + (2 + part * 4), W)
-    sizes = fours(book, indices, u8(block + (66 + (part >> 1))) >> (part & 1) * 4)
+    sizes = fours(codebook, indices, u8(block + (66 + (part >> 1))) >> (part & 1) * 4)
     scale_code = u32(block + 106, W) >> (part >> 1) * 4 & 15
     scale = half(block) * odd_multiple(scale_code, 1.0)
     return signed(sizes, u16(block + (74 + part * 2))), scale, 0.0
 
 
 @triton.jit
-def iq1_s(block, part, book):
+def iq1_s(block, part, codebook):
     indices = u16(block + (2 + part * 2))
     packed = u16(block + (34 + (part & 14)))  # 3 high bits of four indices, a scale and a sign
     high = packed >> (part & 1) * 6
     scale = half(block) * odd_multiple(packed >> 12 & 7, 1.0)
-    codes = eights(book, indices & 255 | high << 8 & 0x700, indices >> 8 | high << 5 & 0x700)
+    codes = eights(codebook, indices & 255 | high << 8 & 0x700, indices >> 8 | high << 5 & 0x700)
     return codes, scale, tl.where(packed >> 15 == 0, 0.125, -0.125) * scale
 
 
 @triton.jit
-def iq1_m(block, part, book, W: tl.constexpr):
+def iq1_m(block, part, codebook, W: tl.constexpr):
     """Each 8 weights have their own offset of 1/8. Its sign is bit 11 of the codebook's index."""
     indices = u16(block + part * 2)
     high = u8(block + (32 + part))
-    codes = eights(book, indices & 255 | high << 8 & 0xF00, indices >> 8 | high << 4 & 0xF00)
+    codes = eights(codebook, indices & 255 | high << 8 & 0xF00, indices >> 8 | high << 4 & 0xF00)
     # Four fields of 16 bits: four 3-bit scales, then a nibble of the block's float16 scale.
     front = u32(block + 48, W)
     back = u32(block + 52, W)

@@ -22,7 +22,7 @@ def q4_0(block, part, W: tl.constexpr):
     codes = ()
     for word in tl.static_range(4):
         code = nibbles[word]
-        if W.dtype == "Q5_0":  # the product puts each of four bits in a byte of its own
+        if W.dtype == "Q5_0":  # multiplying spreads four bits over four bytes
             code |= ((fifth_bits >> 4 * word & 15) * 0x204081 & ONES) << 4
         codes += ((code + (128 - CENTER) * ONES) ^ 0x80808080,)  # signed, with no carry
     return codes, half(block), 0.0

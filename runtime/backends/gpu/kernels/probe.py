@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""A kernel that only reads, for measuring what memory can give."""
+"""A kernel that only reads, to measure memory bandwidth."""
 
 import triton
 import triton.language as tl

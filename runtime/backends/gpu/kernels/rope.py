@@ -13,15 +13,15 @@ def channels(first, COUNT: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def turn(heads, first, angles, DIRECTION: tl.constexpr, C: tl.constexpr):
-    """Rope on `[heads, channels(first)]`."""
+def apply_rope(heads, first, angles, DIRECTION: tl.constexpr, C: tl.constexpr):
+    """Rotates `[heads, channels(first)]`. A `DIRECTION` of -1 undoes the rotation."""
     if C.angles.cols:
         PAIRS: tl.constexpr = C.angles.cols // 2
         COUNT: tl.constexpr = heads.shape[1] // 2
         pair = first // 2 - ((C.head_dim + 1) // 2 - PAIRS) + tl.arange(0, COUNT)[None, :]
-        turned = (pair >= 0) & (pair < PAIRS)
-        cosine = tl.load(angles + pair, turned, 1.0)
-        sine = tl.load(angles + PAIRS + pair, turned, 0.0) * DIRECTION
+        rotated = (pair >= 0) & (pair < PAIRS)
+        cosine = tl.load(angles + pair, rotated, 1.0)
+        sine = tl.load(angles + PAIRS + pair, rotated, 0.0) * DIRECTION
         even, odd = tl.split(tl.reshape(heads, (heads.shape[0], COUNT, 2)))
         pairs = tl.join(even * cosine - odd * sine, even * sine + odd * cosine)
         heads = tl.reshape(pairs, heads.shape)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator, assignment"
-"""Every choice of the best few: groups, blocks and experts. Ties go to the lower index."""
+"""Top-k selection of key groups, candidate blocks and experts. Ties go to the lower index."""
 
 import triton
 import triton.language as tl
@@ -46,22 +46,24 @@ def keys_of(scores, first, count, MEMBERS: tl.constexpr, C: tl.constexpr):
 
 
 @triton.jit
-def bar_by_counting(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
-    """The lowest key among the `WANT` best, and how many are above it. Reads the row for each bit.
+def threshold_by_counting(
+    scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr
+):
+    """Returns the `WANT`th highest key, and how many are above it. Reads the row for each bit.
 
     No `tl.histogram`: for AMD, Triton 3.8 folds comparisons of its result into constants.
     """
-    bar = tl.full((), 0, tl.uint32)
+    threshold = tl.full((), 0, tl.uint32)
     above = tl.full((), 0, tl.int32)
     for done in range(32):
-        higher = bar | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
+        higher = threshold | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
         reached = tl.full((C.n,), 0, tl.int32)
         for first in range(0, count, C.n):
             reached += (keys_of(scores, first, count, MEMBERS, C) >= higher).to(tl.int32)
         total = tl.sum(reached, 0)
-        bar = tl.where(total >= WANT, higher, bar)
-        above = tl.where(total >= WANT, above, total)  # the last key to fall short is bar + 1
-    return bar, above
+        threshold = tl.where(total >= WANT, higher, threshold)
+        above = tl.where(total >= WANT, above, total)  # the last to fail is threshold + 1
+    return threshold, above
 
 
 @triton.jit
@@ -74,10 +76,12 @@ def inserted(best, keys):
 
 
 @triton.jit
-def bar_in_registers(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr):
-    """The same from one read of the row, as a table of `n` columns that each keep their best few.
+def threshold_in_registers(
+    scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C: tl.constexpr
+):
+    """Like `threshold_by_counting`, from one read: `n` columns each keep their highest keys.
 
-    In the rare row where a column may have dropped a key above the bar, it counts after all.
+    In the rare row where a column may have dropped a key above the threshold, it falls back.
     """
     SHARE: tl.constexpr = (2 * WANT + C.n - 1) // C.n  # twice a column's mean share of the best
     DEPTH: tl.constexpr = 7 + SHARE if SHARE < 9 else 16
@@ -86,19 +90,19 @@ def bar_in_registers(scores, count, WANT: tl.constexpr, MEMBERS: tl.constexpr, C
         best = best + (tl.full((C.n,), 0, tl.uint32),)  # noqa: RUF005
     for first in range(0, count, C.n):
         best = inserted(best, keys_of(scores, first, count, MEMBERS, C))
-    bar = tl.full((), 0, tl.uint32)
+    threshold = tl.full((), 0, tl.uint32)
     above = tl.full((), 0, tl.int32)
     for done in range(32):
-        higher = bar | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
+        higher = threshold | tl.full((), 0x80000000, tl.uint32) >> tl.cast(done, tl.uint32)
         reached = tl.full((C.n,), 0, tl.int32)
         for rank in tl.static_range(DEPTH):
             reached += (best[rank] >= higher).to(tl.int32)
         total = tl.sum(reached, 0)
-        bar = tl.where(total >= WANT, higher, bar)
+        threshold = tl.where(total >= WANT, higher, threshold)
         above = tl.where(total >= WANT, above, total)
-    if tl.max(best[DEPTH - 1], 0) > bar:
-        bar, above = bar_by_counting(scores, count, WANT, MEMBERS, C)
-    return bar, above
+    if tl.max(best[DEPTH - 1], 0) > threshold:
+        threshold, above = threshold_by_counting(scores, count, WANT, MEMBERS, C)
+    return threshold, above
 
 
 @triton.jit
@@ -111,22 +115,24 @@ def select(out, scores, candidates, step, at, IN_REGISTERS: tl.constexpr, C: tl.
     WANT: tl.constexpr = C.out.cols - 1 if C.of_blocks else C.out.cols
     count = tl.cdiv(visible, C.block) - 1 if C.of_blocks else scored_count(visible, C)
     if WANT > 0:
-        bar = tl.full((), 0, tl.uint32)
-        ties = tl.maximum(count, 0)  # how many keys that equal the bar are taken
+        threshold = tl.full((), 0, tl.uint32)
+        ties = tl.maximum(count, 0)  # how many keys that equal the threshold are taken
         if count > WANT:
             if IN_REGISTERS:
-                bar, above = bar_in_registers(scores, count, WANT, MEMBERS, C)
+                threshold, above = threshold_in_registers(scores, count, WANT, MEMBERS, C)
             else:
-                bar, above = bar_by_counting(scores, count, WANT, MEMBERS, C)
+                threshold, above = threshold_by_counting(scores, count, WANT, MEMBERS, C)
             ties = WANT - above
         taken = tl.full((), 0, tl.int32)
         for first in range(0, count, C.n):
             place = first + tl.arange(0, C.n)
             keys = keys_of(scores, first, count, MEMBERS, C)
-            # One running sum counts both: keys above the bar in its low half, and ties in its high.
-            marks = tl.where(keys > bar, 1, tl.where(keys == bar, 1 << 16, 0))
+            # One running sum counts the higher keys in its low half, and the ties in its high.
+            marks = tl.where(keys > threshold, 1, tl.where(keys == threshold, 1 << 16, 0))
             so_far = tl.cumsum(marks, 0)
-            kept = (keys > bar) | (keys == bar) & (so_far >> 16 <= ties) & (place < count)
+            kept = (keys > threshold) | (keys == threshold) & (so_far >> 16 <= ties) & (
+                place < count
+            )
             rank = taken + (so_far & 0xFFFF) + tl.minimum(so_far >> 16, ties) - 1
             tl.store(out + rank, group_of(place, kept, candidates, row, C), kept)
             total = tl.sum(marks, 0)
@@ -141,14 +147,14 @@ def select(out, scores, candidates, step, at, IN_REGISTERS: tl.constexpr, C: tl.
 
 
 @triton.jit
-def top(out, scores, candidates, step, at, C: tl.constexpr):
+def top_k(out, scores, candidates, step, at, C: tl.constexpr):
     """The best groups, or under `C.of_blocks` the newest block and the best of the others."""
     select(out, scores, candidates, step, at, True, C)
 
 
 @triton.jit
-def simple_top(out, scores, candidates, step, at, C: tl.constexpr):
-    """What takes over if `top` fails the self-check. It gives the same ids, from 33 reads."""
+def simple_top_k(out, scores, candidates, step, at, C: tl.constexpr):
+    """Runs if `top_k` fails the self-check. It gives the same ids, from 33 reads."""
     select(out, scores, candidates, step, at, False, C)
 
 

@@ -2,7 +2,7 @@
 """Norms, hyper-connections and the Engram gate: everything that touches the residual streams.
 
 A barrier comes before each store in place, where a thread may write what another has read.
-Given `int8`, a norm also quantizes its result for the decode product that follows.
+Given `int8`, a norm also quantizes its result for the decode matmul that follows.
 """
 
 import triton
@@ -53,7 +53,7 @@ def norm(out, x, weight, int8, C: tl.constexpr):
 
 @triton.jit
 def add_parts(out, parts, weights, column, real, C: tl.constexpr):
-    """`Accumulate` on some columns of this program's row, which it also returns."""
+    """Does `Accumulate` on some columns of this program's row, and returns them."""
     COUNT: tl.constexpr = C.weights.cols if C.weights.cols else 1
     parts += tl.program_id(0).to(tl.int64) * (COUNT * C.parts.stride)
     total = tl.load(out + column, real, 0.0)
@@ -75,7 +75,7 @@ def accumulate(out, parts, weights, C: tl.constexpr):
 
 
 @triton.jit
-def balance(logits, real, EPS: tl.constexpr, ITERATIONS: tl.constexpr):
+def sinkhorn(logits, real, EPS: tl.constexpr, ITERATIONS: tl.constexpr):
     """Sinkhorn on a padded tile. The padding stays zero."""
     logits = tl.where(real, logits, -1e30)
     matrix = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
@@ -89,20 +89,8 @@ def balance(logits, real, EPS: tl.constexpr, ITERATIONS: tl.constexpr):
 
 
 @triton.jit
-def sinkhorn(x, C: tl.constexpr):
-    WIDTH: tl.constexpr = C.x.cols // C.height
-    row = tl.arange(0, C.m)[:, None]
-    column = tl.arange(0, C.n)[None, :]
-    address = row_of(x, C.x) + row * WIDTH + column
-    real = (row < C.height) & (column < WIDTH)
-    balanced = balance(tl.load(address, real, 0.0), real, C.eps, C.iterations)
-    tl.debug_barrier()
-    tl.store(address, balanced, real)
-
-
-@triton.jit
-def collapsed(streams, mixing, column, C: tl.constexpr):
-    """The streams summed under the carry, and the sum of their squares."""
+def weighted_streams(streams, mixing, column, C: tl.constexpr):
+    """The streams' sum, weighted by `mixing`, and the sum of their squares."""
     total = tl.full((C.k,), 0.0, tl.float32)
     squares = tl.full((C.k,), 0.0, tl.float32)
     for stream in tl.static_range(C.count):
@@ -126,13 +114,13 @@ def read_streams(out, mixing, streams, norm, logits, scale, base, int8, C: tl.co
     squares = tl.full((C.k,), 0.0, tl.float32)
     all_squares = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, C.out.cols, C.k):
-        total, stream_squares = collapsed(streams, mixing, first + tl.arange(0, C.k), C)
+        total, stream_squares = weighted_streams(streams, mixing, first + tl.arange(0, C.k), C)
         squares = tl.fma(total, total, squares)
         all_squares += stream_squares
     inverse = from_squares(squares, C.out.cols, C)
     for first in range(0, C.out.cols, C.k):
         column = first + tl.arange(0, C.k)
-        total, stream_squares = collapsed(streams, mixing, column, C)
+        total, stream_squares = weighted_streams(streams, mixing, column, C)
         weight = tl.load(norm + column, column < C.out.cols, 0.0)
         normed = total * inverse * weight
         tl.store(out + column, normed, column < C.out.cols)
@@ -148,7 +136,7 @@ def read_streams(out, mixing, streams, norm, logits, scale, base, int8, C: tl.co
         pre = sigmoid(mixing_logits(logits, inverse, scale, base, stream, real)) + C.mixing_eps
         post = 2 * sigmoid(mixing_logits(logits, inverse, scale + 1, base, C.count + stream, real))
         matrix = mixing_logits(logits, inverse, scale + 2, base, cell, real_cell)
-        matrix = balance(matrix, real_cell, C.mixing_eps, C.iterations)
+        matrix = sinkhorn(matrix, real_cell, C.mixing_eps, C.iterations)
         tl.debug_barrier()
         tl.store(mixing + stream, pre, real)
         tl.store(mixing + C.count + stream, post, real)
@@ -184,15 +172,15 @@ def engram_gate(streams, keys, q_weight, k_weight, C: tl.constexpr):
     keys = row_of(keys, C.keys)  # [count + 1, width]: a key for each stream, then the value
     stream = row_of(streams, C.streams) + start
     key = keys + start
-    products = tl.full((C.k,), 0.0, tl.float32)
+    dots = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, WIDTH, C.k):
         column = first + tl.arange(0, C.k)
         real = column < WIDTH
         weight = tl.load(q_weight + start + column, real, 0.0)
         if C.k_weight.cols:
             weight *= tl.load(k_weight + start + column, real, 0.0)
-        products += tl.load(stream + column, real, 0.0) * weight * tl.load(key + column, real, 0.0)
-    match = tl.sum(products, 0) * inverse_rms(stream, WIDTH, C) * inverse_rms(key, WIDTH, C)
+        dots += tl.load(stream + column, real, 0.0) * weight * tl.load(key + column, real, 0.0)
+    match = tl.sum(dots, 0) * inverse_rms(stream, WIDTH, C) * inverse_rms(key, WIDTH, C)
     size = tl.sqrt_rn(tl.maximum(tl.abs(match) * C.match_scale, 1e-6))
     gate = sigmoid(tl.where(match.to(tl.int32, bitcast=True) < 0, -size, size))
     tl.debug_barrier()

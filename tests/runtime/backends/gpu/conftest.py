@@ -7,7 +7,8 @@ import torch
 from emulator import disguise
 from emulator import hip as emulated_hip
 
-from dsv41_stream.runtime.backends.gpu import discovery, footprint
+from dsv41_stream.runtime.backends.gpu import discovery
+from dsv41_stream.runtime.backends.gpu.device import footprint
 
 ON_GPU = torch.cuda.is_available()
 
@@ -54,7 +55,7 @@ def hip():
 @pytest.fixture
 def unmeasured(monkeypatch):
     """Plans keep the allowance for the runtime, and opening an engine compiles no kernel."""
-    monkeypatch.setattr(footprint.Meter, "footprint", lambda *_: footprint.ALLOWED)
+    monkeypatch.setattr(footprint.Meter, "footprint", lambda *_: footprint.ALLOWANCE)
 
 
 @pytest.fixture(scope="session")

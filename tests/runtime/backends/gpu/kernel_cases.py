@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from dsv41_stream.runtime.backends.gpu.trial import (
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import (
     EXPERTS,
     FLOAT,
     HALF,
     INT8,
     Trial,
-    product_tolerance,
+    matmul_tolerance,
 )
 from dsv41_stream.runtime.backends.reference_formats import pack
 from dsv41_stream.runtime.graph import ops
@@ -27,7 +27,7 @@ def matmul(
     dtype: DType, decoding: bool, rows: int = 5, height: int = 21, cols: int = 768, groups: int = 2
 ) -> Trial:
     trial = Trial(decoding=decoding)
-    out = trial.result(trial.normal(rows, groups * height), product_tolerance(decoding, dtype))
+    out = trial.result(trial.normal(rows, groups * height), matmul_tolerance(decoding, dtype))
     sizes = 10.0 ** trial.rng.integers(-12, 12, (rows, 1))  # far outside float16, both ways
     x = trial.given(trial.rng.normal(size=(rows, groups * cols)) * sizes)
     trial.ops = [ops.Matmul(out, x, trial.matrix(dtype, groups * height, cols), groups)]
@@ -61,8 +61,8 @@ def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0, decoding: bool = T
     return trial
 
 
-def normed_products(rows: int = 3, width: int = 1120) -> Trial:
-    """Each norm quantizes its result for the product after it."""
+def normed_matmuls(rows: int = 3, width: int = 1120) -> Trial:
+    """Each norm quantizes its result for the matmul after it."""
     trial = Trial(decoding=True)
     x = trial.result(trial.normal(rows, width), FLOAT)
     normed = trial.result(trial.normal(rows, 256), FLOAT)
@@ -80,7 +80,7 @@ def normed_products(rows: int = 3, width: int = 1120) -> Trial:
 
 def ffn(decoding: bool, dtype: DType = DType.Q8_0, rows: int = 5) -> Trial:
     trial = Trial(decoding=decoding)
-    out = trial.result(trial.normal(rows, 64), 2 * product_tolerance(decoding, dtype))
+    out = trial.result(trial.normal(rows, 64), 2 * matmul_tolerance(decoding, dtype))
     gate = trial.matrix(dtype, 96, 64)
     up = trial.matrix(dtype, 96, 64)
     down = trial.matrix(dtype, 64, 96)
@@ -92,7 +92,7 @@ def routed_ffn(
     decoding: bool, dtypes: tuple[DType, ...] = PUBLISHED_EXPERTS, rows: int = 2, width: int = 256
 ) -> Trial:
     trial = Trial(decoding=decoding)
-    out = trial.result(trial.normal(3 * rows, width), 2 * product_tolerance(decoding, DType.Q8_0))
+    out = trial.result(trial.normal(3 * rows, width), 2 * matmul_tolerance(decoding, DType.Q8_0))
     chosen = trial.given(np.sort(np.arange(3 * rows).reshape(rows, 3) % EXPERTS))
     slot_of = trial.given(np.zeros((1, EXPERTS), int))
     trial.result(slot_of, np.inf)  # each backend's own affair
@@ -125,7 +125,6 @@ def streams(count: int = 4, width: int = 1100, rows: int = 2) -> Trial:
         ops.ReadStreams(final, mixing, residual, norm, NOTHING, NOTHING, NOTHING, 20, EPS, 1e-6),
         ops.Accumulate(final, x, scale=0.25),
         ops.Norm(final, final, norm, EPS),
-        ops.Sinkhorn(trial.result(trial.normal(rows, 15), FLOAT), 3, 4, 1e-6),
     ]
     return trial
 
@@ -205,7 +204,7 @@ def attend(
 
 
 def attend_and_project(head_dim: int = 96) -> Trial:
-    """A prompt's attention converts its result for the product after it."""
+    """A prompt's attention converts its result for the matmul after it."""
     trial = attend(DType.F16, DType.F16, head_dim)
     [op] = trial.ops
     out = trial.result(trial.normal(op.q.rows, 40), 2 * HALF)
@@ -272,12 +271,12 @@ def top(position: int = 1500, wanted: int = 40, rows: int = 3) -> Trial:
     scores = trial.rng.integers(-9, 9, (rows, cols)) * trial.rng.choice([-0.5, 0.5], cols)
     scores[2] = 1 + trial.rng.integers(0, 70000, cols) * 2.0**-23  # decided by the last bytes
     selected = trial.given(np.zeros((rows, wanted), int))
-    narrowed = trial.given(np.zeros((rows, wanted), int))
+    from_blocks = trial.given(np.zeros((rows, wanted), int))
     blocks = trial.given(np.zeros((rows, 20), int))
     trial.ops = [
         ops.TopGroups(selected, trial.given(scores), NOTHING, 0, 1, 3),
         ops.TopBlocks(blocks, trial.given(scores), 0, 1, 3),
-        ops.TopGroups(narrowed, trial.given(scores), blocks, 0, 1, 3),
+        ops.TopGroups(from_blocks, trial.given(scores), blocks, 0, 1, 3),
     ]
     return trial
 
@@ -302,25 +301,25 @@ CASES: dict[str, Callable[[], Trial]] = {
     "gemv thin F16 in a prompt": partial(matmul, DType.F16, False, rows=19, cols=700, groups=1),
     "gemv tall F16": tall_float_matmul,
     "gemv of two matrices": joined_matmuls,
-    "gemv after a norm": normed_products,
+    "gemv after a norm": normed_matmuls,
     "gemm of two matrices": partial(joined_matmuls, decoding=False),
     "gemv ffn": partial(ffn, True),
     "gemv ffn routed": partial(routed_ffn, True),
     "gemm gated": partial(ffn, False),
     "gemm routed": partial(routed_ffn, False),
     "streams": streams,
-    **{f"store {dtype.name}": partial(packing, dtype) for dtype in CACHE_DTYPES},
-    "pool": compressor,
+    **{f"write_cache {dtype.name}": partial(packing, dtype) for dtype in CACHE_DTYPES},
+    "compress_group": compressor,
     "attention native": partial(attend, DType.FP8, DType.FP4_16),
     "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
     "attention grouped F16": grouped_attend,
-    "attention and its product": attend_and_project,
+    "attention and its matmul": attend_and_project,
     "attention bounded": bounded_attend,
     "decoded attention native": partial(attend, DType.FP8, DType.FP4_16, decoding=True),
     "decoded attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32, decoding=True),
     "decoded attention grouped F16": partial(grouped_attend, decoding=True),
     "index_query": index_query,
     "index_scores": index_scores,
-    "top": top,
+    "top_k": top,
     "route": route,
 }

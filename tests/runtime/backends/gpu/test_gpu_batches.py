@@ -8,8 +8,8 @@ import pytest
 
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.runtime.backends.base import BoundSegment
-from dsv41_stream.runtime.backends.gpu.arguments import Binder, Reserved
 from dsv41_stream.runtime.backends.gpu.lowering import lower
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder, Reserved
 from dsv41_stream.runtime.backends.gpu.targets import Target
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
@@ -31,12 +31,12 @@ TRIALS = {
     "gemv ffn routed": partial(cases.routed_ffn, True, rows=ROWS),
     "streams": partial(cases.streams, rows=ROWS),
     "route": partial(cases.route, rows=ROWS),
-    "store": partial(cases.packing, DType.FP8, rows=ROWS - 1),
-    "pool": partial(cases.compressor, rows=ROWS - 1),
+    "write_cache": partial(cases.packing, DType.FP8, rows=ROWS - 1),
+    "compress_group": partial(cases.compressor, rows=ROWS - 1),
     "attention": partial(cases.attend, DType.FP8, DType.FP4_16, rows=ROWS - 1),
     "attention grouped": partial(cases.grouped_attend, rows=ROWS),
     "index_scores": partial(cases.index_scores, rows=ROWS - 1),
-    "top": partial(cases.top, rows=ROWS),
+    "top_k": partial(cases.top, rows=ROWS),
 }
 QUICK = ("gemv of two matrices",)
 
@@ -129,7 +129,7 @@ def test_sixteen_batched_rows_have_the_bits_of_the_rows_alone(found, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemv Q6_K", "gemv ffn routed", "gemv tall F16"])
-def test_a_row_of_a_product_has_the_same_bits_for_any_row_count(found, name):
+def test_a_row_of_a_matmul_has_the_same_bits_for_any_row_count(found, name):
     trial = TRIALS[name]()
     [op] = trial.ops
     per_row = op.out.rows // ROWS

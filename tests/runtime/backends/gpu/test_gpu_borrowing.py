@@ -8,7 +8,7 @@ from borrowing import fill_borrowed_with_nan, open_borrowing
 from recordings import generate, tokens
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.backends.gpu import check_process
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
 from dsv41_stream.runtime.backends.gpu.workload import Workload, _cut
 from dsv41_stream.runtime.models.base import Sizes
 from dsv41_stream.runtime.models.registry import open_model
@@ -20,7 +20,7 @@ def test_borrowed_memory_full_of_nan_changes_no_bit(small, monkeypatch, unmeasur
         context = engine.context()
         return context.feed(tokens(19)), generate(context, 2)
 
-    monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
+    monkeypatch.setattr(process, "first_failure", lambda *_: None)
     options = {"backend": "triton", "context_length": 2048, "contexts": 1, "wave": 32}
     with Engine.open(small, **options | {"wave": 16}) as engine:
         want = run(engine)
@@ -35,6 +35,6 @@ def test_a_borrowed_wave_runs_only_binaries_that_the_check_has_seen(request, fou
         networks = opened.networks(Sizes("native", 2048, 512, borrowed=True))
         checked = Workload.of(networks)
         network = networks.prefill.for_wave(40)
-        stretches = _cut(network.forward(network.whole_wave(40)), decoding=False)
-        run = checked._replace(stretches=stretches)
+        programs = _cut(network.forward(network.whole_wave(40)), decoding=False)
+        run = checked._replace(programs=programs)
         assert set(run.variants(found.target)) <= set(checked.variants(found.target))

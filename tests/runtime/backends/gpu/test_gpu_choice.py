@@ -13,11 +13,13 @@ from tiny_trials import Fatal, two_norms
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import InputError
-from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck
-from dsv41_stream.runtime.backends.gpu.check_process import Failure
+from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
+from dsv41_stream.runtime.backends.gpu.selfcheck.process import Failure
+from dsv41_stream.runtime.backends.gpu.selfcheck.record import record_path
+from dsv41_stream.runtime.backends.gpu.selfcheck.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.spec import backend_spec
-from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
-from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+from dsv41_stream.runtime.backends.gpu.workload import ProgramOps, Workload
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import DType, Space, View
 from dsv41_stream.runtime.models.base import Sizes
@@ -61,8 +63,8 @@ def check_only(monkeypatch, kind, **changes):
 
     def of(networks):
         load = whole(networks)
-        op = next(op for s in load.stretches for op in s.ops if isinstance(op, kind))
-        return load._replace(stretches=[Stretch([op._replace(**changes)], True)])
+        op = next(op for s in load.programs for op in s.ops if isinstance(op, kind))
+        return load._replace(programs=[ProgramOps([op._replace(**changes)], True)])
 
     monkeypatch.setattr(Workload, "of", of)
 
@@ -92,7 +94,7 @@ def children(monkeypatch, unmeasured):
 
     first_failure.asked = []
     first_failure.fault = lambda binary: None
-    monkeypatch.setattr(check_process, "first_failure", first_failure)
+    monkeypatch.setattr(process, "first_failure", first_failure)
     return first_failure
 
 
@@ -121,10 +123,10 @@ def test_only_new_binaries_are_checked(children, narrow_granite):
 @pytest.mark.parametrize(
     ("name", "when"),
     [
-        ("top", lambda binary: True),
+        ("top_k", lambda binary: True),
         ("gemv", lambda binary: has_assembly(binary) and "routed" in binary.name),  # among others
         pytest.param(
-            "narrow", lambda binary: binary.aligned, marks=pytest.mark.slow
+            "scale_to_fp16", lambda binary: binary.aligned, marks=pytest.mark.slow
         ),  # no assembly
     ],
 )
@@ -202,9 +204,9 @@ def test_a_time_limit_that_is_no_number_is_refused(narrow_granite, monkeypatch):
 @pytest.mark.slow
 def test_a_miscompiled_selection_costs_only_its_speed(hip, small, found, monkeypatch):
     check_only(monkeypatch, ops.TopGroups)
-    monkeypatch.setenv("EMULATOR_KERNELS", "miscompile:top")
+    monkeypatch.setenv("EMULATOR_KERNELS", "miscompile:top_k")
     backend, notes = notes_of(small, 2048)
-    assert backend == "triton" and "a slower form that passed: `top`" in notes
+    assert backend == "triton" and "a slower form that passed: `top_k`" in notes
     record = selfcheck.read_record(found)
     [reason] = record.avoided.values()
     assert "should be exact differ" in reason and len(record.passed) == 1
@@ -213,8 +215,8 @@ def test_a_miscompiled_selection_costs_only_its_speed(hip, small, found, monkeyp
 @pytest.mark.slow
 def test_a_crash_of_the_compiler_is_traced_to_its_kernel(found):
     route = ops.Route(*(View(Space.WORK, dtype, 0, 1, 8, 32) for dtype in ROUTE_TYPES), Fatal())
-    load = Workload([Stretch(two_norms().ops, True), Stretch([route], True)], 1024, 0, 64, 16)
-    failure = check_process.first_failure(load, found.target, [0, 1])
+    load = Workload([ProgramOps(two_norms().ops, True), ProgramOps([route], True)], 1024, 0, 64, 16)
+    failure = process.first_failure(load, found.target, [0, 1])
     assert failure.reason.startswith("the kernel `route` ended its process")
     assert failure.lasting and failure.passed == 1
 
@@ -256,7 +258,7 @@ def test_a_faulty_gpu_becomes_a_message_and_the_cpu(
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_stored_records_open_unless_they_are_damaged(found, request, version):
     sample = (request.path.parents[3] / "samples" / f"gpu-check-v{version}.json").read_text()
-    path = selfcheck.record_path(found)
+    path = record_path(found)
     os.makedirs(path.parent)
     path.write_text(sample)
     record = selfcheck.read_record(found)
@@ -277,6 +279,6 @@ def test_the_trials_launch_a_models_own_binaries(found, small, context_length):
         load = Workload.of(model.networks(Sizes("q8_0", context_length, 8)))
     launched = set()
     for unit in load.units(found.target):
-        tried = load._replace(stretches=[(unit_trial(unit).ops, unit.decoding)])
+        tried = load._replace(programs=[(unit_trial(unit).ops, unit.decoding)])
         launched.update(tried.variants(found.target))
     assert launched == set(load.variants(found.target))

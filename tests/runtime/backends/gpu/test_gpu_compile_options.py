@@ -2,13 +2,13 @@
 
 import pytest
 
-from dsv41_stream.runtime.backends.gpu.launch import compile_for, reading
+from dsv41_stream.runtime.backends.gpu.launch import compile_for, read_probe
 from dsv41_stream.runtime.backends.gpu.targets import Target
 
 
 @pytest.mark.filterwarnings("error")
 def test_tritons_default_for_fusion_changes_no_binary(monkeypatch):
-    variant = reading(0, 0, 4096)[0].variant
+    variant = read_probe(0, 0, 4096)[0].variant
     monkeypatch.delenv("TRITON_DEFAULT_FP_FUSION", raising=False)
     usual = compile_for(Target.named("gfx1151"), variant)
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")

@@ -5,21 +5,22 @@ import json
 import pytest
 import triton
 
-from dsv41_stream.runtime.backends.gpu import targets, timing
-from dsv41_stream.runtime.backends.gpu.inspection import inspect, instructions_per_weight
+from dsv41_stream.runtime.backends.gpu import targets
+from dsv41_stream.runtime.backends.gpu.profiling import timing
+from dsv41_stream.runtime.backends.gpu.profiling.inspection import inspect, instructions_per_weight
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import BLOCKS, WEIGHT_DTYPES, DType
 from dsv41_stream.tools.synth.published_geometry import workload
 
 KERNELS = {
-    *("quantize_rows", "activate_rows", "group_routes", "gemv", "narrow", "gemm"),
-    *("attention_scores", "attention_values", "prompt_attention"),
-    *("store", "pool", "index_query", "index_scores", "top", "route", "norm", "accumulate"),
-    *("sinkhorn", "read_streams", "write_streams", "engram_gate"),
+    *("quantize_rows", "activate_rows", "group_routes", "gemv", "scale_to_fp16", "gemm"),
+    *("attention_scores", "attention_values", "prefill_attention"),
+    *("write_cache", "compress_group", "index_query", "index_scores", "top_k", "route"),
+    *("norm", "accumulate", "read_streams", "write_streams", "engram_gate"),
 }
 ON_MATRIX_UNITS = {"gemm", "index_scores"} | {name for name in KERNELS if "attention" in name}
 QUANTIZED = {dtype.name for dtype in WEIGHT_DTYPES if BLOCKS[dtype][0] > 1}
-# Every product keeps up with the bus when 8 rows use its weights, even if they are one expert's.
+# Every matmul keeps up with the bus when 8 rows use its weights, even if they are one expert's.
 ROWS = 8
 needs_triton_3_8 = pytest.mark.skipif(
     triton.__version__.startswith("3.6."), reason="the limits are for Triton 3.8"
@@ -68,15 +69,15 @@ def test_the_published_kernels_fit_sm_90():
 @needs_triton_3_8
 def test_attention_fits_with_the_fp8_step_of_revision_1017():
     load = workload()
-    stretches = [
-        stretch._replace(ops=[op._replace(rounding=DType.FP8)])
-        for stretch in load.stretches
-        for op in stretch.ops
+    programs = [
+        program._replace(ops=[op._replace(rounding=DType.FP8)])
+        for program in load.programs
+        for op in program.ops
         if isinstance(op, ops.Attend) and op.selected.rows
     ]
     target = targets.Target.named("gfx1151")
-    variants = load._replace(stretches=stretches).variants(target)
-    assert "prompt_attention" in {variant.kernel.__name__ for variant in variants}
+    variants = load._replace(programs=programs).variants(target)
+    assert "prefill_attention" in {variant.kernel.__name__ for variant in variants}
     for variant in variants:
         assert_fits(inspect(target, variant))
 

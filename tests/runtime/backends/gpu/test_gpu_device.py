@@ -16,11 +16,13 @@ from tiny_trials import experts
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.readers import THREADS
-from dsv41_stream.runtime.backends.gpu import check_process, discovery, selfcheck, transfers
-from dsv41_stream.runtime.backends.gpu.pinning import Pin
+from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
+from dsv41_stream.runtime.backends.gpu.device import transfers
+from dsv41_stream.runtime.backends.gpu.device.driver import Gpu, loaded_runtime
+from dsv41_stream.runtime.backends.gpu.device.pinning import Pin
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import Trial
 from dsv41_stream.runtime.backends.gpu.targets import Target
-from dsv41_stream.runtime.backends.gpu.trial import Trial
-from dsv41_stream.runtime.backends.gpu.vendor import Gpu, loaded_runtime
 from dsv41_stream.tools.synth import write_model
 
 pytestmark = pytest.mark.usefixtures("hip")
@@ -78,13 +80,13 @@ class Lazy(Gpu):
             while self._pending and not reached():
                 self._pending.popleft()()
 
-    def mark(self):
+    def record_event(self):
         event = threading.Event()
         self._pending.append(event.set)
         return partial(self._run_until, event.is_set)
 
-    def polled_mark(self):
-        reached = self.mark()
+    def record_polled_event(self):
+        reached = self.record_event()
 
         def wait():
             self.log.append("wait")
@@ -131,7 +133,7 @@ def on(device):
 def engine_on(monkeypatch, unmeasured):
     def open_engine(device, path, **options):
         monkeypatch.setattr(discovery, "find", lambda: on(device))
-        monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
+        monkeypatch.setattr(process, "first_failure", lambda *_: None)
         return Engine.open(path, backend="triton", **{"context_length": 64} | options)
 
     return open_engine
@@ -220,7 +222,7 @@ def test_a_slot_is_not_refilled_until_the_device_has_read_it(kind, decoding):
 @pytest.mark.parametrize("kind", [Lazy, Discrete])
 def test_that_check_fails_without_events(kind):
     device = kind()
-    device.mark = lambda: lambda: None
+    device.record_event = lambda: lambda: None
     assert "relative error" in experts().mismatch(on(device).backend)
 
 

@@ -9,17 +9,19 @@ from hosts import write_tree
 from ranks import Followers
 
 from dsv41_stream import BudgetError, Engine
-from dsv41_stream.runtime.backends.gpu import discovery, footprint, selfcheck, vendor
+from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
+from dsv41_stream.runtime.backends.gpu.device import driver, footprint
 from dsv41_stream.tools import cli
 
 pytestmark = pytest.mark.usefixtures("hip")
 MIB = 1 << 20
 OPTIONS = {"backend": "triton", "context_length": 64, "contexts": 1, "wave": 32}
 HUNGRY = """
-from dsv41_stream.runtime.backends.gpu import selfcheck, vendor
+from dsv41_stream.runtime.backends.gpu import selfcheck
+from dsv41_stream.runtime.backends.gpu.device import driver
 selfcheck.check = lambda found, *_: found
-vendor.Gpu.load = lambda *_: None
-vendor.Gpu.grown_bytes = lambda _: 3 << 30
+driver.Gpu.load = lambda *_: None
+driver.Gpu.grown_bytes = lambda _: 3 << 30
 """
 
 
@@ -35,7 +37,7 @@ def runtime(monkeypatch):
         used = device.used_bytes
         device.used_bytes = lambda: used() + takes["device"]
 
-    monkeypatch.setattr(vendor.Gpu, "load", load)
+    monkeypatch.setattr(driver.Gpu, "load", load)
     monkeypatch.setattr(selfcheck, "check", lambda found, *_: found)
     monkeypatch.setattr(footprint.Meter, "most_bytes", 0)
     return takes
@@ -84,7 +86,7 @@ def test_amds_counters_are_read(tmp_path):
     used = {"card0/device/mem_info_gtt_used": 5, "card1/device/mem_info_vram_used": 70}
     files = {f"sys/class/drm/{name}": f"{size}\n" for name, size in used.items()}
     files["sys/class/drm/card0/device/mem_info_vis_vram_used"] = 900  # a part of another
-    assert vendor.amd_used_bytes(write_tree(tmp_path, files)) == 75
+    assert driver.amd_used_bytes(write_tree(tmp_path, files)) == 75
 
 
 def test_only_the_command_asks_for_an_idle_runtime_to_sleep(small, runtime, hip):
@@ -135,7 +137,7 @@ def test_each_rank_plans_by_its_own_measurement(small, runtime):
     followers = Followers(HUNGRY)
     try:
         with followers.engine(2, small, **OPTIONS) as engine:
-            assert engine.plan.parts["process"] < footprint.ALLOWED.process_bytes
+            assert engine.plan.parts["process"] < footprint.ALLOWANCE.process_bytes
     finally:
         followers.close()
     assert followers.endings[0]["parts"]["process"] > 3 << 30

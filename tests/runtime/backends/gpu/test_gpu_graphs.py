@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from dsv41_stream.runtime.backends.gpu.graphs import PATIENCE, Graphs
-from dsv41_stream.runtime.backends.gpu.launch import reading
+from dsv41_stream.runtime.backends.gpu.device.graphs import PATIENCE, Graphs
+from dsv41_stream.runtime.backends.gpu.launch import read_probe
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def device(found, hip):
 @pytest.fixture
 def launch(device):
     words = device.allocate(8192)
-    yield reading(words.address, words.address + 4096, 4096)[0]
+    yield read_probe(words.address, words.address + 4096, 4096)[0]
     words.free()
 
 

@@ -16,9 +16,9 @@ from scene import Scene
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.runtime.backends.base import BoundSegment
-from dsv41_stream.runtime.backends.gpu import arguments, transfers
-from dsv41_stream.runtime.backends.gpu.lowering import lower
-from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, INT8, Trial, rows_of
+from dsv41_stream.runtime.backends.gpu.device import transfers
+from dsv41_stream.runtime.backends.gpu.lowering import arguments, lower
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import EXPERTS, INT8, Trial, rows_of
 from dsv41_stream.runtime.backends.reference_formats import pack, unpack
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space
@@ -112,7 +112,7 @@ def test_attention_rounds_to_fp8_bit_for_bit(found, case, decoding):
 
 
 def as_int8(x):
-    """What the decode products make of activations: a scale for each 16."""
+    """What the decode matmuls make of activations: a scale for each 16."""
     runs = x.reshape(-1, 16)
     scales = np.abs(runs).max(1, keepdims=True) / 127
     return (np.rint(runs / scales) * scales).reshape(x.shape)
@@ -132,10 +132,10 @@ def test_routed_experts_lose_only_what_int8_activations_lose(found):
         for dtype, raw in zip(cases.PUBLISHED_EXPERTS, trial._experts, strict=True)
     )
 
-    def ffn(x, expert, narrowed):
-        gates = np.minimum(gate[expert] @ narrowed(x), op.limit)
-        ups = np.clip(up[expert] @ narrowed(x), -op.limit, op.limit)
-        return down[expert] @ narrowed(gates / (1 + np.exp(-gates)) * ups)
+    def ffn(x, expert, quantize):
+        gates = np.minimum(gate[expert] @ quantize(x), op.limit)
+        ups = np.clip(up[expert] @ quantize(x), -op.limit, op.limit)
+        return down[expert] @ quantize(gates / (1 + np.exp(-gates)) * ups)
 
     def error(got, want):
         return np.linalg.norm(got - want) / np.linalg.norm(want)
@@ -152,18 +152,18 @@ def test_routed_experts_lose_only_what_int8_activations_lose(found):
 @slow
 @each("dtype", WEIGHT_DTYPES)
 def test_every_weight_is_what_gguf_dequantizes(found, dtype):
-    def product(x, decoding):
+    def matmul(x, decoding):
         trial = Trial(decoding=decoding)
         weight, out = trial.matrix(dtype, 200, 256), trial.normal(len(x), 200)
         trial.ops = [ops.Matmul(out, trial.given(x), weight)]
         want = gguf.dequantize(trial.inputs[0][1], gguf.GGMLQuantizationType(dtype))
         return rows_of(out, trial.run(found.backend)), want
 
-    got, want = product(np.eye(256), decoding=False)
+    got, want = matmul(np.eye(256), decoding=False)
     np.testing.assert_allclose(got.T, want, rtol=2**-10, atol=2**-24)  # float16's last place
     exact_in_int8 = np.random.default_rng(0).integers(-127, 128, (2, 256)) * 1.0
     exact_in_int8[:, ::16] = 127
-    got, want = product(exact_in_int8, decoding=True)
+    got, want = matmul(exact_in_int8, decoding=True)
     right = exact_in_int8 @ want.T
     np.testing.assert_allclose(got, right, atol=2e-6 * np.abs(right).max())
 
@@ -249,7 +249,7 @@ def test_a_row_of_a_prompt_has_the_same_bits_alone_and_among_others(found):
 
 
 @slow
-def test_a_prompt_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut(found):
+def test_aprefill_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut(found):
     def output(cuts):
         trial = cases.attend(DType.FP8, DType.FP4_16, position=60, rows=20)
         [op] = trial.ops
@@ -273,20 +273,20 @@ def test_a_prompt_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut
 @slow
 @each(
     "case, joined, apart",
-    [(cases.normed_products, 4, 6), (partial(cases.attend_and_project, 65), 2, 3)],
+    [(cases.normed_matmuls, 4, 6), (partial(cases.attend_and_project, 65), 2, 3)],
 )
 def test_joined_operations_give_the_bits_of_separate_ones(found, case, joined, apart):
     trial = case()
     decoding = trial.decoding
     results = []
-    for stretches, count in (([trial.ops], joined), ([[op] for op in trial.ops], apart)):
+    for programs, count in (([trial.ops], joined), ([[op] for op in trial.ops], apart)):
         with trial.opened(found.backend) as (backend, _):
             for view, rows in trial.inputs:
                 backend.write(view, rows)
-            lowered = [list(lower(backend.binder, part, decoding=decoding)) for part in stretches]
+            lowered = [list(lower(backend.binder, part, decoding=decoding)) for part in programs]
             assert sum(map(len, lowered)) == count
-            for stretch in stretches:
-                backend.compile(stretch, decoding=decoding)()
+            for program in programs:
+                backend.compile(program, decoding=decoding)()
             results.append(np.hstack([backend.read(op[0]) for op in trial.ops]))
     np.testing.assert_array_equal(*results)
 
@@ -310,7 +310,7 @@ def test_a_route_has_the_same_bits_in_a_tile_of_any_height(found):
         )
 
 
-def test_products_are_not_joined_across_a_store_that_needs_the_first(found):
+def test_matmuls_are_not_joined_across_a_store_that_needs_the_first(found):
     trial = Trial(decoding=True)
     x, row = trial.normal(1, 32), trial.result(trial.normal(1, 32), 1e-5)
     cache = trial.result(trial.normal(4, 32), 1e-5)  # in the workspace, as a draft has it

@@ -11,10 +11,14 @@ import numpy as np
 import pytest
 from emulator import counting
 
-from dsv41_stream.runtime.backends.gpu import cost_model
-from dsv41_stream.runtime.backends.gpu.arguments import Reserved
-from dsv41_stream.runtime.backends.gpu.cost_model import DescribingBinder, Occasion, Work
 from dsv41_stream.runtime.backends.gpu.lowering import lower
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Reserved
+from dsv41_stream.runtime.backends.gpu.profiling import cost_model
+from dsv41_stream.runtime.backends.gpu.profiling.cost_model import (
+    Conditions,
+    DescribingBinder,
+    Work,
+)
 from dsv41_stream.runtime.backends.gpu.targets import Target
 from dsv41_stream.runtime.graph.views import DType, Space
 
@@ -32,7 +36,7 @@ def test_the_routing_gives_the_published_hit_rates(part):
     assert routing.fitted_hit_rates() == pytest.approx(routing.PUBLISHED_HIT_RATES, abs=0.02)
 
 
-def test_a_rehearsal_counts_a_products_matrix_instructions_and_stores_nothing(
+def test_a_rehearsal_counts_a_matmuls_matrix_instructions_and_stores_nothing(
     found, hip, monkeypatch
 ):
     monkeypatch.setenv("EMULATOR_KERNELS", "skip")
@@ -68,7 +72,7 @@ def traffic_of(trial, position):
     reserved = Reserved(trial.layouts[Space.WORK].size)
     binder = DescribingBinder(Target.named("gfx1151"), reserved, dict.fromkeys(Space, 0), 16)
     launch = next(lower(binder, trial.ops, decoding=trial.decoding))
-    return cost_model.traffic(launch, reserved, Occasion(position))
+    return cost_model.traffic(launch, reserved, Conditions(position))
 
 
 def test_a_launch_pays_for_an_aliasing_pitch_and_for_the_kv_cache():

@@ -7,7 +7,7 @@ from narrow_granite import write_narrow_granite
 from paths import SAMPLES
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.backends.gpu import check_process
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
 from dsv41_stream.tools.synth import write_model
 
 pytestmark = pytest.mark.slow
@@ -19,7 +19,7 @@ PEAK = 0.6
 @pytest.fixture(autouse=True)
 def no_self_check(monkeypatch):
     """It would hide a wrong kernel behind a slower one."""
-    monkeypatch.setattr(check_process, "first_failure", lambda *_: None)
+    monkeypatch.setattr(process, "first_failure", lambda *_: None)
 
 
 def errors(got, want):

@@ -10,7 +10,7 @@ import sparse_files
 
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.loading import open_configured
-from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
+from dsv41_stream.runtime.backends.gpu.selfcheck.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Workload
 from dsv41_stream.runtime.models.base import MAX_TILE, Sizes
 from dsv41_stream.tools.synth.published_geometry import CONTEXT
@@ -32,7 +32,7 @@ def check(found, subtests, load, known=()):
         if wanted.isdisjoint(unit.variants):
             continue
         trial = unit_trial(unit)
-        tried = load._replace(stretches=[(trial.ops, unit.decoding)])
+        tried = load._replace(programs=[(trial.ops, unit.decoding)])
         launched.update(tried.variants(found.target))
         with subtests.test(unit.name):
             assert trial.mismatch(found.backend) is None

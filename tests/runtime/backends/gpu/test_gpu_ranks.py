@@ -5,12 +5,12 @@ import pytest
 from ranks import Followers
 
 from dsv41_stream import Engine
-from dsv41_stream.runtime.backends.gpu import check_process
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
 
 OPTIONS = {"backend": "triton", "context_length": 2048, "contexts": 2, "wave": 32}
 WITHOUT_SELF_CHECK = (
-    "from dsv41_stream.runtime.backends.gpu import check_process\n"
-    "check_process.first_failure = lambda *_: None\n"
+    "from dsv41_stream.runtime.backends.gpu.selfcheck import process\n"
+    "process.first_failure = lambda *_: None\n"
 )
 
 
@@ -30,7 +30,7 @@ def logits_of(engine):
 
 @pytest.mark.slow
 def test_two_ranks_agree_with_one(small, monkeypatch):
-    monkeypatch.setattr(check_process, "first_failure", lambda *_: None)  # it has its own tests
+    monkeypatch.setattr(process, "first_failure", lambda *_: None)  # it has its own tests
     with Engine.open(small, **OPTIONS) as engine:
         expected = logits_of(engine)
     followers = Followers(WITHOUT_SELF_CHECK)

@@ -9,11 +9,11 @@ import pytest
 from tiny_trials import experts, two_norms
 
 from dsv41_stream.errors import BudgetError, StreamError
-from dsv41_stream.runtime.backends.gpu import vendor
+from dsv41_stream.runtime.backends.gpu.device import driver
 from dsv41_stream.runtime.backends.gpu.lowering import lower
 from dsv41_stream.runtime.graph.views import DType, Space, View
 
-READ_SPEED = vendor.Gpu.read_speed  # before the emulator's disguise replaces it
+READ_SPEED = driver.Gpu.read_speed  # before the emulator's disguise replaces it
 
 
 @pytest.fixture(autouse=True)
@@ -85,8 +85,8 @@ def test_every_long_wait_sleeps_and_lets_other_threads_run(found, hip, monkeypat
         copy = memory.address, memory.address + 64, 64
         waits = [
             partial(device.upload, *copy),
-            lambda: device.mark()(),
-            lambda: device.polled_mark()(),
+            lambda: device.record_event()(),
+            lambda: device.record_polled_event()(),
             device.wait,
         ]
         for wait in waits:
@@ -98,7 +98,7 @@ def test_every_long_wait_sleeps_and_lets_other_threads_run(found, hip, monkeypat
 
 
 def test_the_calls_of_a_decode_step_hold_the_gil(found, hip, monkeypatch):
-    monkeypatch.setattr(vendor, "POLL_SECONDS", 60)  # however busy this machine is
+    monkeypatch.setattr(driver, "POLL_SECONDS", 60)  # however busy this machine is
     trial = experts()
     [ffn] = trial.ops
     with trial.opened(found.backend) as (backend, cache):
@@ -119,7 +119,7 @@ def test_the_calls_of_a_decode_step_hold_the_gil(found, hip, monkeypatch):
 
 def test_copies_to_and_from_slots_in_host_memory_do_not_wait(found, hip, monkeypatch):
     """That is where a wave's borrowed workspace lies."""
-    monkeypatch.setattr(vendor, "BOUNCE_BYTES", 1000, raising=False)
+    monkeypatch.setattr(driver, "BOUNCE_BYTES", 1000, raising=False)
     rows = np.arange(1024, dtype=np.int32).reshape(2, 512)
     view = View(Space.SLOTS, DType.I32, 64, 2, 512, 2048)
 
@@ -139,8 +139,8 @@ def test_a_buffer_can_be_freed_in_the_middle_of_a_capture(found, hip, monkeypatc
         program = backend.compile(trial.ops, decoding=True)
         program()
         state = backend.new_state()
-        run = vendor._run
-        monkeypatch.setattr(vendor, "_run", lambda *arguments: (state.free(), run(*arguments)))
+        run = driver._run
+        monkeypatch.setattr(driver, "_run", lambda *arguments: (state.free(), run(*arguments)))
         with hip.counting("graph_launches") as counts:
             program()
     assert counts == {"graph_launches": 1}

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from dsv41_stream.runtime.backends.gpu.launch import compile_for
-from dsv41_stream.runtime.backends.gpu.trial import Trial
-from dsv41_stream.runtime.backends.gpu.workload import Stretch, Workload
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import Trial
+from dsv41_stream.runtime.backends.gpu.workload import ProgramOps, Workload
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, Space
 
@@ -29,12 +29,12 @@ def awkward_rows(wanted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["top", "simple_top"])
+@pytest.mark.parametrize("kernel", ["top_k", "simple_top_k"])
 def test_it_selects_what_the_reference_does(found, kernel):
     trial = awkward_rows(512)
-    load = Workload([Stretch(trial.ops, False)], trial.layouts[Space.WORK].size, 0, COUNT, 16)
+    load = Workload([ProgramOps(trial.ops, False)], trial.layouts[Space.WORK].size, 0, COUNT, 16)
     variants = load.variants(found.target)
-    avoided = frozenset(variant.key for variant in variants if kernel == "simple_top")
+    avoided = frozenset(variant.key for variant in variants if kernel == "simple_top_k")
     target = found.target._replace(avoided=avoided)
     for variant in variants:
         compiled = compile_for(target, variant)

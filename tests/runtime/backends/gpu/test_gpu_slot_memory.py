@@ -19,7 +19,8 @@ from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
-from dsv41_stream.runtime.backends.gpu import pinning, selfcheck, vendor
+from dsv41_stream.runtime.backends.gpu import selfcheck
+from dsv41_stream.runtime.backends.gpu.device import driver, pinning
 from dsv41_stream.tools.startup import add_engine_options
 from dsv41_stream.tools.startup import open_engine as open_from_flags
 from dsv41_stream.tools.synth.published_geometry import published_model
@@ -77,7 +78,7 @@ def pins_refused():
 def registered(monkeypatch):
     """The arena as it was at the moment of its registration."""
     seen = {}
-    register = vendor.Gpu.register
+    register = driver.Gpu.register
 
     def spy(self, memory, for_kernels=False):
         if for_kernels:
@@ -86,7 +87,7 @@ def registered(monkeypatch):
             seen["pinned"] = pinned_bytes()
         return register(self, memory, for_kernels=for_kernels)
 
-    monkeypatch.setattr(vendor.Gpu, "register", spy)
+    monkeypatch.setattr(driver.Gpu, "register", spy)
     return seen
 
 
@@ -181,7 +182,7 @@ def test_an_arena_that_cannot_be_mapped(open_engine, pins_allowed, found, monkey
 @pytest.mark.parametrize(("wanted", "got"), [("auto", "device"), ("host", "host")])
 def test_an_arena_that_reads_slowly(open_engine, pins_allowed, monkeypatch, wanted, got):
     speeds = iter([60e9, 240e9])
-    monkeypatch.setattr(vendor.Gpu, "read_speed", lambda *_: next(speeds))
+    monkeypatch.setattr(driver.Gpu, "read_speed", lambda *_: next(speeds))
     with open_engine(slot_memory=wanted) as engine:
         assert engine.plan.slot_memory == got
         assert "25% of the speed" in engine.plan.notes[0]

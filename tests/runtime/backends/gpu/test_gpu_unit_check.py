@@ -4,10 +4,10 @@ import pytest
 from tiny_trials import experts
 
 from dsv41_stream.errors import StreamError
-from dsv41_stream.runtime.backends.gpu.arguments import Binder
 from dsv41_stream.runtime.backends.gpu.backend import TritonBackend
-from dsv41_stream.runtime.backends.gpu.unit_check import fault_of
-from dsv41_stream.runtime.backends.gpu.unit_trials import unit_trial
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder
+from dsv41_stream.runtime.backends.gpu.selfcheck.unit_check import fault_of
+from dsv41_stream.runtime.backends.gpu.selfcheck.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Unit
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, DType, Layout, Space, View

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 from picturing import assert_conforms
 
-from dsv41_stream.runtime.backends.gpu import check_process
-from dsv41_stream.runtime.backends.gpu.trial import FLOAT, HALF, Trial
+from dsv41_stream.runtime.backends.gpu.selfcheck import process
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import FLOAT, HALF, Trial
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import DType
 
@@ -51,5 +51,5 @@ def test_a_kernel_matches_the_reference(found, name):
 
 @pytest.mark.slow
 def test_conformance(shared, small, encoder, monkeypatch):
-    monkeypatch.setattr(check_process, "first_failure", lambda *_: None)  # it could hide a fault
+    monkeypatch.setattr(process, "first_failure", lambda *_: None)  # it could hide a fault
     assert_conforms(shared, small, encoder, "triton", "native")

@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from dsv41_stream.runtime.backends.gpu.trial import EXPERTS, FLOAT, HALF, Trial
+from dsv41_stream.runtime.backends.gpu.selfcheck.trial import EXPERTS, FLOAT, HALF, Trial
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import DType
 

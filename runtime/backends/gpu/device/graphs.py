@@ -1,4 +1,4 @@
-"""Decode programs as captured graphs, of which only as many exist as the plan has room for."""
+"""Captures decode programs as HIP or CUDA graphs, up to the number that the plan pays for."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from dsv41_stream.runtime.backends.base import Program
+    from dsv41_stream.runtime.backends.gpu.launch import Launch
 
-    from .device import Device
-    from .launch import Launch
+    from .base import Device
 
 PATIENCE = 32  # eager runs of a program between two looks for an idle graph to replace
 
 
-class GraphRoom(NamedTuple):
-    """The memory that graphs may take."""
+class GraphBudget(NamedTuple):
+    """The bytes that graphs may take for each layer, and what one graph costs."""
 
     per_layer: int
     per_graph: int
@@ -29,14 +29,14 @@ class GraphRoom(NamedTuple):
 
 # A graph holds 4 MiB in some releases of ROCm. A batch size needs two for each layer and a few
 # more, so this is room for the five sizes that are most in use.
-DEFAULT_ROOM = GraphRoom(per_layer=44 << 20, per_graph=4 << 20)
+DEFAULT_GRAPH_BUDGET = GraphBudget(per_layer=44 << 20, per_graph=4 << 20)
 
 
 def graphs_are_on() -> bool:
     return os.environ.get("DSV41_GRAPHS") != "0"  # capture has hung some drivers
 
 
-class Replayed:
+class DecodeProgram:
     """A program that launches its kernels one by one until it is given a graph."""
 
     def __init__(self, graphs: Graphs, launches: Sequence[Launch]) -> None:
@@ -44,7 +44,7 @@ class Replayed:
         self.launches = launches
         self.graph: Program | None = None
         self.last_run = -1  # on the clock of `Graphs`
-        self.waiting_since = 0  # likewise
+        self.waiting_since = 0  # on the same clock
         self.eager_runs = 0
 
     def __call__(self) -> None:
@@ -52,22 +52,22 @@ class Replayed:
 
 
 class Graphs:
-    """Holds at most `limit` graphs. Those of a batch size that has gone out of use make way."""
+    """A cache of at most `limit` graphs. It evicts those of batch sizes that are no longer used."""
 
     def __init__(self, device: Device, limit: int) -> None:
         self._device = device
         self._limit = limit
         self._can_capture = graphs_are_on() and limit > 0
         self._clock = itertools.count()
-        self._captured: weakref.WeakSet[Replayed] = weakref.WeakSet()
-        self._programs: weakref.WeakValueDictionary[tuple[Launch, ...], Replayed]
+        self._captured: weakref.WeakSet[DecodeProgram] = weakref.WeakSet()
+        self._programs: weakref.WeakValueDictionary[tuple[Launch, ...], DecodeProgram]
         self._programs = weakref.WeakValueDictionary()
 
-    def program(self, launches: Sequence[Launch]) -> Replayed:
+    def program(self, launches: Sequence[Launch]) -> DecodeProgram:
         """Equal launches, such as every layer's routed experts, share one program."""
-        return self._programs.setdefault(tuple(launches), Replayed(self, launches))
+        return self._programs.setdefault(tuple(launches), DecodeProgram(self, launches))
 
-    def run(self, program: Replayed) -> None:
+    def run(self, program: DecodeProgram) -> None:
         has_run = program.last_run >= 0  # which loaded its kernels, as a capture cannot
         now = next(self._clock)
         if has_run and not program.graph and self._can_capture and self._make_room(program, now):
@@ -80,10 +80,10 @@ class Graphs:
             self._device.launch(program.launches)
         program.last_run = now
 
-    def _make_room(self, program: Replayed, now: int) -> bool:
-        """Replaces only a graph that was idle through many runs of `program`.
+    def _make_room(self, program: DecodeProgram, now: int) -> bool:
+        """Whether `program` may be captured. Evicts a graph only if it has long been idle.
 
-        Replacing the least recently used at once would recapture every graph at every step.
+        Evicting the least recently used at once would recapture every graph at every step.
         """
         if len(self._captured) < self._limit:
             return True

@@ -1,31 +1,31 @@
-"""The launches of a prompt's matrix products and FFNs."""
+"""The launches of prefill's matmuls and FFNs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 
+from dsv41_stream.runtime.backends.gpu.kernels.gemm import gemm, scale_to_fp16
+from dsv41_stream.runtime.backends.gpu.launch import Launch
+from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, DType, Space, View
 
 from .arguments import Binder, divide_up, power_of_two
-from .decode_products import is_quantized
-from .kernels import gemm as gemm_kernels
-from .launch import Launch
-from .targets import INTERPRETER
+from .decode_matmul import is_quantized
 
 WMMA_SIZE = 16  # the rows, and the columns, of one matrix instruction's result
 
 
-def _narrow(
-    binder: Binder, halves: View, scales: View, x: View, routes: View = NOTHING, per_token: int = 0
+def _to_fp16(
+    binder: Binder, x_fp16: View, scales: View, x: View, routes: View = NOTHING, per_token: int = 0
 ) -> Launch:
     k = min(power_of_two(x.cols), binder.tiles.columns)
     return binder.launch(
-        gemm_kernels.narrow,
-        (halves.rows,),
+        scale_to_fp16,
+        (x_fp16.rows,),
         binder.warps(k),
-        halves=halves,
+        x_fp16=x_fp16,
         scales=scales,
         x=x,
         routes=routes,
@@ -71,11 +71,11 @@ def _gemm(
         least_m = min(m, WMMA_SIZE)
         warps = min(warps, max(n // WMMA_SIZE, 2))  # more would repeat the shortest tile's work
     return binder.launch(
-        gemm_kernels.gemm,
+        gemm,
         (divide_up(op.x.rows, m) * bands,),
         warps,
         out=op.out,
-        halves=op.x,
+        x_fp16=op.x,
         scales=scales,
         weight=binder.matrix(op.weight),
         up=binder.matrix(up),
@@ -93,51 +93,51 @@ def _gemm(
     )
 
 
-def halves_scratch(binder: Binder, x: View) -> list[View]:
-    """Where `prompt_matmul` keeps rows of `x` as float16, and their scales."""
-    return binder.reserved.carve((x.cols, DType.F16), (1, DType.F32), multiple=4)
+def fp16_scratch(binder: Binder, x: View) -> list[View]:
+    """Where `matmul` keeps rows of `x` as float16, and their scales."""
+    return binder.reserved.scratch_views((x.cols, DType.F16), (1, DType.F32), multiple=4)
 
 
-def prompt_matmul(
+def matmul(
     binder: Binder, op: ops.Matmul, *others: ops.Matmul, is_prepared: bool = False
 ) -> Iterator[Launch]:
-    """`others` have the same `x`, which is then converted once.
+    """Converts `x` to float16 once, and multiplies it for `op` and all `others`.
 
-    With `is_prepared`, the launch before this one has filled `halves_scratch`.
+    With `is_prepared`, the launch before this one has filled `fp16_scratch`.
     """
-    scratch, scales = halves_scratch(binder, op.x)
+    scratch, scales = fp16_scratch(binder, op.x)
     for first in range(0, op.x.rows, scratch.rows):
         rows = min(scratch.rows, op.x.rows - first)
-        halves = scratch.first(rows)  # [tokens, cols]
+        x_fp16 = scratch.first(rows)  # [tokens, cols]
         if not is_prepared:
-            yield _narrow(binder, halves, scales, op.x.span(first, rows))
+            yield _to_fp16(binder, x_fp16, scales, op.x.span(first, rows))
         for each in (op, *others):
-            yield _gemm(binder, each._replace(out=each.out.span(first, rows), x=halves), scales)
+            yield _gemm(binder, each._replace(out=each.out.span(first, rows), x=x_fp16), scales)
 
 
 def ffn_scratch(binder: Binder, op: ops.Ffn | ops.RoutedFfn) -> list[View]:
-    """It holds whole tiles."""
-    return binder.reserved.carve(
+    """The scratch buffers of an FFN, with rows for a whole number of tiles."""
+    return binder.reserved.scratch_views(
         (op.x.cols, DType.F16),  # the input
         (op.gate.rows, DType.F32),  # the hidden rows
-        (op.gate.rows, DType.F16),  # those, narrowed
+        (op.gate.rows, DType.F16),  # the same as float16
         (1, DType.F32),  # row scales
         multiple=binder.tiles.routed_m,
     )
 
 
 def ffn_batch(binder: Binder, op: ops.Ffn | ops.RoutedFfn, rows: int) -> Iterator[Launch]:
-    """The first `rows` rows of an `Ffn`, or as many of the routes in `Reserved.routes`."""
-    x, hidden, narrowed, scales = (view.first(rows) for view in ffn_scratch(binder, op))
+    """The launches for the first `rows` rows of an `Ffn`, or routes of `Reserved.routes`."""
+    x, hidden, hidden_fp16, scales = (view.first(rows) for view in ffn_scratch(binder, op))
     routes = binder.reserved.routes if isinstance(op, ops.RoutedFfn) else NOTHING
     per_token = op.out.rows // op.x.rows if routes.rows else 0
-    yield _narrow(binder, x, scales, op.x, routes, per_token)
+    yield _to_fp16(binder, x, scales, op.x, routes, per_token)
     yield _gemm(binder, ops.Matmul(hidden, x, op.gate), scales, op.up, op.limit, routes)
-    yield _narrow(binder, narrowed, scales, hidden, routes)
-    yield _gemm(binder, ops.Matmul(op.out, narrowed, op.down), scales, routes=routes)
+    yield _to_fp16(binder, hidden_fp16, scales, hidden, routes)
+    yield _gemm(binder, ops.Matmul(op.out, hidden_fp16, op.down), scales, routes=routes)
 
 
-def prompt_ffn(binder: Binder, op: ops.Ffn) -> Iterator[Launch]:
+def ffn(binder: Binder, op: ops.Ffn) -> Iterator[Launch]:
     room = ffn_scratch(binder, op)[0].rows
     for first in range(0, op.x.rows, room):
         rows = min(room, op.x.rows - first)

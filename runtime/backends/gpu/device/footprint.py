@@ -1,4 +1,4 @@
-"""What torch, Triton and the GPU's runtime take of the budget: an allowance, and a measurement."""
+"""Measures the memory that torch, Triton, the GPU's runtime and its graphs take of the budget."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from dsv41_stream.expert_store.memory import round_up
 
-from .graphs import DEFAULT_ROOM, GraphRoom, graphs_are_on
+from .graphs import DEFAULT_GRAPH_BUDGET, GraphBudget, graphs_are_on
 
 if TYPE_CHECKING:
-    from .device import Device
-    from .discovery import Found
-    from .launch import Launch, Variant
+    from dsv41_stream.runtime.backends.gpu.discovery import Found
+    from dsv41_stream.runtime.backends.gpu.launch import Launch, Variant
+
+    from .base import Device
 
 MIB = 1 << 20
 # For what comes after the measurement: lowered programs, library pages that are touched later,
@@ -26,15 +27,17 @@ LEAST_GRAPH_BYTES = 256 << 10
 MOST_GRAPHS_PER_LAYER = 48  # enough for every batch size
 PROBE_GRAPHS = 16  # in a round, unless they take PROBE_BYTES first
 PROBE_BYTES = 32 * MIB
-PROBE_LAUNCHES = 24  # in each: a layer's longest stretch
+PROBE_LAUNCHES = 24  # in each: as in a layer's longest program
 
 
 class Footprint(NamedTuple):
     process_bytes: int  # in the process and on the device together
-    graphs: GraphRoom
+    graphs: GraphBudget
 
 
-ALLOWED = Footprint(2 << 30, DEFAULT_ROOM)  # until it is measured, and for a plan on paper
+ALLOWANCE = Footprint(
+    2 << 30, DEFAULT_GRAPH_BUDGET
+)  # until it is measured, and in `dsv41-stream plan`
 
 
 def resident_bytes() -> int:
@@ -65,29 +68,29 @@ class Meter:
         return self._footprint
 
     def _measure(self, found: Found, variants: Sequence[Variant]) -> Footprint:
-        from .launch import reading
+        from dsv41_stream.runtime.backends.gpu.launch import read_probe
 
         resident = resident_bytes()
         with closing(found.open(found.target)) as device, ExitStack() as stack:
             words = device.allocate(8192)
             stack.callback(words.free)
             stack.callback(device.wait)
-            launch, _ = reading(words.address, words.address + 4096, 4096)
+            launch, _ = read_probe(words.address, words.address + 4096, 4096)
             device.load(variants)
             device.launch([launch])
             for copy in (device.copy, device.upload):  # a queue's memory comes with its first use
                 copy(words.address + 4096, words.address, 64)
             device.wait()
             self._bytes += max(resident_bytes() - resident + device.grown_bytes(), 0)
-            room = _graph_room(device, [launch] * PROBE_LAUNCHES)
+            graphs = _graph_budget(device, [launch] * PROBE_LAUNCHES)
         Meter.most_bytes = max(Meter.most_bytes, round_up(self._bytes, STEP_BYTES))
-        return Footprint(Meter.most_bytes + GROWTH_BYTES, room)
+        return Footprint(Meter.most_bytes + GROWTH_BYTES, graphs)
 
 
-def _graph_room(device: Device, launches: Sequence[Launch]) -> GraphRoom:
-    """Cheap graphs need less room than the allowance. Of costly ones, fewer are kept."""
+def _graph_budget(device: Device, launches: Sequence[Launch]) -> GraphBudget:
+    """Measures a graph's cost. Cheap graphs get a smaller budget; of costly ones, fewer fit."""
     if not graphs_are_on():
-        return DEFAULT_ROOM._replace(per_layer=0)
+        return DEFAULT_GRAPH_BUDGET._replace(per_layer=0)
     held = []  # or the second round would reuse the memory of the first
     cost = LEAST_GRAPH_BYTES
     for _ in range(2):  # another program may free device memory during one round
@@ -97,7 +100,7 @@ def _graph_room(device: Device, launches: Sequence[Launch]) -> GraphRoom:
         while count < PROBE_GRAPHS and grown < PROBE_BYTES:
             graph = device.capture(launches)
             if not graph:
-                return DEFAULT_ROOM
+                return DEFAULT_GRAPH_BUDGET
             held.append(graph)
             graph()  # some of its memory comes with the first launch
             device.wait()
@@ -105,4 +108,4 @@ def _graph_room(device: Device, launches: Sequence[Launch]) -> GraphRoom:
             grown = resident_bytes() + device.grown_bytes() - before
         cost = max(cost, grown // count)
     cost = round_up(cost, LEAST_GRAPH_BYTES)
-    return GraphRoom(min(DEFAULT_ROOM.per_layer, MOST_GRAPHS_PER_LAYER * cost), cost)
+    return GraphBudget(min(DEFAULT_GRAPH_BUDGET.per_layer, MOST_GRAPHS_PER_LAYER * cost), cost)

@@ -1,6 +1,6 @@
 """Trials of a model's own operations: its shapes, types and strides, filled with random values.
 
-Only what decides no binary is made smaller: the rows of a cache, and the number of experts.
+Only what cannot change a binary is made smaller: the rows of a cache, and the number of experts.
 """
 
 from __future__ import annotations
@@ -12,20 +12,20 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dsv41_stream.runtime.backends.gpu.workload import Unit
 from dsv41_stream.runtime.backends.reference_formats import pack
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import BLOCKS, DType, Space, View
 
-from .trial import EXPERTS, FLOAT, HALF, Trial, product_tolerance, typical_weight
-from .workload import Unit
+from .trial import EXPERTS, FLOAT, HALF, Trial, matmul_tolerance, typical_weight
 
 POSITION = 1201  # the published windows have wrapped by then, and the selections are full
 SELECTION_POSITION = 40001  # there are more blocks to choose from than candidates
 DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no tile repeats
-CROWDED_COLUMN = 1024  # a multiple of the columns in the table of `top`
+CROWDED_COLUMN = 1024  # a multiple of the columns in the table of `top_k`
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
 ROUNDED = 2e-2  # likewise a few values of revision 1017's attention, which ends in FP8
-# Of each expert, in a prompt. A tile's height follows their number, so these run every height.
+# Each expert's routes in prefill. A tile's height follows them, so these run every height.
 PROMPT_ROUTES = (40, 20, 4, 4, 4)
 _MATRICES = ("weight", "gate", "up", "down")
 CACHES = ("cache", "inputs", "keys", "values", "extra")
@@ -60,7 +60,7 @@ def _rows_reached(op: ops.Op) -> int:
 
 
 def _move(trial: Trial, op: Any, moved: dict[View, View], end: int) -> Any:
-    """The operation on views of the trial's own. Those that were one view still are."""
+    """The operation, moved to new buffers of the trial. Views that were equal stay equal."""
     if isinstance(op, ops.RoutedFfn):
         dtypes = op.gate.dtype, op.up.dtype, op.down.dtype
         gate, up, down = trial.experts(dtypes, op.x.cols, op.gate.rows)
@@ -96,14 +96,14 @@ def _contents(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[Any]:
     if name in _MATRICES and not isinstance(op, ops.Norm):
         return trial.blocks(view.dtype, rows, view.cols)
     if name == "angles":
-        turns = trial.rng.uniform(0, 7, (rows, view.cols // 2))
-        return np.concatenate([np.cos(turns), np.sin(turns)], 1).astype(np.float32)
+        angles = trial.rng.uniform(0, 7, (rows, view.cols // 2))
+        return np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
     values = trial.rng.standard_normal((rows, view.cols), np.float32)
     if name in CACHES:
         return pack(view.dtype, torch.from_numpy(values)).numpy()
     if name == "scores" and isinstance(op, ops.TopGroups | ops.TopBlocks):
         values[0] = values[0].round()  # ties
-        values[1:2, ::CROWDED_COLUMN] += 9  # which sends `top` down its slow path
+        values[1:2, ::CROWDED_COLUMN] += 9  # which sends `top_k` down its slow path
     if name == "x" and isinstance(op, ops.Ffn | ops.RoutedFfn):
         return 0.3 * values  # so that the clamps cut off some values, and not most
     return values
@@ -139,15 +139,15 @@ def _expect(trial: Trial, op: ops.Op) -> None:
     match op:
         case ops.Matmul() | ops.Linear():
             one_output = typical_weight(op.weight.dtype) * math.sqrt(op.weight.cols)
-            inherited = trial.tolerance(op.x)  # from the attention or norm that it is joined to
-            own_error = product_tolerance(trial.decoding, op.weight.dtype)
+            inherited = trial.tolerance(op.x)  # from the attention or norm that it is fused with
+            own_error = matmul_tolerance(trial.decoding, op.weight.dtype)
             trial.result(op.out, own_error + inherited, one_output)
         case ops.Ffn() | ops.RoutedFfn():
-            trial.result(op.out, 2 * product_tolerance(trial.decoding, DType.Q8_0))
+            trial.result(op.out, 2 * matmul_tolerance(trial.decoding, DType.Q8_0))
             if isinstance(op, ops.RoutedFfn):
-                trial.result(op.slot_of, math.inf)  # each backend's own affair
+                trial.result(op.slot_of, math.inf)  # each backend fills it its own way
         case ops.WriteCache():
-            inherited = trial.tolerance(op.x)  # from the product that shares its launch
+            inherited = trial.tolerance(op.x)  # from the matmul that shares its launch
             own_error = PACKED if BLOCKS[op.cache.dtype][0] > 1 else HALF
             trial.result(op.cache, max(own_error, inherited))
         case ops.IndexQuery():
@@ -159,7 +159,7 @@ def _expect(trial: Trial, op: ops.Op) -> None:
         case ops.TopGroups():
             pass
         case ops.TopBlocks():
-            trial.result(op.scores, math.inf)  # which it spoils
+            trial.result(op.scores, math.inf)  # which it may overwrite
         case ops.Route():
             trial.result(op.weights, FLOAT)
         case ops.ReadStreams():

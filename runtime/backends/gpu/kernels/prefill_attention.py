@@ -1,8 +1,8 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""A prompt's attention in one kernel: a running softmax, whose scores never leave the registers.
+"""Prefill attention in one kernel, with an online softmax as in FlashAttention.
 
 Each token has keys of its own, so a program takes one token, and its heads are the rows of the
-matrix products. Nothing depends on the other tokens, and so on the wave or where its tiles end.
+matmuls. No result depends on the other tokens, so none depends on how the prompt is cut up.
 The output is a tuple of `[C.heads, C.k]` tiles, since a whole head of values would not fit in LDS.
 """
 
@@ -27,7 +27,7 @@ from .rope import channels
 
 @triton.jit
 def value_tile(values, even, odd, key_head, channel, S: tl.constexpr, C: tl.constexpr):
-    """`[keys, channels]`, built so that neighbouring keys share a thread and a word.
+    """Loads `[keys, channels]`, so that neighbouring keys share a thread and a word.
 
     It then lies in LDS with the keys adjacent, and RDNA's matrix unit is fed by 16-byte loads in
     place of 2-byte ones.
@@ -42,10 +42,10 @@ def value_tile(values, even, odd, key_head, channel, S: tl.constexpr, C: tl.cons
 def attend_to(
     state, heads, angles, keys, values, index, key_head, S: tl.constexpr, C: tl.constexpr
 ):
-    """Takes in one tile of keys. `S` describes both caches."""
+    """Adds one tile of keys to the online softmax's `state`. `S` describes both caches."""
     highest, total, sums = state
     dots = key_dots(heads, angles, keys, index, key_head, S, C)  # [heads, keys]
-    highest, total, shrink, weights = softmax_step(highest, total, dots * C.scale, index)
+    highest, total, rescale, weights = softmax_step(highest, total, dots * C.scale, index)
     weights = weights.to(tl.float16)
     index = tl.where(index >= 0, index, tl.max(index, 0))  # any other row could hold a NaN
     even, odd = tl.split(tl.reshape(index, (C.n // 2, 2)))
@@ -53,13 +53,13 @@ def attend_to(
         channel, _ = channels(first, C.k, C)
         tile = value_tile(values, even, odd, key_head, channel, S, C)
         # Registers cannot be indexed, so the tuple goes round. Unrolled, this loop takes them all.
-        finished = (tl.dot(weights, tile, sums[0] * shrink[:, None]),)
+        finished = (tl.dot(weights, tile, sums[0] * rescale[:, None]),)
         sums = sums[1:] + finished
     return highest, total, sums
 
 
 @triton.jit
-def prompt_attention(
+def prefill_attention(
     q,
     keys,
     values,
@@ -68,14 +68,14 @@ def prompt_attention(
     sinks,
     extra,
     selected,
-    halves,
+    out_fp16,
     scales,
     step,
     at,
     oldest,
     C: tl.constexpr,
 ):
-    """Given `halves`, a program has all of a token's heads, and also does the work of `narrow`."""
+    """Given `out_fp16`, a program has all of a token's heads, and also does `scale_to_fp16`."""
     PARTS: tl.constexpr = (C.head_dim + C.head_dim % 2 + C.k - 1) // C.k
     row = tl.program_id(0)
     key_head, head, real = program_heads(C)
@@ -106,9 +106,9 @@ def prompt_attention(
         finished = finish_heads(heads, real, sums[0], total, first, angles, C)
         largest = tl.maximum(largest, tl.abs(finished))
         sums = sums[1:] + (finished,)  # noqa: RUF005 (Triton has no starred items)
-    if C.halves.cols:
+    if C.out_fp16.cols:
         inverse = store_scale(scales + row, tl.max(tl.max(largest, 1), 0))
-        half_heads = halves + row.to(tl.int64) * C.halves.stride + head * C.head_dim
+        fp16_heads = out_fp16 + row.to(tl.int64) * C.out_fp16.stride + head * C.head_dim
         for first in range(0, PARTS * C.k, C.k):
-            store_heads(half_heads, real, (sums[0] * inverse).to(tl.float16), first, C)
+            store_heads(fp16_heads, real, (sums[0] * inverse).to(tl.float16), first, C)
             sums = sums[1:] + sums[:1]

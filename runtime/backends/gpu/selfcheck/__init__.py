@@ -1,95 +1,24 @@
-"""Checks each binary that a model will run, once, and remembers the verdicts.
+"""The self-check: tests each binary that a model will run against `reference`, once.
 
-A binary that fails gives way to a simpler form of itself. The GPU is given up only if no form of
-some kernel passes.
+A binary that fails is replaced by a simpler form of itself (`Variant.simpler`). The GPU is given up
+only if no form of some kernel passes. The tests run in a child process, one `Unit` at a time.
 """
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
-import json
-import os
-import platform
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 
-import torch
-import triton
-
-from dsv41_stream.common.atomic import replacing
-from dsv41_stream.common.folders import cache_folder
-from dsv41_stream.errors import StreamError
 from dsv41_stream.runtime.backends.base import Announce
+from dsv41_stream.runtime.backends.gpu.discovery import Found, Unusable
+from dsv41_stream.runtime.backends.gpu.launch import Variant
+from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.backends.gpu.workload import Unit, Workload
 
-from . import check_process
-from .check_process import Failure
-from .discovery import Found, Unusable
-from .launch import Variant
-from .targets import Target, Tiles
-from .workload import Unit, Workload
+from . import process
+from .process import Failure
+from .record import Record, attempt_key, read_record, write_record
 
-RECORD_VERSION = 3  # version 1 has only the tiles and `intrinsics`, and 2 lacks `avoided`
 MOST_HANGS = 3  # each costs minutes, so after this many all kernels do without intrinsics
-
-
-@dataclass
-class Record:
-    """What is known of one device, under one set of libraries and kernels."""
-
-    tiles: Tiles
-    intrinsics: bool = True
-    passed: set[str] = field(default_factory=set)  # binaries, by `_proof`
-    failed: dict[str, str] = field(default_factory=dict)  # reasons, by `_attempt_key`
-    avoided: dict[str, str] = field(default_factory=dict)  # reasons, by `Variant.key`
-
-
-def _attempt_key(variant_keys: set[str]) -> str:
-    """Another Linux kernel, or a run without graphs, gets another try."""
-    attempt = sorted(variant_keys), platform.release(), os.environ.get("DSV41_GRAPHS")
-    return hashlib.sha256(repr(attempt).encode()).hexdigest()[:16]
-
-
-def record_path(found: Found) -> Path:
-    """A change of device, library or kernel source names a new file."""
-    versions = torch.__version__, torch.version.hip, torch.version.cuda, triton.__version__
-    digest = hashlib.sha256(repr((found.name, found.target.arch, versions)).encode())
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
-    return cache_folder() / "gpu" / f"{found.target.arch}-{digest.hexdigest()[:16]}.json"
-
-
-def read_record(found: Found) -> Record:
-    """A record that is absent, damaged or of a later version knows nothing."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(record_path(found).read_bytes())
-        record = Record(Tiles(**stored["tiles"]), stored["intrinsics"] is True)
-        if stored["version"] >= 2:
-            record.passed = set(map(str, stored["passed"]))
-            record.failed = dict(stored["failed"])
-        if stored["version"] >= 3:
-            record.avoided = dict(stored["avoided"])
-        sound = all(type(n) is int and n > 0 and n.bit_count() == 1 for n in record.tiles)
-        if sound and stored["version"] in (1, 2, RECORD_VERSION):
-            return record
-    return Record(found.target.tiles)
-
-
-def _write_record(found: Found, record: Record) -> None:
-    stored = {
-        "version": RECORD_VERSION,
-        "tiles": record.tiles._asdict(),
-        "intrinsics": record.intrinsics,
-        "passed": sorted(record.passed),
-        "failed": record.failed,
-        "avoided": record.avoided,
-    }
-    path = record_path(found)
-    with contextlib.suppress(OSError, StreamError):  # then the check only runs again
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as file:
-            file.write(json.dumps(stored).encode())
 
 
 def remembered(found: Found) -> Found:
@@ -102,26 +31,26 @@ def remembered(found: Found) -> Found:
 
 
 def forget_verdicts(found: Found) -> None:
-    """Tuned tiles stay."""
-    _write_record(found, Record(read_record(found).tiles))
+    """Makes the next check test every binary again. Tuned tiles are kept."""
+    write_record(found, Record(read_record(found).tiles))
 
 
 def check(found: Found, load: Workload, announce: Announce | None = None) -> Found:
-    """The device as it passed, with a simpler form for each binary that failed. Raises Unusable."""
+    """Returns the device, set to a simpler form of each binary that failed. Raises Unusable."""
     record = read_record(found)
     try:
-        target = _Search(found.name, load, record, announce).prove(found.target)
+        target = _Search(found.name, load, record, announce).run(found.target)
     except _Failed as failed:
         failure = failed.failure
-        is_news = _keep(found, record)
-        when = " at an earlier start" if failure.lasting and not is_news else ""
+        has_changed = _save(found, record)
+        when = " at an earlier start" if failure.lasting and not has_changed else ""
         raise Unusable(
             f"On {found.name}{when}, {failure.reason.rstrip('.')}. `dsv41-stream doctor` looks "
             "for the cause and checks again; until then, use the cpu backend."
         ) from None
     record.tiles = target.tiles
     record.intrinsics = target.intrinsics
-    _keep(found, record)
+    _save(found, record)
     return found._replace(target=target)
 
 
@@ -131,12 +60,12 @@ def simplified(target: Target, load: Workload) -> list[str]:
     return list(dict.fromkeys(v.name for v in variants if v.key in target.avoided))
 
 
-def _keep(found: Found, record: Record) -> bool:
+def _save(found: Found, record: Record) -> bool:
     """Writes the record if it has changed, and says whether it had."""
-    is_news = record != read_record(found)
-    if is_news:
-        _write_record(found, record)
-    return is_news
+    has_changed = record != read_record(found)
+    if has_changed:
+        write_record(found, record)
+    return has_changed
 
 
 class _Failed(Exception):
@@ -158,17 +87,17 @@ class _Search:
         self._announce = announce or (lambda text: None)
         self._hangs = 0
 
-    def prove(self, target: Target) -> Target:
-        """Tries the binaries that the record does not know yet."""
+    def run(self, target: Target) -> Target:
+        """Tests the binaries that the record lacks. Returns a target on which all pass."""
         record = self._record
         units = self._load.units(target)
-        attempt = _attempt_key(_binaries(target._replace(avoided=frozenset()), units))
-        if unproven := _binaries(target, units) - record.passed:
+        attempt = attempt_key(_binaries(target._replace(avoided=frozenset()), units))
+        if unchecked := _binaries(target, units) - record.passed:
             if reason := record.failed.get(attempt):
                 raise _Failed(Failure(reason))
             kind = "kernels" if target.intrinsics else "slower kernels"
             self._announce(
-                f"Checking the {kind} on {self._device} ({len(unproven)} new). "
+                f"Checking the {kind} on {self._device} ({len(unchecked)} new). "
                 "This can take minutes."
             )
         while wanted := [
@@ -176,7 +105,7 @@ class _Search:
         ]:
             if target.intrinsics and self._hangs >= MOST_HANGS:
                 record.intrinsics = False  # whatever follows, no later start waits for them again
-                return self.prove(target._replace(intrinsics=False))
+                return self.run(target._replace(intrinsics=False))
             if failure := self._try(target, units, wanted):
                 self._announce(f"On {self._device}, {failure.reason}. Trying a simpler form.")
                 try:
@@ -190,7 +119,7 @@ class _Search:
         return target
 
     def _try(self, target: Target, units: Sequence[Unit], wanted: Sequence[int]) -> Failure | None:
-        failure = check_process.first_failure(self._load, target, wanted)
+        failure = process.first_failure(self._load, target, wanted)
         passed = wanted[: failure.passed] if failure else wanted
         self._record.passed |= _binaries(target, [units[index] for index in passed])
         if failure and not failure.lasting:
@@ -214,8 +143,10 @@ class _Search:
             suspects = [form for form in forms if form.simpler()]
             if not suspects:
                 raise _Failed(failure)
-            unproven = [form for form in suspects if _proof(form, unit) not in self._record.passed]
-            keys = {form.key for form in unproven or suspects}
+            unchecked = [
+                form for form in suspects if _passed_key(form, unit) not in self._record.passed
+            ]
+            keys = {form.key for form in unchecked or suspects}
             target = target._replace(avoided=target.avoided | keys)
             failure = self._try(target, units, [index])
         for variant in variants:
@@ -226,14 +157,16 @@ class _Search:
         return target
 
 
-def _proof(binary: Variant, unit: Unit) -> str:
-    """Its entry in `Record.passed`. With the slots on the device, it never met host memory."""
+def _passed_key(binary: Variant, unit: Unit) -> str:
+    """A binary's key in `Record.passed`. A pass with device slots says nothing of host slots."""
     return binary.key + (" with device slots" if unit.device_slots else "")
 
 
 def _binaries(target: Target, units: Sequence[Unit]) -> set[str]:
-    """The entries of the binaries that these units launch."""
-    return {_proof(variant.form_on(target), unit) for unit in units for variant in unit.variants}
+    """The `Record.passed` keys of the binaries that these units launch."""
+    return {
+        _passed_key(variant.form_on(target), unit) for unit in units for variant in unit.variants
+    }
 
 
 def _all_forms(variant: Variant | None) -> set[str]:

@@ -12,15 +12,15 @@ import numpy as np
 
 from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.runtime.backends.gpu.device.pinning import RING_BYTES
+from dsv41_stream.runtime.backends.gpu.device.transfers import CopyRing
+from dsv41_stream.runtime.backends.gpu.discovery import Found
+from dsv41_stream.runtime.backends.gpu.kernels.codebooks import codebooks
+from dsv41_stream.runtime.backends.gpu.launch import Launch, Shape, Variant, read_probe
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder, Reserved
+from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.backends.gpu.workload import Workload
 from dsv41_stream.runtime.graph.views import Space
-
-from .arguments import Binder, Reserved, codebooks
-from .discovery import Found
-from .launch import Launch, Shape, Variant, reading
-from .pinning import RING_BYTES
-from .targets import Target
-from .transfers import Ring
-from .workload import Workload
 
 POOL_BYTES = 1 << 30  # weights rotate through it, so that no cache holds them
 REPEATS = 16
@@ -47,16 +47,18 @@ class Timing(NamedTuple):
     uses: int  # in the workload
 
 
-class Rig:
-    """A device with room for a workload. All weights lie in one pool of random bytes, so the
-    workload's dense views must start at 0."""
+class Bench:
+    """A device set up to time a workload's kernels.
+
+    All weights lie in one pool of random bytes, so the workload's dense views must start at 0.
+    """
 
     def __init__(self, found: Found, load: Workload, stack: ExitStack, pool_bytes: int) -> None:
         self._load = load
         self._device = found.open(found.target)
         stack.callback(self._device.close)
         self._reserved = Reserved(load.work)
-        self._ring = Ring(self._device)
+        self._ring = CopyRing(self._device)
         self._work = self._device.allocate(self._reserved.size)
         self._pool = self._device.allocate(pool_bytes)
         state = self._device.allocate(load.state + 4)
@@ -66,7 +68,7 @@ class Rig:
         noise = np.random.default_rng(0).integers(0, 256, RING_BYTES, np.uint8) & 0xBB  # no NaN
         for at in range(0, pool_bytes, RING_BYTES):
             self._ring.write(self._pool.address + at, noise[: pool_bytes - at])
-        self._write(self._reserved.books.offset, codebooks()[0])
+        self._write(self._reserved.codebooks.offset, codebooks()[0])
         step = self._reserved.step
         self._write(step.offset, np.tile(np.array([state.address, POSITION], np.int64), step.rows))
 
@@ -74,14 +76,14 @@ class Rig:
         self._ring.write(self._work.address + offset, values.reshape(-1).view(np.uint8))
 
     def latencies(self) -> dict[str, float | None]:
-        """Seconds, with a kernel that does next to nothing. `wait` is a launch and its wait."""
-        launch, _ = reading(self._work.address, self._pool.address, 4096)
+        """Launch and wait overheads in seconds, with a tiny kernel. `wait` includes a launch."""
+        launch, _ = read_probe(self._work.address, self._pool.address, 4096)
         launches = [launch] * LAUNCHES
         self._device.launch(launches[:1])
         graph = self._device.capture(launches)
         return {
             "wait": self._best(lambda: self._device.launch(launches[:1])),
-            "event_wait": self._best(lambda: self._device.mark()()),
+            "event_wait": self._best(lambda: self._device.record_event()()),
             "launch": self._best(lambda: self._device.launch(launches)) / LAUNCHES,
             "launch_in_graph": self._best(graph) / LAUNCHES if graph else None,
         }
@@ -136,9 +138,9 @@ class Rig:
 
 
 @contextmanager
-def rigged(found: Found, load: Workload, pool_bytes: int = POOL_BYTES) -> Iterator[Rig]:
+def open_bench(found: Found, load: Workload, pool_bytes: int = POOL_BYTES) -> Iterator[Bench]:
     with ExitStack() as stack:
-        yield Rig(found, load, stack, pool_bytes)
+        yield Bench(found, load, stack, pool_bytes)
 
 
 def total(timings: dict[Variant, Timing]) -> float:
@@ -146,7 +148,7 @@ def total(timings: dict[Variant, Timing]) -> float:
 
 
 def fastest(target: Target, seconds: Callable[[Target], float]) -> Target:
-    """Varies one tile at a time."""
+    """The target with the fastest tiles, found by varying one tile size at a time."""
     best = seconds(target)
     for name, choices in CHOICES.items():
         for choice in set(choices) - {getattr(target.tiles, name)}:

@@ -1,4 +1,4 @@
-"""What the self-check asks of each unit: the reference's result, and the same bits in any batch."""
+"""Tests one unit: it must agree with `reference`, and give a token the same bits in any batch."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dsv41_stream.runtime.backends.base import BoundSegment, Program
+from dsv41_stream.runtime.backends.gpu.workload import Unit
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import Space, View
 
-from .displaced import Displaced
+from .far_offsets import FarOffsets
 from .trial import Open, bytes_of
 from .unit_trials import CACHES, unit_trial
-from .workload import Unit
 
 
 class LastToken(NamedTuple):
@@ -27,11 +27,11 @@ class LastToken(NamedTuple):
 
 
 def fault_of(unit: Unit, open_backend: Open) -> str | None:
-    """What is wrong with the unit's binaries, or None. A prompt's run in a borrowed workspace."""
+    """What is wrong with the unit's binaries, or None. Prefill's workspace lies in the slots."""
     trial = unit_trial(unit)
     last = _last_token(trial.ops, trial.position)
-    displaced = partial(Displaced, open_backend, borrowed=not unit.decoding)
-    with trial.opened(displaced) as (backend, cache):
+    far_offsets = partial(FarOffsets, open_backend, borrowed=not unit.decoding)
+    with trial.opened(far_offsets) as (backend, cache):
         state = backend.new_state()
         whole = [BoundSegment(state, trial.position)]
         backend.bind(whole)

@@ -4,7 +4,7 @@ The two libraries have the same calls under different prefixes. Calling them dir
 torch's allocators, which round sizes up and hold on to what is freed, out of the budget.
 
 Beside a busy Python thread, taking the GIL back costs 5 ms, and a token makes hundreds of calls.
-So calls hold the GIL, and a wait polls with it held. Only what takes longer lets go of it.
+So calls hold the GIL, and a wait polls with it held. Only slow calls release it.
 """
 
 from __future__ import annotations
@@ -26,11 +26,11 @@ from typing import Any
 from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import BudgetError, DeviceError, StreamError
 from dsv41_stream.runtime.backends.base import Program
+from dsv41_stream.runtime.backends.gpu.launch import Launch, Variant, compile_for, read_probe
+from dsv41_stream.runtime.backends.gpu.targets import Target
 
-from .device import Buffer, Device, Wait
-from .launch import Launch, Variant, compile_for, reading
+from .base import Buffer, Device, Wait
 from .pinning import LongTermPin, Pin
-from .targets import Target
 
 # The same numbers in HIP and CUDA.
 OUT_OF_MEMORY = 2
@@ -53,6 +53,7 @@ COMPILERS = 4 if _PARSES_IN_THREADS else 1
 
 
 def loaded_runtime(amd: bool) -> ctypes.CDLL:
+    """The HIP or CUDA library that torch has loaded."""
     name = "libamdhip64" if amd else "libcudart"
     found = re.search(rf"/.*/{name}[^/\n]*\.so[^/\n]*$", Path("/proc/self/maps").read_text(), re.M)
     if not found:
@@ -61,14 +62,13 @@ def loaded_runtime(amd: bool) -> ctypes.CDLL:
 
 
 def ask_for_blocking_waits(library: ctypes.CDLL) -> None:
-    """Stops ROCm from spinning a core while idle. It holds for the whole process, and only
-    reaches the streams that are created after it."""
+    """Stops an idle ROCm from spinning a core. It affects every later stream of the process."""
     if library.hipSetDeviceFlags(BLOCKING_WAITS):
         library.hipGetLastError()
 
 
 def _run(kernel: Any, grid: Sequence[int], arguments: Sequence[int], stream: c_void_p) -> None:
-    """Not `kernel[grid]`, which calls Triton's hooks: that can clear a failed launch's error."""
+    """Launches a kernel. `kernel[grid]` would call Triton's hooks, which can swallow an error."""
     launcher = kernel.run  # which loads the binary
     loaded = (kernel.function, kernel.packed_metadata)
     hooks = (None, None, None)  # their metadata, before, and after
@@ -87,7 +87,7 @@ def amd_used_bytes(root: Path = Path("/")) -> int:
 
 
 class Graph:
-    """Queues its launches when it is called. It lasts until it is dropped or `free` is called."""
+    """A captured graph. Calling it replays it; dropping it or calling `free` destroys it."""
 
     def __init__(self, launch: Program, release: Callable[[], object]) -> None:
         self._launch = launch
@@ -99,6 +99,8 @@ class Graph:
 
 
 class Gpu(Device):
+    """An AMD or NVIDIA GPU. `library` is its HIP or CUDA runtime."""
+
     def __init__(self, target: Target, shares_memory: bool, library: ctypes.CDLL) -> None:
         self.target = target
         self.shares_memory = shares_memory
@@ -108,7 +110,7 @@ class Gpu(Device):
         self._function("GetErrorString").restype = ctypes.c_char_p
         self._kernels: dict[Variant, Any] = {}
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
-        self._bounces: dict[range, int] = {}  # device memory, for each arena in host memory
+        self._bounces: dict[range, int] = {}  # a bounce buffer for each host arena
         self._used_before = self.used_bytes()
         self._streams: list[c_void_p] = []
         self._queue = self._new_stream()
@@ -123,7 +125,7 @@ class Gpu(Device):
         return getattr(self._releasing_gil if slow else self._holding_gil, self._prefix + name)
 
     def _try(self, name: str, *arguments: object, slow: bool = False) -> int:
-        """The call's status. Other threads run during a `slow` one."""
+        """Calls the runtime and returns its status. A `slow` call releases the GIL."""
         if status := int(self._function(name, slow)(*arguments)):
             self._function("GetLastError")()  # or torch would raise it at its next call
         return status
@@ -199,7 +201,7 @@ class Gpu(Device):
 
     def read_speed(self, address: int, size: int, passes: int = 1) -> float:
         sums = self.allocate(4096)
-        launch, size = reading(sums.address, address, size)
+        launch, size = read_probe(sums.address, address, size)
         launch = launch._replace(grid=(launch.grid[0], passes, 1))  # the kernel ignores that axis
         seconds = []
         try:
@@ -229,7 +231,7 @@ class Gpu(Device):
 
     def upload(self, target: int, source: int, size: int) -> None:
         self._copy(target, source, size, self._uploads)
-        wait = self._mark(self._uploads)  # StreamSynchronize would spin
+        wait = self._record_event(self._uploads)  # StreamSynchronize would spin
         wait()
 
     def load(self, variants: Sequence[Variant]) -> None:
@@ -303,17 +305,17 @@ class Gpu(Device):
         self._graphs.add(captured)
         return captured
 
-    def mark(self) -> Wait:
-        return self._mark(self._queue)
+    def record_event(self) -> Wait:
+        return self._record_event(self._queue)
 
-    def polled_mark(self) -> Wait:
-        return self._mark(self._queue, polled=True)
+    def record_polled_event(self) -> Wait:
+        return self._record_event(self._queue, polled=True)
 
-    def _mark(self, stream: c_void_p, polled: bool = False) -> Wait:
+    def _record_event(self, stream: c_void_p, polled: bool = False) -> Wait:
         event = self._create("EventCreateWithFlags", SLEEPING_EVENT)
 
         def wait() -> None:
-            # Threads that share a mark never poll it: HIP locks an event while one of them sleeps.
+            # Threads that share an event never poll it: HIP locks it while one of them sleeps.
             is_done = polled and self._poll("EventQuery", event)
             self._call("EventSynchronize", event, slow=not is_done)
 
@@ -331,7 +333,7 @@ class Gpu(Device):
 
     def wait(self) -> None:
         if not self._poll("StreamQuery", self._queue):
-            sleep = self._mark(self._queue)  # StreamSynchronize would spin
+            sleep = self._record_event(self._queue)  # StreamSynchronize would spin
             sleep()
         self._call("StreamSynchronize", self._queue)
 

@@ -42,20 +42,20 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Pin:
-    """Holds nothing, which is all that most devices need."""
+    """A pin that does nothing, for devices that need none."""
 
     def __init__(self) -> None:
         self.remedies: list[str] = []  # for what the host refused
 
-    def do_without(self) -> None:
-        """After a refusal: hold the memory as far as the host allows."""
+    def lock_unpinned(self) -> None:
+        """If pinning was refused: fault the memory in, and `mlock` it if that is allowed."""
 
     def release(self) -> None:
         pass
 
 
 class LongTermPin(Pin):
-    """Stops at the first refusal, so that memory which will not be used is not faulted in."""
+    """Pins memory through io_uring. It stops at the first refusal, and fills `remedies`."""
 
     def __init__(self, memory: Bytes) -> None:
         super().__init__()
@@ -71,8 +71,8 @@ class LongTermPin(Pin):
         self._lock()
 
     def _pin(self, piece: Bytes) -> bool:
-        """Also faults it in. Each has a ring of its own, since within one ring Linux compares
-        every huge page with all the pages before it."""
+        """Faults in and pins one piece. Each gets its own ring, since within one ring Linux
+        compares every huge page with all the pages before it."""
         ring = _syscall(_IO_URING_SETUP, 1, ctypes.create_string_buffer(_PARAMS_BYTES))
         if ring >= 0:
             self._rings.append(ring)
@@ -88,12 +88,12 @@ class LongTermPin(Pin):
         if _libc.mlock(*self._range) and RAISE_MEMLOCK not in self.remedies:
             self.remedies.append(RAISE_MEMLOCK)
 
-    def do_without(self) -> None:
+    def lock_unpinned(self) -> None:
         self._memory[::PAGE] = 0  # a write, or every page would be the shared page of zeros
         self._lock()
 
     def release(self) -> None:
-        """The lock ends when the memory is unmapped."""
+        """Unpins the memory. The `mlock` ends only when it is unmapped."""
         self._close()
 
 

@@ -1,4 +1,4 @@
-"""Views as kernel arguments, and the backend's own part of the workspace."""
+"""Turns views into kernel arguments, and lays out the backend's own part of the workspace."""
 
 from __future__ import annotations
 
@@ -8,12 +8,11 @@ from typing import Any
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.runtime.backends.gpu.kernels.codebooks import codebooks as codebooks
+from dsv41_stream.runtime.backends.gpu.launch import Argument, Launch, Shape, bind
+from dsv41_stream.runtime.backends.gpu.targets import SCRATCH_BYTES, Target
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
-
-from .kernels.codebooks import codebooks as codebooks
-from .launch import Argument, Launch, Shape, bind
-from .targets import SCRATCH_BYTES, Target
 
 CACHE_LINE = 128
 MAX_EXPERTS = 1 << 15
@@ -32,26 +31,26 @@ def divide_up(size: int, unit: int) -> int:
 
 
 def _pitch(size: int) -> int:
-    """Never an even number of cache lines, or a tile's rows would share a few memory channels."""
+    """A row stride of an odd number of cache lines, which spreads rows over memory channels."""
     if size % (2 * CACHE_LINE) == 0:
         return size + CACHE_LINE
     return round_up(size, 16)
 
 
 class Reserved(Layout):
-    """What follows the network's `work` bytes. Pairs of I32 hold 64-bit numbers."""
+    """The backend's tables and scratch, after the network's `work` bytes. I32 pairs are int64."""
 
     def __init__(self, work: int) -> None:
         super().__init__(Space.WORK)
         self.size = round_up(work, 256)
         self.step = self.add(MAX_DECODE_ROWS, 4, DType.I32)  # [rows, (state address, position)]
-        self.books = self.add(1, codebooks()[0].size // 4, DType.I32)
+        self.codebooks = self.add(1, codebooks()[0].size // 4, DType.I32)
         self.offsets = self.add(MAX_EXPERTS, 6, DType.I32)  # [experts, (gate, up, down)]
         self.routes = self.add(1, MAX_ROUTES, DType.I32)
         self.scratch = self.add(1, SCRATCH_BYTES // 4)
 
-    def carve(self, *shapes: tuple[int, DType], multiple: int = 1) -> list[View]:
-        """Scratch buffers of these columns, with as many rows as fit."""
+    def scratch_views(self, *shapes: tuple[int, DType], multiple: int = 1) -> list[View]:
+        """Splits the scratch into one view for each (columns, type), with as many rows as fit."""
         strides = [_pitch(row_bytes(dtype, cols)) if cols > 1 else 4 for cols, dtype in shapes]
         rows = min(SCRATCH_BYTES // sum(strides), MAX_ROUTES) // multiple * multiple
         if not rows:
@@ -68,7 +67,10 @@ class Reserved(Layout):
 
 
 class Binder:
-    """`bases` holds each space's address. `slot_alignment` divides every offset of an expert."""
+    """Binds views to a kernel's parameters, which gives a `Launch`.
+
+    `bases` holds each space's address. `slot_alignment` divides every offset of an expert.
+    """
 
     def __init__(
         self, target: Target, reserved: Reserved, bases: Mapping[Space, int], slot_alignment: int
@@ -80,27 +82,27 @@ class Binder:
         self._slot_alignment = slot_alignment
 
     def launch(self, kernel: Any, grid: tuple[int, ...], warps: int, **values: object) -> Launch:
-        """Kernels that have a parameter `step` or `books` get it from here."""
+        """Binds `values` by name. It also supplies the parameters `step` and `codebooks`."""
         if "step" in kernel.arg_names:
             values["step"] = self.reserved.step
             values["last_entry"] = self.reserved.step.rows - 1
-        if "books" in kernel.arg_names:
-            values["books"] = self.reserved.books
+        if "codebooks" in kernel.arg_names:
+            values["codebooks"] = self.reserved.codebooks
         for name, value in values.items():
             if isinstance(value, View):
                 values[name] = self._pointer(value)
         return bind(kernel, grid, values, warps, self.tiles.stages)
 
     def warps(self, elements: int) -> int:
-        """Four elements to a thread."""
+        """The number of warps that gives each thread four elements."""
         return min(max(elements // (4 * self.target.warp_size), 1), 8)
 
     def fence(self) -> dict[str, int]:
-        """What `operand` needs to know, in the kernels that feed the matrix units."""
+        """The constants of `kernels.gemm.operand`, for kernels that use the matrix units."""
         return {"fence": self.target.amd_intrinsics, "stages": self.tiles.stages}
 
     def _alignment(self, view: View, *, of_expert: bool = False) -> int:
-        """The same for every span of rows, or a wave's size could choose the binary."""
+        """The alignment that every row has, so that the batch's size cannot change the binary."""
         offset = self._slot_alignment if of_expert else view.offset
         return math.gcd(16, offset, view.stride)
 
@@ -131,11 +133,11 @@ class Binder:
             block_bytes=block_bytes,
             has_low=view.dtype in _WITH_LOW,
             whole_words=self.target.amd_intrinsics or math.gcd(alignment, block_bytes) >= 4,
-            book=codebooks()[1].get(view.dtype, 0),
+            codebook=codebooks()[1].get(view.dtype, 0),
         )
 
     def cache(self, view: View) -> Argument:
-        """In a context's state, only the offset: the kernel adds each row's address from `step`."""
+        """A KV cache argument. In a context's state it is an offset, which the kernel resolves."""
         in_state = view.space is Space.STATE
         base = 0 if in_state else self._bases[view.space]
         shape = Shape(

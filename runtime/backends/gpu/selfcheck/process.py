@@ -1,33 +1,29 @@
-"""Runs trials in a child process. A GPU fault aborts a process and a hang cannot be interrupted,
-so only its parent can report either."""
+"""Runs the self-check in a child process, and watches it.
+
+A GPU fault aborts a process and a hang cannot be interrupted, so only a parent can report either.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import os
-import resource
 import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import IO, NamedTuple
 
-from dsv41_stream.errors import BudgetError, InputError, StreamError
-
-from . import discovery
-from .launch import compile_for
-from .targets import Target
-from .vendor import COMPILERS
-from .workload import Unit, Workload
+from dsv41_stream.errors import InputError
+from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.backends.gpu.workload import Workload
 
 SECONDS = 120.0  # for the child's start, and then for each kernel
 SECONDS_TO_DIE = 10  # a process that is stuck in the driver may never
 _STARTING = "the check's start"
-_COMPILING = "compiling the kernels"
+COMPILING = "compiling the kernels"
 _SENT_BY_OTHERS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -47,9 +43,9 @@ def _time_limit() -> float:
 
 
 def first_failure(load: Workload, target: Target, wanted: Sequence[int]) -> Failure | None:
-    """Tries those of `load.units(target)` that have the `wanted` indices, in that order."""
+    """Tests the `wanted` indices of `load.units(target)` in order. None if all pass."""
     failure = _run_child(load, target, wanted, compile_ahead=True)
-    if failure and failure.lasting and failure.reason.startswith(_COMPILING):
+    if failure and failure.lasting and failure.reason.startswith(COMPILING):
         # Several compile at once. One at a time, the compiler's crash has a kernel's name.
         failure = _run_child(load, target, wanted, compile_ahead=False)
     return failure
@@ -63,7 +59,7 @@ def _run_child(
     connection, childs_end = Pipe()
     with connection, childs_end, tempfile.TemporaryFile() as output:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(childs_end.fileno())],
+            [sys.executable, "-P", "-m", f"{__package__}.child", str(childs_end.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
@@ -103,46 +99,3 @@ def _crash(doing: str, status: int, output: IO[bytes]) -> Failure:
     last_lines = output.read().decode(errors="replace").strip().splitlines()[-1:]
     reason = f"{doing} ended its process ({': '.join([str(how), *last_lines])})"
     return Failure(reason, lasting=doing != _STARTING and -status not in _SENT_BY_OTHERS)
-
-
-def _compile(parent: Connection, target: Target, units: Sequence[Unit]) -> None:
-    """Into Triton's cache on disk. An error comes again at the launch, with its kernel's name."""
-    variants = dict.fromkeys(variant for unit in units for variant in unit.variants)
-    parent.send(_COMPILING)
-    with ThreadPoolExecutor(min(COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-        for _ in as_completed(pool.submit(compile_for, target, variant) for variant in variants):
-            parent.send(_COMPILING)
-
-
-def _child(parent: Connection) -> None:
-    """Asks for its work with None, and may end with a Failure.
-
-    It names each thing that it starts, and ahead of each unit says how many have passed.
-    """
-    from .unit_check import fault_of  # which brings `reference`, of no use to the parent
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # ROCm would dump the GPU's memory too
-    parent.send(None)
-    load, target, wanted, compile_ahead = parent.recv()
-    found = discovery.find()._replace(target=target)
-    every_unit = load.units(target)
-    units = [every_unit[index] for index in wanted]
-    if compile_ahead:
-        _compile(parent, target, units)
-    for passed, unit in enumerate(units):
-        parent.send(passed)
-        parent.send(f"the kernel `{unit.name}`")
-        try:
-            fault = fault_of(unit, found.backend)
-        except (BudgetError, OSError) as error:
-            parent.send((f"the kernels could not be checked: {error}", False))
-            return
-        except StreamError as error:
-            fault = str(error)
-        if fault:
-            parent.send((f"the kernel `{unit.name}` failed its check: {fault}", True))
-            return
-
-
-if __name__ == "__main__":
-    _child(Connection(int(sys.argv[1])))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dsv41_stream.runtime.backends.gpu.kernels import streams, vision
+from dsv41_stream.runtime.backends.gpu.launch import Launch
+from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING
 
-from . import products
+from . import prefill_matmul
 from .arguments import Binder, divide_up, power_of_two
-from .kernels import streams, vision
-from .launch import Launch
-from .targets import INTERPRETER
 
 WARP_QUERIES = 16  # the rows of one matrix instruction
 ATTENTION_WARPS = 4
@@ -22,7 +22,7 @@ INTERPRETED_TILE = 256
 def lower_vision(binder: Binder, op: ops.VisionOp) -> Iterator[Launch]:
     match op:
         case ops.Linear():
-            yield from products.prompt_matmul(binder, ops.Matmul(op.out, op.x, op.weight))
+            yield from prefill_matmul.matmul(binder, ops.Matmul(op.out, op.x, op.weight))
             if op.bias.rows:
                 yield _add_bias(binder, op)
         case ops.Activate():

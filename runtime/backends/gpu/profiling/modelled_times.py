@@ -12,21 +12,21 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+from dsv41_stream.runtime.backends.gpu.launch import Variant, compile_for
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Reserved, divide_up
+from dsv41_stream.runtime.backends.gpu.targets import Target
+from dsv41_stream.runtime.backends.gpu.workload import Workload
 from dsv41_stream.runtime.graph.views import Space, View
 
 from . import cost_model
-from .arguments import Reserved, divide_up
-from .cost_model import Described, DescribingBinder, Occasion, Work
-from .inspection import inspect, instructions_per_weight
-from .launch import Variant, compile_for
-from .targets import Target
-from .workload import Workload
+from .cost_model import Conditions, DescribedLaunch, DescribingBinder, Work
+from .inspection import basic_blocks, inspect, instructions_per_weight
 
 FLOPS_PER_WMMA = 2 * 16**3
 
 
 class Instructions(NamedTuple):
-    """Of a binary's text."""
+    """Static counts of a binary's instructions."""
 
     straight: int  # vector instructions outside any loop
     looped: int
@@ -34,7 +34,7 @@ class Instructions(NamedTuple):
 
 
 def modelled_seconds(target: Target, load: Workload, position: int) -> dict[Variant, float]:
-    """Each binary's first launch, inside a graph. Empty for a GPU that is not RDNA.
+    """The modelled time of each binary's first launch, in a graph. Empty unless on RDNA.
 
     Each route, or each tile of routes, has an expert of its own, as when `timing` measures them.
     """
@@ -44,7 +44,7 @@ def modelled_seconds(target: Target, load: Workload, position: int) -> dict[Vari
     binder = DescribingBinder(target, reserved, dict.fromkeys(Space, 0), 16)
     seconds: dict[Variant, float] = {}
     for launch in load.launches(binder):
-        assert isinstance(launch, Described)
+        assert isinstance(launch, DescribedLaunch)
         if launch.variant not in seconds:
             work = _work(target, launch, reserved, position)
             taken = cost_model.price(work).seconds
@@ -52,13 +52,13 @@ def modelled_seconds(target: Target, load: Workload, position: int) -> dict[Vari
     return seconds
 
 
-def _work(target: Target, launch: Described, reserved: Reserved, position: int) -> Work:
+def _work(target: Target, launch: DescribedLaunch, reserved: Reserved, position: int) -> Work:
     values = launch.values
     is_gemv = launch.variant.kernel.__name__ == "gemv"
     experts = 1
     if cost_model.is_routed(launch):
         experts = values["rows"] // (1 if is_gemv else values["m"])
-    work = cost_model.traffic(launch, reserved, Occasion(position, experts=experts))
+    work = cost_model.traffic(launch, reserved, Conditions(position, experts=experts))
     shapes = cost_model.matrices(launch)
     weights = sum(shape.rows * shape.cols for shape in shapes)
 
@@ -83,13 +83,9 @@ def _instructions(assembly: str, has_choices: bool) -> Instructions:
     straight = 0
     vector: Counter[str] = Counter()  # by the loop's first block
     matrix: Counter[str] = Counter()
-    for block in re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M):
+    for loop, block in basic_blocks(assembly):
         count = len(re.findall(r"^\s*v_(?!wmma)", block, re.M))
-        if member := re.search(r"in Loop: Header=(BB\w+)", block):
-            loop = member[1]
-        elif "Loop Header" in block:
-            loop = block[2 : block.index(":")]
-        else:
+        if not loop:
             straight += count
             continue
         vector[loop] += count
@@ -100,23 +96,23 @@ def _instructions(assembly: str, has_choices: bool) -> Instructions:
     return Instructions(straight, vector.total(), matrix.total())
 
 
-def _matrix_flops(launch: Described, weights: int, position: int) -> int:
+def _matrix_flops(launch: DescribedLaunch, weights: int, position: int) -> int:
     values = launch.values
     if weights:
         return int(2 * weights * divide_up(values["rows"], values["m"]) * values["m"])
     if "window" in values:
-        products = sum(name in values for name in ("keys", "values"))
+        matmuls = sum(name in values for name in ("keys", "values"))
         keys = sum(cost_model.attended_keys(launch, position))
     elif "block" in values:
-        products = 1
+        matmuls = 1
         keys = cost_model.scored_keys(launch, position)
     else:
         return 0
-    return int(2 * products * keys * values["q"].rows * values["q"].cols)
+    return int(2 * matmuls * keys * values["q"].rows * values["q"].cols)
 
 
-def _rounds(launch: Described, position: int) -> float:
-    """Of a kernel that walks along a row, a tile at a time."""
+def _rounds(launch: DescribedLaunch, position: int) -> float:
+    """The loop iterations of a kernel that walks along a row, a tile at a time."""
     values = launch.values
     if "block" in values:
         return math.ceil(cost_model.scored_keys(launch, position) / values.get("n", 1))

@@ -1,4 +1,4 @@
-"""The launches of a decode step's matrix products and FFNs."""
+"""The launches of a decode step's matmuls and FFNs."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from dsv41_stream.runtime.backends.gpu.kernels import activations
+from dsv41_stream.runtime.backends.gpu.kernels.gemv import gemv, group_routes
+from dsv41_stream.runtime.backends.gpu.launch import Launch, Shape
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.graph.views import BLOCKS, NOTHING, DType, View
 
 from .arguments import Binder, divide_up, power_of_two
-from .kernels import activations
-from .kernels import gemv as gemv_kernels
-from .launch import Launch, Shape
 
 THIN_ROWS = 32
 _NO_MATMUL = ops.Matmul(NOTHING, NOTHING, NOTHING)
@@ -32,7 +32,7 @@ class GemvTile(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """Which expert each row of a product goes to. A dense product has neither view."""
+    """Which expert each row of a matmul goes to. A dense matmul has neither view."""
 
     experts: View = NOTHING  # [tokens, top_k]
     order: View = NOTHING  # [tokens * top_k, 2], from `group_routes`
@@ -132,7 +132,7 @@ def _gemv(
     bands = op.groups * divide_up(height, tile.n) + divide_up(other.weight.rows, tile.n)
     row_tiles = routes.order.rows or divide_up(op.out.rows, tile.m)
     return binder.launch(
-        gemv_kernels.gemv,
+        gemv,
         (bands * row_tiles,),
         _warps(binder, tile.lanes),
         out=op.out,
@@ -153,13 +153,13 @@ def _gemv(
 
 
 def _group(binder: Binder, routes: Routes, x_int8: View, x: View) -> Launch:
-    """It also quantizes `x`, unless that is NOTHING."""
+    """Sorts the routes by expert. It also quantizes `x`, unless that is NOTHING."""
     units = x.cols // 16
     lanes = _row_lanes(binder, units)
     n = max(power_of_two(MAX_DECODE_ROWS * routes.experts.cols), lanes)
     assert routes.order.rows <= n
     return binder.launch(
-        gemv_kernels.group_routes,
+        group_routes,
         (routes.order.rows, 1 + divide_up(units, lanes)),
         _warps(binder, lanes),
         order=routes.order,
@@ -176,12 +176,12 @@ def _group(binder: Binder, routes: Routes, x_int8: View, x: View) -> Launch:
 
 
 def is_thin(op: ops.Matmul) -> bool:
-    """Whether converting `x` for the matrix units would cost more than the whole product."""
+    """Whether converting `x` for the matrix units would cost more than the whole matmul."""
     return op.groups == 1 and op.weight.rows <= THIN_ROWS and not is_quantized(op.weight)
 
 
 def thin_matmul(binder: Binder, op: ops.Matmul) -> Launch:
-    """A prompt's product with a thin matrix, which reads `x` once, as float32."""
+    """A prefill matmul with a matrix of few rows. It reads `x` once, as float32."""
     lanes = max(binder.tiles.gemv_lanes, 256)
     n = min(power_of_two(op.weight.rows), 8)
     k = min(power_of_two(op.weight.cols), 8 * lanes // n)  # 8 sums in a lane, for each row
@@ -191,14 +191,14 @@ def thin_matmul(binder: Binder, op: ops.Matmul) -> Launch:
 
 def int8_rows(binder: Binder, x: View) -> View:
     """Where `matmul` expects `x` as int8."""
-    [scratch] = binder.reserved.carve((_int8_words(x.cols), DType.I32), multiple=x.rows)
+    [scratch] = binder.reserved.scratch_views((_int8_words(x.cols), DType.I32), multiple=x.rows)
     return scratch.first(x.rows)
 
 
 def matmul(
     binder: Binder, op: ops.Matmul, other: ops.Matmul = _NO_MATMUL, *, is_prepared: bool = False
 ) -> Iterator[Launch]:
-    """`other` has the same `x` and can share the launch, and neither then has groups.
+    """The launches of `op`, and of an `other` that has the same `x` and no groups.
 
     With `is_prepared`, the launch before this one has filled `int8_rows`.
     """
@@ -211,8 +211,8 @@ def matmul(
 
 
 def ffn(binder: Binder, op: ops.Ffn | ops.RoutedFfn) -> Iterator[Launch]:
-    """A `RoutedFfn` has the same launches whatever the routes, for the experts with offsets."""
-    scratch = binder.reserved.carve(
+    """An FFN's launches. They do not depend on the routes, so a graph can replay them."""
+    scratch = binder.reserved.scratch_views(
         (2, DType.I32),
         (_int8_words(op.x.cols), DType.I32),
         (op.gate.rows, DType.F32),

@@ -1,4 +1,4 @@
-"""The one seam between the backend and a GPU, and the interpreter's side of it."""
+"""The `Device` interface between the backend and a GPU, and its form for Triton's interpreter."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.runtime.backends.base import Announce, Program
+from dsv41_stream.runtime.backends.gpu.launch import Launch, Variant, interpret
+from dsv41_stream.runtime.backends.gpu.targets import INTERPRETER, Target
 
-from .launch import Launch, Variant, interpret
 from .pinning import Pin
-from .targets import INTERPRETER, Target
 
 Wait = Callable[[], None]
 
@@ -30,19 +30,19 @@ class Buffer:
 
 
 class Device(ABC):
-    """One queue of work, which runs in order. Only `upload` and marks are for other threads."""
+    """One in-order queue of work. Other threads may only `upload` and wait for events."""
 
     target: Target
     shares_memory: bool  # with the host, as an APU does
-    announce: Announce | None = None  # hears of a fallback that comes after the start
+    announce: Announce | None = None  # tells the user of a fallback after startup
 
     def pin(self, memory: Bytes) -> Pin:
-        """Keep host memory from moving, where `register` does not. It comes first."""
+        """Pin host memory, on devices whose `register` does not. Call it before `register`."""
         return Pin()
 
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
-        """Zeroed device memory."""
+        """Allocate zeroed device memory."""
 
     @abstractmethod
     def register(self, memory: Bytes, *, for_kernels: bool = False) -> Buffer | None:
@@ -76,22 +76,22 @@ class Device(ABC):
 
     @abstractmethod
     def capture(self, launches: Sequence[Launch]) -> Program | None:
-        """A graph that queues launches which have run before; None if capturing fails.
+        """Capture launches that have run before as a graph. Returns None if capturing fails.
 
-        Its memory is freed when it is dropped.
+        The graph's memory is freed when it is dropped.
         """
 
     @abstractmethod
-    def mark(self) -> Wait:
-        """Record an event. The result sleeps until all that was queued before it has run."""
+    def record_event(self) -> Wait:
+        """Returns a function that sleeps until all that is queued now has run."""
 
-    def polled_mark(self) -> Wait:
-        """Like `mark`, for a wait so short that sleeping through it would cost time."""
-        return self.mark()
+    def record_polled_event(self) -> Wait:
+        """Like `record_event`, for a wait so short that sleeping through it would cost time."""
+        return self.record_event()
 
     @abstractmethod
     def wait(self) -> None:
-        """Until the queue is empty."""
+        """Wait until the queue is empty."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -131,7 +131,7 @@ class Interpreter(Device):
     def capture(self, launches: Sequence[Launch]) -> Program | None:
         return None
 
-    def mark(self) -> Wait:
+    def record_event(self) -> Wait:
         return lambda: None
 
     def wait(self) -> None:

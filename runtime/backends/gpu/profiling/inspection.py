@@ -6,15 +6,14 @@ import math
 import re
 import subprocess
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import triton
 
-from .kernels.gemv import gemv
-from .launch import Shape, Variant, compile_for
-from .targets import Target
+from dsv41_stream.runtime.backends.gpu.kernels.gemv import gemv
+from dsv41_stream.runtime.backends.gpu.launch import Shape, Variant, compile_for
+from dsv41_stream.runtime.backends.gpu.targets import Target
 
 # Strix Halo: 40 CUs of 64 lanes at 2.9 GHz, each issuing one vector instruction a cycle.
 LANE_RATE = 40 * 64 * 2.9e9
@@ -22,6 +21,7 @@ BANDWIDTH = 240e9
 
 
 def inspect(target: Target, variant: Variant) -> dict[str, Any]:
+    """Compiles a binary, and returns its registers, spills, LDS and instruction counts."""
     compiled = compile_for(target, variant)
     usage = _amd_usage(compiled.asm["amdgcn"]) if target.amd else _nvidia_usage(compiled)
     entry = {"name": variant.name, **usage, "lds": compiled.metadata.shared}
@@ -63,16 +63,22 @@ def _nvidia_usage(compiled: Any) -> dict[str, int]:
     }
 
 
-def _loop_blocks(assembly: str, marker: str) -> list[str]:
-    """The basic blocks of the loop that has this instruction, or all of them if none has."""
-    blocks = re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M)
-    loops = defaultdict(list)
-    for block in blocks:
+def basic_blocks(assembly: str) -> Iterator[tuple[str | None, str]]:
+    """Each basic block of AMD assembly, after the label of its loop, or None outside any loop."""
+    for block in re.split(r"^(?=\.LBB\w+:|; %bb\.\d+:)", assembly, flags=re.M):
         if member := re.search(r"in Loop: Header=(BB\w+)", block):
-            loops[member[1]].append(block)
+            yield member[1], block
         elif "Loop Header" in block:
-            loops[block[2 : block.index(":")]].append(block)
-    return next((loop for loop in loops.values() if marker in "".join(loop)), blocks)
+            yield block[2 : block.index(":")], block
+        else:
+            yield None, block
+
+
+def _loop_blocks(assembly: str, opcode: str) -> list[str]:
+    """The basic blocks of the loop that has this opcode, or all of them if no loop has."""
+    blocks = list(basic_blocks(assembly))
+    label = next((loop for loop, block in blocks if loop and opcode in block), None)
+    return [block for loop, block in blocks if label in (None, loop)]
 
 
 def _vector_instructions(blocks: Iterable[str]) -> int:
@@ -80,7 +86,7 @@ def _vector_instructions(blocks: Iterable[str]) -> int:
 
 
 def _loop_cost(variant: Variant, assembly: str) -> dict[str, float]:
-    """Vector instructions for each weight in a decode product's loop, and how many the bus allows.
+    """Vector instructions per weight in a `gemv` loop, and the most that keep it memory-bound.
 
     A pass serves up to `rows_per_pass` rows. Its first row pays for the decoding; each further one
     is a basic block of its own.
@@ -103,6 +109,6 @@ def _loop_cost(variant: Variant, assembly: str) -> dict[str, float]:
 
 
 def instructions_per_weight(entry: Mapping[str, Any], rows: int) -> float:
-    """Of an inspected decode product, when this many rows use the same weights."""
+    """Instructions per weight of an inspected `gemv`, when `rows` rows share the weights."""
     passes = math.ceil(rows / entry["rows_per_pass"])
     return float(passes * entry["per_weight"] + (rows - passes) * entry["per_further_row"])

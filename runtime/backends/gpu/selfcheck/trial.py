@@ -1,4 +1,4 @@
-"""A few operations with their inputs, run on the triton backend and on `reference`."""
+"""A trial is a test case: a few operations and their inputs, compared with `reference`."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ Open = Callable[[Spaces, FileReader], Backend]
 Memory = dict[Space, Bytes]  # the bytes of each space
 EXPERTS = 5
 SLOTS = 3  # so that slots are filled again
-# Relative errors, by what a kernel narrows its inputs to.
+# Relative errors, by the type that a kernel converts its inputs to.
 FLOAT = 1e-5
 HALF = 3e-3
 INT8 = 2e-2
 
 
-def product_tolerance(decoding: bool, dtype: DType) -> float:
+def matmul_tolerance(decoding: bool, dtype: DType) -> float:
     if not decoding:
         return HALF
     return INT8 if BLOCKS[dtype][0] > 1 else FLOAT
@@ -45,7 +45,7 @@ def product_tolerance(decoding: bool, dtype: DType) -> float:
 
 @cache
 def _sane_blocks(dtype: DType) -> Bytes:
-    """Random bytes, less the blocks whose scales came out tiny, huge, not finite or off centre."""
+    """Random GGUF blocks, without those whose values are tiny, huge, not finite or off centre."""
     ggml_type = gguf.GGMLQuantizationType(dtype)
     rng = np.random.default_rng(int(dtype))
     if BLOCKS[dtype][0] == 1:
@@ -65,6 +65,8 @@ def typical_weight(dtype: DType) -> float:
 
 
 class Trial:
+    """Add inputs with `given`, `normal` and `matrix`, set `ops`, and call `mismatch`."""
+
     def __init__(self, *, decoding: bool = False, position: int = 0) -> None:
         self.decoding = decoding
         self.position = position
@@ -101,7 +103,7 @@ class Trial:
     def experts(
         self, dtypes: tuple[DType, ...], width: int, hidden: int
     ) -> tuple[View, View, View]:
-        """Gate, up and down."""
+        """Adds random experts, and returns the views of their gate, up and down matrices."""
         shapes = (hidden, width), (hidden, width), (width, hidden)
         self._experts = []
         views = []
@@ -153,7 +155,7 @@ class Trial:
             yield backend, ExpertCache(slots, EXPERTS, Lru(EXPERTS, EXPERTS), backend.fill)
 
     def run(self, open_backend: Open, times: int = 1) -> Memory:
-        """The bytes of each space afterwards. A second run of a decoding program is a replay."""
+        """Runs the trial and returns each space's bytes. A second decode run replays a graph."""
         with self.opened(open_backend) as (backend, cache):
             program = backend.compile(self.ops, decoding=self.decoding)
             for _ in range(times if self.decoding else 1):
@@ -190,7 +192,7 @@ class Trial:
         return self.compare(self.run(open_backend, times))
 
     def compare(self, got: Memory) -> str | None:
-        """How `got` differs from what `reference` leaves, or None. Spoils `got`."""
+        """How `got` differs from what `reference` leaves, or None. Overwrites `got`."""
         want = self.run(ReferenceBackend)
         for view, tolerance in self._tolerances.items():
             if math.isfinite(tolerance):

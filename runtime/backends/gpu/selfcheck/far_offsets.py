@@ -1,6 +1,6 @@
 """Puts a trial's few megabytes where a real model's data would lie.
 
-A real arena has tens of GiB, and a prompt borrows its workspace from it. The self-check cannot
+A real arena has tens of GiB, and prefill uses part of it as workspace. The self-check cannot
 allocate that much inside every budget. But a kernel sees only a base address and an offset, so it
 gets a base that is `FAR` too low and offsets that are `FAR` too high. A kernel that cuts an offset
 to 32 bits then misses its data, as it would in the real arena.
@@ -21,17 +21,17 @@ from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, round_up
 from dsv41_stream.expert_store.readers import FileReader, Read
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
+from dsv41_stream.runtime.backends.gpu.backend import TritonBackend
+from dsv41_stream.runtime.backends.gpu.device.base import Buffer
 from dsv41_stream.runtime.graph.ops import Op
 from dsv41_stream.runtime.graph.views import Space, View
 
-from .backend import TritonBackend
-from .device import Buffer
 from .trial import Open
 
 FAR = 86 << 30  # its low 32 bits are negative as a signed number, which shows a sign extension
 
 
-class Displaced(Backend):
+class FarOffsets(Backend):
     """The triton backend, with the experts and the KV cache at offsets past `FAR`.
 
     If `borrowed`, the workspace lies in the slot arena.

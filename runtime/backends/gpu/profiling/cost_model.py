@@ -10,10 +10,9 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from dsv41_stream.runtime.backends.gpu.launch import Launch, Shape
+from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder, Reserved, divide_up
 from dsv41_stream.runtime.graph.views import ALIASING_PITCH, Space, View, row_bytes
-
-from .arguments import Binder, Reserved, divide_up
-from .launch import Launch, Shape
 
 LAUNCH_SECONDS = 10e-6  # and of a copy
 LAUNCH_IN_GRAPH_SECONDS = 1.75e-6
@@ -43,6 +42,7 @@ class Price(NamedTuple):
 
 
 def price(work: Work) -> Price:
+    """The rule. "Waves" are the GPU's wavefronts here, not the engine's prefill waves."""
     memory = (
         MEMORY_LATENCY_SECONDS
         + work.size / MEMORY_BYTES_PER_SECOND
@@ -61,29 +61,31 @@ def busy_share(waves: int) -> float:
     return waves / (SIMDS * divide_up(waves, SIMDS))
 
 
-class Described(Launch):
+class DescribedLaunch(Launch):
     """A launch with the views and numbers that it was bound from."""
 
     values: Mapping[str, Any]
 
 
 class DescribingBinder(Binder):
-    def launch(self, kernel: Any, grid: tuple[int, ...], warps: int, **values: object) -> Described:
-        described = Described(*super().launch(kernel, grid, warps, **values))
+    def launch(
+        self, kernel: Any, grid: tuple[int, ...], warps: int, **values: object
+    ) -> DescribedLaunch:
+        described = DescribedLaunch(*super().launch(kernel, grid, warps, **values))
         described.values = values
         return described
 
 
-class Occasion(NamedTuple):
+class Conditions(NamedTuple):
     """What a launch's cost depends on, and its arguments do not say."""
 
     position: int  # of the batch's first row
     contexts: int = 1  # whose KV caches the batch reads
     experts: int = 1  # whose matrices a routed launch reads
-    routes: int | None = None  # in a prompt's tiles, if they have padding
+    routes: int | None = None  # in prefill's tiles, if they have padding
 
 
-def is_routed(launch: Described) -> bool:
+def is_routed(launch: DescribedLaunch) -> bool:
     offsets = launch.values.get("offsets")
     return bool(offsets and offsets.rows)
 
@@ -93,12 +95,12 @@ def matrices(launch: Launch) -> list[Shape]:
     return [shape for _, shape in constants if isinstance(shape, Shape) and shape.rows]
 
 
-def traffic(launch: Described, reserved: Reserved, occasion: Occasion) -> Work:
+def traffic(launch: DescribedLaunch, reserved: Reserved, conditions: Conditions) -> Work:
     """The bytes of a launch: its weights, its buffers and its part of the KV cache, each once."""
-    size = _buffer_bytes(launch, reserved, occasion) + _cache_bytes(launch, occasion)
+    size = _buffer_bytes(launch, reserved, conditions) + _cache_bytes(launch, conditions)
     aliased_size = 0
     for shape in matrices(launch):
-        weight_bytes = shape.rows * shape.stride * (occasion.experts if is_routed(launch) else 1)
+        weight_bytes = shape.rows * shape.stride * (conditions.experts if is_routed(launch) else 1)
         if shape.rows > 1 and shape.stride % ALIASING_PITCH == 0:
             aliased_size += weight_bytes
         else:
@@ -106,7 +108,7 @@ def traffic(launch: Described, reserved: Reserved, occasion: Occasion) -> Work:
     return Work(size, aliased_size, waves=math.prod(launch.grid) * launch.variant.warps)
 
 
-def scored_keys(launch: Described, position: int) -> int:
+def scored_keys(launch: DescribedLaunch, position: int) -> int:
     """How many index scores each row of an indexer's launch has."""
     values = launch.values
     ratio = values["keys"].shape.ratio if "keys" in values else values["ratio"]
@@ -117,7 +119,7 @@ def scored_keys(launch: Described, position: int) -> int:
     return min(visible, int(values["scores"].cols))
 
 
-def attended_keys(launch: Described, position: int) -> tuple[int, int]:
+def attended_keys(launch: DescribedLaunch, position: int) -> tuple[int, int]:
     """How many window rows and selected rows each token of an attention's launch has."""
     values = launch.values
     length = position + values["at"] + values["q"].rows
@@ -125,45 +127,45 @@ def attended_keys(launch: Described, position: int) -> tuple[int, int]:
     return min(length, values["window"]), min(length, selected.cols if selected.rows else 0)
 
 
-def is_indexer(launch: Described) -> bool:
+def is_indexer(launch: DescribedLaunch) -> bool:
     return "scores" in launch.values and "block" in launch.values
 
 
-def _buffer_bytes(launch: Described, reserved: Reserved, occasion: Occasion) -> int:
-    """Scratch, and a wave that routes pick from, count only the launch's rows."""
+def _buffer_bytes(launch: DescribedLaunch, reserved: Reserved, conditions: Conditions) -> int:
+    """The bytes of a launch's buffers. Scratch and routed inputs count only the rows it uses."""
     values = launch.values
     views = {view for view in values.values() if isinstance(view, View) and view.rows}
     routes = values.get("routes")
     picks_rows = bool(routes and routes.rows)
     rows = values.get("rows") or (values["q"].rows if "q" in values else launch.grid[0])
-    if picks_rows and occasion.routes is not None:
-        rows = occasion.routes
+    if picks_rows and conditions.routes is not None:
+        rows = conditions.routes
     size = 0
     for view in views:
         is_scratch = view.space is Space.WORK and view.offset >= reserved.step.offset
         used = min(view.rows, rows) if is_scratch or picks_rows else view.rows
         cols = view.cols
         if is_indexer(launch) and view == values["scores"]:
-            cols = scored_keys(launch, occasion.position)
+            cols = scored_keys(launch, conditions.position)
         size += used * row_bytes(view.dtype, cols)
     return size
 
 
-def _cache_bytes(launch: Described, occasion: Occasion) -> int:
-    """The rows of a context share its window and its index keys. Each has its own selection."""
+def _cache_bytes(launch: DescribedLaunch, conditions: Conditions) -> int:
+    """A launch's KV cache bytes. A context's rows share all but their selected keys."""
     values = launch.values
     if "window" in values:
         rows = values["q"].rows
-        window, selected = attended_keys(launch, occasion.position)
+        window, selected = attended_keys(launch, conditions.position)
         rings = {values[name] for name in ("keys", "values") if name in values}
-        in_window = (occasion.contexts * window + rows) * sum(ring.shape.stride for ring in rings)
+        in_window = (conditions.contexts * window + rows) * sum(ring.shape.stride for ring in rings)
         return int(in_window + rows * selected * values["extra"].shape.stride)
     if is_indexer(launch) and "keys" in values:
         keys = values["keys"].shape
         rows = values["scores"].rows
-        scored = rows * scored_keys(launch, occasion.position)
-        visible = (occasion.position + values["at"] + rows) // keys.ratio
-        return int(min(scored, min(occasion.contexts, rows) * visible) * keys.stride)
+        scored = rows * scored_keys(launch, conditions.position)
+        visible = (conditions.position + values["at"] + rows) // keys.ratio
+        return int(min(scored, min(conditions.contexts, rows) * visible) * keys.stride)
     if "cache" in values:  # a row is written for each token
         return int(launch.grid[0] * values["cache"].shape.stride)
     if "inputs" in values:

@@ -1,0 +1,1 @@
+"""Kernel times, measured and modelled, for `doctor` and the benchmarks."""
