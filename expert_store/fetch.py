@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
-from .read_ahead import FEWEST_ROWS, ReadAhead
+from .prefetch import MIN_PREFETCH_ROWS, Prefetcher
 
 SHORT_PROMPT = 8  # up to this many tokens, a prompt uses the cache as decoding does
 DECODE_DEPTH = 16  # leases of misses held at once, of one expert each
@@ -18,10 +18,11 @@ class ExpertFetch:
     """Starts reading on creation. Iterating gives leases, each valid until the next is taken.
 
     `experts` are distinct and ascending; `counts` says how many of `tokens` chose each one.
-    A longer prompt is a sweep: it passes through a few slots, or through the window of `ahead`.
+    A long prefill uses nearly every expert, so it is a sweep: its experts pass through a few
+    slots, or through the prefetcher's window, and leave the rest of the cache alone.
     """
 
-    _ahead: ReadAhead | None = None
+    _prefetcher: Prefetcher | None = None
     _waiting: Sequence[list[ExpertId]] = ()  # groups without a lease; the next is the last
     _group_size = 1
     _depth = DECODE_DEPTH
@@ -35,7 +36,7 @@ class ExpertFetch:
         counts: Sequence[int],
         tokens: int,
         decoding: bool,
-        ahead: ReadAhead | None = None,
+        prefetcher: Prefetcher | None = None,
     ) -> None:
         self._cache = cache
         self._visit = (layer, experts, counts, tokens, decoding)
@@ -47,7 +48,9 @@ class ExpertFetch:
                 self._start(layer, experts)
             else:
                 cache.policy.use_in_prompt(layer * cache.per_layer, experts, counts, tokens)
-                self._start_sweep(layer, experts, ahead if tokens >= FEWEST_ROWS else None)
+                self._start_sweep(
+                    layer, experts, prefetcher if tokens >= MIN_PREFETCH_ROWS else None
+                )
         except BaseException:
             self.close()
             raise
@@ -82,24 +85,24 @@ class ExpertFetch:
             self._lease_more()
 
     def _start_sweep(
-        self, layer: int, experts: Sequence[ExpertId], ahead: ReadAhead | None
+        self, layer: int, experts: Sequence[ExpertId], prefetcher: Prefetcher | None
     ) -> None:
         self._group_size = max(1, min(SWEEP_GROUP, self._cache.capacity(layer) // SWEEP_DEPTH))
         self._depth = SWEEP_DEPTH
-        if ahead and ahead.expects(layer):
-            early = ahead.take(layer, experts)
-            room = ahead.window(layer) - self._cache.pins_ahead
+        if prefetcher and prefetcher.expects(layer):
+            early = prefetcher.take(layer, experts)
+            room = prefetcher.window(layer) - self._cache.pins_ahead
             self._depth = max(room // SWEEP_GROUP, SWEEP_DEPTH)
             for first in range(0, len(early), SWEEP_GROUP):
                 self._leases.append(_joined(early[first : first + SWEEP_GROUP]))
             self.missed = [expert for lease in self._leases for expert in lease.experts]
             experts = sorted(set(experts).difference(self.missed))
-        self._ahead = ahead
+        self._prefetcher = prefetcher
         self._start(layer, experts)
         self._lease_more()
 
     def _lease_more(self) -> None:
-        """This layer's misses come first, and then those that are foretold for the next."""
+        """This layer's misses come first, and then those that are predicted for the next."""
         leases = self._leases
         while self._waiting and len(leases) < self._depth:
             lease = self._cache.lease(self._visit[0], self._waiting[-1], wait=not leases)
@@ -108,8 +111,8 @@ class ExpertFetch:
             leases.append(lease)
             self._waiting = self._waiting[:-1]
             self.missed += lease.missed
-        if self._ahead and not self._waiting:
-            self._ahead.advance(in_use=sum(len(lease.missed) for lease in leases))
+        if self._prefetcher and not self._waiting:
+            self._prefetcher.advance(in_use=sum(len(lease.missed) for lease in leases))
 
     def __iter__(self) -> Iterator[Lease]:
         leases = self._leases
@@ -117,7 +120,7 @@ class ExpertFetch:
             yield leases[0]
             leases.pop(0).release()
             self._served += 1
-            if self._waiting or self._ahead:
+            if self._waiting or self._prefetcher:
                 self._lease_more()
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ from dsv41_stream.engram.tables import Engram, RowTable
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.expert_store.memory import round_up
-from dsv41_stream.expert_store.read_ahead import FEWEST_ROWS, layers_ahead
+from dsv41_stream.expert_store.prefetch import MIN_PREFETCH_ROWS, layers_ahead
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
@@ -45,24 +45,28 @@ MAX_TILE = 256
 MAX_HEAD_DIM = 1024
 LOGIT_ROWS = MAX_DECODE_ROWS
 
-Steps = Iterator[Op | HostOp]
+Steps = Iterator[Op | HostOp]  # a forward pass, or part of one
 
 
 class Sizes(NamedTuple):
-    kv: str
+    """What a network's buffers are sized for."""
+
+    kv: str  # one of KV_FORMATS
     context_length: int
-    wave: int
+    wave: int  # the most tokens in one step
     borrowed: bool = False  # the workspace is the start of the slot arena
 
 
 class Networks(NamedTuple):
-    """Two workspaces over one KV layout: decoding goes on while a prompt pauses."""
+    """A network for each phase, over one KV layout. Decoding goes on while a prefill is paused."""
 
     prefill: Network
     decode: Network
 
 
 class Router(NamedTuple):
+    """The weights with which a layer chooses its experts."""
+
     norm: View  # of its input
     weight: View  # [experts, hidden]
     bias: View
@@ -71,16 +75,16 @@ class Router(NamedTuple):
 
 @dataclass(frozen=True)
 class Cache:
-    """Part of a context's state. A ring keeps only `window` live rows; the others only grow."""
+    """One buffer of a context's KV cache. With a `window`, it is a ring of the latest rows."""
 
     view: View
     window: int | None
-    for_draft: bool = False  # a wrong row in it costs only speed
+    for_draft: bool = False  # only the draft reads it, so a wrong row costs only speed
 
 
 @dataclass(frozen=True)
 class Rope:
-    """The angles of position `p - lag`."""
+    """RoPE settings. Position `p` gets the angles of position `p - lag`."""
 
     frequencies: tuple[float, ...]
     lag: int = 0
@@ -88,17 +92,18 @@ class Rope:
     def angles(self, positions: NDArray[np.int64]) -> Floats:
         """[positions, 2 * frequencies]: the cosines, then the sines."""
         lagged = (positions - self.lag).astype(np.float32)
-        turns = np.outer(lagged, np.array(self.frequencies, np.float32)).astype(np.float64)
-        return np.concatenate([np.cos(turns), np.sin(turns)], axis=1, dtype=np.float32)
+        radians = np.outer(lagged, np.array(self.frequencies, np.float32)).astype(np.float64)
+        return np.concatenate([np.cos(radians), np.sin(radians)], axis=1, dtype=np.float32)
 
 
 def rope_frequencies(channels: int, theta: float) -> Floats:
+    """The inverse frequency of each pair of channels, [channels / 2]."""
     exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
     return np.float32(1) / (float(theta) ** exponents.astype(np.float64)).astype(np.float32)
 
 
 class Model(ABC):
-    """A validated file: its geometry, and where each tensor lies."""
+    """A validated GGUF: its geometry, and where each tensor is. It loads no weights."""
 
     architecture: str  # `general.architecture` in its GGUF
     draft_architectures: Sequence[str] = ()  # the same key in its draft's file
@@ -109,7 +114,7 @@ class Model(ABC):
     weights: Weights
     experts: ExpertFiles
     vocab_size: int
-    width: int
+    width: int  # the hidden size
     max_context: int
     embedding: RowTable
     tied_embedding: View | None = None  # resident anyway, as the output matrix
@@ -120,7 +125,7 @@ class Model(ABC):
     draft: DraftModel | None = None
     encoder: Encoder | None = None  # for images
     takes_images = False  # it has the router bias for image positions
-    tail_window = 0  # with a bounded tail, the positions of a prompt that the late layers run
+    tail_window = 0  # `tail="bounded"`: how many of a prompt's last positions the late layers run
 
     @abstractmethod
     def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
@@ -141,10 +146,11 @@ class Model(ABC):
         )
 
     def bound_tail(self) -> None:  # noqa: B027
-        """For `tail="bounded"`. Without late layers, there is nothing to bound."""
+        """Turn on `tail="bounded"`. It does nothing where every layer keeps a full KV cache."""
 
     @abstractmethod
-    def network(self, sizes: Sizes, beside: Network | None = None) -> Network: ...
+    def network(self, sizes: Sizes, beside: Network | None = None) -> Network:
+        """Lay out the workspace and the KV cache. See `Network` for `beside`."""
 
     def networks(self, sizes: Sizes) -> Networks:
         prefill = self.network(sizes)
@@ -169,13 +175,13 @@ class DraftModel(Model):
 
 
 class Network(ABC):
-    """A model with its workspace and KV cache laid out. It holds no memory.
+    """A model with its workspace and KV cache laid out as views. It holds no memory.
 
-    One that is `beside` another has the same caches, and its workspace after that one's, unless
-    that is borrowed.
+    A network made `beside` another shares that one's KV cache. Its workspace comes after the
+    other's, unless the other's is borrowed from the expert slots.
     """
 
-    host_parts: Mapping[str, int] = {}  # what else the plan must pay for, by heading
+    host_parts: Mapping[str, int] = {}  # other bytes for the plan, under its headings
     # Only the decode network has these two.
     draft: DraftNetwork | None = None
     encoder: EncoderNetwork | None = None
@@ -201,48 +207,51 @@ class Network(ABC):
         self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
         self.route_weights = add(wave, top_k)  # [wave, top_k]
         self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
-        self.foretold_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
-        self.foretold_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
+        self.predicted_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.predicted_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
         self.slot_of = add(1, num_experts, DType.I32)  # [1, experts]
         self.logits = add(min(wave, LOGIT_ROWS), model.vocab_size)  # [a few rows, vocab]
 
     @abstractmethod
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
-        """What the host writes for these tokens before the first layer."""
+        """The buffers to fill for these tokens before the first layer, each with its values."""
 
     @abstractmethod
     def tails(self) -> list[int | None]:
-        """How many positions ahead of the first wanted logits each layer needs; None for all."""
+        """For each layer, how many positions before the first wanted logits it must run.
+
+        None means all of them. A layer with only a sliding window can skip most of a prompt.
+        """
 
     @abstractmethod
     def attend_and_route(self, number: int, wave: Wave) -> Steps:
-        """A layer, up to its choice of experts. It leaves their input in `x`."""
+        """A layer up to its router: it sets `x`, `expert_ids` and `route_weights`."""
 
     @abstractmethod
     def experts(self, number: int, ranges: Ranges) -> Steps:
-        """The rest of the layer."""
+        """The rest of the layer: its experts, and adding their output to the residual."""
 
     @abstractmethod
     def router(self, number: int) -> Router: ...
 
     @abstractmethod
     def normed(self, rows: Tile, norm: View) -> Op:
-        """From what the rows carry between layers to `x`."""
+        """The operation that norms the residual of these rows into `x`."""
 
     def forward(self, wave: Wave, layers: range | None = None) -> Steps:
-        """Logits follow the model's last layer, if that is among `layers`."""
+        """The forward pass through `layers`, or all. Logits follow the last layer, if included."""
         every_layer = range(len(wave.rows) - 1)
         layers = every_layer if layers is None else layers
-        foretold = layers.start
-        yield from self.foretell(foretold, wave, from_x=False)
+        predicted = layers.start
+        yield from self.predict_routes(predicted, wave, from_x=False)
         for done, number in enumerate(layers):
             yield from self.attend_and_route(number, wave)
-            while foretold + 1 in layers:
-                row_count = sum(rows.size for rows in wave.rows[foretold + 2])
-                if foretold + 1 - number > layers_ahead(wave.size, row_count, done):
+            while predicted + 1 in layers:
+                row_count = sum(rows.size for rows in wave.rows[predicted + 2])
+                if predicted + 1 - number > layers_ahead(wave.size, row_count, done):
                     break
-                foretold += 1
-                yield from self.foretell(foretold, wave, from_x=True)
+                predicted += 1
+                yield from self.predict_routes(predicted, wave, from_x=True)
             if ranges := wave.rows[number + 1]:
                 yield from self.experts(number, ranges)
         if every_layer[-1] in layers:
@@ -250,10 +259,13 @@ class Network(ABC):
                 yield self.normed(rows, self.model.output_norm)
                 yield from self.project(rows)
 
-    def foretell(self, number: int, wave: Wave, from_x: bool) -> Steps:
-        """A guess at a layer's routes: its router, on the input of earlier experts."""
+    def predict_routes(self, number: int, wave: Wave, from_x: bool) -> Steps:
+        """Guess a later layer's experts for prefetching, by running its router early.
+
+        Its input is `x` as the current layer left it, or else the normed residual.
+        """
         ranges = wave.rows[number + 1]
-        if sum(rows.size for rows in ranges) < FEWEST_ROWS:
+        if sum(rows.size for rows in ranges) < MIN_PREFETCH_ROWS:
             return
         router = self.router(number)
         for rows in ranges:
@@ -261,14 +273,14 @@ class Network(ABC):
                 if not from_x:
                     yield self.normed(tile, router.norm)
                 logits = tile.scratch(self.router_logits)
-                weights = tile.scratch(self.foretold_weights)
+                weights = tile.scratch(self.predicted_weights)
                 yield Matmul(logits, tile.of(self.x), router.weight)
-                expert_ids = tile.of(self.foretold_ids)
+                expert_ids = tile.of(self.predicted_ids)
                 yield Route(expert_ids, weights, logits, router.bias, router.scale)
-        yield PrefetchExperts(number, self.foretold_ids, ranges)
+        yield PrefetchExperts(number, self.predicted_ids, ranges)
 
     def for_wave(self, rows: int) -> Network:
-        """One that borrows no more than `rows` need. Whole tiles keep the caches as they are."""
+        """A network that borrows only what `rows` tokens need. Its KV layout is the same."""
         wave = round_up(rows, self.tile)
         if not self.sizes.borrowed or wave >= self.sizes.wave:
             return self
@@ -278,6 +290,7 @@ class Network(ABC):
         return Wave.whole(size, len(self.tails()))
 
     def angles(self, rope: Rope) -> View:
+        """The buffer of this RoPE's cosines and sines, which the runner fills at each step."""
         if rope not in self.ropes:
             width = 2 * len(rope.frequencies)
             self.ropes[rope] = self.work.add(self.sizes.wave, width, part="positions")
@@ -286,14 +299,14 @@ class Network(ABC):
     def window_cache(
         self, part: str, dtype: DType, width: int, window: int, for_draft: bool = False
     ) -> View:
-        """A ring with room for a tile beyond the window: a tile is written before it attends."""
+        """Add a sliding-window cache. It has a spare tile: rows are written before they attend."""
         rows = window + SPARE_ROWS + max(self.tile, MAX_DECODE_ROWS)
         view = self._cache_view(part, dtype, width, rows)
         self.caches.append(Cache(view, window, for_draft))
         return view
 
     def full_cache(self, part: str, dtype: DType, width: int, ratio: int = 1) -> View:
-        """One row for each `ratio` positions of the whole context."""
+        """Add a cache with one row for each `ratio` positions of the whole context."""
         rows = max(self.sizes.context_length // ratio, 1)
         view = self._cache_view(part, dtype, width, rows)._replace(ratio=ratio)
         self.caches.append(Cache(view, window=None))
@@ -318,7 +331,7 @@ class Network(ABC):
         return self.route_outputs.span(rows.at * top_k, rows.size * top_k)
 
     def routed_experts(self, ranges: Ranges, weights: Sequence[View], limit: float) -> NeedExperts:
-        """From `x` to `route_outputs`. An expert is read once for all the ranges."""
+        """Run the routed experts from `x` to `route_outputs`. Each is read once for all ranges."""
         gate, up, down = weights
         ffns = []
         for rows in ranges:
@@ -329,7 +342,7 @@ class Network(ABC):
         return NeedExperts(tuple(ffns))
 
     def project(self, rows: Tile) -> Steps:
-        """Logits of the normed rows in `x`."""
+        """The output matmul: logits of the normed rows in `x`."""
         for tile in rows.split(LOGIT_ROWS):
             logits = tile.scratch(self.logits)
             yield Matmul(logits, tile.of(self.x), self.model.output)

@@ -1,4 +1,4 @@
-"""Runs a batch through the forward pass, and serves its hand-offs from the weight store."""
+"""Runs a batch through the forward pass, and gives each layer its experts and table rows."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from dsv41_stream.common.types import Floats
+from dsv41_stream.common.types import Bytes, Floats
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.mirrors import MirrorFile
-from dsv41_stream.expert_store.read_ahead import ReadAhead
+from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.read_pool import ReadTimeout
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 from dsv41_stream.expert_store.visits import DecodeVisits
@@ -35,9 +35,9 @@ from .table_rows import HOST_ROWS, Fetched, TableRows
 Poll = Callable[[], object]  # raises to cancel
 TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
 SaveRing = Callable[[View, int], object]  # a ring, and the length of its checkpoint
-Pauses = Generator[None, None, None]  # it runs when it is iterated
+Pauses = Generator[None, None, None]  # work that yields wherever it can be paused
 
-EMBEDDED_AT_ONCE = 128  # tokens. Each read of their rows waits behind a queue of Engram rows
+EMBEDDED_AT_ONCE = 128  # tokens in one read of embedding rows, which queues behind Engram's reads
 
 
 def ignore(*arguments: object) -> None:
@@ -71,6 +71,8 @@ class Step:
 
 
 class ModelRunner:
+    """Compiles a network's operations for a backend, runs them, and does its `HostOp`s."""
+
     def __init__(
         self, networks: Networks, backend: Backend, store: WeightStore, recorder: Recorder
     ) -> None:
@@ -82,13 +84,13 @@ class ModelRunner:
         self._recorder = recorder
         self._table_rows = TableRows(self._model, backend, store)
         self._decode_stages: dict[int, list[Stage | DecodeLoop]] = {}  # by the number of rows
-        self._ahead = ReadAhead(store.experts)
+        self._prefetcher = Prefetcher(store.experts)
         self._recorded_bytes = 0
         self._recorded_row_hits = 0
         self._recorded_row_misses = 0
 
     def forward(self, step: Step) -> Pauses:
-        """Yields between layers' programs. Advance it inside `running`, then call `finish`."""
+        """Run one step, yielding between programs. Advance it inside `running`, then `finish`."""
         batch = step.batch
         if not batch.can_pause:
             network = self.networks.decode
@@ -97,14 +99,14 @@ class ModelRunner:
             yield from self.run_stages(step, self._stages(batch, network))
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
-        with self.borrow(network.work.size), closing(self._ahead):
+        with self.borrow(network.work.size), closing(self._prefetcher):
             step.table_rows = self._table_rows.fetch(batch)  # read while the inputs are written
             self.write_inputs(step, network)
             yield from self.run_stages(step, self._stages(batch, network))
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[None]:
-        """The first `size` bytes of the prefill workspace, which may hold anything."""
+        """Reserve `size` bytes of prefill workspace, taking expert slots if the plan says so."""
         if not self.networks.prefill.sizes.borrowed:
             yield
             return
@@ -117,7 +119,7 @@ class ModelRunner:
 
     @contextmanager
     def running(self, step: Step) -> Iterator[None]:
-        """One stay of a step on the backend, which other steps use while it pauses."""
+        """Bind the step's KV caches and time it, until it ends or pauses for another step."""
         record = step.record
         if not self.store.experts.pins_ahead:  # or else reads went on during the pause
             self._recorded_bytes = self.store.reader.bytes_read
@@ -136,7 +138,7 @@ class ModelRunner:
             record.evictions += self.store.experts.evictions - evictions_before
 
     def finish(self, step: Step) -> None:
-        """Records a step, however it ended. Nothing of it is under way afterwards."""
+        """Stop a step's reads and record it, however it ended."""
         for rows in step.table_rows:
             rows.cancel()
         hits = sum(cache.hits for cache in self.store.rows)
@@ -164,7 +166,7 @@ class ModelRunner:
         return self._decode_stages[size]
 
     def compile_decoding(self, steps: Steps) -> list[Stage | DecodeLoop]:
-        """Stages that are run again at every step."""
+        """Compile a decode pass once. The stages serve every batch of that size."""
         return list(join_stages(self.backend, compile_stages(self.backend, steps, decoding=True)))
 
     def run_stages(self, step: Step, stages: Iterable[Stage | DecodeLoop]) -> Pauses:
@@ -182,7 +184,7 @@ class ModelRunner:
                     self._run_moe(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
             elif isinstance(stage, ops.PrefetchExperts):
-                self._read_ahead(stage)
+                self._prefetch(stage)
             elif isinstance(stage, ops.NeedRows):
                 yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
             elif isinstance(stage, ops.SaveRing):
@@ -199,7 +201,7 @@ class ModelRunner:
         return DecodeVisits(self.store.experts, self.backend.arena, self.store.reader)
 
     def _run_loop(self, step: Step, loop: DecodeLoop) -> Pauses:
-        """In C as far as that goes, and in Python for each stage at which it stops."""
+        """Run the loop in C, and in Python each stage that C gives back."""
         at = 0
         while at < len(loop.stages):
             yield
@@ -215,7 +217,7 @@ class ModelRunner:
             at += 1
 
     def _run_in_c(self, step: Step, loop: DecodeLoop, first: int) -> tuple[int, bool]:
-        """The first stage that has not ended, and whether only Python can run it."""
+        """Returns the first stage that has not ended, and whether only Python can run it."""
         log = loop.log
         try:
             at, needs_python = self._visits.serve(log, lambda visits: loop.program(visits, first))
@@ -237,15 +239,15 @@ class ModelRunner:
         self._run_fetched(step, moe, expert_ids, fetch)
         return at + 1, False
 
-    def _read_ahead(self, foretold: ops.PrefetchExperts) -> None:
-        guesses = [self.backend.read(rows.of(foretold.experts)) for rows in foretold.rows]
+    def _prefetch(self, predicted: ops.PrefetchExperts) -> None:
+        guesses = [self.backend.read(rows.of(predicted.experts)) for rows in predicted.rows]
         experts, counts = _tally(np.concatenate(guesses).view(np.int32))
-        surest_first = np.argsort(np.negative(counts), kind="stable")
+        likeliest_first = np.argsort(np.negative(counts), kind="stable")
         with self.store.reader.background():
-            self._ahead.foretell(foretold.layer, [experts[i] for i in surest_first])
+            self._prefetcher.predict(predicted.layer, [experts[i] for i in likeliest_first])
 
     def _run_moe(self, step: Step, moe: Moe) -> None:
-        """From the routes to the last expert. Slots are leased throughout, so it cannot pause."""
+        """Run a layer's shared and routed experts. It holds leases throughout, and cannot pause."""
         backend = self.backend
         shared = moe.shared
         if backend.queues_programs:  # then the shared expert covers the wait for the routes too
@@ -274,7 +276,7 @@ class ModelRunner:
         """Starts the reads of the layer's missing experts."""
         decoding = step.batch.phase is not Phase.PREFILL
         visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
-        return ExpertFetch(self.store.experts, *visit, decoding, self._ahead)
+        return ExpertFetch(self.store.experts, *visit, decoding, self._prefetcher)
 
     def _run_fetched(
         self,
@@ -295,7 +297,10 @@ class ModelRunner:
             self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids))
 
     def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> bool:
-        """False if a read hung that is worth making again: a mirror's, or an earlier step's."""
+        """Run experts as their reads end. False asks for a retry.
+
+        A read that timed out is worth retrying if it was a mirror's or an earlier step's.
+        """
         for lease in fetch:
             if lease.reads:
                 step.poll()
@@ -314,32 +319,33 @@ class ModelRunner:
         return True
 
     def write_inputs(self, step: Step, network: Network) -> None:
+        """Write the batch's embeddings and RoPE angles to the workspace."""
         segments = step.batch.segments
         tokens = [token for segment in segments for token in segment.token_ids]
         positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
         image_rows = iter(segments[0].image_rows)
         for group in Tile(0, len(tokens)).split(EMBEDDED_AT_ONCE):
             ids = tokens[group.at : group.end]
-            embedded = self._embed(step, [max(token, 0) for token in ids])
-            for row, token in enumerate(ids):
-                if token < 0:
-                    embedded[row] = next(image_rows)
-            for tile in group.split(HOST_ROWS):
-                own = embedded[tile.at - group.at : tile.end - group.at]
-                for view, rows in network.inputs(tile, own):
+            raw = self._embedding_rows(step, [max(token, 0) for token in ids])
+            for tile in group.split(HOST_ROWS):  # decoded rows are large, so only a few at a time
+                own = slice(tile.at - group.at, tile.end - group.at)
+                embedded = self._model.embedding.decode(raw[own])  # [tile, hidden]
+                for row, token in enumerate(ids[own]):
+                    if token < 0:
+                        embedded[row] = next(image_rows)
+                for view, rows in network.inputs(tile, embedded):
                     self.backend.write(view, rows)
             for rope, view in network.ropes.items():
                 self.backend.write(group.of(view), rope.angles(positions[group.at : group.end]))
 
-    def _embed(self, step: Step, tokens: Sequence[int]) -> Floats:
-        """[tokens, hidden]"""
+    def _embedding_rows(self, step: Step, tokens: Sequence[int]) -> Bytes:
+        """The tokens' embeddings as the file stores them, [tokens, bytes in a row]."""
         if tied := self._model.tied_embedding:
-            raw = np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
-        else:
-            began = perf_counter()
-            raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
-            step.record.row_wait_seconds += perf_counter() - began
-        return self._model.embedding.decode(raw)
+            return np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
+        began = perf_counter()
+        raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
+        step.record.row_wait_seconds += perf_counter() - began
+        return raw
 
 
 def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:

@@ -15,7 +15,7 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Policy
-from dsv41_stream.expert_store.read_ahead import ReadAhead
+from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.telemetry import Record
 
 from .reading import Recording, Tally
@@ -60,16 +60,18 @@ def replay(
     else:
         ranking = POLICIES[policy](len(recording.misses), recording.width)
     cache = ExpertCache(layout, recording.width, ranking, lambda layer, expert, slot: ())
-    ahead = ReadAhead(cache)
+    prefetcher = Prefetcher(cache)
     tally = Tally()
     for n, layer in enumerate(itertools.islice(recording.layers, visits)):
         for note in recording.notes.get(n, ()):
-            _apply(note, recording, cache, ahead)
+            _apply(note, recording, cache, prefetcher)
         visit = slice(recording.starts[n], recording.starts[n + 1])
         experts = cast(list[ExpertId], recording.experts[visit].tolist())
         counts = recording.counts[visit]
         decoding = bool(recording.decoding[n])
-        fetch = ExpertFetch(cache, layer, experts, counts, recording.batches[n], decoding, ahead)
+        fetch = ExpertFetch(
+            cache, layer, experts, counts, recording.batches[n], decoding, prefetcher
+        )
         served = recording.served.get(n)
         for taken, _ in enumerate(fetch):
             if taken == served:
@@ -80,7 +82,7 @@ def replay(
     return tally
 
 
-def _apply(note: Record, recording: Recording, cache: ExpertCache, ahead: ReadAhead) -> None:
+def _apply(note: Record, recording: Recording, cache: ExpertCache, prefetcher: Prefetcher) -> None:
     all_fit = cache.layout.slots == sum(recording.per_layer)
     knows_future = isinstance(cache.policy, Belady)
     match note["type"]:
@@ -92,11 +94,11 @@ def _apply(note: Record, recording: Recording, cache: ExpertCache, ahead: ReadAh
         case "hint" if not knows_future:
             cache.policy.hint(note["layer"] * cache.per_layer, note["experts"], note["shares"])
         case "foretell" if not knows_future:
-            ahead.foretell(note["layer"], note["experts"])
+            prefetcher.predict(note["layer"], note["experts"])
         case "abandon":
-            ahead.close()
+            prefetcher.close()
         case "lend" if not all_fit:
-            ahead.close()  # nothing is left of it, unless the recording is damaged
+            prefetcher.close()  # nothing is left of it, unless the recording is damaged
             cache.lend(min(note["size"], cache.layout.lendable_bytes(recording.per_token)))
         case "reclaim" if not all_fit:
             cache.reclaim()

@@ -1,4 +1,4 @@
-"""Reads the experts that a prompt's next layer will probably need, while this one computes."""
+"""Prefetches the experts that a prefill's next layers will probably use, while one computes."""
 
 from __future__ import annotations
 
@@ -8,38 +8,39 @@ from collections.abc import Sequence
 from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
 
-FEWEST_ROWS = 17  # with fewer, too many guesses are wrong
+MIN_PREFETCH_ROWS = 17  # with fewer, too many guesses are wrong
 LONG_WAVE = 8192  # its early layers leave the drive time to spare, and its late ones lack it
 MANY_ROWS = 1024  # they use most of a layer's experts, so even an early guess is mostly right
-MOST_LAYERS_AHEAD = 5
+MAX_LAYERS_AHEAD = 5
 
 
 def layers_ahead(wave: int, rows: int, layers_done: int) -> int:
-    """How early to foretell a layer that routes `rows` of the wave."""
+    """How many layers early to predict the routes of a layer that runs `rows` of the wave."""
     if wave < LONG_WAVE or rows < MANY_ROWS:
         return 1
-    return min(layers_done + 1, MOST_LAYERS_AHEAD)  # at first, the drive has table rows to read
+    return min(layers_done + 1, MAX_LAYERS_AHEAD)  # at first, the drive has table rows to read
 
 
-class ReadAhead:
-    """Its leases outlast a pause, so it keeps to a window that leaves decoding its slots.
+class Prefetcher:
+    """Leases predicted experts, in the order in which their layers will run.
 
-    Layers are foretold in the order in which they run.
+    The leases are held while a prefill is paused, so they stay within a window that leaves slots
+    for decoding.
     """
 
     def __init__(self, cache: ExpertCache) -> None:
         self._cache = cache
-        self._unread: dict[int, deque[ExpertId]] = {}  # for each foretold layer
+        self._unread: dict[int, deque[ExpertId]] = {}  # for each predicted layer
         self._leases: dict[int, list[Lease]] = {}  # likewise; of one expert each
 
     def window(self, layer: int) -> int:
         """The most slots that a prompt may hold for reading: two layers' worth, or half."""
         return min(2 * self._cache.per_layer, self._cache.capacity(layer) // 2)
 
-    def foretell(self, layer: int, experts: Sequence[ExpertId]) -> None:
-        """`experts` are in the order to read them in, the surest first."""
+    def predict(self, layer: int, experts: Sequence[ExpertId]) -> None:
+        """Queue a layer's predicted experts. They are read in this order: likeliest first."""
         self._cache.settle()
-        self._cache.note("foretell", layer=layer, experts=list(experts))
+        self._cache.note("foretell", layer=layer, experts=list(experts))  # the stored name
         self._unread[layer] = deque(experts)
         self._leases[layer] = []
         if len(self._unread) == 1:  # or else the layer before it has yet to ask for its own

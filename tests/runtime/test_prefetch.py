@@ -9,12 +9,12 @@ from narrow_granite import write_narrow_granite
 from recordings import OPTIONS, counted, generate, records, replayed, tokens
 
 from dsv41_stream import Engine, ReadError
-from dsv41_stream.expert_store import read_ahead
+from dsv41_stream.expert_store import prefetch
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.policies import Lru
-from dsv41_stream.expert_store.read_ahead import ReadAhead
+from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import HostBackend
 from dsv41_stream.runtime.models import base as network
@@ -29,7 +29,7 @@ def granite(models):
 def test_a_layer_is_read_before_the_one_above_it_has_run(request, monkeypatch, model):
     path = request.getfixturevalue(model)
     with monkeypatch.context() as without:
-        without.setattr(network, "FEWEST_ROWS", 1000)
+        without.setattr(network, "MIN_PREFETCH_ROWS", 1000)
         with Engine.open(path, **OPTIONS) as engine:
             want = engine.context().feed(tokens(30), all_logits=True)
 
@@ -51,27 +51,27 @@ def test_a_layer_is_read_before_the_one_above_it_has_run(request, monkeypatch, m
     with Engine.open(path, on_record=seen.append, **OPTIONS) as engine:
         context = engine.context()
         np.testing.assert_array_equal(context.feed(tokens(30), all_logits=True), want)
-        foretold = [record for record in seen if record["type"] == "foretell"]
+        predicted = [record for record in seen if record["type"] == "foretell"]
         generate(context, 3)
-    assert [record for record in seen if record["type"] == "foretell"] == foretold
+    assert [record for record in seen if record["type"] == "foretell"] == predicted
     for layer in (1, 2):
         assert events.index(("read", layer)) < events.index(("run", layer - 1))
 
 
-def test_the_next_router_foretells_better_than_chance(granite, tmp_path):
+def test_the_next_router_predicts_better_than_chance(granite, tmp_path):
     path = tmp_path / "run.jsonl"
     with Engine.open(granite, telemetry=path, **OPTIONS) as engine:
         engine.context().feed(tokens(17), all_logits=True)
-    foretold = records(path, "foretell")
-    assert [record["layer"] for record in foretold] == [0, 1, 2]
-    for record in foretold:
+    predicted = records(path, "foretell")
+    assert [record["layer"] for record in predicted] == [0, 1, 2]
+    for record in predicted:
         routes = [route for route in records(path, "route") if route["layer"] == record["layer"]]
         used = {expert for route in routes for expert in route["experts"]}
         right = len(used.intersection(record["experts"])) / len(record["experts"])
         assert right > 1.4 * len(used) / 64
 
 
-def test_one_recording_foretells_read_ahead_in_other_caches(granite, tmp_path):
+def test_one_recording_predicts_prefetch_in_other_caches(granite, tmp_path):
     def run(**options):
         with Engine.open(granite, **OPTIONS, **options) as engine:
             context = engine.context()
@@ -90,8 +90,8 @@ def test_a_long_wave_looks_further_ahead_as_it_goes(tmp_path, monkeypatch):
     model = write_narrow_granite(tmp_path / "tall.gguf", num_hidden_layers=12, num_local_experts=16)
     with Engine.open(model, **OPTIONS) as engine:
         want = engine.context().feed(tokens(20))
-    monkeypatch.setattr(read_ahead, "LONG_WAVE", 20)
-    monkeypatch.setattr(read_ahead, "MANY_ROWS", 20)
+    monkeypatch.setattr(prefetch, "LONG_WAVE", 20)
+    monkeypatch.setattr(prefetch, "MANY_ROWS", 20)
     path = tmp_path / "run.jsonl"
     with Engine.open(model, cache_slots=80, telemetry=path, **OPTIONS) as engine:
         np.testing.assert_array_equal(engine.context().feed(tokens(20)), want)
@@ -106,7 +106,7 @@ def test_a_long_wave_looks_further_ahead_as_it_goes(tmp_path, monkeypatch):
     assert replayed(path) == counted(engine)
 
 
-def test_a_failed_read_ahead_fails_one_prompt(granite, tmp_path, monkeypatch):
+def test_a_failed_prefetch_fails_one_prompt(granite, tmp_path, monkeypatch):
     with Engine.open(granite, **OPTIONS) as engine:
         want = engine.context().feed(tokens(40))
     path = tmp_path / "run.jsonl"
@@ -131,10 +131,10 @@ def test_a_failed_read_ahead_fails_one_prompt(granite, tmp_path, monkeypatch):
 def test_the_window_leaves_half_the_slots_and_wrong_guesses_keep_none():
     layout = SlotLayout.of([4096] * 2, 64, 4, 40)
     cache = ExpertCache(layout, 64, Lru(128, 64), lambda layer, expert, slot: ())
-    ahead = ReadAhead(cache)
-    ahead.foretell(0, range(63, 0, -1))
+    ahead = Prefetcher(cache)
+    ahead.predict(0, range(63, 0, -1))
     assert cache.resident(0, range(64)) == list(range(44, 64))
-    ahead.foretell(1, range(64))
+    ahead.predict(1, range(64))
     needed = list(range(0, 64, 2))
     fetch = ExpertFetch(cache, 0, needed, [1] * len(needed), 32, False, ahead)
     served = []
