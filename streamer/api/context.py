@@ -1,9 +1,9 @@
-"""`Context`: a sequence of tokens that can go on without being read again."""
+"""`Context`: a sequence of tokens and its KV cache."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 from dsv41_stream.common.types import Floats, Progress
@@ -36,7 +36,10 @@ class Context:
         progress: Progress | None = None,
         checkpoints: Iterable[int] = (),
     ) -> Floats:
-        """Append tokens and images, and return the last one's logits, or everyone's."""
+        """Append tokens and images, and return the last one's logits: [vocab].
+
+        With `all_logits`, return those of every position: [tokens, vocab].
+        """
         request, logits = self._jobs.feed(tokens, all_logits, cancel, progress, checkpoints)
         run(self._thread, request)
         return logits
@@ -52,6 +55,22 @@ class Context:
         request, scores = self._jobs.score(tokens, cancel, progress)
         run(self._thread, request)
         return scores
+
+    def stream_logits(
+        self,
+        tokens: Iterable[int | Image],
+        on_rows: Callable[[Floats], object],
+        *,
+        last: int | None = None,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+    ) -> None:
+        """Append tokens, and give `on_rows` their logits in order, [a few rows, vocab] at a time.
+
+        It is `feed(all_logits=True)` for a text whose logits would not fit in memory. `last` keeps
+        it to that many of the last positions. The step waits for `on_rows`, for up to 15 s.
+        """
+        run(self._thread, self._jobs.stream_logits(tokens, on_rows, last, cancel, progress))
 
     def generate(
         self,

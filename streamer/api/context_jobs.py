@@ -1,4 +1,4 @@
-"""A context's calls as jobs for the engine thread. `Context` and `AsyncContext` wait for them."""
+"""Turns a context's calls into engine jobs. `Context` and `AsyncContext` share this code."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from dsv41_stream.common.options import UNLIMITED, whole_number
 from dsv41_stream.common.types import FilePath, Floats, Progress
+from dsv41_stream.core.disk.context_files import load_context, save_context
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Cancel, Command, FileCommand, Wake
 from dsv41_stream.core.request import FeedRequest, GenerateRequest, check_fits
@@ -61,7 +62,7 @@ class ContextJobs:
         progress: Progress | None,
         checkpoints: Iterable[int],
     ) -> tuple[FeedRequest, Floats]:
-        """The request, and the array that it fills."""
+        """Returns the request, and the array that it fills with logits."""
         new, images = self._checked(tokens)
         logits = np.empty((len(new) if all_logits else 1, self._vocab_size), np.float32)
         filled = 0
@@ -72,8 +73,9 @@ class ContextJobs:
             filled += len(rows)
 
         request = FeedRequest(self.sequence, new, len(logits), take, cancel, progress, images)
-        request.vision = self.thread.core.vision
-        request.marks = {whole_number("A checkpoint", mark, 0) for mark in checkpoints}
+        request.requested_checkpoints = {
+            whole_number("A checkpoint", mark, 0) for mark in checkpoints
+        }
         return request, logits if all_logits else logits[0]
 
     def score(
@@ -91,8 +93,26 @@ class ContextJobs:
                 scores[place] = np.nan if token < 0 else shifted[token] - log_total
 
         request = FeedRequest(self.sequence, new, len(new), take, cancel, progress, images)
-        request.vision = self.thread.core.vision
         return request, scores
+
+    def stream_logits(
+        self,
+        tokens: Iterable[int | Image],
+        on_rows: Callable[[Floats], object],
+        last: int | None,
+        cancel: Cancel,
+        progress: Progress | None,
+    ) -> FeedRequest:
+        new, images = self._checked(tokens)
+        count = len(new) if last is None else whole_number("last", last, 1, len(new))
+        if not callable(on_rows):
+            raise InputError("on_rows must be a function that takes an array of logits.")
+
+        def take(rows: Floats) -> None:
+            request.call_and_wait(partial(on_rows, rows.copy()))  # the backend reuses its own
+
+        request = FeedRequest(self.sequence, new, count, take, cancel, progress, images)
+        return request
 
     def generate(self, params: SamplingParams, cancel: Cancel) -> Callable[[Wake], Stream[int]]:
         self._check_open()
@@ -102,10 +122,11 @@ class ContextJobs:
         return partial(self._generated, params, cancel)
 
     def _generated(self, params: SamplingParams, cancel: Cancel, wake: Wake) -> Stream[int]:
-        """Any other call on the context ends the request, and the next token takes a new one."""
+        """Yield tokens. If another call on the context ends the request, submit a new one."""
         sequence = self.sequence
         limit = UNLIMITED if params.max_tokens is None else params.max_tokens
         stops = frozenset() if params.ignore_eos else self.thread.core.end_tokens
+        has_processors = bool(params.logits_processors)
         generated = array("i")
         while len(generated) < limit and len(sequence.tokens) < self._context_length:
             self._check_open()
@@ -113,16 +134,16 @@ class ContextJobs:
             tokens = sequence.tokens  # another call that changes them makes a new array
             length = len(tokens)
             sampler = self._sampler(params, generated)
-            request = GenerateRequest(sequence, sampler, limit - len(generated), stops, cancel)
-            request.has_logits_processors = bool(params.logits_processors)
-            request.vision = self.thread.core.vision
+            request = GenerateRequest(
+                sequence, sampler, limit - len(generated), stops, cancel, has_processors
+            )
             with contextlib.closing(outputs_of(self.thread, request, wake)) as outputs:
                 for token in outputs:
                     if isinstance(token, Wait):
                         yield token
                         continue
                     if sequence.tokens is not tokens or len(tokens) != length:
-                        break  # what was drawn ahead follows other tokens
+                        break  # the context has changed since this token was sampled
                     tokens.append(token)
                     generated.append(token)
                     length += 1
@@ -136,7 +157,7 @@ class ContextJobs:
                         break
 
     def _sampler(self, params: SamplingParams, generated: array[int]) -> Sampler:
-        """One that has seen just the tokens that were given out, however many were drawn."""
+        """A sampler that has seen only the tokens that were yielded, not those sampled ahead."""
         prompt = array("i", (token for token in self.sequence.tokens if token >= 0))
         sampler = Sampler(params, make_processors(params, prompt, self._vocab_size))
         for token in generated:
@@ -164,12 +185,15 @@ class ContextJobs:
 
     def save(self, path: FilePath) -> FileCommand:
         self._check_open()
-        return FileCommand(partial(self.sequence.save, path=_checked_path(path)), self.sequence)
+        save = partial(save_context, sequence=self.sequence, path=_checked_path(path))
+        return FileCommand(save, self.sequence)
 
     def load(self, path: FilePath) -> FileCommand:
         self._check_open()
         reader = self.thread.core.images
-        load = partial(self.sequence.load_for_host, path=_checked_path(path), reader=reader)
+        load = partial(
+            load_context, sequence=self.sequence, path=_checked_path(path), reader=reader
+        )
         return FileCommand(load, self.sequence)
 
     def _checked(self, tokens: Iterable[int | Image]) -> tuple[array[int], Placed]:

@@ -21,7 +21,7 @@ from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel, Command
 from dsv41_stream.core.request import ChatRequest
-from dsv41_stream.errors import Cancelled, InputError
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.image_limits import ImageLimits
 from dsv41_stream.memory.plan import Plan
@@ -349,25 +349,7 @@ class Engine:
             return ContextJobs(self._thread, sequence, self._context_jobs)
 
     def _preload_command(self, progress: Progress | None) -> Command | None:
-        """The job that loads every expert, or None if they do not fit."""
-        loaded = self._core.loaded
-        thread = self._thread
-        if not loaded.all_experts_fit:
-            return None
-
-        def poll() -> None:
-            if thread.closing or command.has_failed():
-                raise Cancelled("The preload was cancelled.")
-
-        def report(done: int, total: int) -> None:
-            if progress and (done == total or not command.calls):
-                command.call(partial(progress, done, total))
-            command.collect()
-            poll()
-
-        load = partial(loaded.store.load_experts, loaded.guarded(report))
-        command = Command(lambda executor: executor.preload(load, poll))
-        return command
+        return self._core.preload_command(progress)
 
     def _last_problem(self) -> str | None:
         """Why the engine has stopped, which read hangs, or why its latest step failed."""

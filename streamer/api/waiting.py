@@ -1,7 +1,7 @@
 """The caller's side of a job: waiting for the engine thread, by blocking or in an event loop.
 
-What yields results is written once, as a `Stream`: a generator that never blocks, and yields WAIT
-when it has nothing yet. `blocking` and `awaiting` turn one into an iterator of either kind.
+Code that yields results is written once, as a `Stream`: a generator that never blocks, and yields
+WAIT when it has nothing yet. `blocking` makes it an iterator, and `awaiting` an async iterator.
 """
 
 from __future__ import annotations
@@ -17,14 +17,14 @@ from typing import Any, TypeVar
 
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Job, Wake, check_cancel
-from dsv41_stream.core.request import FAR_AHEAD
+from dsv41_stream.core.request import BACKLOG_EVENTS
 from dsv41_stream.errors import Cancelled
 
 T = TypeVar("T")
 
-# The engine thread may be stuck in a read. So a caller that hears nothing looks at `cancel` itself,
-# and waits only so long for the engine to let go of a job that was aborted.
-LOOK_SECONDS = 0.25
+# The engine thread may be stuck in a read. So a caller that hears nothing checks `cancel` itself,
+# and waits only so long for an aborted job to finish.
+CHECK_SECONDS = 0.25
 ABORT_SECONDS = 1.0
 
 
@@ -51,13 +51,13 @@ def outputs_of(thread: EngineThread, job: Job, wake: Wake) -> Stream[Any]:
                 yield job.outputs.popleft()
             if finished:
                 break
-            if num_read >= FAR_AHEAD:
+            if num_read >= BACKLOG_EVENTS:
                 thread.wake()  # the job may be waiting for this reader
             if num_read:
                 heard_at = monotonic()
-            elif monotonic() - heard_at >= LOOK_SECONDS:
+            elif monotonic() - heard_at >= CHECK_SECONDS:
                 check_cancel(job.cancel)
-                if job.is_withdrawn:
+                if job.is_abandoned:
                     raise Cancelled("The context was closed.")
             yield WAIT
     finally:
@@ -83,7 +83,7 @@ def blocking(thread: EngineThread, start: Callable[[Wake], Stream[T]]) -> Genera
             if isinstance(item, Wait):
                 thread.check_may_wait()
                 with contextlib.suppress(queue.Empty):
-                    signals.get(timeout=LOOK_SECONDS)
+                    signals.get(timeout=CHECK_SECONDS)
             else:
                 yield item
 
@@ -94,7 +94,7 @@ async def awaiting(start: Callable[[Wake], Stream[T]]) -> AsyncGenerator[T, None
     with contextlib.closing(start(partial(loop.call_soon_threadsafe, woken.set))) as stream:
         for item in stream:
             if isinstance(item, Wait):
-                timer = loop.call_later(LOOK_SECONDS, woken.set)
+                timer = loop.call_later(CHECK_SECONDS, woken.set)
                 try:
                     await woken.wait()
                 finally:

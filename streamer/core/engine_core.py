@@ -1,4 +1,4 @@
-"""All that the engine thread owns, and the loop that takes each job through its `Status`."""
+"""`EngineCore`: all that the engine thread owns, and one turn of its loop."""
 
 from __future__ import annotations
 
@@ -23,25 +23,24 @@ from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.images import ImageReader
 
 from .background.callbacks import RecordCallback
+from .background.operations import Drive, Operation
 from .background.threads import POLL_SECONDS, HelperPool
 from .context_pool import ContextPool
-from .disk.context_files import Drive, Operation, Storage
-from .disk.prefix_cache import DiskPrefixCache, owner_of, prepare_folder
+from .disk.prefix_cache import DiskPrefixCache, StateFolder, cache_key, prepare_folder
 from .disk.warm_start import WarmStart
-from .job import BackgroundSave, Job, Wake
+from .job import Command, Job, Wake
 from .job_queue import JobQueue
 from .loading import LoadedModel
 from .request import Request
 from .sequence import SequenceState
 from .slots import Slots
-from .state_folder import StateFolder
 from .stepper import Stepper
 
-IDLE_SECONDS = 2.0  # after this long without a step, conversations and the hot set are saved
+IDLE_SECONDS = 2.0  # after this long without a step, conversations and hot experts are saved
 
 
 class Callbacks(NamedTuple):
-    """Of whoever opens the engine."""
+    """The callbacks that are given when an engine is opened."""
 
     progress: Progress
     on_record: OnRecord | None
@@ -49,7 +48,10 @@ class Callbacks(NamedTuple):
 
 
 class EngineCore:
-    """`closing` says whether the engine has been asked to close. `wake` ends its thread's sleep."""
+    """Loads the model, and runs jobs on it. Call `receive` for each message, and `step` in a loop.
+
+    `closing()` says whether the engine has been asked to close. `wake()` wakes its thread.
+    """
 
     def __init__(
         self,
@@ -100,8 +102,8 @@ class EngineCore:
 
             folder = None
             if state:
-                owner = owner_of(loaded.model, plan.kv, plan.backend)
-                disk = DiskPrefixCache(Storage(executor), *state, owner, callbacks.announce)
+                key = cache_key(loaded.model, plan.kv, plan.backend)
+                disk = DiskPrefixCache(executor, *state, key, callbacks.announce)
                 folder = StateFolder(disk, helpers, callbacks.announce)
             self.pool = ContextPool(executor, plan.contexts, self.kv_ids, folder)
             self.jobs = JobQueue(
@@ -119,7 +121,7 @@ class EngineCore:
             self._stack = stack.pop_all()
 
     def receive(self, message: Job | SequenceState) -> None:
-        """A new job, one that was aborted since, or a context that was closed."""
+        """Take a new job, a job that has been aborted, or a context that has been closed."""
         if isinstance(message, SequenceState):
             self.jobs.close_context(message)
             return
@@ -127,39 +129,60 @@ class EngineCore:
             message.vision = self.vision
         self.jobs.receive(message)
 
+    def preload_command(self, progress: Progress | None) -> Command | None:
+        """A job that loads every expert, or None if they do not all fit. Safe on any thread."""
+        loaded = self.loaded
+        if not loaded.all_experts_fit:
+            return None
+
+        def poll() -> None:
+            if command.closing() or command.poll_cancel():
+                raise Cancelled("The preload was cancelled.")
+
+        def report(done: int, total: int) -> None:
+            if progress and (done == total or not command.callbacks):
+                command.call(partial(progress, done, total))
+            command.poll_callbacks()
+            poll()
+
+        load = partial(loaded.store.load_experts, loaded.guarded(report))
+        command = Command(lambda executor: executor.preload(load, poll))
+        return command
+
     def step(self) -> bool:
-        """One turn of the loop. False if there was nothing to do."""
+        """One turn of the loop. Returns False if there was nothing to do."""
+        changes_before = self.jobs.num_changes
         self.jobs.update()
         if self.warm_start:
             self.warm_start.advance()
         stepped = self.stepper.step() if self.answers else self.executor.follow()
-        self.jobs.sweep()
-        if stepped or self.jobs.has_released_chat:
+        self.jobs.remove_ended()
+        if stepped or (self._save_at is None and self.pool.next_unsaved()):
             self._save_at = monotonic() + IDLE_SECONDS
         elif self._save_at and monotonic() >= self._save_at and not self.pool.is_busy:
             self._save_while_idle()
-        return self.jobs.take_news() or stepped
+        return stepped or self.jobs.num_changes != changes_before
 
     def sleep_seconds(self) -> float | None:
-        """How long the engine thread may sleep after an empty turn. None is until it is woken."""
+        """How long the engine thread may sleep after an idle turn. None means until woken."""
         if self.jobs.needs_polling:
             return POLL_SECONDS
         return self._save_at and max(self._save_at - monotonic(), POLL_SECONDS)
 
     def _save_while_idle(self) -> None:
-        """One file at a time, so that a new request waits for at most one."""
-        if operation := self.pool.next_idle_save():
-            self.jobs.run_in_background(BackgroundSave(operation))
+        """Save one file at a time, so that a new request waits for at most one."""
+        if conversation := self.pool.next_unsaved():
+            self.jobs.save_in_background(self.pool.save([conversation]))
         else:
             self._save_at = None
-            self.jobs.run_in_background(BackgroundSave(self._save_hot_set()))
+            self.jobs.save_in_background(self._save_hot_set())
 
     def _save_hot_set(self) -> Operation[None]:
         if self.warm_start and (hot := self.warm_start.hot_set()) is not None:
             yield from self._hot_set_drive.run(partial(self.warm_start.write, hot))
 
     def stop(self, error: BaseException) -> None:
-        """After a device error or a broken invariant, no state can be trusted."""
+        """Fail every job, for good: after a fatal error, no state can be trusted."""
         cause = error if isinstance(error, StreamError) else f"It met an internal error: {error!r}."
         self.failure = f"The engine has stopped. {cause} Close it, and open another."
 
@@ -168,25 +191,25 @@ class EngineCore:
             stopped.__cause__ = error
             return stopped
 
-        self.jobs.abandon(failure, keep_saves=False)
+        self.jobs.fail_all(failure, keep_saves=False)
         self.loaded.hang_up(error)
         self.stopped_by = error
         self.stopped.set()
 
     def close(self) -> None:
-        """Saves run to their end, unless their drive stalls."""
+        """Cancel the jobs, save what is in memory, and free it. A hung drive is not waited for."""
         with self._stack:
             try:
-                self.jobs.abandon(_closed, keep_saves=True)
-                self.jobs.run_in_background(BackgroundSave(self._save_hot_set()))
+                self.jobs.fail_all(_closed, keep_saves=True)
+                self.jobs.save_in_background(self._save_hot_set())
                 while self.pool.is_busy:
                     self._advance_saves()
                 if not self.failure:
-                    self.jobs.run_in_background(BackgroundSave(self.pool.save_all()))
+                    self.jobs.save_in_background(self.pool.save_all())
                 while self.jobs:
                     self._advance_saves()
             finally:
-                self.jobs.abandon(_closed, keep_saves=False)
+                self.jobs.fail_all(_closed, keep_saves=False)
 
     def _advance_saves(self) -> None:
         self.jobs.update()

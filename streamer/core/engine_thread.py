@@ -19,7 +19,10 @@ from .sequence import SequenceState
 
 
 class EngineThread:
-    """It takes no lock, so a signal handler or a finalizer may call `post` and `close`."""
+    """Starts the thread, and returns once the model has loaded.
+
+    It takes no lock, so a signal handler or a finalizer may call `post` and `close`.
+    """
 
     def __init__(self, path: FilePath, config: EngineConfig, callbacks: Callbacks) -> None:
         self.closing = False
@@ -55,7 +58,7 @@ class EngineThread:
 
     @property
     def core(self) -> EngineCore:
-        """For what may be read from any thread."""
+        """The open core. Other threads may only read from it. Raises InputError once closed."""
         core = self._core
         self.check_open()
         assert core
@@ -91,11 +94,12 @@ class EngineThread:
         return threading.current_thread() is self._thread or bool(core and core.helpers.is_current)
 
     def check_may_wait(self) -> None:
+        """Raises inside a callback, where waiting for the engine would deadlock."""
         if self._is_in_callback:
             raise InputError("A callback cannot run the engine. Call it once the step has ended.")
 
     def abort(self, job: Job) -> None:
-        """The job is `finished` soon after, whether or not it was ever submitted."""
+        """Cancel a job. It is `finished` soon after, whether or not it was ever submitted."""
         job.aborted = True
         self.post(job)
 
@@ -108,7 +112,7 @@ class EngineThread:
             self._refuse_the_rest()
 
     def close(self, wait: bool = True) -> None:
-        """From a callback, it only asks."""
+        """Close the engine, and wait for its thread unless a callback is the caller."""
         self.closing = True
         self.wake()
         if wait and not self._is_in_callback:

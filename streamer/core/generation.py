@@ -1,4 +1,4 @@
-"""A chat or a completion, made ready on the caller's thread for the engine to run once."""
+"""A chat or a completion after tokenizing: all that the engine needs in order to run it once."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ class Generation:
     sampler: Sampler
     output: OutputProcessor
     # Gets the logits of every prompt token in order, [a few rows, vocab] at a time, on the engine
-    # thread. Such a prompt is read from its start.
+    # thread. Such a prompt reuses no cached prefix.
     take_prompt_logits: Callable[[Floats], object] | None = None
     notices: tuple[str, ...] = ()  # what the request asked for that is not enforced
     timings: Timings = field(default_factory=Timings)
     constraint: Constraint | None = None  # also among the sampler's processors
 
     def release_grammar(self) -> None:
-        """For a chat that loses its context: the plan has room for one grammar in each."""
+        """Free the compiled grammar. It is rebuilt if another token is sampled."""
         if self.constraint:
             self.constraint.release()

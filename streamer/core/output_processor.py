@@ -1,4 +1,4 @@
-"""Generated tokens as events: decoded, parsed, and cut at a stop string."""
+"""Turns generated tokens into events: it detokenizes, parses, and cuts at a stop string."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from dsv41_stream.sampling.ranking import top_tokens
 
 
 def token_logprobs(logits: Floats, token: int, top_count: int) -> TokenLogprobs:
-    """`logits` is [vocab]."""
+    """The log probabilities of `token` and of the `top_count` likeliest. `logits` is [vocab]."""
     highest = float(logits.max())
     log_total = highest + float(np.log(np.exp(logits - highest).sum(dtype=np.float64)))
     top = [(int(i), float(logits[i]) - log_total) for i in top_tokens(logits, top_count)]
@@ -35,7 +35,7 @@ def token_logprobs(logits: Floats, token: int, top_count: int) -> TokenLogprobs:
 
 
 class MessageBuilder:
-    """Joins the pieces into an assistant message. It starts with what the answer continues."""
+    """Joins the pieces into an assistant message. The arguments are its prefilled start."""
 
     def __init__(self, reasoning: str = "", content: str = "") -> None:
         self._reasoning = io.StringIO()
@@ -64,9 +64,9 @@ class MessageBuilder:
 
 
 class OutputProcessor:
-    """The engine calls `push` for each token until `done` or a limit, and then `finish`.
+    """One answer's events. Call `push` for each token until `done` or a limit, and then `finish`.
 
-    Either raises InvalidOutput in place of a finished call or answer that breaks its schema.
+    Both raise InvalidOutput if a finished tool call or answer breaks its schema.
     """
 
     def __init__(
@@ -90,7 +90,7 @@ class OutputProcessor:
         self._cut = False  # by a stop string, or after the one call that is allowed
 
     def push(self, token: int, logits: Floats) -> list[Event]:
-        """`logits` is [vocab]: the model's own, from which `token` was drawn."""
+        """Returns the token's events. `logits` is [vocab], before any logits processor."""
         self._tokens.append(token)
         events: list[Event] = []
         if self._params.logprobs is not None:
@@ -105,7 +105,7 @@ class OutputProcessor:
         return events
 
     def finish(self, prompt_tokens: int, cached_tokens: int) -> list[Event]:
-        """What was held back, and then `Finished`."""
+        """Returns the text that was held back, and then `Finished`."""
         events: list[Event] = []
         if not self._cut:
             events += self._recorded(self._filter(self._parser.finish()))

@@ -1,4 +1,4 @@
-"""The jobs that need forward passes: `feed`, `generate` and chats."""
+"""Requests are the jobs that run the model: `feed`, `generate` and chats."""
 
 from __future__ import annotations
 
@@ -17,15 +17,15 @@ from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.placement import Placed, cut, locate, shifted
 
 from .generation import Generation
-from .job import Cancel, Job
-from .scheduler import Schedulable
+from .job import Cancel, Job, Status
 from .sequence import SequenceState
-from .status import Status
 
-FAR_AHEAD = 32  # unread events. A chat may always have this many, whatever other chats have
-STALLED_SECONDS = 0.25  # after this long, a chat that cannot decode gives its context to another
+BACKLOG_EVENTS = 32  # a chat may always have this many unread events, whatever others have
+STALLED_SECONDS = 0.25  # a chat that could not decode for this long may be preempted
+
+# Estimates of the memory that unread events take.
 EVENT_BYTES = 256
-LOGPROB_BYTES = 128  # of each alternative in a `TokenLogprobs`
+LOGPROB_BYTES = 128  # for each alternative in a `TokenLogprobs`
 FINISHED_BYTES_PER_TOKEN = 64
 
 
@@ -37,39 +37,53 @@ def check_fits(count: int, context_length: int) -> None:
         )
 
 
-class Request(Job, Schedulable):
+class Request(Job):
     """A job that prefills a prompt, and then decodes."""
 
-    sequence: SequenceState  # from its start on
+    sequence: SequenceState  # set by `start`
     sampler: Sampler
 
     def __init__(
-        self, sequences: tuple[SequenceState, ...], cancel: Cancel, progress: Progress | None
+        self,
+        sequences: tuple[SequenceState, ...],
+        cancel: Cancel,
+        progress: Progress | None,
+        has_logits_processors: bool = False,
     ) -> None:
-        Job.__init__(self, sequences, cancel)
-        Schedulable.__init__(self)
+        super().__init__(sequences, cancel)
         if not (progress is None or callable(progress)):
             raise InputError("progress must be a function of (done, total).")
-        self.marks: Collection[int] = ()  # the checkpoints that the caller asked for
-        self.vision: EncoderCache | None = None  # the engine's, set by whoever posts the request
-        self.images: Placed = ()  # among `tokens`
-        self.num_cached = 0  # of the prompt's tokens, those that did not have to be read
+        self.kv_id = -1
+        self.tokens = array("i")  # the prompt, and then what has been generated
+        self.images: Placed = ()  # with their positions in `tokens`
+        self.vision: EncoderCache | None = None  # set when the engine receives the request
+
+        self.num_computed = 0  # tokens that are in the KV cache
+        self.num_cached = 0  # prompt tokens that needed no prefill
         self.num_generated = 0
         self.max_tokens = 0
-        self.has_logits_processors = False  # the caller's code, so `sampler` runs on a helper
-        self.last_logits: Floats | None = None  # the latest row of its prompt
-        self.unpublished: list[Any] = []  # until their step has been committed
+
+        # The plan of its prefill. `Segment` describes these.
+        self.logits_from = 0
+        self.requested_checkpoints: Collection[int] = ()
+        self.checkpoints: tuple[int, ...] = ()  # ascending; the last is the prompt's end
+        self.tail_start = 0
+
+        self.last_logits: Floats | None = None  # [vocab], of the latest prefilled token
+        self.unpublished: list[Any] = []  # outputs whose step has not been committed yet
+        self._has_logits_processors = has_logits_processors  # callbacks, so sample on a helper
         self._progress = progress
         self._reported = 0
 
     @property
-    def room(self) -> int:
-        can_decode = self.status is Status.DECODING and not self.calls
+    def tokens_allowed(self) -> int:
+        """How many tokens it may decode now. The scheduler skips it at 0."""
+        can_decode = self.status is Status.DECODING and not self.callbacks
         return self.max_tokens - self.num_generated if can_decode else 0
 
     @property
     def is_stale(self) -> bool:
-        """Whether the context that it was made for has changed while it waited."""
+        """Whether its context has changed while it waited, so that it must not start."""
         return False
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
@@ -83,37 +97,37 @@ class Request(Job, Schedulable):
         self.max_tokens = min(self.max_tokens, context_length - len(self.tokens))
 
     def prepare_images(self, start: int, end: int) -> bool:
-        """One short slice of encoding. True once `image_rows` has these positions."""
+        """Run a slice of the image encoder. Returns whether these positions are now encoded."""
         if not self.vision:
             return True
         return self.vision.prepare(self.images, start, end, is_abandoned=lambda: self.finished)
 
     def image_rows(self, start: int, end: int) -> Sequence[Floats]:
-        """[hidden] for each image position among these."""
+        """The embedding, [hidden], of each image position from `start` to `end`."""
         return self.vision.rows(self.images, start, end) if self.vision else ()
 
     def take_prompt_logits(self, rows: Floats) -> None:
-        """Those from `logits_from` on, in order: [a few rows, vocab] at a time."""
+        """Receive the logits from `logits_from` on, in order: [a few rows, vocab] at a time."""
 
-    def report(self, position: int) -> None:
-        """Tell `progress` that the prompt has been read up to about here."""
+    def report_progress(self, position: int) -> None:
+        """Tell `progress` that the prefill has reached about this position."""
         done = position - self.num_cached
         total = self.checkpoints[-1] - self.num_cached
         # A slow callback holds up no prefill. It only misses some reports, and never the last.
-        if self._progress and done > self._reported and (done == total or not self.calls):
+        if self._progress and done > self._reported and (done == total or not self.callbacks):
             self._reported = done
             self.call(partial(self._progress, done, total))
 
     def begin_decoding(self, logits: Floats | None) -> None:
-        """The prompt has been read. `logits` are its last token's, if a step has run that."""
+        """Called after the prefill. `logits` are the last token's, if a step has run it."""
         if self.max_tokens <= 0:
             self._end_answer()
         elif logits is not None:
             self.sample(logits)
 
     def sample(self, logits: Floats) -> None:
-        """Append the next token. If a logits processor is slow, a later `collect` does."""
-        if self.has_logits_processors:
+        """Append the next token. If a logits processor is slow, a later `poll_callbacks` does."""
+        if self._has_logits_processors:
             logits = logits.copy()  # the backend reuses its own
             self.call(partial(self.sampler.sample, logits), partial(self._append, logits=logits))
         else:
@@ -127,26 +141,26 @@ class Request(Job, Schedulable):
             self._end_answer()
 
     def _emit(self, token: int, logits: Floats) -> bool:
-        """Makes the outputs of a token, and says whether it ends the answer."""
+        """Make the outputs for a token. Returns whether it ends the answer."""
         raise NotImplementedError
 
     def _end_answer(self) -> None:
         self.move_to(Status.COMPLETE)
 
-    def collect(self) -> None:
-        super().collect()
+    def poll_callbacks(self) -> None:
+        super().poll_callbacks()
         self.publish()
 
     def publish(self) -> None:
         """Give the caller its new outputs, which never overtake a `progress` call."""
-        if self.unpublished and not self.calls:
+        if self.unpublished and not self.callbacks:
             self.outputs.extend(self.unpublished)
             self.unpublished.clear()
             self.notify()
 
 
 class FeedRequest(Request):
-    """Appends `new`. `take` gets the logits of its last `num_logits` tokens."""
+    """A `Context.feed` or `score` call. `take` gets the logits of the last `num_logits` tokens."""
 
     def __init__(
         self,
@@ -168,7 +182,7 @@ class FeedRequest(Request):
         known = len(sequence.tokens)
         self.tokens = sequence.tokens + self._new
         self.images = cut(sequence.images, known) + shifted(self._new_images, known)
-        sequence.images = self.images  # ahead of its tokens, which follow at each checkpoint
+        sequence.images = self.images  # its tokens follow later, at each checkpoint
         self.logits_from = len(self.tokens) - self._num_logits
         super().start(sequence, context_length)
 
@@ -179,8 +193,8 @@ class FeedRequest(Request):
 class GenerateRequest(Request):
     """A `Context.generate` call.
 
-    It decodes a few tokens ahead of its reader, so that several readers share batches. It lasts
-    until the reader or another call on the context ends it.
+    It decodes up to 8 tokens ahead of the caller that reads them, so that callers share batches.
+    It lasts until that reader, or another call on the context, ends it.
     """
 
     def __init__(
@@ -190,30 +204,31 @@ class GenerateRequest(Request):
         max_tokens: int,
         stops: frozenset[int],
         cancel: Cancel,
+        has_logits_processors: bool = False,
     ) -> None:
-        super().__init__((sequence,), cancel, None)
+        super().__init__((sequence,), cancel, None, has_logits_processors)
         self.sampler = sampler
         self.max_tokens = max_tokens
-        self.follows = sequence.tokens  # the array that its reader appends to
+        self.context_tokens = sequence.tokens  # the array that its reader appends to
         self.num_read = 0  # by the reader
         self._stops = stops
 
     @property
-    def room(self) -> int:
-        return super().room if self.num_generated - self.num_read < SPARE_ROWS else 0
+    def tokens_allowed(self) -> int:
+        return super().tokens_allowed if self.num_generated - self.num_read < SPARE_ROWS else 0
 
     @property
-    def is_active(self) -> bool:
+    def needs_polling(self) -> bool:
         if self.status is Status.DECODING:
-            return bool(self.room or self.calls)
+            return bool(self.tokens_allowed or self.callbacks)
         return self.status is not Status.DRAINING
 
     @property
     def is_stale(self) -> bool:
-        return self.sequences[0].tokens is not self.follows
+        return self.sequences[0].tokens is not self.context_tokens
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
-        self.tokens = self.follows[:]
+        self.tokens = self.context_tokens[:]
         self.images = sequence.images = cut(sequence.images, len(self.tokens))
         self.logits_from = len(self.tokens) - 1
         super().start(sequence, context_length)
@@ -225,9 +240,9 @@ class GenerateRequest(Request):
     def _end_answer(self) -> None:
         self.move_to(Status.DRAINING)
 
-    def give_way(self) -> None:
-        """End for another call on the context. The reader then makes a new request."""
-        self.calls.clear()
+    def interrupt(self) -> None:
+        """End early, for another call on the context. The reader then makes a new request."""
+        self.callbacks.clear()
         self.publish()
         if not self.has_ended:
             self.move_to(Status.COMPLETE)
@@ -236,84 +251,89 @@ class GenerateRequest(Request):
 class ChatRequest(Request):
     """A chat or a completion. It takes a context from the pool, and outputs events.
 
-    It runs ahead of its reader while the plan has room for the events. If it stalls, on its reader
-    or on a callback, it may be preempted. It later prefills its prompt again, and replays its
-    answer in decode steps, so that no bit changes.
+    It decodes ahead of its reader while the plan has room for the unread events. If it stalls, on
+    its reader or on a callback, it may be preempted. It then prefills its prompt again later, and
+    recomputes its answer so far in decode steps, which gives the same logits as before.
     """
 
     def __init__(self, generation: Generation, cancel: Cancel, progress: Progress | None) -> None:
-        super().__init__((), cancel, progress)
         params = generation.params
+        super().__init__((), cancel, progress, bool(params.logits_processors))
         self.generation = generation
         self.sampler = generation.sampler
-        self.has_logits_processors = bool(params.logits_processors)
         self.reuse = params.reuse and not generation.take_prompt_logits
         self.max_tokens = UNLIMITED if params.max_tokens is None else params.max_tokens
-        self.waits_for_reader = False
         self._event_bytes = EVENT_BYTES + LOGPROB_BYTES * (params.logprobs or 0)
-        self._replayed = array("i")  # its answer so far, while it prefills after a preemption
+        self._answer_so_far = array("i")  # empty unless it has been preempted
         self._clock = perf_counter()
 
     @property
-    def room(self) -> int:
-        return 0 if self.waits_for_reader else super().room
-
-    @property
-    def is_active(self) -> bool:
-        if self.calls:
+    def needs_polling(self) -> bool:
+        if self.callbacks:
             return True
         if self.status is Status.PREEMPTED:
-            return not self.is_far_ahead
-        return not (self.status is Status.DECODING and self.waits_for_reader)
+            return not self.has_backlog
+        return self.status is not Status.WAITING_FOR_READER
 
     @property
-    def is_far_ahead(self) -> bool:
-        return len(self.outputs) >= FAR_AHEAD
+    def has_backlog(self) -> bool:
+        return len(self.outputs) >= BACKLOG_EVENTS
 
     @property
     def unread_bytes(self) -> int:
-        """About what its unread events take. `Finished` has the whole answer."""
+        """An estimate of the memory in its unread events. `Finished` has the whole answer."""
         size = len(self.outputs) * self._event_bytes
         return size and size + FINISHED_BYTES_PER_TOKEN * self.num_generated
 
     @property
     def has_stalled(self) -> bool:
-        is_blocked = self.status is Status.DECODING and not self.room
+        """Whether its reader or a callback has kept it from decoding for a while."""
+        in_callback = self.status is Status.DECODING and bool(self.callbacks)
+        is_blocked = in_callback or self.status is Status.WAITING_FOR_READER
         return is_blocked and perf_counter() - self._clock > STALLED_SECONDS
 
     def preempt(self) -> None:
-        """The pool has taken its context back."""
-        if self.status is Status.DECODING:  # its last step may have ended it
+        """Called once the pool has taken its context back."""
+        if not self.has_ended:  # its last step may have ended it
             self.move_to(Status.PREEMPTED)
         self.tokens = self.tokens[:]  # the conversation keeps the old array
-        self.waits_for_reader = False
         del self.sequence
+        self._release_idle_grammar()
+
+    def poll_callbacks(self) -> None:
+        super().poll_callbacks()
+        self._release_idle_grammar()
+
+    def _release_idle_grammar(self) -> None:
+        """The plan has room for one grammar per context. A pending callback may be using it."""
+        if self.status is Status.PREEMPTED and not self.callbacks:
+            self.generation.release_grammar()
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
         prompt = self.generation.prompt
-        self._replayed = self.tokens[len(prompt.tokens) :]
+        self._answer_so_far = self.tokens[len(prompt.tokens) :]
         self.tokens = array("i", prompt.tokens.tobytes())
         self.images = locate(prompt.images, self.tokens)
-        self.marks = prompt.checkpoints
-        wants_all = self.generation.take_prompt_logits and not self._replayed
+        self.requested_checkpoints = prompt.checkpoints
+        wants_all = self.generation.take_prompt_logits and not self._answer_so_far
         self.logits_from = 0 if wants_all else len(self.tokens) - 1
         super().start(sequence, context_length)
         self.generation.timings.queue_seconds += self._lap()
 
     def take_prompt_logits(self, rows: Floats) -> None:
-        if self.generation.take_prompt_logits and not self._replayed:
+        if self.generation.take_prompt_logits and not self._answer_so_far:
             self.generation.take_prompt_logits(rows)
 
-    def report(self, position: int) -> None:
-        if not self._replayed:
+    def report_progress(self, position: int) -> None:
+        if not self._answer_so_far:
             self.generation.timings.cached_tokens = self.num_cached
-            super().report(position)
+            super().report_progress(position)
 
     def begin_decoding(self, logits: Floats | None) -> None:
-        self.sequence.tokens = self.tokens  # nobody else sees this context, so it grows with them
+        self.sequence.tokens = self.tokens  # shared, since no caller sees this context
         self.generation.timings.prefill_seconds += self._lap()
-        if self._replayed:
-            self.tokens.extend(self._replayed)
+        if self._answer_so_far:
+            self.tokens.extend(self._answer_so_far)
         else:
             super().begin_decoding(logits)
 
@@ -329,15 +349,18 @@ class ChatRequest(Request):
         super()._end_answer()
 
     def finish(self, error: BaseException | None = None) -> None:
-        """An iterator that nobody reads keeps this request, so it keeps only the events."""
+        """Drop all but the events: an iterator that nobody reads keeps this request alive."""
+        if not self.finished:
+            self.generation.release_grammar()  # a server keeps the generation until it has replied
         for name in ("generation", "sampler", "sequence"):
             vars(self).pop(name, None)
-        self.tokens = self._replayed = array("i")
+        self.tokens = self._answer_so_far = array("i")
         self.images = ()
         self.last_logits = None
         super().finish(error)
 
     def _lap(self) -> float:
+        """Seconds since the previous call."""
         before = self._clock
         self._clock = perf_counter()
         return self._clock - before

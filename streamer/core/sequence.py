@@ -1,4 +1,4 @@
-"""A context as the engine sees it: its tokens, and how far its KV cache can be trusted."""
+"""A context as the engine sees it: its tokens, and the id of its KV cache."""
 
 from __future__ import annotations
 
@@ -6,28 +6,25 @@ import itertools
 from array import array
 
 from dsv41_stream.common.options import whole_number
-from dsv41_stream.common.types import FilePath, Floats
+from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import InputError
 from dsv41_stream.executor import Executor
-from dsv41_stream.kv_cache.serialization import Saved, SavedImage
-from dsv41_stream.vision.images import ImageReader
-from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
-
-from .background.threads import on_engine_thread
-from .disk.context_files import Storage
+from dsv41_stream.vision.placement import Placed, cut
 
 
 class SequenceState:
-    """The KV cache may lag behind the tokens, or run ahead. Each request first lines it up.
+    """The tokens of one context.
 
-    The engine thread never changes a caller's `tokens` in place: it puts a new array there. So the
-    reader of `generate`, who alone appends, can tell that another call has come between.
+    Its KV cache may hold fewer positions than that, or more. Each request first lines the two up.
+
+    The engine thread never changes a caller's `tokens` in place: it assigns a new array. So the
+    reader of `generate`, who alone appends, can tell that another call has changed the context.
     """
 
     def __init__(self, kv_ids: itertools.count[int]) -> None:
         self.kv_id = next(kv_ids)
         self.tokens = array("i")
-        self.images: Placed = ()  # of a host's context: going back may need their rows again
+        self.images: Placed = ()  # kept for a `Context`, whose rewind may prefill them again
         self.prompt_end = 0  # later tokens were generated
         self.prompt_logits: Floats | None = None  # [vocab], of the prompt's last token
         self.closed = False
@@ -41,6 +38,7 @@ class SequenceState:
             raise InputError("The context is closed. Open another.")
 
     def reusable(self, executor: Executor, length: int) -> int:
+        """How many of the first `length` tokens need not be computed again."""
         return executor.reusable(self.kv_id, min(length, len(self.tokens)))
 
     def rewind(self, executor: Executor, length: int) -> None:
@@ -53,10 +51,10 @@ class SequenceState:
             self.prompt_logits = None
 
     def rewind_bounded(self, executor: Executor, length: int, tail_window: int) -> None:
-        """Rewind under a bounded tail: the next step reads the tokens as a new prompt would.
+        """Rewind with `tail=bounded`. The next step prefills the last window, like a new prompt.
 
-        Going on from the rings would give other logits, and how far back they reach depends on
-        timing and on drafts.
+        Continuing from the ring buffers would give other logits, and how far back they reach
+        depends on timing and on drafts.
         """
         before = len(self.tokens)
         self.rewind(executor, length)
@@ -65,58 +63,9 @@ class SequenceState:
             executor.truncate(self.kv_id, max(self.prompt_end - tail_window, 0))
 
     def copy_from(self, executor: Executor, source: SequenceState, length: int) -> None:
+        """Become a fork of the first `length` tokens of `source`."""
         executor.copy(source.kv_id, self.kv_id, length)
         self.tokens = source.tokens[:length]
         self.images = cut(source.images, length)
         self.prompt_end = min(source.prompt_end, length)
         self.prompt_logits = source.prompt_logits if length >= source.prompt_end else None
-
-    # On a helper thread, while no other job has this context.
-
-    def save(self, storage: Storage, path: FilePath) -> None:
-        tokens = self.tokens[:]
-        storage.truncate(self.kv_id, len(tokens))
-        images = [
-            SavedImage(start, end, image.low_detail, image.data)
-            for image, start, end in cut(self.images, len(tokens))
-        ]
-        storage.save(self.kv_id, path, tokens, self.prompt_end, images)
-
-    def load(self, storage: Storage, path: FilePath) -> None:
-        """For a chat, whose next prompt brings its images again."""
-        self._check_empty()
-        self._take(storage.load(self.kv_id, path), images=())
-
-    def load_for_host(self, storage: Storage, path: FilePath, reader: ImageReader | None) -> None:
-        self._check_empty()
-        saved = storage.load(self.kv_id, path, reader.limits.total_bytes if reader else 0)
-        try:
-            images = _read_images(saved, reader)
-        except InputError as error:
-            storage.truncate(self.kv_id, 0)
-            raise InputError(f"{path} cannot be loaded. {error}") from error
-        on_engine_thread(lambda: self._take(saved, images))  # unless the load was given up
-
-    def _check_empty(self) -> None:
-        if self.tokens:
-            raise InputError("Only an empty context can load. Reset it, or open another.")
-
-    def _take(self, saved: Saved, images: Placed) -> None:
-        self.tokens = saved.tokens
-        self.images = images
-        self.prompt_end = saved.prompt_end
-        self.prompt_logits = None
-
-
-def _read_images(saved: Saved, reader: ImageReader | None) -> Placed:
-    images: Placed = ()
-    if reader:
-        images = tuple(
-            PlacedImage(reader.read(each.data, each.low_detail), each.start, each.end)
-            for each in saved.images
-        )
-    if agree(images, saved.tokens):
-        return images
-    if not saved.images:
-        raise InputError("It is a chat's, which keeps no image files. Send the chat again.")
-    raise InputError("Its images are another encoder's. Open the engine with that --vision file.")

@@ -1,4 +1,4 @@
-"""Takes running requests through their steps: schedule, execute, sample, commit, publish."""
+"""One step of the running requests: schedule, execute, sample, commit, publish."""
 
 from __future__ import annotations
 
@@ -18,22 +18,22 @@ from dsv41_stream.sampling.sampler import all_finite
 from dsv41_stream.speculative.proposer import Proposer
 
 from .background.threads import FATAL
-from .context_pool import UnfinishedPrompt
+from .context_pool import PartialPrefill
+from .job import Status
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
 from .slots import Slots
-from .status import Status
 
 
-class _Started(NamedTuple):
-    """A decode batch that is with other machines."""
+class _InFlight(NamedTuple):
+    """A decode batch that other machines are running."""
 
     batch: Batch
     began: float
 
 
 class Stepper:
-    """It leaves a request's failure in its `error`. What it raises is the whole engine's."""
+    """Runs the scheduler's batches. A request's error fails it alone. What this raises is fatal."""
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class Stepper:
         slots: Slots,
     ) -> None:
         self.running: dict[int, Request] = {}  # by kv_id
-        self.last_error: str | None = None  # of the latest step, if it could not run
+        self.last_error: str | None = None  # why the latest step could not run, if it could not
         self._executor = executor
         self._proposer = proposer
         self._closing = closing
@@ -59,28 +59,31 @@ class Stepper:
         self._scheduler = Scheduler(
             slots.longest_wave, lookback, propose, executor.depth, drop_wave
         )
-        self._started: deque[_Started] = deque()  # oldest first
+        self._in_flight: deque[_InFlight] = deque()  # oldest first
 
-    def add(self, request: Request, unfinished: UnfinishedPrompt | None = None) -> None:
+    def add(self, request: Request, partial_prefill: PartialPrefill | None = None) -> None:
+        """Plan the prefill of a request that has its context, and give it to the scheduler."""
         self.running[request.kv_id] = request
-        if unfinished:
-            request.num_computed = unfinished.num_computed
-            request.checkpoints = unfinished.checkpoints
+        if partial_prefill:
+            request.num_computed = partial_prefill.num_computed
+            request.checkpoints = partial_prefill.checkpoints
             request.tail_start = self._tail_start(request)
-        elif isinstance(request, GenerateRequest) and self._needs_no_prompt(request):
+        elif isinstance(request, GenerateRequest) and self._needs_no_prefill(request):
             request.move_to(Status.DECODING)
             self._begin_decoding(request, request.sequence.last_logits)
             return
         else:
-            self._plan_prompt(request)
+            self._plan_prefill(request)
         request.num_cached = request.num_computed
         request.move_to(Status.PREFILLING)
         self._scheduler.add_prompt(request)
 
-    def settle(self, request: Request) -> None:
-        """Finishes the decode step that the request is in, if one is under way."""
-        while any(request.kv_id == s.kv_id for each in self._started for s in each.batch.segments):
-            self._run(*self._started.popleft())
+    def finish_in_flight(self, request: Request) -> None:
+        """Finish the request's decode step, if other machines are running one."""
+        while any(
+            request.kv_id == s.kv_id for each in self._in_flight for s in each.batch.segments
+        ):
+            self._run(*self._in_flight.popleft())
 
     def remove(self, request: Request) -> None:
         del self.running[request.kv_id]
@@ -89,17 +92,17 @@ class Stepper:
             self._proposer.forget(request.kv_id)
 
     def step(self) -> bool:
-        """Runs a batch, or a prompt up to its next pause. False if there is nothing to run."""
-        if self._started and self._executor.is_back(self._started[0].batch):
-            self._run(*self._started.popleft())
+        """Run a batch, or a wave up to its next pause. Returns False if there was no work."""
+        if self._in_flight and self._executor.is_back(self._in_flight[0].batch):
+            self._run(*self._in_flight.popleft())
             return True
         batch = self._scheduler.schedule()
-        if batch is None and not self._started:
+        if batch is None and not self._in_flight:
             return self._executor.advance()
         if batch is None:
             self._executor.wait()
         elif batch.phase is Phase.DECODE and self._executor.depth > 1:
-            self._started.append(_Started(batch, perf_counter()))
+            self._in_flight.append(_InFlight(batch, perf_counter()))
             self._executor.start(batch)
         else:
             self._run(batch, perf_counter())
@@ -121,20 +124,21 @@ class Stepper:
         is_prefill = batch.phase is Phase.PREFILL
 
         def poll() -> None:
-            # A long wave stops at a pause, where a retry can take it over, unless a read hangs.
+            # A cancelled wave runs to its next pause, so that a retry can resume it.
+            # It stops at once only if a read hangs.
             may_stop = not can_pause or self._slots.has_stuck_read()
-            nobody_left = may_stop and all(each.has_failed(is_prefill) for each in requests)
+            nobody_left = may_stop and all(each.poll_cancel(is_prefill) for each in requests)
             if nobody_left or self._closing():
                 raise Cancelled("The step was cancelled.")
 
         try:
-            share_done = self._executor.execute(batch, poll, take_logits)
+            fraction_done = self._executor.execute(batch, poll, take_logits)
         except StreamError as error:
             if not isinstance(error, Cancelled):
                 self.last_error = str(error)
             raise
         self.last_error = None
-        return share_done
+        return fraction_done
 
     def _check_finite(self, logits: Floats) -> None:
         if not all_finite(logits):
@@ -143,10 +147,10 @@ class Stepper:
                 "damaged: check it with `dsv41-stream doctor --sha256`."
             )
 
-    # Prompts
+    # Prefill
 
-    def _needs_no_prompt(self, request: GenerateRequest) -> bool:
-        """Whether all that the cache lacks is a few generated tokens, for decode steps to run."""
+    def _needs_no_prefill(self, request: GenerateRequest) -> bool:
+        """Whether the cache lacks only a few generated tokens, which decode steps can compute."""
         sequence = request.sequence
         length = len(request.tokens)
         if sequence.last_logits is None:
@@ -157,25 +161,27 @@ class Stepper:
             enough = length
         return request.num_computed >= enough and self._executor.is_whole(request.kv_id)
 
-    def _plan_prompt(self, request: Request) -> None:
+    def _plan_prefill(self, request: Request) -> None:
         known = min(len(request.sequence.tokens), request.logits_from)
         request.num_computed = self._executor.truncate(request.kv_id, known)
         if self._tail_window:
             self._plan_bounded_tail(request)
         start = request.num_computed
-        if start in request.marks:
+        if start in request.requested_checkpoints:
             self._executor.checkpoint(request.kv_id)
-        marks = request.marks if self._has_rings else ()  # without rings, any length is free
-        request.checkpoints = prompt_checkpoints(start, len(request.tokens), marks)
+        # A model without sliding windows can rewind to any length, so it needs no checkpoints.
+        requested = request.requested_checkpoints if self._has_rings else ()
+        request.checkpoints = prompt_checkpoints(start, len(request.tokens), requested)
 
     def _tail_start(self, request: Request) -> int:
         """Where a bounded tail begins: one window before the first wanted logits."""
         return max(request.logits_from + 1 - self._tail_window, 0) if self._tail_window else 0
 
     def _plan_bounded_tail(self, request: Request) -> None:
-        """The early layers are exact, so a prompt may start anywhere up to its tail.
+        """With `tail=bounded`, the late layers run on the prompt's last window only.
 
-        A few tokens that are fed to a context go on from its windows. A chat never does: its
+        The early layers are exact, so the prefill may start anywhere up to that window. A few
+        tokens that are fed to a `Context` continue from its cached windows. A chat never does: its
         answer would depend on what happened to be cached.
         """
         tail_start = self._tail_start(request)
@@ -184,14 +190,15 @@ class Stepper:
         held = request.num_computed
         if held >= sequence.prompt_end:
             held = max(held, len(sequence.tokens) - 1)
-        can_go_on = held > tail_start and self._executor.is_whole(request.kv_id)
-        if can_go_on and not isinstance(request, ChatRequest):
+        can_continue = held > tail_start and self._executor.is_whole(request.kv_id)
+        if can_continue and not isinstance(request, ChatRequest):
             return
         if request.num_computed > tail_start:
             request.num_computed = self._executor.truncate(request.kv_id, tail_start)
         request.tail_start = tail_start
-        # To come back to a mark is to run the window before it.
-        request.marks = {tail_start, *(mark - self._tail_window for mark in request.marks)}
+        # Resuming at a length means running the window before it again.
+        earlier = (length - self._tail_window for length in request.requested_checkpoints)
+        request.requested_checkpoints = {tail_start, *earlier}
 
     def _prefill(self, request: Request, batch: Batch) -> bool:
         """Run a wave up to its next pause. Returns whether it is done."""
@@ -208,11 +215,11 @@ class Stepper:
         if not request.prepare_images(segment.position, segment.end):
             return False
         segment = segment._replace(image_rows=request.image_rows(segment.position, segment.end))
-        share_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
-        if share_done < 1:
-            request.report(segment.position + int(share_done * batch.num_rows))
+        fraction_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
+        if fraction_done < 1:
+            request.report_progress(segment.position + int(fraction_done * batch.num_rows))
             return False
-        if request.sequences and request.is_withdrawn:  # its caller may have stopped waiting
+        if request.sequences and request.is_abandoned:  # its caller may have stopped waiting
             request.fail(Cancelled("The step was cancelled."))
         self._executor.commit([None if request.error else segment.end])
         if not request.error:
@@ -220,6 +227,7 @@ class Stepper:
         return True
 
     def _end_wave(self, request: Request, segment: Segment) -> None:
+        """After a committed wave. The context's tokens advance to the last checkpoint passed."""
         sequence = request.sequence
         prompt_end = segment.checkpoints[-1]
         request.num_computed = segment.end
@@ -230,18 +238,19 @@ class Stepper:
             sequence.prompt_end = passed
             sequence.prompt_logits = request.last_logits if passed == prompt_end else None
         is_long = prompt_end - request.num_cached > SPARE_ROWS
-        if passed == segment.end and (is_long or passed in request.marks or passed < prompt_end):
+        is_wanted = is_long or passed in request.requested_checkpoints or passed < prompt_end
+        if passed == segment.end and is_wanted:
             self._executor.checkpoint(request.kv_id)
         if segment.end == prompt_end:
             request.move_to(Status.DECODING)
-        request.report(segment.end)
+        request.report_progress(segment.end)
         if request.status is Status.DECODING:
             self._begin_decoding(request, request.last_logits)
 
-    # Decoding
+    # Decode
 
     def _begin_decoding(self, request: Request, logits: Floats | None) -> None:
-        """`logits` are those of the last token, if a prompt has run it."""
+        """`logits` are those of the last token, if a prefill has run it."""
         self._scheduler.add_decode(request)
         if logits is not None and request.max_tokens > 0:
             self._executor.checkpoint(request.kv_id)
@@ -250,12 +259,12 @@ class Stepper:
         request.publish()
 
     def _propose(
-        self, most: Mapping[int, int], spare_rows: int, batch_size: int
+        self, max_drafted: Mapping[int, int], spare_rows: int, batch_size: int
     ) -> dict[int, list[int]]:
         assert self._proposer
-        contexts = {kv_id: self.running[kv_id].tokens for kv_id in most}
+        contexts = {kv_id: self.running[kv_id].tokens for kv_id in max_drafted}
         try:
-            drafts = self._proposer.propose(contexts, most, spare_rows, batch_size)
+            drafts = self._proposer.propose(contexts, max_drafted, spare_rows, batch_size)
         except FATAL:
             raise
         except Exception:
@@ -286,7 +295,7 @@ class Stepper:
                 requests[0].fail(error)
                 return
             for segment, request in zip(batch.segments, requests, strict=True):
-                if not request.has_failed():  # each runs alone, to find whose failure it is
+                if not request.poll_cancel():  # each runs alone, to find whose failure it is
                     self._decode(Batch(Phase.DECODE, (segment,)), perf_counter())
             return
         if self._proposer:
@@ -302,7 +311,7 @@ class Stepper:
             request.publish()
 
     def _sample(self, request: Request, segment: Segment, logits: Floats) -> list[int]:
-        """Row by row, as plain decoding would, for as long as the draft agrees."""
+        """Sample row by row, for as long as the draft tokens match. Returns the new tokens."""
         known = len(request.tokens)
         newest = known - 1 - segment.position  # the row of the newest token
         if request.status is not Status.DECODING:
@@ -311,7 +320,7 @@ class Stepper:
             for row in range(newest, len(logits)):
                 self._check_finite(logits[row])
                 request.sample(logits[row])
-                if request.status is not Status.DECODING or request.calls:
+                if request.status is not Status.DECODING or request.callbacks:
                     break
                 if request.tokens[-1] not in segment.token_ids[row + 1 : row + 2]:
                     break

@@ -1,1 +1,1 @@
-"""A context's attention state: in memory, at checkpoints and in files."""
+"""A context's KV cache: in memory, at checkpoints and in files."""

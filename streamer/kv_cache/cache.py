@@ -1,4 +1,8 @@
-"""A context's attention state: how far it has got, and how it goes back."""
+"""One context's KV cache: how many positions it holds, and how it is rewound.
+
+Some of its rows are append-only, so a rewind just ignores the later ones. A sliding window is a
+ring buffer ("ring"), whose old rows are overwritten. Rewinding past them needs a checkpoint.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from .checkpoints import Checkpoint, checkpoint_bytes, make_room, rings, unwrapp
 
 # Logits after a rewind come from running the last token again, so state goes one further back.
 REACH = SPARE_ROWS + 1
-RING_SLACK = MAX_DECODE_ROWS + REACH  # how far behind its newest row a ring can go on from
+RING_SLACK = MAX_DECODE_ROWS + REACH  # how far behind its newest row a ring can be resumed
 COPY_BYTES = 1 << 20
 
 
@@ -32,7 +36,7 @@ def history_spans(network: Network, end: int) -> Iterator[View]:
 
 
 def saved_bytes(network: Network, length: int, num_checkpoints: int) -> int:
-    """What a saved copy holds, before it is compressed."""
+    """The size of a saved cache, before it is compressed."""
     history = sum(view.rows * view.stride for view in history_spans(network, length))
     return history + (num_checkpoints + 1) * checkpoint_bytes(network)
 
@@ -42,10 +46,10 @@ def _blank(ring: View, rows: int) -> Bytes:
 
 
 class KVCache:
-    """Valid for `length` positions, and at once for any shorter length down to `floor`.
+    """Holds `length` positions, and can be rewound for free to any length down to `floor`.
 
-    In the middle of a long prompt the rings serve no length at all, and only checkpoints do.
-    `has_rings` is said of the whole model, of which `network` may be a few layers.
+    In the middle of a long prefill the rings are valid for no length, and only checkpoints are.
+    `has_rings` describes the whole model, of which `network` may be a few layers.
     """
 
     def __init__(self, network: Network, backend: Backend, memory: State, has_rings: bool) -> None:
@@ -57,7 +61,7 @@ class KVCache:
         self.checkpoints: list[Checkpoint] = []
         self._backend = backend
         self._has_rings = has_rings
-        # Of the long prompt in progress:
+        # During a long prefill:
         self._prompt_floor = 0
         self._wave_start: Checkpoint | None = None  # lets a wave that was dropped run again
         self._saved_rings: dict[int, dict[View, Bytes]] = defaultdict(dict)  # by length
@@ -76,7 +80,7 @@ class KVCache:
     # Going forward
 
     def begin(self, segment: Segment) -> None:
-        """Before a step. Whatever becomes of it, `go_back` and `nearest` are then right."""
+        """Call before a step. `go_back` and `nearest` then stay right even if the step fails."""
         if not self._has_rings:
             return
         end = max((segment.end, *segment.checkpoints))
@@ -97,13 +101,13 @@ class KVCache:
         self.floor = 0
 
     def save_ring(self, ring: View, end: int) -> None:
-        """For a checkpoint inside the running wave, which has this cache bound."""
+        """Copy a ring for a checkpoint inside the running wave, which has this cache bound."""
         rows = dict(rings(self.network, end))[ring]
         spans = unwrapped(ring, rows, end)
         self._saved_rings[end][ring] = np.concatenate([self._backend.read(s) for s in spans])
 
     def commit(self, segment: Segment, length: int) -> None:
-        """After a step, of which the positions before `length` are kept."""
+        """Call after a step, to keep its positions before `length`."""
         if not self._wave_start:
             self.length = length
             return
@@ -118,7 +122,7 @@ class KVCache:
             self.checkpoints.append(Checkpoint(end, floor, end, held, is_whole))
         self._saved_rings.clear()
         self._wave_start = None
-        if length in segment.checkpoints:  # at any other length, the tail skip has left gaps
+        if length in segment.checkpoints:  # at any other length, the late layers have skipped rows
             self.length = length
             self.floor = self._floor_at(segment, length)
             self.is_whole = segment.is_whole(length)
@@ -145,7 +149,7 @@ class KVCache:
         return max((min(top, length) for floor, top in spans if floor <= length), default=0)
 
     def go_back(self, length: int) -> None:
-        """To `nearest(length)`. A prompt in progress ends here."""
+        """Rewind to `nearest(length)`. That ends any prefill in progress."""
         target = self.nearest(length)
         self._wave_start = None
         self._saved_rings.clear()
@@ -158,7 +162,7 @@ class KVCache:
         self.checkpoints = up_to(self.checkpoints, target)
 
     def copy_from(self, source: KVCache, length: int) -> None:
-        """Take `source.nearest(length)` positions. The source may be in the middle of a prompt."""
+        """Copy `source.nearest(length)` positions. The source may be in mid-prefill."""
         target = source.nearest(length)
         self.go_back(0)
         if not target:
@@ -189,11 +193,11 @@ class KVCache:
         self.is_whole = checkpoint.is_whole
 
     def all_checkpoints(self) -> list[Checkpoint]:
-        """For saving. The last is the live state."""
+        """The checkpoints to save. The last is the live state."""
         return [*self.checkpoints, self.snapshot(self.length)] if self.length else []
 
     def adopt(self, checkpoints: Sequence[Checkpoint]) -> None:
-        """What `all_checkpoints` gave, into a cache that has been given its append-only rows."""
+        """Restore what `all_checkpoints` returned, after the append-only rows were written."""
         if checkpoints:
             self.restore(checkpoints[-1])
             self.checkpoints = list(checkpoints[:-1])

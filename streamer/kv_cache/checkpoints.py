@@ -1,4 +1,4 @@
-"""Copies of a context's rings, which let it go back further than the rings themselves do."""
+"""Checkpoints: copies of the sliding windows' ring buffers, so that a context can rewind far."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ MAX_CHECKPOINTS = 8
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The rings as they were at `end`. They serve any length from `floor` to `top`."""
+    """The rings as they were at `end`. They are valid for any length from `floor` to `top`."""
 
     end: int
     floor: int
     top: int
     rings: list[Bytes]  # each is [rows, row bytes], oldest first
-    is_whole: bool = True  # inside a bounded prompt, the late layers' rings hold nothing
+    is_whole: bool = True  # False inside a `tail=bounded` prefill: late layers' rings are empty
 
 
 def rings(network: Network, end: int) -> list[tuple[View, int]]:
@@ -47,7 +47,7 @@ def unwrapped(ring: View, rows: int, end: int) -> list[View]:
 
 
 def up_to(checkpoints: list[Checkpoint], length: int) -> list[Checkpoint]:
-    """Those that are still of use once the context has gone back to `length`."""
+    """The checkpoints that stay valid after a rewind to `length`."""
     kept: list[Checkpoint] = []
     for checkpoint in checkpoints:
         top = min(checkpoint.top, length)
@@ -57,7 +57,7 @@ def up_to(checkpoints: list[Checkpoint], length: int) -> list[Checkpoint]:
 
 
 def make_room(checkpoints: list[Checkpoint], count: int) -> None:
-    """For `count` more, drop those whose neighbours are closest: never the first or last two."""
+    """Make room for `count` more. Drops those with the closest neighbours, but not the ends."""
 
     def gap_without(index: int) -> int:
         return checkpoints[index + 1].top - checkpoints[index - 1].top

@@ -1,4 +1,4 @@
-"""Saved contexts.
+"""The file format of a saved context.
 
 A file is MAGIC, a 32-bit version, one zstandard frame, and the SHA-256 of all that. The frame holds
 the length of a JSON header, the header, the tokens, the files of any images, each cache's
@@ -8,8 +8,8 @@ are little-endian.
 Version 2 added the model's revision to the header. A file without one loads under any. It also
 names the dense format and the tail, and lists the images and the checkpoints that are not whole.
 
-Version 3 names the model by its identity (runtime/identity.py), and the image encoder too if any
-position is an image's. Earlier versions have only a `fingerprint`, which is all they are held to.
+Version 3 names the model by its identity, and the image encoder too if any
+position is an image's. Earlier versions have only a `fingerprint`, and are checked against that.
 """
 
 from __future__ import annotations
@@ -63,7 +63,7 @@ class Cache(Protocol):
 
     def read(self, view: View) -> Bytes: ...
     def write(self, view: View, rows: Bytes) -> None: ...
-    def poll(self) -> None: ...  # raises if the caller has given up
+    def poll(self) -> None: ...  # raises if the save or load was cancelled
     def all_checkpoints(self) -> list[Checkpoint]: ...
     def adopt(self, checkpoints: Sequence[Checkpoint]) -> None: ...
 
@@ -149,7 +149,8 @@ def _contents(saved: Saved, cache: Cache) -> Iterator[Any]:
     yield from (ring.data for checkpoint in checkpoints for ring in checkpoint.rings)
 
 
-def write(path: FilePath, model: str, saved: Saved, cache: Cache) -> None:
+def write(path: FilePath, saved: Saved, cache: Cache) -> None:
+    """Save a context. `path` is replaced only once all of it is on disk."""
     digest = hashlib.sha256()
     compressor = zstandard.ZstdCompressor(level=1).compressobj()
     with writing_output(path, _SAVED_CONTEXT, mode=0o600) as file:  # it holds a conversation
@@ -166,11 +167,11 @@ def write(path: FilePath, model: str, saved: Saved, cache: Cache) -> None:
         put(compressor.flush())
         file.write(digest.digest())
         settle(file)
-        cache.poll()  # a save that hung and was given up must not replace the file later
+        cache.poll()  # a save that hung and was cancelled must not replace the file later
 
 
-def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved:
-    """`cache` is empty, and stays so unless all is well. Image files may take `image_room`."""
+def read(path: FilePath, cache: Cache, max_image_bytes: int = 0) -> Saved:
+    """Load a context into an empty `cache`, which stays empty after any error."""
     path = Path(os.path.expanduser(path))
     try:
         if path.exists() and not path.is_file():
@@ -189,7 +190,7 @@ def read(path: FilePath, model: str, cache: Cache, image_room: int = 0) -> Saved
             header = _take_header(take)
             _check_model(path, header, version, cache.network)
             _check_options(path, header, cache.network)
-            saved = _take_saved(path, take, header, cache.network, image_room)
+            saved = _take_saved(path, take, header, cache.network, max_image_bytes)
             _take_cache(take, header, cache)
             return saved
     except OSError as error:
@@ -296,7 +297,7 @@ def _check_options(path: Path, header: dict[str, Any], network: Network) -> None
 
 
 def _take_saved(
-    path: Path, take: _Take, header: dict[str, Any], network: Network, image_room: int
+    path: Path, take: _Take, header: dict[str, Any], network: Network, max_image_bytes: int
 ) -> Saved:
     count, prompt_end = _numbers([header.get("tokens"), header.get("prompt_end")], 2)
     if count > network.sizes.context_length:
@@ -308,7 +309,7 @@ def _take_saved(
     _require(prompt_end <= count and (tokens < network.model.vocab_size).all())
 
     listed = [_numbers(entry, 4) for entry in header["images"]]
-    if sum(size for _, _, _, size in listed) > image_room:
+    if sum(size for _, _, _, size in listed) > max_image_bytes:
         raise InputError(
             f"{path} holds images that this engine has no room for. Open it with the same "
             "--vision file, and as large a budget."
@@ -328,7 +329,7 @@ def _take_cache(take: _Take, header: dict[str, Any], cache: Cache) -> None:
     _require(all(floor <= top <= min(end, header["tokens"]) and top for end, floor, top in spans))
     stored = [_numbers(ring, 2) for ring in header["rings"]]  # rows, and the bytes of one
     own = [[rows, view.stride] for view, rows in rings(network, _MAX_NUMBER)]
-    # A draft's rings come last. Those of another draft, or none, only spoil a few guesses.
+    # A draft's rings come last. Those of another draft, or none, only spoil a few draft tokens.
     needed = len(own) - sum(each.for_draft for each in network.caches)
     _require(stored[:needed] == own[:needed])
     _require(sum(rows * size for rows, size in stored[needed:]) <= _MAX_DRAFT_BYTES)

@@ -1,4 +1,4 @@
-"""How many draft tokens are worth verifying."""
+"""Decides how many draft tokens are worth verifying, from measured costs and acceptance rates."""
 
 from __future__ import annotations
 
@@ -13,45 +13,52 @@ PROBING_SHARE = 0.02  # of decoding time, that may go to drafts which have not b
 
 class DraftToken(NamedTuple):
     token: int
-    # That it is right if those before it are. One of a few values, each corrected by use.
+    # The probability that it is accepted if those before it are. A source uses a few distinct
+    # values, and the controller learns the true acceptance rate of each.
     chance: float
 
 
 class DraftController:
-    """Learns what steps of `batch_size` requests cost, and how often draft tokens are right.
+    """Learns what steps of `batch_size` requests cost, and how often drafts are accepted.
 
-    A right token saves one request a step, and its row slows all of them.
+    An accepted token saves one request a step. Its extra row slows every request of the batch.
     """
 
     def __init__(self, batch_size: int = 1) -> None:
         self._batch_size = batch_size
-        self._right: dict[float, float] = {}
+        self._acceptance: dict[float, float] = {}
         self._plain_seconds = 0.0
-        self._row_cost = 0.4  # of a further row, in tokens that a plain step gives in that time
+        self._row_cost = 0.4  # an extra row's time, as the tokens that plain steps make in it
         self._credit = 0.0
 
     def should_draft(self) -> bool:
         return self._plain_seconds > 0 and self._credit >= 0
 
     def chances(self, draft: Sequence[DraftToken]) -> list[float]:
-        """That each token is kept, which takes all those before it. They never rise."""
-        right = (self._right.get(guess.chance, guess.chance) for guess in draft)
+        """The probability that each token is accepted, together with all those before it."""
+        right = (self._acceptance.get(guess.chance, guess.chance) for guess in draft)
         return list(itertools.accumulate(right, operator.mul))
 
     def choose(self, draft: Sequence[DraftToken]) -> int:
-        """How many to verify: each must save more time than it adds, its misses included."""
+        """How many tokens to verify: each must be expected to save more time than it costs."""
         return sum(chance > self._row_cost for chance in self.chances(draft))
 
     def judge(self, draft: Sequence[DraftToken], sampled: Sequence[int]) -> None:
-        """A step always judges one token more than it verified, at no cost."""
+        """Update the acceptance rates. A step also checks one unverified token for free."""
         for guess, token in zip(draft, sampled, strict=False):
-            before = self._right.get(guess.chance, guess.chance)
-            self._right[guess.chance] = before + LEARNING_RATE * ((guess.token == token) - before)
+            before = self._acceptance.get(guess.chance, guess.chance)
+            self._acceptance[guess.chance] = before + LEARNING_RATE * (
+                (guess.token == token) - before
+            )
 
     def account(
         self, draft_seconds: float, step_seconds: float, verified: int, accepted: int
     ) -> None:
-        """Drafting runs on credit, which grows with the time it saves and slowly without."""
+        """Update the costs after a step.
+
+        Drafting goes on while its credit, the time that it has saved, is not negative. The credit
+        also grows slowly without it, so that drafts are tried again.
+        """
         plain = self._plain_seconds or step_seconds
         saved = -draft_seconds
         if verified:

@@ -10,6 +10,7 @@ LEVELS = 8  # of confidence; the controller learns what each is really worth
 
 
 def draft_tokens(block: Block) -> list[DraftToken]:
+    """The draft model's tokens, each with its confidence rounded to a level."""
     draft = []
     for token, confidence in zip(block.tokens, block.confidence, strict=True):
         sigmoid = (1 + math.tanh(confidence / 2)) / 2 if math.isfinite(confidence) else 0

@@ -1,4 +1,4 @@
-"""Draft tokens copied from the context itself."""
+"""Draft tokens copied from the context itself: n-gram drafting, or prompt lookup."""
 
 from __future__ import annotations
 

@@ -32,35 +32,35 @@ class Proposer:
     def propose(
         self,
         contexts: Mapping[int, array[int]],
-        most: Mapping[int, int],
+        max_drafted: Mapping[int, int],
         spare_rows: int,
         batch_size: int,
     ) -> dict[int, list[int]]:
-        """By `kv_id`. The spare rows go to the tokens that are likeliest to be kept."""
+        """Returns draft tokens by `kv_id`. The likeliest to be accepted get the spare rows."""
         controller = self._controller(batch_size)
         if not controller.should_draft():
             return {}
         began = perf_counter()
         drafts = {kv_id: self.guess(kv_id, tokens) for kv_id, tokens in contexts.items()}
-        self._add_the_draft_models(drafts, contexts, spare_rows, controller)
+        self._add_model_drafts(drafts, contexts, spare_rows, controller)
         self._drafts.update(drafts)
         self._seconds += perf_counter() - began
 
         ranked = []
         for kv_id, draft in drafts.items():
-            worth_verifying = draft[: min(controller.choose(draft), most[kv_id])]
-            for slot, chance in enumerate(controller.chances(worth_verifying)):
-                ranked.append((-chance, slot, kv_id))
+            worth_verifying = draft[: min(controller.choose(draft), max_drafted[kv_id])]
+            for index, chance in enumerate(controller.chances(worth_verifying)):
+                ranked.append((-chance, index, kv_id))
         proposed: dict[int, list[int]] = {}
-        for _, slot, kv_id in sorted(ranked)[:spare_rows]:
-            proposed.setdefault(kv_id, []).append(drafts[kv_id][slot].token)
+        for _, index, kv_id in sorted(ranked)[:spare_rows]:
+            proposed.setdefault(kv_id, []).append(drafts[kv_id][index].token)
         return proposed
 
     def guess(self, kv_id: int, tokens: array[int]) -> list[DraftToken]:
-        """What costs no pass of a model."""
+        """The draft that needs no model: a copy from the context."""
         return copied(tokens)
 
-    def _add_the_draft_models(
+    def _add_model_drafts(
         self,
         drafts: dict[int, list[DraftToken]],
         contexts: Mapping[int, array[int]],
@@ -79,7 +79,7 @@ class Proposer:
             drafts[anchor.kv_id] = merged(drafts[anchor.kv_id], draft_tokens(block), controller)
 
     def observe(self, batch: Batch, seconds: float, sampled: Mapping[int, Sequence[int]]) -> None:
-        """`sampled` has each `kv_id`'s new tokens."""
+        """Learn from a step that took `seconds`. `sampled` has each `kv_id`'s new tokens."""
         controller = self._controller(len(batch.segments))
         for kv_id, tokens in sampled.items():
             controller.judge(self._drafts.pop(kv_id, ()), tokens)
@@ -95,7 +95,7 @@ class Proposer:
 def merged(
     one: Sequence[DraftToken], other: Sequence[DraftToken], controller: DraftController
 ) -> list[DraftToken]:
-    """Where two drafts agree, a token is likelier. Where they part, the better rest follows."""
+    """Combine two drafts: their common prefix, with higher chances, then the better rest."""
     draft = []
     for ours, theirs in zip(one, other, strict=False):
         if ours.token != theirs.token:

@@ -1,4 +1,4 @@
-"""Callers' code, run on helper threads so that a hang in it stops nobody else."""
+"""Runs callers' callbacks on helper threads, so that one that hangs stops no other request."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from dsv41_stream.expert_store.telemetry import OnRecord
 
 from .threads import STALL_SECONDS, HelperPool, Task
 
-PATIENCE_SECONDS = 1.5  # the engine waits this long for a callback, and then goes on without it
+WAIT_SECONDS = 1.5  # the engine waits this long for a callback, and then goes on without it
 RECORDS_AT_ONCE = 256
 
 
-class CallQueue:
-    """One job's callbacks, in order. Each `then` gets the result on the engine thread."""
+class CallbackQueue:
+    """One job's callbacks, run in order. Each `then` gets its result on the engine thread."""
 
     def __init__(self) -> None:
         self._calls: deque[tuple[Callable[[], Any], Callable[[Any], object]]] = deque()
@@ -29,19 +29,19 @@ class CallQueue:
     def add(self, function: Callable[[], Any], then: Callable[[Any], object]) -> None:
         self._calls.append((function, then))
 
-    def advance(self, helpers: HelperPool, gives_up: Callable[[], bool]) -> None:
-        """Run the calls until one is late. Raises what a call raised."""
+    def advance(self, helpers: HelperPool, should_stop: Callable[[], bool]) -> None:
+        """Run the callbacks, until one takes too long. Raises what a callback raised."""
         while self._calls:
             function, then = self._calls[0]
             if not self._task:
                 self._task = helpers.start(function)
-                self._task.wait(0 if self._was_slow else PATIENCE_SECONDS, gives_up)
+                self._task.wait(0 if self._was_slow else WAIT_SECONDS, should_stop)
             task = self._task
             if not task.done:
                 return
             self._task = None
             self._calls.popleft()
-            self._was_slow = task.seconds > PATIENCE_SECONDS
+            self._was_slow = task.seconds > WAIT_SECONDS
             then(task.result())
 
     def clear(self) -> None:
@@ -50,7 +50,7 @@ class CallQueue:
 
 
 class RecordCallback:
-    """Wraps `on_record`. It raises if that fails or hangs, and the recorder then drops it."""
+    """Wraps `on_record`. If that fails or hangs, this raises, and the recorder drops it."""
 
     def __init__(
         self, on_record: OnRecord, helpers: HelperPool, closing: Callable[[], bool]
@@ -63,7 +63,7 @@ class RecordCallback:
 
     def __call__(self, record: dict[str, Any]) -> None:
         self._records.append(record)
-        # Routes are many, and a record of another type always follows them.
+        # Route records are many, so they are batched. One of another type always follows them.
         if record["type"] != "route" or len(self._records) >= RECORDS_AT_ONCE:
             self._flush()
 
@@ -78,7 +78,7 @@ class RecordCallback:
                 self._last_return = monotonic()
 
         def is_late() -> bool:
-            limit = PATIENCE_SECONDS if self._closing() else STALL_SECONDS
+            limit = WAIT_SECONDS if self._closing() else STALL_SECONDS
             return monotonic() - self._last_return > limit
 
         has_hung = False

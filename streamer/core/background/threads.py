@@ -1,6 +1,7 @@
-"""Helper threads, for what may hang: callers' code and file operations.
+"""A pool of helper threads for callers' callbacks and for file operations.
 
-The engine thread never waits long for one. A helper that hangs is left behind, and is a daemon.
+Either may hang. A helper that does is left behind, and is a daemon, so that it cannot block exit.
+Only the engine thread may touch the KV caches, so a task reaches them with `on_engine_thread`.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from dsv41_stream.errors import Cancelled, DeviceError
 
 T = TypeVar("T")
 
-POLL_SECONDS = 0.05  # how often a waiting thread looks at `cancel` and at time limits
+POLL_SECONDS = 0.05  # how often a waiting thread checks `cancel` and time limits
 STALL_SECONDS = 5.0  # a task that shows no progress for this long has hung
 MAX_IDLE_THREADS = 2
-JOIN_SECONDS = 0.25  # for a task that was given up to notice, and clean up
+JOIN_SECONDS = 0.25  # at close, the time that an abandoned task gets to clean up
 
-# What stops the engine when it is raised on the engine thread. Any other error fails one job.
+# These stop the engine when they are raised on its thread. Any other error fails one job.
 FATAL = (DeviceError, AssertionError)
 
 
@@ -29,7 +30,10 @@ def ignore(*arguments: object) -> None:
 
 
 class Task(Generic[T]):
-    """One call of a function on a helper thread. Its methods are for the thread that started it."""
+    """One call of a function on a helper thread, like a `Future`.
+
+    The public methods are for the task's owner: the thread that started it.
+    """
 
     def __init__(self, function: Callable[[], T], wake: Callable[[], object]) -> None:
         self.done = False
@@ -37,48 +41,49 @@ class Task(Generic[T]):
         self._function: Callable[[], T] | None = function
         self._wake = wake
         self._outcome: tuple[Any, BaseException | None] = (None, None)
-        # To the starting thread: a function to run there, or None at the end. And the replies.
-        self._errands: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        # Functions that the task wants its owner to run, and their results. None marks the end.
+        self._owner_calls: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._is_attended = True
+        self._is_being_served = True
         self._is_abandoned = False
         self._last_progress = monotonic()
 
     @property
     def has_stalled(self) -> bool:
         quiet = monotonic() - self._last_progress
-        return not self.done and self._errands.empty() and quiet > STALL_SECONDS
+        return not self.done and self._owner_calls.empty() and quiet > STALL_SECONDS
 
-    def attend(self, patience: float, deadline: float = float("inf")) -> bool:
-        """Run the task's errands. Returns whether it is done.
+    def serve(self, quiet_seconds: float, deadline: float = float("inf")) -> bool:
+        """Run the task's `on_engine_thread` calls. Returns whether the task is done.
 
-        Stops once the task has been quiet for `patience` seconds, or at `deadline`. From then on,
-        the task calls `wake` when it has news.
+        Stops once it has made no call for `quiet_seconds`, or at `deadline`. After that, the task
+        calls `wake` when it needs its owner again.
         """
-        self._is_attended = True
+        self._is_being_served = True
         try:
             while not self.done:
-                timeout = min(self._last_progress + patience, deadline) - monotonic()
-                if errand := self._errands.get(timeout=max(timeout, 0)):
-                    self._run_errand(errand)
+                timeout = min(self._last_progress + quiet_seconds, deadline) - monotonic()
+                if call := self._owner_calls.get(timeout=max(timeout, 0)):
+                    self._answer(call)
                 if monotonic() > deadline:
                     break
         except queue.Empty:
             pass
-        self._is_attended = False
-        if not (self.done or self._errands.empty()):
+        self._is_being_served = False
+        if not (self.done or self._owner_calls.empty()):
             self._wake()
         return self.done
 
-    def wait(self, seconds: float, gives_up: Callable[[], bool] = bool) -> bool:
-        """Wait for up to `seconds`, or until `gives_up`. Returns whether the task is done."""
+    def wait(self, seconds: float, should_stop: Callable[[], bool] = bool) -> bool:
+        """Wait for up to `seconds`, or until `should_stop()`. Returns whether the task is done."""
         deadline = monotonic() + seconds
-        while not self.attend(float("inf"), min(monotonic() + POLL_SECONDS, deadline)):
-            if monotonic() >= deadline or gives_up():
+        while not self.serve(float("inf"), min(monotonic() + POLL_SECONDS, deadline)):
+            if monotonic() >= deadline or should_stop():
                 return False
         return True
 
     def result(self) -> T:
+        """Return or raise what the function did. Call it once, when the task is done."""
         value, error = self._outcome
         self._outcome = (None, None)  # an idle helper keeps nothing alive
         if error:
@@ -86,13 +91,13 @@ class Task(Generic[T]):
         return value  # type: ignore[no-any-return]
 
     def abandon(self) -> None:
-        """From now on, each of its errands raises `Cancelled`."""
+        """From now on, the task's `on_engine_thread` calls raise `Cancelled`."""
         self._is_abandoned = True
-        self._replies.put((None, _given_up()))
+        self._replies.put((None, _abandoned()))
 
-    def _run_errand(self, errand: Callable[[], Any]) -> None:
+    def _answer(self, call: Callable[[], Any]) -> None:
         try:
-            self._replies.put((errand(), None))
+            self._replies.put((call(), None))
         except FATAL:
             raise
         except Exception as error:
@@ -115,30 +120,30 @@ class Task(Generic[T]):
         self.done = True
         self._post(None)
 
-    def _ask(self, errand: Callable[[], T]) -> Any:
+    def _call_owner(self, call: Callable[[], T]) -> Any:
         if self._is_abandoned:
-            raise _given_up()
-        self._post(errand)
+            raise _abandoned()
+        self._post(call)
         value, error = self._replies.get()
         if error:
             raise error
         return value
 
-    def _post(self, errand: Callable[[], Any] | None) -> None:
-        self._errands.put(errand)
-        if not self._is_attended:
+    def _post(self, call: Callable[[], Any] | None) -> None:
+        self._owner_calls.put(call)
+        if not self._is_being_served:
             self._wake()
 
 
-def _given_up() -> Cancelled:
-    return Cancelled("The file operation was given up.")
+def _abandoned() -> Cancelled:
+    return Cancelled("The file operation was cancelled.")
 
 
 def on_engine_thread(function: Callable[[], T]) -> T:
     """From inside a task: have the engine thread run `function` between two steps."""
     thread = threading.current_thread()
     assert isinstance(thread, _Helper) and thread.task
-    return thread.task._ask(function)  # type: ignore[no-any-return]
+    return thread.task._call_owner(function)  # type: ignore[no-any-return]
 
 
 class _Helper(threading.Thread):
@@ -162,7 +167,7 @@ class _Helper(threading.Thread):
 class HelperPool:
     """A pool of threads that grows only while tasks overlap. One thread at a time starts tasks.
 
-    `wake` is called when a task that nobody attends has news.
+    `wake` is called when a task ends, or needs its owner, while the owner is doing something else.
     """
 
     def __init__(self, wake: Callable[[], object] = ignore) -> None:
@@ -173,7 +178,7 @@ class HelperPool:
 
     @property
     def is_current(self) -> bool:
-        """Whether the calling thread is one of these."""
+        """Whether the calling thread belongs to this pool."""
         thread = threading.current_thread()
         return isinstance(thread, _Helper) and thread.pool is self
 

@@ -1,98 +1,96 @@
-"""Saving and loading contexts while the engine goes on with other requests.
+"""Saves and loads a context. These functions run on a helper thread, while no job uses it.
 
-The file is read or written on a helper thread, which asks the engine thread for each piece of the
-KV cache. The engine's side is an `Operation`: a generator that yields the task that it waits for.
+The helper does the file's reads and writes, and asks the engine thread for each piece of the KV
+cache. `kv_cache/serialization.py` has the format.
 """
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from dsv41_stream.common.types import Bytes, FilePath
-from dsv41_stream.core.background.threads import (
-    STALL_SECONDS,
-    HelperPool,
-    Task,
-    ignore,
-    on_engine_thread,
-)
-from dsv41_stream.errors import StreamError
+from dsv41_stream.core.background.threads import ignore, on_engine_thread
+from dsv41_stream.core.sequence import SequenceState
+from dsv41_stream.errors import InputError
 from dsv41_stream.executor import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.checkpoints import Checkpoint
 from dsv41_stream.kv_cache.serialization import Cache, Saved, SavedImage
 from dsv41_stream.runtime.graph.views import View
+from dsv41_stream.vision.images import ImageReader
+from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
 
 T = TypeVar("T")
-Operation = Generator[Task[Any], None, T]
 
 
-class DriveStalled(StreamError):
-    def __init__(self) -> None:
-        super().__init__(f"The drive has not answered for {STALL_SECONDS:g} s. Check it.")
+def save_context(executor: Executor, sequence: SequenceState, path: FilePath) -> None:
+    tokens = sequence.tokens[:]
+    _truncate(executor, sequence, len(tokens))
+    images = [
+        SavedImage(start, end, image.low_detail, image.data)
+        for image, start, end in cut(sequence.images, len(tokens))
+    ]
+    saved = Saved(tokens, sequence.prompt_end, images)
+    serialization.write(path, saved, _CacheProxy(executor, sequence.kv_id))
 
 
-def result_of(task: Task[T], may_give_up: Callable[[], bool] = lambda: True) -> Operation[T]:
-    """Wait for the task. Raises `DriveStalled` if it has hung and `may_give_up`."""
+def load_context(
+    executor: Executor, sequence: SequenceState, path: FilePath, reader: ImageReader | None
+) -> None:
+    """Fill an empty context from a file, with its images. On an error, it stays empty."""
+    saved = _read(executor, sequence, path, reader.limits.total_bytes if reader else 0)
     try:
-        while not task.done:
-            if task.has_stalled and may_give_up():
-                raise DriveStalled
-            yield task
-    finally:
-        task.abandon()
-    return task.result()
+        images = _read_images(saved, reader)
+    except InputError as error:
+        _truncate(executor, sequence, 0)
+        raise InputError(f"{path} cannot be loaded. {error}") from error
+    _set_tokens(sequence, saved, images)
 
 
-class Drive:
-    """Runs one folder's operations, one at a time. While one hangs, the others fail at once."""
-
-    def __init__(self, helpers: HelperPool) -> None:
-        self._helpers = helpers
-        self._task: Task[Any] | None = None
-
-    def run(self, function: Callable[[], T]) -> Operation[T]:
-        while self._task and not self._task.done:
-            if self._task.has_stalled:
-                raise DriveStalled
-            yield self._task
-        self._task = task = self._helpers.start(function)
-        return (yield from result_of(task))
+def load_conversation(executor: Executor, sequence: SequenceState, path: FilePath) -> None:
+    """Like `load_context`, without images: a chat's next prompt brings them again."""
+    _set_tokens(sequence, _read(executor, sequence, path, max_image_bytes=0), images=())
 
 
-class Storage:
-    """The executor, as a helper thread may use it."""
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-
-    def truncate(self, kv_id: int, length: int) -> int:
-        return on_engine_thread(lambda: self._executor.truncate(kv_id, length))
-
-    def num_bytes(self, kv_id: int) -> int:
-        return on_engine_thread(lambda: self._executor.num_bytes(kv_id))
-
-    def save(
-        self,
-        kv_id: int,
-        path: FilePath,
-        tokens: array[int],
-        prompt_end: int,
-        images: Sequence[SavedImage] = (),
-    ) -> None:
-        cache = _RemoteCache(self._executor, kv_id)
-        serialization.write(path, "", Saved(tokens, prompt_end, images), cache)
-
-    def load(self, kv_id: int, path: FilePath, image_room: int = 0) -> Saved:
-        """Fill an empty cache. The files of its images may take `image_room` bytes."""
-        self.truncate(kv_id, 0)
-        cache = _RemoteCache(self._executor, kv_id)
-        return serialization.read(path, "", cache, image_room)
+def _read(
+    executor: Executor, sequence: SequenceState, path: FilePath, max_image_bytes: int
+) -> Saved:
+    if sequence.tokens:
+        raise InputError("Only an empty context can load. Reset it, or open another.")
+    _truncate(executor, sequence, 0)
+    return serialization.read(path, _CacheProxy(executor, sequence.kv_id), max_image_bytes)
 
 
-class _RemoteCache:
+def _truncate(executor: Executor, sequence: SequenceState, length: int) -> None:
+    on_engine_thread(lambda: executor.truncate(sequence.kv_id, length))
+
+
+def _set_tokens(sequence: SequenceState, saved: Saved, images: Placed) -> None:
+    def assign() -> None:
+        sequence.tokens = saved.tokens
+        sequence.images = images
+        sequence.prompt_end = saved.prompt_end
+        sequence.prompt_logits = None
+
+    on_engine_thread(assign)  # which raises instead if the load was cancelled
+
+
+def _read_images(saved: Saved, reader: ImageReader | None) -> Placed:
+    images: Placed = ()
+    if reader:
+        images = tuple(
+            PlacedImage(reader.read(each.data, each.low_detail), each.start, each.end)
+            for each in saved.images
+        )
+    if agree(images, saved.tokens):
+        return images
+    if not saved.images:
+        raise InputError("It is a chat's, which keeps no image files. Send the chat again.")
+    raise InputError("Its images are another encoder's. Open the engine with that --vision file.")
+
+
+class _CacheProxy:
     """A `serialization.Cache` whose every call runs on the engine thread."""
 
     def __init__(self, executor: Executor, kv_id: int) -> None:
@@ -101,11 +99,11 @@ class _RemoteCache:
         self.network, self.length = self._call(lambda cache: (cache.network, cache.length))
 
     def _call(self, function: Callable[[Cache], T]) -> T:
-        def errand() -> T:
+        def call() -> T:
             with self._executor.stored(self._kv_id) as cache:
                 return function(cache)
 
-        return on_engine_thread(errand)
+        return on_engine_thread(call)
 
     def poll(self) -> None:
         on_engine_thread(ignore)

@@ -1,7 +1,8 @@
 """An index of a state folder's files, so that a request need not list the folder.
 
-A file's name is `vVERSION-LENGTH_DIGEST-...context`. Each pair is a mark: a length of the saved
-conversation, and a digest of its tokens up to there. The last mark is the conversation's stem.
+A file's name is `vVERSION-LENGTH_DIGEST-...context`. Each pair is a prefix hash: a length, and a
+digest of the conversation's tokens up to there. The last is the hash of its stem: the part of the
+prompt that the next turn repeats.
 """
 
 from __future__ import annotations
@@ -19,12 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 _NAME = re.compile(r"v([12])((?:-(?:0|[1-9]\d{0,8})_[0-9a-f]{16})+)\.context")
-# The index has a column for each mark, and these rows. A file's size is on its stem's column only.
+# The index has a column for each hash, and these rows. A file's size is in its stem's column only.
 _DIGEST, _LENGTH, _FILE, _VERSION, _IS_STEM, _SIZE, _USED_NS = range(7)
 _ROWS = 7
 
 
-class Mark(NamedTuple):
+class PrefixHash(NamedTuple):
     length: int
     digest: int  # 64 bits
 
@@ -35,30 +36,30 @@ class Entry(NamedTuple):
     used_ns: int
 
 
-def file_name(version: int, marks: Sequence[Mark]) -> str:
-    pairs = (f"{length}_{digest:016x}" for length, digest in sorted(marks))
+def file_name(version: int, hashes: Sequence[PrefixHash]) -> str:
+    pairs = (f"{length}_{digest:016x}" for length, digest in sorted(hashes))
     return f"v{version}-{'-'.join(pairs)}.context"
 
 
-def parse_name(name: str) -> tuple[int, list[Mark]] | None:
-    """The version and the marks. None for any name that `file_name` does not give."""
+def parse_name(name: str) -> tuple[int, list[PrefixHash]] | None:
+    """The version and the hashes. None for any name that `file_name` does not give."""
     match = _NAME.fullmatch(name)
     if not match:
         return None
     pairs = (pair.split("_") for pair in match[2][1:].split("-"))
-    marks = [Mark(int(length), int(digest, 16)) for length, digest in pairs]
-    return (int(match[1]), marks) if marks == sorted(marks) else None
+    hashes = [PrefixHash(int(length), int(digest, 16)) for length, digest in pairs]
+    return (int(match[1]), hashes) if hashes == sorted(hashes) else None
 
 
-class StateIndex:
-    """Takes 56 bytes for each mark: a set of Python objects would take ten times that."""
+class FolderIndex:
+    """A numpy table of 56 bytes per hash. Python objects would take ten times that."""
 
     def __init__(self) -> None:
         self._table: NDArray[np.uint64] = np.zeros((_ROWS, 0), np.uint64)  # sorted by digest
         self._lengths: dict[int, NDArray[np.uint64]] = {}  # by version, until the next change
 
     def scan(self, folder: Path) -> None:
-        """Catches up with the folder. Only files that are new to the index are examined."""
+        """Match the index to the folder. Only new files are examined."""
         known = np.unique(self._table[_FILE])
         present = array("Q")
         new = array("Q")
@@ -97,7 +98,7 @@ class StateIndex:
         self._lengths.clear()
 
     def lengths(self, version: int, up_to: int) -> list[int]:
-        """The lengths at which any file has a mark, ascending."""
+        """The lengths at which any file has a hash, ascending."""
         if version not in self._lengths:
             of_version = self._table[_VERSION] == version
             self._lengths[version] = np.unique(self._table[_LENGTH, of_version])
@@ -107,18 +108,20 @@ class StateIndex:
     def has_version(self, version: int) -> bool:
         return bool((self._table[_VERSION] == version).any())
 
-    def matches(self, marks: Sequence[Mark], stems_only: bool = False) -> Iterator[tuple[int, str]]:
-        """The length and the name of each file that has one of `marks`, the longest first."""
+    def matches(
+        self, hashes: Sequence[PrefixHash], stems_only: bool = False
+    ) -> Iterator[tuple[int, str]]:
+        """The length and the name of each file with one of `hashes`, the longest first."""
         table = self._table
-        digests = np.array([mark.digest for mark in marks], np.uint64)
+        digests = np.array([prefix.digest for prefix in hashes], np.uint64)
         starts = table[_DIGEST].searchsorted(digests, "left")
         ends = table[_DIGEST].searchsorted(digests, "right")
         hits: list[int] = np.flatnonzero(starts < ends).tolist()
-        for hit in sorted(hits, key=lambda hit: -marks[hit].length):
+        for hit in sorted(hits, key=lambda hit: -hashes[hit].length):
             same = table[:, starts[hit] : ends[hit]]
             files = same[_FILE, same[_IS_STEM] == 1] if stems_only else same[_FILE, ::-1]
             for file in files:
-                yield marks[hit].length, _name_of(table, file)
+                yield hashes[hit].length, _name_of(table, file)
 
     def total_bytes(self, without: str | None = None) -> int:
         return int(self._table[_SIZE].sum(where=self._table[_FILE] != _key(without or "")))
@@ -137,14 +140,14 @@ def _key(name: str) -> int:
 
 
 def _columns(name: str, status: os.stat_result) -> Iterator[int]:
-    version, marks = parse_name(name) or (0, [])
+    version, hashes = parse_name(name) or (0, [])
     key = _key(name)
-    for number, (length, digest) in enumerate(marks, 1):
-        is_stem = number == len(marks)
+    for number, (length, digest) in enumerate(hashes, 1):
+        is_stem = number == len(hashes)
         size = status.st_size if is_stem else 0
         yield from (digest, length, key, version, is_stem, size, max(status.st_mtime_ns, 0))
 
 
 def _name_of(table: NDArray[np.uint64], file: np.uint64) -> str:
     own = table[:, np.flatnonzero(table[_FILE] == file)].tolist()
-    return file_name(own[_VERSION][0], list(map(Mark, own[_LENGTH], own[_DIGEST])))
+    return file_name(own[_VERSION][0], list(map(PrefixHash, own[_LENGTH], own[_DIGEST])))

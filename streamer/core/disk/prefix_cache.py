@@ -1,4 +1,4 @@
-"""Conversations on disk, under a size cap. Each is a saved context, named as in state_index.py.
+"""The prefix cache on disk (`state_dir`): saved contexts under a size cap, named as in index.py.
 
 Version 2 of the names mixes the model's identity into the digests. Version 1 had only the name and
 the size of the model's file. Such files are still reused, but only by the first model that finds
@@ -14,24 +14,28 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dsv41_stream.chat.prompts import Ids, Prompt
 from dsv41_stream.common.sizes import parse_size
 from dsv41_stream.common.types import FilePath
+from dsv41_stream.core.background.operations import Drive, DriveStalled, Operation
+from dsv41_stream.core.background.threads import HelperPool, on_engine_thread
 from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.errors import Cancelled, DeviceError, InputError, StreamError
+from dsv41_stream.executor import Executor
 from dsv41_stream.kv_cache.serialization import DamagedFile, UnreadableFile
 from dsv41_stream.runtime.models.base import Model
 
-from .context_files import Storage
-from .index import Mark, StateIndex, file_name, parse_name
+from .context_files import load_conversation, save_context
+from .index import FolderIndex, PrefixHash, file_name, parse_name
 
+T = TypeVar("T")
 VERSION = 2
 
 
-class Owner(NamedTuple):
-    """What tells apart the engines that share a folder."""
+class CacheKey(NamedTuple):
+    """What is hashed with the tokens, so that engines that share a folder never mix up state."""
 
     identity: str
     settings: str  # the options that change the state
@@ -39,7 +43,7 @@ class Owner(NamedTuple):
     revision: str | None
 
 
-def owner_of(model: Model, kv: str, backend: str) -> Owner:
+def cache_key(model: Model, kv: str, backend: str) -> CacheKey:
     settings = f"{kv} {backend}"
     if model.weights.dense_format != "file":
         settings += f" {model.weights.dense_format}"
@@ -47,11 +51,11 @@ def owner_of(model: Model, kv: str, backend: str) -> Owner:
         settings += " bounded"
     files = model.files
     file = f"{files.path.name} {files.files[0].size}"
-    return Owner(files.identity, settings, file, model.revision)
+    return CacheKey(files.identity, settings, file, model.revision)
 
 
 def prepare_folder(name: FilePath, size: str | int) -> tuple[Path, int]:
-    """The folder and its cap in bytes, so that a bad one is refused before the model is loaded."""
+    """Create and check the folder before the model loads. Returns it, and its cap in bytes."""
     folder = Path(os.path.expanduser(name)).absolute()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -70,22 +74,22 @@ class _Match(NamedTuple):
 
 
 class DiskPrefixCache:
-    """Trouble with the folder costs only the reuse. Calls come from one thread at a time."""
+    """Finds, loads and saves conversations. Its methods block, so `StateFolder` calls them."""
 
     def __init__(
         self,
-        storage: Storage,
+        executor: Executor,
         folder: Path,
         cap: int,
-        owner: Owner,
+        key: CacheKey,
         warn: Callable[[str], object],
     ) -> None:
-        self._storage = storage
+        self._executor = executor
         self._folder = folder
         self._cap = cap
-        self._owner = owner
+        self._key = key
         self._warn = warn
-        self._index = StateIndex()
+        self._index = FolderIndex()
         self._indexed: tuple[int, int] | None = None  # the folder's stamp when the index was right
         self._reads_version_1 = False
         self._match: _Match | None = None  # found, and not loaded yet
@@ -102,20 +106,23 @@ class DiskPrefixCache:
         self._match = None
         with contextlib.suppress(OSError):  # what is indexed already may still be there
             self._catch_up()
-        marks = [mark for mark in self._known_marks(tokens, salt) if mark.length > longer_than]
-        for _, name in self._index.matches(marks):
+        hashes = [
+            prefix for prefix in self._known_hashes(tokens, salt) if prefix.length > longer_than
+        ]
+        for _, name in self._index.matches(hashes):
             if name not in self._unusable and name not in self._unreadable:
-                _, its_marks = parse_name(name) or (0, [])
-                self._match = _Match(name, its_marks[-1] in marks)
+                _, its_hashes = parse_name(name) or (0, [])
+                self._match = _Match(name, its_hashes[-1] in hashes)
                 return self._folder / name
         self._unreadable.clear()
         return None
 
     def load(self, path: Path, sequence: SequenceState) -> bool:
+        """Load what `find` returned. Returns whether that worked."""
         match = self._match
         self._match = None
         try:
-            sequence.load(self._storage, path)
+            load_conversation(self._executor, sequence, path)
         except (Cancelled, DeviceError):
             raise
         except (StreamError, OSError) as error:
@@ -144,13 +151,13 @@ class DiskPrefixCache:
         self._warn(f"A saved conversation is kept, but cannot be used now. {error}")
 
     def save(self, sequence: SequenceState, prompt: Prompt) -> bool:
-        """Whether the conversation is now on disk."""
-        held = prompt.tokens[: len(sequence.tokens)]  # a cancelled prompt was read only in part
+        """Returns whether the conversation is now on disk."""
+        held = prompt.tokens[: len(sequence.tokens)]  # a cancelled prefill got only this far
         if not len(held):
             return False
         lengths = sorted({*prompt.checkpoints, min(prompt.stem, len(held))})
-        marks = _marks(self._seed(VERSION, prompt.salt), held, lengths)
-        path = self._folder / file_name(VERSION, marks)
+        hashes = _prefix_hashes(self._seed(VERSION, prompt.salt), held, lengths)
+        path = self._folder / file_name(VERSION, hashes)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it may have been deleted
             with self._changing():
@@ -172,37 +179,40 @@ class DiskPrefixCache:
         return True
 
     def _write(self, sequence: SequenceState, path: Path) -> None:
-        """On a drive that is smaller than the cap, the oldest make room, if that can be enough."""
+        """If the drive is full, delete the oldest files, provided that this can make room."""
         while True:
             try:
-                return sequence.save(self._storage, path)
+                return save_context(self._executor, sequence, path)
             except StreamError as error:
                 if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
                     raise
                 names = (entry.name for entry in self._index.oldest_first())
-                oldest = next((name for name in names if name != self._wanted), None)
-                room = shutil.disk_usage(self._folder).free + self._index.total_bytes(self._wanted)
-                if not oldest or room < self._storage.num_bytes(sequence.kv_id):
+                oldest = next((name for name in names if name != self._matched_name), None)
+                room = shutil.disk_usage(self._folder).free + self._index.total_bytes(
+                    self._matched_name
+                )
+                needed = on_engine_thread(lambda: self._executor.num_bytes(sequence.kv_id))
+                if not oldest or room < needed:
                     raise
                 self._delete(oldest)
 
     @property
-    def _wanted(self) -> str | None:
+    def _matched_name(self) -> str | None:
         return self._match.name if self._match else None
 
     def _delete_earlier_turns(self, tokens: Ids, salt: bytes, newest: str) -> None:
-        for _, name in self._index.matches(self._known_marks(tokens, salt), stems_only=True):
-            if name not in (newest, self._wanted):
+        for _, name in self._index.matches(self._known_hashes(tokens, salt), stems_only=True):
+            if name not in (newest, self._matched_name):
                 self._delete(name)
 
     def _trim(self, newest: str | None = None) -> None:
-        """A file that is about to be loaded does not count: `load` trims again."""
-        excess = self._index.total_bytes(without=self._wanted) - self._cap
+        """Delete the oldest files past the cap. One that is about to be loaded does not count."""
+        excess = self._index.total_bytes(without=self._matched_name) - self._cap
         if excess <= 0:
             return
         deleted = []
         for name, size, used_ns in self._index.oldest_first():
-            if name not in (newest, self._wanted) and self._delete_if_unused(name, used_ns):
+            if name not in (newest, self._matched_name) and self._delete_if_unused(name, used_ns):
                 deleted.append(name)
                 excess -= size
                 if excess <= 0:
@@ -233,11 +243,11 @@ class DiskPrefixCache:
         return status.st_ino, status.st_mtime_ns
 
     def _catch_up(self) -> None:
-        """Lists the folder only if someone else has changed it."""
+        """Update the index. It lists the folder only if another process has changed that."""
         try:
             stamp = self._stamp()
         except (FileNotFoundError, NotADirectoryError):
-            self._index = StateIndex()
+            self._index = FolderIndex()
             self._indexed = None
             raise
         if stamp != self._indexed:
@@ -247,7 +257,7 @@ class DiskPrefixCache:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
-        """Around our own changes, which keep the index right. After an error, it is rebuilt."""
+        """Wraps our own changes, which update the index. After an error, it is scanned again."""
         self._catch_up()
         self._indexed = None
         yield
@@ -255,8 +265,8 @@ class DiskPrefixCache:
 
     def _claim_version_1(self) -> bool:
         """Whether the version 1 files for this file's name and size belong to these weights."""
-        prefix = f"v1-{hashlib.sha256(os.fsencode(self._owner.file)).hexdigest()[:16]}-"
-        own = self._folder / f"{prefix}{self._owner.identity[:32]}.claim"
+        prefix = f"v1-{hashlib.sha256(os.fsencode(self._key.file)).hexdigest()[:16]}-"
+        own = self._folder / f"{prefix}{self._key.identity[:32]}.claim"
         if own.exists():
             return True
         with os.scandir(self._folder) as entries:
@@ -267,29 +277,65 @@ class DiskPrefixCache:
         return True
 
     def _seed(self, version: int, salt: bytes) -> bytes:
-        identity, settings, file, revision = self._owner
+        identity, settings, file, revision = self._key
         if version == 1:
             return os.fsencode(f"{file} {settings}")
         return f"{identity} {revision} {settings} {salt.hex()}\n".encode()
 
-    def _known_marks(self, tokens: Ids, salt: bytes) -> list[Mark]:
-        """The marks of `tokens`, at each length where some file has one."""
+    def _known_hashes(self, tokens: Ids, salt: bytes) -> list[PrefixHash]:
+        """The prefix hashes of `tokens`, at each length where some file has one."""
         versions = (1, VERSION) if self._reads_version_1 and not salt else (VERSION,)
-        marks = []
+        hashes = []
         for version in versions:
             lengths = self._index.lengths(version, up_to=len(tokens))
-            marks += _marks(self._seed(version, salt), tokens, lengths)
-        return marks
+            hashes += _prefix_hashes(self._seed(version, salt), tokens, lengths)
+        return hashes
 
 
-def _marks(seed: bytes, tokens: Ids, lengths: Iterable[int]) -> list[Mark]:
-    """`lengths` ascend. Those past the end of `tokens` get no mark."""
+def _prefix_hashes(seed: bytes, tokens: Ids, lengths: Iterable[int]) -> list[PrefixHash]:
+    """A hash of `tokens` up to each of `lengths`, which ascend. Longer ones are skipped."""
     digest = hashlib.sha256(seed)
-    marks = []
+    hashes = []
     done = 0
     for length in lengths:
         if length <= len(tokens):
             digest.update(tokens[done:length].tobytes())
-            marks.append(Mark(length, int.from_bytes(digest.digest()[:8])))
+            hashes.append(PrefixHash(length, int.from_bytes(digest.digest()[:8])))
             done = length
-    return marks
+    return hashes
+
+
+class StateFolder:
+    """A `DiskPrefixCache` as the engine thread uses it. An error or a hang costs only reuse."""
+
+    def __init__(
+        self, disk: DiskPrefixCache, helpers: HelperPool, warn: Callable[[str], object]
+    ) -> None:
+        self._disk = disk
+        self._drive = Drive(helpers)
+        self._warn = warn
+        self._is_stalled = False
+
+    def find(self, prompt: Prompt, longer_than: int) -> Operation[Path | None]:
+        """The file that shares the most tokens with the prompt, if more than `longer_than`."""
+        return self._run(lambda: self._disk.find(prompt.tokens[:-1], longer_than, prompt.salt))
+
+    def load(self, path: Path, sequence: SequenceState) -> Operation[bool | None]:
+        return self._run(lambda: self._disk.load(path, sequence))
+
+    def save(self, sequence: SequenceState, prompt: Prompt) -> Operation[object]:
+        return self._run(lambda: self._disk.save(sequence, prompt))
+
+    def _run(self, function: Callable[[], T]) -> Operation[T | None]:
+        """Run `function` on a helper thread. Returns None if it fails or hangs."""
+        try:
+            result = yield from self._drive.run(function)
+        except Exception as error:
+            is_stalled = isinstance(error, DriveStalled)
+            if not (is_stalled and self._is_stalled):  # one warning for each hang
+                with contextlib.suppress(Exception):
+                    self._warn(f"The state folder was skipped. {error}")
+            self._is_stalled = is_stalled
+            return None
+        self._is_stalled = False
+        return result

@@ -1,4 +1,4 @@
-"""Remembers a model's hot experts between runs, and reads them while the engine is idle.
+"""Remembers a model's most used (hot) experts between runs, and prefetches them at the start.
 
 The file is JSON: `version`, and `hot`, a list of `[layer, expert]` with the hottest first.
 """
@@ -29,7 +29,7 @@ Hot = list[tuple[int, ExpertId]]
 
 
 class WarmStart:
-    """Loads begin only between steps, a batch at a time: a step never queues behind many.
+    """Prefetches a few experts at a time between steps, so that a step never waits for many.
 
     `check_room(bytes)` raises if the host can no longer spare that much. `wake` is called when a
     read ends, for an idle engine to call `advance` again. `identity` is the model's.
@@ -56,7 +56,7 @@ class WarmStart:
         self._tell_policy()
 
     def _tell_policy(self) -> None:
-        """So that a prompt which comes before the loads keeps the hot experts that it reads."""
+        """Give the eviction policy the ranking, so that an early prefill keeps the hot experts."""
         shares: dict[int, dict[ExpertId, float]] = defaultdict(dict)
         for place, (layer, expert) in enumerate(self._hot):
             shares[layer][expert] = max(round(1 - place / len(self._hot), 6), 1e-6)
@@ -96,7 +96,7 @@ class WarmStart:
         return [read for reads in started for read in reads]
 
     def hot_set(self) -> Hot | None:
-        """This run's order, then what it did not use. None if the file says that already."""
+        """The experts to save, hottest first, then earlier runs'. None if the file has that."""
         heat = self._cache.policy.heat().tolist()
         per_layer = self._cache.per_layer
         used = [number for number, value in enumerate(heat) if value > 0]
@@ -106,7 +106,7 @@ class WarmStart:
         return hot if hot != self._written else None
 
     def write(self, hot: Hot) -> None:
-        """For any thread. Failing only makes the next start cold."""
+        """Safe on any thread. A failure only makes the next start cold."""
         with contextlib.suppress(StreamError, OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self._path, mode=0o600) as file:
@@ -115,7 +115,7 @@ class WarmStart:
 
 
 def _path_for(files: ExpertFiles) -> Path:
-    """Named by content, so that a model keeps its file when it is moved."""
+    """The file's path. It is named by the model's content, so moving the model keeps it."""
     digest = hashlib.sha256(repr([[t.size for t in layer] for layer in files.layers]).encode())
     if 0 in files.counts:  # one rank's layers
         digest.update(repr(list(files.counts)).encode())
@@ -128,7 +128,7 @@ def _path_for(files: ExpertFiles) -> Path:
 
 
 def _read(path: Path, files: ExpertFiles) -> Hot:
-    """Empty if the file is missing, damaged or of another version."""
+    """The saved experts. Empty if the file is missing, damaged or of another version."""
     with contextlib.suppress(OSError, ValueError, TypeError, KeyError, RecursionError):
         if path.is_file() and path.stat().st_size <= (files.count + 1) * BYTES_PER_ENTRY:
             saved = json.loads(path.read_bytes())

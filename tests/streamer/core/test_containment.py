@@ -5,6 +5,7 @@ import io
 import os
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,13 +16,12 @@ from chatting import Answer, prose, system, user, wait_for
 from drives import reading_with
 
 from dsv41_stream import AsyncEngine, Cancelled, Engine, InputError, StreamError
-from dsv41_stream.core import engine_core, request
-from dsv41_stream.core import job_queue as job_table
-from dsv41_stream.core.background import callbacks
-from dsv41_stream.core.background import threads as helpers
+from dsv41_stream.core import engine_core, job, job_queue, request
+from dsv41_stream.core.background import callbacks, threads
 from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.errors import DeviceError
 from dsv41_stream.executor.local import LocalExecutor
+from dsv41_stream.grammar.matcher import Matcher
 from dsv41_stream.tokenizer import Tokenizer
 
 SAMPLING = {"seed": 1, "ignore_eos": True}
@@ -121,7 +121,7 @@ def test_a_chat_whose_event_loop_has_closed_ends(engine):
 
 
 def test_a_late_processor_loses_its_context_and_no_bit(small, monkeypatch, hang):
-    monkeypatch.setattr(callbacks, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(callbacks, "WAIT_SECONDS", 0.05)
     monkeypatch.setattr(request, "STALLED_SECONDS", 0.05)
     has_hung = threading.Event()
 
@@ -152,13 +152,47 @@ def test_unread_chats_wait_for_their_readers_past_one_bound(small, monkeypatch):
     start = partial(chat, count=60, logprobs=20, reuse=False)
     with open_engine(small, contexts=1) as engine:
         expected = [list(start(engine, seed)) for seed in range(2)]
-        monkeypatch.setattr(job_table, "UNREAD_EVENT_BYTES", 100_000)
+        monkeypatch.setattr(job_queue, "UNREAD_EVENT_BYTES", 100_000)
         before = engine.stats().decode_tokens
         chats = [start(engine, seed) for seed in range(2)]
         firsts = [next(events) for events in chats]
         assert end_of(chat(engine, 5, count=1))
         assert engine.stats().decode_tokens - before < 80
         assert [[first, *rest] for first, rest in zip(firsts, chats, strict=True)] == expected
+
+
+def test_a_chat_frees_its_grammar_whenever_it_has_no_context(small, monkeypatch):
+    monkeypatch.setattr(request, "STALLED_SECONDS", 0.01)
+    matchers = weakref.WeakSet()
+
+    def record(matcher, *arguments, real=Matcher.__init__):
+        matchers.add(matcher)
+        real(matcher, *arguments)
+
+    monkeypatch.setattr(Matcher, "__init__", record)
+    pattern = {"type": "regex", "regex": "[a-z]{200}"}
+    start = partial(chat, seed=1, count=50, think="off", response_format=pattern, reuse=False)
+    with open_engine(small, contexts=1) as engine:
+        expected = list(start(engine))
+        monkeypatch.setattr(job_queue, "UNREAD_EVENT_BYTES", 0)
+        events = start(engine)
+        first = next(events)
+        assert end_of(chat(engine, 2, count=1))  # which preempts the unread chat
+        assert engine._core.jobs.num_waiting == 1
+        assert matchers and not any(matcher._running for matcher in matchers)
+        assert [first, *events] == expected
+
+
+def test_streamed_logits_are_feeds_and_a_hung_receiver_fails_its_call(engine, monkeypatch, hang):
+    with engine.context() as context:
+        expected = context.feed(range(10, 50), all_logits=True)
+        context.reset()
+        with monkeypatch.context() as patch, pytest.raises(StreamError, match="not returned"):
+            patch.setattr(job, "STEP_CALLBACK_SECONDS", 0.05)
+            context.stream_logits(range(10, 50), lambda rows: hang.wait())
+        rows = []
+        context.stream_logits(range(10, 50), rows.append, last=25)
+        assert np.array_equal(np.concatenate(rows), expected[-25:])
 
 
 def test_callers_tokenize_on_one_thread(engine, monkeypatch):
@@ -197,7 +231,7 @@ def test_cancel_does_not_wait_for_a_read_that_another_request_hangs_in(small, mo
 
 
 def test_a_save_that_was_given_up_never_replaces_the_file(small, tmp_path, monkeypatch, hang):
-    monkeypatch.setattr(helpers, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.1)
     hung = []
 
     def sync(descriptor):

@@ -17,14 +17,13 @@ from drives import reading_with
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.core import request
-from dsv41_stream.core.background import callbacks
-from dsv41_stream.core.background import threads as helpers
+from dsv41_stream.core.background import callbacks, threads
 from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.files import ModelFile
 
 OPTIONS = {"context_length": 128, "contexts": 2, "threads": 1, "cache_slots": 80, "wave": 32}
 SAMPLING = {"max_tokens": 2, "seed": 1, "ignore_eos": True}
-OWNERS = ("disk_cache", "warm_start", "record_file", "sequence")  # the last: save and load
+OWNERS = ("prefix_cache", "warm_start", "record_file", "context_files")  # the last: save and load
 CHATS_CALLBACKS = ("progress", "cancel", "processor")
 NOT_FILE_OPERATIONS = {"fspath", "_path_normpath", "_path_splitroot_ex", "urandom", "getpid"}
 NOT_FILE_OPERATIONS |= {"fileno", "tell", "sched_getaffinity", "getuid", "geteuid"}
@@ -148,19 +147,19 @@ def run_busy_engine(model, folder, fault, may_be_stuck=None):
 
 @pytest.fixture
 def short_limits(monkeypatch):
-    monkeypatch.setattr(helpers, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(threads, "STALL_SECONDS", 0.2)
     monkeypatch.setattr(callbacks, "STALL_SECONDS", 0.2)
-    monkeypatch.setattr(callbacks, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(callbacks, "WAIT_SECONDS", 0.1)
     monkeypatch.setattr(request, "STALLED_SECONDS", 0.05)
     monkeypatch.setattr(record_file, "PATIENCE_SECONDS", 0.2)
-    monkeypatch.setattr(helpers, "JOIN_SECONDS", 0.02)
+    monkeypatch.setattr(threads, "JOIN_SECONDS", 0.02)
 
 
 def whose(site):
     """The one caller that a fault at this site may fail."""
     if site in CHATS_CALLBACKS:
         return watched_chat
-    return saved_context if site.startswith("sequence") else None
+    return saved_context if site.startswith("context_files") else None
 
 
 @pytest.mark.parametrize("share", ["sample", pytest.param("all", marks=pytest.mark.slow)])
@@ -169,7 +168,7 @@ def test_a_fault_costs_at_most_its_own_request(small, tmp_path, monkeypatch, sha
     expected = run_busy_engine(small, tmp_path / "survey", survey)
     assert not any(isinstance(result, Exception) for result in expected.values())
     assert {site.split()[0] for site in survey.visits} == {*OWNERS, *CHATS_CALLBACKS, "on_record"}
-    assert "disk_cache load utime" in survey.visits
+    assert "prefix_cache load utime" in survey.visits
     request.getfixturevalue("short_limits")
 
     rng = random.Random(23)

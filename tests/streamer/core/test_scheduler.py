@@ -2,20 +2,22 @@
 
 from array import array
 
-from dsv41_stream.core.scheduler import Schedulable, Scheduler, prompt_checkpoints
+from dsv41_stream.core.scheduler import Scheduler, prompt_checkpoints
 from dsv41_stream.runtime.graph.batch import Phase
 
 
-class Request(Schedulable):
-    room = 100
+class Request:
+    """What the scheduler reads of a request."""
 
-    def __init__(self, kv_id, length, computed=0, marks=()):
-        super().__init__()
+    tokens_allowed = 100
+    tail_start = 0
+
+    def __init__(self, kv_id, length, computed=0, checkpoints=()):
         self.kv_id = kv_id
         self.tokens = array("i", range(length))
         self.num_computed = computed
         self.logits_from = length - 1
-        self.checkpoints = prompt_checkpoints(computed, length, marks)
+        self.checkpoints = prompt_checkpoints(computed, length, checkpoints)
 
 
 def decoding(scheduler, count):
@@ -30,9 +32,9 @@ def kv_ids(batch):
 
 
 def test_sixteen_rows_go_to_those_that_waited_longest():
-    scheduler = Scheduler(wave=lambda: 64, lookback=3)
+    scheduler = Scheduler(max_wave_rows=lambda: 64, lookback=3)
     requests = decoding(scheduler, 20)
-    requests[2].room = 0
+    requests[2].tokens_allowed = 0
     first = scheduler.schedule()
     assert kv_ids(first) == [0, 1, *range(3, 17)]
     assert list(first.segments[0].earlier_ids) == [6, 7, 8]
@@ -50,8 +52,8 @@ def test_spare_rows_go_to_catching_up_and_then_to_drafts():
     scheduler = Scheduler(lambda: 64, 0, propose)
     behind, _, nearly_done, on_its_last = decoding(scheduler, 4)
     behind.num_computed = 0
-    nearly_done.room = 3
-    on_its_last.room = 1
+    nearly_done.tokens_allowed = 3
+    on_its_last.tokens_allowed = 1
     segments = scheduler.schedule().segments
     assert asked == [({1: 7, 2: 2}, 5, 4)]
     assert [list(segment.token_ids) for segment in segments] == [[*range(8)], [9, 70, 71], [9], [9]]
@@ -88,9 +90,9 @@ def test_a_short_prompt_passes_a_paused_wave_and_a_long_one_waits_for_its_end():
     assert kv_ids(scheduler.schedule()) == [1]
 
 
-def test_a_wave_runs_through_marks_and_never_across_a_multiple_of_16384():
+def test_a_wave_runs_through_checkpoints_and_never_across_a_multiple_of_16384():
     scheduler = Scheduler(lambda: 16384, 0)
-    request = Request(0, 33000, computed=100, marks=[50, 500, 900, 20000, 32999])
+    request = Request(0, 33000, computed=100, checkpoints=[50, 500, 900, 20000, 32999])
     scheduler.add_prompt(request)
     ends = []
     while request.num_computed < len(request.tokens):

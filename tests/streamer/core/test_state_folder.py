@@ -10,7 +10,7 @@ from model_edits import flip_bit
 from paths import SAMPLES
 
 from dsv41_stream import Engine
-from dsv41_stream.core.disk.index import Mark, file_name
+from dsv41_stream.core.disk.index import PrefixHash, file_name
 from dsv41_stream.kv_cache import serialization
 
 # The one message of each conversation in samples/state-v1. Two releases wrote one each.
@@ -82,8 +82,8 @@ def test_the_folder_is_listed_only_after_someone_else_changed_it(small, tmp_path
         reused(engine, prose(9, 20))
     folder.mkdir()
     for number in range(500):
-        marks = [Mark(number % 40, number), Mark(50, number + 500)]
-        (folder / file_name(1 + number % 2, marks)).write_bytes(b"x")
+        hashes = [PrefixHash(number % 40, number), PrefixHash(50, number + 500)]
+        (folder / file_name(1 + number % 2, hashes)).write_bytes(b"x")
     listings = []
     scandir = os.scandir
     with open_engine(small, folder) as engine:
