@@ -43,7 +43,7 @@ create() {
 
 users_torch() { "$python" -c "import importlib.util as u; print(u.find_spec('torch').origin or '')" 2> /dev/null; }
 
-# A torch that the user has installed, perhaps built for this GPU, is used where it lies.
+# A torch that the user has installed, perhaps built for this GPU, is used in place.
 link_users_torch() {
     local abi='import sys; print(sys.version_info[:2])' origin
     origin=$(users_torch) || true
@@ -86,9 +86,9 @@ install_gpu_torch() {
     elif [ -n "$supported" ]; then
         install_rocm_torch "$supported"
     elif [ -n "$nvidia" ]; then
-        say "No torch is installed for this NVIDIA GPU: that takes compute capability 8.0 and driver 580. See docs/gpu.md."
+        say "No torch is installed for this NVIDIA GPU: that takes compute capability 8.0 and driver 580. See docs/start.md."
     elif [ -n "$amd" ]; then
-        say "No torch is installed for this AMD GPU (${amd//$'\n'/, }), which is not supported. See docs/gpu.md."
+        say "No torch is installed for this AMD GPU (${amd//$'\n'/, }), which is not supported. See docs/start.md."
     fi
 }
 
@@ -113,14 +113,22 @@ check_torch_loads() {
     touch "$venv/torch-loads"
 }
 
+# What an install depends on: the version and dependencies, the build, and every C source.
+install_inputs() (
+    cd "$root"
+    cat pyproject.toml setup.py
+    find . -name '.?*' -prune -o -path '*/csrc/*' -type f -print0 | LC_ALL=C sort -z | xargs -0 -r cksum
+)
+
 prepare() {
     local extras=${1:-} stamp
-    stamp=$venv/installed$extras-$(cat "$root"/{pyproject.toml,setup.py,*/csrc/*,*/*/csrc/*} | cksum | tr -d ' ')
+    stamp=$venv/installed$extras-$(install_inputs | cksum | tr -d ' ')
     [ -x "$venv/bin/pip" ] || create
     find_torch
     check_torch_loads
     [ ! -e "$stamp" ] || return 0
     say "Installing into $venv"
+    rm -f "$venv"/installed*  # or going back to an earlier commit would keep this build
     if [ -n "$extras" ]; then
         has torch || add torch==2.13.0
         has triton || add 'triton==3.8.*'

@@ -207,6 +207,19 @@ def test_a_torch_that_lacks_libatomic_stops_the_start_until_it_loads(machine):
     assert machine.start()[0] == ["mine"]
 
 
+def test_a_changed_c_source_or_version_is_installed_again(machine):
+    def installs():
+        return "Installing into" in machine.start()[1]
+
+    assert installs() and not installs()
+    source = machine.write("my clone/streamer/a/deep/folder/csrc/more/kernel.h", "int x;")
+    assert installs()
+    source.unlink()  # as when an earlier commit is checked out
+    assert installs()
+    machine.write("my clone/pyproject.toml", PYPROJECT + '[tool.x]\nversion = "2"\n')
+    assert installs()
+
+
 def test_an_install_without_a_compiler_stops_and_is_tried_again(machine):
     machine.builds("nothing")
     assert "C compiler" in machine.refusal()

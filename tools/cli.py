@@ -1,4 +1,4 @@
-"""`dsv41-stream VERB`. Each verb is a module with `add_arguments` and `run`, imported on use."""
+"""`dsv41-stream VERB`. Each verb is a package with `add_arguments` and `run`."""
 
 import argparse
 import importlib
@@ -16,14 +16,14 @@ VERBS = {
     "pull": "list the published V4.1 files, or download one and verify it",
     "run": "answer a prompt, or chat on a terminal",
     "serve": "serve the OpenAI and Anthropic APIs over HTTP",
-    "plan": "validate a model and itemize its memory, from the header alone",
+    "plan": "show how the memory budget would be used, without loading the model",
     "doctor": "check the host, the disk and the kernels, and say what to change",
-    "bench": "measure prefill and decode speed beside this machine's limits",
+    "bench": "measure prefill and decode speed, and compare with this machine's limits",
     "eval": "measure perplexity on a text",
     "verify": "score the engine against the answers of DeepSeek's own service",
-    "telemetry": "summarize, replay and draw a --telemetry file",
+    "telemetry": "summarize, replay and plot a --telemetry recording",
     "synth": "write a V4.1 file with random weights",
-    "convert": "turn the demo model's safetensors into a GGUF",
+    "convert": "convert the demo model from safetensors to GGUF",
 }
 
 
@@ -67,10 +67,11 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command. Returns its exit status: 2 for bad input, and 1 for other errors."""
     os.environ.setdefault("DSV41_BLOCKING_WAITS", "1")  # or an idle ROCm spins a core
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # a narrow locale must not lose an answer
+            stream.reconfigure(errors="replace")  # in case the locale is not UTF-8
     try:
         with stopping_at_signals():
             _run(_parse(sys.argv[1:] if arguments is None else arguments))
@@ -83,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(file=sys.stderr)
         return 130
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting fails again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails
         if isinstance(error, BrokenPipeError):
             return 141
         print(f"dsv41-stream: {error}", file=sys.stderr)

@@ -13,6 +13,8 @@ class Repository(NamedTuple):
 
 
 class Published(NamedTuple):
+    """A file on Hugging Face, pinned by its commit and hash."""
+
     role: str  # "model", "draft", "encoder" or "shard"
     summary: str
     repository: Repository
@@ -96,7 +98,7 @@ PUBLISHED = {  # of several pulled models, the first one here runs
 
 
 def default_path(published: Published) -> Path:
-    """A file that was pulled to another folder leaves a link here."""
+    """The file's path in the cache folder. It is a symlink if the file was pulled elsewhere."""
     return cache_folder() / "models" / published.file_name
 
 
@@ -107,12 +109,12 @@ def pulled_path(published: Published) -> Path:
 
 
 def partial_path(path: Path) -> Path:
-    """A file has this name until its hash has been checked."""
+    """The name that a download has until its hash has been checked."""
     return path.with_name(f"{path.name}.partial")
 
 
 def pulled_model(unfinished: bool = False) -> Path | None:
-    """The model that runs when none is named. With `unfinished`, a download will do as well."""
+    """The model that runs when none is named. `unfinished` also accepts a partial download."""
     paths = [pulled_path(file) for file in PUBLISHED.values() if file.role == "model"]
     if unfinished:
         paths += [partial_path(path) for path in paths]
@@ -120,7 +122,7 @@ def pulled_model(unfinished: bool = False) -> Path | None:
 
 
 def how_to_get_a_model() -> str:
-    """For a user who has none that can run."""
+    """Advice for a user who has no V4.1 file yet."""
     for name, published in PUBLISHED.items():
         if published.role != "model":
             continue

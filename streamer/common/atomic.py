@@ -1,4 +1,4 @@
-"""Writes that a full disk or a kill cannot leave half done."""
+"""Atomic file writes: a full disk or a kill never leaves a half-written file."""
 
 import contextlib
 import errno
@@ -13,10 +13,10 @@ from dsv41_stream.errors import InputError, StreamError
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once the block has ended and it is on disk.
+    """Open a temporary file, which replaces `path` once the block ends and it is on disk.
 
-    Where the file system allows, it has no name until then, so a kill leaves nothing behind.
-    It replaces whatever is there. For a path that a user named, use `outputs.writing_output`.
+    Where the file system has O_TMPFILE, a kill leaves nothing behind. This replaces any file: for a
+    path that a user named, use `outputs.writing_output`.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))  # write through a link, as open does
     partial = f".{target.name[:48]}.{os.urandom(6).hex()}.partial"
@@ -46,14 +46,14 @@ def replacing(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[Binar
 
 
 def settle(file: BinaryIO) -> None:
-    """Put what was written on disk and out of the page cache, where it counts as memory used."""
+    """Flush the file to disk and drop it from the page cache, which counts in the budget."""
     file.flush()
     os.fdatasync(file.fileno())
     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _create(name: str, folder: int, mode: int) -> tuple[int, bool]:
-    """A descriptor, and whether the file has `name` already."""
+    """Create the temporary file. Returns its descriptor, and whether it has `name` yet."""
     if os.path.isdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
             return os.open(".", os.O_WRONLY | os.O_TMPFILE, mode, dir_fd=folder), False
@@ -66,7 +66,7 @@ def _remove(name: str, folder: int) -> None:
 
 
 def write_failure(path: object, error: OSError, kind: type[StreamError]) -> StreamError:
-    """The error for a failed write: a `kind`, unless the drive is full."""
+    """The error to raise for a failed write: a `kind`, or a StreamError if the disk is full."""
     cause = f"{path} could not be written: {error.strerror or error}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return StreamError(f"{cause} Make room on that drive or choose another, then retry.")

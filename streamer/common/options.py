@@ -26,8 +26,9 @@ from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
 from dsv41_stream.errors import InputError
 
+from .types import FilePath
+
 T = TypeVar("T")
-FilePath = str | os.PathLike[str]
 Size = str | int  # bytes, or text such as "96G"
 Kind = Literal["bool", "int", "float", "str", "path", "size"]
 UNLIMITED = 1 << 62

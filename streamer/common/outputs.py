@@ -1,6 +1,6 @@
-"""The one way to write a file that a user named: it replaces only an earlier output of its kind.
+"""Writing a file that a user named. It may replace only an earlier output of the same kind.
 
-The package's own files, in the cache folder, go straight through `atomic.replacing`.
+The package's own files, in the cache folder, use `atomic.replacing` directly.
 """
 
 import contextlib
@@ -14,13 +14,13 @@ from typing import BinaryIO, NamedTuple
 from dsv41_stream.errors import InputError, StreamError
 
 from .atomic import replacing, settle, write_failure
+from .types import FilePath
 
-FilePath = str | os.PathLike[str]
 SIGNATURE_BYTES = 4096
 
 
 class OutputKind(NamedTuple):
-    """What a command writes, and how to know an earlier one."""
+    """A kind of file that a command writes, and how to recognize one."""
 
     name: str  # completes "FILE exists and is not ..."
     recognizes: Callable[[Path], bool]  # given a regular file that is not empty
@@ -40,9 +40,9 @@ def starting_with(pattern: bytes) -> Callable[[Path], bool]:
 def check_output(
     path: FilePath, kind: OutputKind, *, force: bool = False, inputs: Iterable[FilePath] = ()
 ) -> None:
-    """Raises InputError unless `path` may be written. A link is judged by what it points to.
+    """Raise InputError unless `path` may be written. A symlink is judged by its target.
 
-    `force` allows any regular file but the command's own `inputs`.
+    `force` allows any regular file except the command's own `inputs`.
     """
     target = Path(os.path.realpath(os.path.expanduser(path)))
     try:
@@ -62,7 +62,7 @@ def check_output(
     remedy = "replace it with --force" if kind.has_force_flag else "remove this one first"
     if status.st_size and not _is_of_kind(target, kind):
         raise InputError(f"{path} exists and is not {kind.name}. Name another file, or {remedy}.")
-    if not status.st_mode & stat.S_IWUSR:  # a rename would go past the permission
+    if not status.st_mode & stat.S_IWUSR:  # a rename would ignore the permission
         raise InputError(f"{path} is read-only. Name another file, or {remedy}.")
 
 
@@ -75,7 +75,7 @@ def writing_output(
     inputs: Iterable[FilePath] = (),
     mode: int = 0o666,
 ) -> Iterator[BinaryIO]:
-    """`atomic.replacing`, for a path that passes `check_output`."""
+    """Open `path` for an atomic write, if it passes `check_output`."""
     check_output(path, kind, force=force, inputs=inputs)
     with replacing(path, mode) as file:
         yield file

@@ -11,7 +11,7 @@ _EXAMPLES = "such as 96G, 900M or 80%"
 
 
 def parse_size(value: str | int, total: int) -> int:
-    """Bytes. An `int` is bytes already, and a percentage is of `total`."""
+    """Return a size in bytes. An `int` is bytes already, and a percentage is of `total`."""
     size = value if type(value) is int else _parse_text(str(value).strip(), total)
     if size <= 0:
         raise InputError(f"The size {value!r} is not above zero. Give one {_EXAMPLES}.")
@@ -35,7 +35,7 @@ def _parse_text(text: str, total: int) -> int:
 
 
 def format_size(size: float) -> str:
-    """Three or four digits and a unit, in a form that `parse_size` reads."""
+    """Format bytes as `1.25 GiB`, which `parse_size` reads back."""
     unit = "B"
     for prefix in _PREFIXES:
         if abs(size) < 1024:

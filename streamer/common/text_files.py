@@ -1,4 +1,8 @@
-"""Text files and stdin, read a piece at a time, so that a huge one is refused in little memory."""
+"""Reading the text files that users name, and stdin.
+
+Text is decoded by its byte order mark, or else as strict UTF-8. It is read in chunks, so that a
+huge file is refused in little memory.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,9 @@ from typing import BinaryIO
 
 from dsv41_stream.errors import InputError
 
-PIECE_BYTES = 16 << 10
+from .types import FilePath
+
+CHUNK_BYTES = 16 << 10
 MAX_CHARACTERS = 64 << 20  # stops a data set that was named by mistake
 
 _ENCODING_BY_MARK = {  # UTF-32's little-endian mark starts with UTF-16's, so it comes first
@@ -23,21 +29,23 @@ _ENCODING_BY_MARK = {  # UTF-32's little-endian mark starts with UTF-16's, so it
 }
 
 
-def read_text(path: str | os.PathLike[str], most: int = MAX_CHARACTERS) -> str:
-    return "".join(at_most(file_pieces(path), most, path))
+def read_text(path: FilePath, most: int = MAX_CHARACTERS) -> str:
+    """Return a file's text. Raises InputError if it has over `most` characters."""
+    return "".join(at_most(file_chunks(path), most, path))
 
 
-def at_most(pieces: Iterable[str], most: int, name: object) -> Iterator[str]:
-    """The same pieces, until they exceed `most` characters. `name` is for the error."""
+def at_most(chunks: Iterable[str], most: int, name: object) -> Iterator[str]:
+    """Pass chunks through, and raise InputError about `name` past `most` characters."""
     length = 0
-    for piece in pieces:
-        length += len(piece)
+    for chunk in chunks:
+        length += len(chunk)
         if length > most:
             raise InputError(f"{name} is longer than {most:,} characters. Give a shorter text.")
-        yield piece
+        yield chunk
 
 
-def file_pieces(path: str | os.PathLike[str]) -> Iterator[str]:
+def file_chunks(path: FilePath) -> Iterator[str]:
+    """Yield a file's text in chunks."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
             yield from _decode(file, path)
@@ -45,22 +53,23 @@ def file_pieces(path: str | os.PathLike[str]) -> Iterator[str]:
         raise InputError(f"{path}: {error.strerror}. Give the path of a text file.") from error
 
 
-def stdin_pieces() -> Iterator[str]:
+def stdin_chunks() -> Iterator[str]:
+    """Yield the text on stdin in chunks."""
     if sys.stdin:
         yield from _decode(sys.stdin.buffer, "stdin")
 
 
 def _decode(file: BinaryIO, name: object) -> Iterator[str]:
-    """By its byte order mark, or else as strict UTF-8. Every line ends in `\\n`."""
+    """Yield decoded chunks, with CRLF and CR turned into LF."""
     refusal = InputError(
         f"{name} is not UTF-8 text, or UTF-16 with a byte order mark. Save it as UTF-8."
     )
-    data = file.read(PIECE_BYTES)
+    data = file.read(CHUNK_BYTES)
     marked = (encoding for mark, encoding in _ENCODING_BY_MARK.items() if data.startswith(mark))
     encoding = next(marked, "utf-8")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     while data:
-        following = file.read(PIECE_BYTES) if len(data) == PIECE_BYTES else b""
+        following = file.read(CHUNK_BYTES) if len(data) == CHUNK_BYTES else b""
         try:
             text = decoder.decode(data, final=not following)
         except UnicodeError as error:

@@ -85,8 +85,8 @@ def test_an_oversized_text_is_refused_inside_the_budget(small, tmp_path, command
         file.write("🌍")  # Python then takes four bytes for every character
         file.writelines(["the rain in spain stays 1234567\n" * 32768] * 56)
     code = (
-        "import sys; from dsv41_stream.tools import cli, options; "
-        "status = cli.main(sys.argv[1:]); print(options.peak_memory()); sys.exit(status)"
+        "import sys; from dsv41_stream.tools import cli, startup; "
+        "status = cli.main(sys.argv[1:]); print(startup.peak_memory()); sys.exit(status)"
     )
     words = [path if word == "FILE" else word for word in command]
     with path.open("rb") as file:

@@ -15,8 +15,8 @@ from hosts import HOSTS, write_tree
 from dsv41_stream.memory import host
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.common import drive
-from dsv41_stream.tools.doctor import report as doctor_report
-from dsv41_stream.tools.doctor import system as doctor_system
+from dsv41_stream.tools.doctor import bug_report
+from dsv41_stream.tools.doctor import system
 
 
 def report(capsys, *args):
@@ -74,8 +74,8 @@ def test_it_checks_the_kernel_firmware_groups_and_limits(tmp_path, monkeypatch):
         files = {"sys/class/drm/card1/device/fw_version/mes_fw_version": firmware, "dev/kfd": ""}
         monkeypatch.setattr(platform, "release", lambda: kernel)
         monkeypatch.setattr(resource, "getrlimit", lambda which: (memlock, memlock))
-        system = doctor_system.facts(write_tree(tmp_path, HOSTS["stock GTT"] | files))
-        found = doctor_system.findings(system | {"io_uring": True}, 125 << 30)
+        system = system.facts(write_tree(tmp_path, HOSTS["stock GTT"] | files))
+        found = system.findings(system | {"io_uring": True}, 125 << 30)
         return " ".join(problem + fix for problem, fix in found)
 
     assert problems() == problems(kernel="7.0") == ""
@@ -92,7 +92,7 @@ def test_a_report_names_nobody(monkeypatch):
     monkeypatch.setattr(socket, "gethostname", lambda: "halo.example")
     model = Path("/mnt/my disk/private name.gguf")
     said = f"{model}: no. ada@halo: '/home/Ada L/.triton/x' and /opt/a.so read 5 GB/s"
-    assert doctor_report.anonymous({"model": "x", "notes": [said], "n": 3}, model) == {
+    assert bug_report.anonymous({"model": "x", "notes": [said], "n": 3}, model) == {
         "notes": ["[path]: no. [name]@[name]: '[path]' and [path] read 5 GB/s"],
         "n": 3,
     }
@@ -109,7 +109,7 @@ def test_a_report_has_a_benchmark_and_no_path(small, tmp_path):
 
 
 def test_a_report_is_written_when_time_runs_out(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor_report, "SECONDS", 0)
+    monkeypatch.setattr(bug_report, "SECONDS", 0)
     monkeypatch.setattr(drive, "SECONDS", 0.01)
     for _ in range(2):  # the second replaces the first
         assert main(["doctor", str(small), "--report", str(tmp_path / "report.json")]) == 0

@@ -13,7 +13,7 @@ import pytest
 from dsv41_stream import Engine
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.demo import download
-from dsv41_stream.tools.doctor import report as doctor_report
+from dsv41_stream.tools.doctor import bug_report
 from dsv41_stream.tools.verify import published
 
 PROMPTS = [
@@ -25,7 +25,7 @@ PROMPTS = [
     "Rewrite this more politely: send me the report today, or else we cancel the order.",
 ]
 OWN = "answers/of-mine"
-MARKER = "<｜｜end▁of▁sentence｜｜>"  # as the service spells it, which no vocabulary does
+SPECIAL_TOKEN = "<｜｜end▁of▁sentence｜｜>"  # as the service spells it, which no vocabulary does
 
 
 def log_softmax(logits):
@@ -45,7 +45,7 @@ def write_answers(root, folder, answers, spelling):
         content = []
         for token, logprobs in zip(tokens, log_softmax(logits), strict=True):
             top = [described(each, logprobs) for each in np.argsort(-logprobs)[:20]]
-            top.append({"token": MARKER, "logprob": -30.0, "bytes": list(MARKER.encode())})
+            top.append({"token": SPECIAL_TOKEN, "logprob": -30.0, "bytes": list(SPECIAL_TOKEN.encode())})
             content.append(described(token, logprobs) | {"top_logprobs": top})
         response = {
             "choices": [{"logprobs": {"content": content}}],
@@ -170,7 +170,7 @@ def test_answers_that_cannot_be_used_are_named(verify, small, service, tmp_path)
 
 @pytest.mark.slow
 def test_a_doctors_report_includes_it(small, service, tmp_path, monkeypatch):
-    monkeypatch.setattr(doctor_report, "SECONDS", 0)  # for the GPU and the benchmark
+    monkeypatch.setattr(bug_report, "SECONDS", 0)  # for the GPU and the benchmark
     folder, path = write_answers(tmp_path, OWN, *service), tmp_path / "report.json"
     assert main(["doctor", str(small), "--report", str(path), "--answers", str(folder)]) == 0
     assert json.loads(path.read_text())["verify"]["verdict"] == "right"

@@ -1,4 +1,4 @@
-"""`dsv41-stream bench`: speed beside this machine's limits, and beside llama.cpp."""
+"""`dsv41-stream bench`: prefill and decode speed, against the hardware's limits or llama.cpp."""
 
 from __future__ import annotations
 
@@ -21,32 +21,32 @@ from dsv41_stream.tools.startup import add_engine_options, engine_options, model
 
 from .limits import memory_bandwidth, speed_limits
 from .peer import BATCHED, run_peer
-from .processes import Cap, run_own
+from .processes import MemoryCap, run_own
 
 PHASES = ("prefill", "decode")
-MAX_PARALLEL = 256  # each is read by a thread of its own
+MAX_PARALLEL = 256  # each takes a thread
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-p", "--prompt-tokens", type=count, default=512, metavar="N", help="default: 512")
-    add("-n", "--max-tokens", type=count, default=64, metavar="N", help="decoded (default: 64)")
-    add("-r", "--repeats", type=count, default=3, metavar="N", help="of which the median is given")
-    add("-f", "--file", help="answer this prompt, in place of random tokens")
-    add("--parallel", type=count, metavar="N", help="conversations at once; speeds are their total")
+    add("-p", "--prompt-tokens", type=count, default=512, metavar="N", help="tokens to prefill (default: 512)")
+    add("-n", "--max-tokens", type=count, default=64, metavar="N", help="tokens to decode (default: 64)")
+    add("-r", "--repeats", type=count, default=3, metavar="N", help="runs; the median is reported (default: 3)")
+    add("-f", "--file", help="use the prompt in this file, and not random tokens")
+    add("--parallel", type=count, metavar="N", help="run N conversations at once, and report their total speed")
     add(
         "--peer",
         type=Path,
         metavar="PATH",
-        help="a llama-bench to alternate with, or for --parallel a llama-batched-bench. With "
-        "--mem-budget, both start cold under that cap",
+        help="compare with this llama-bench (llama-batched-bench for --parallel). With "
+        "--mem-budget, both start with a cold cache under that memory limit",
     )
     add("--peer-model", type=Path, metavar="FILE", help="the same weights in the peer's layout")
     add(
         "--peer-args",
         default="",
         metavar="TEXT",
-        help="more flags for the peer, as --peer-args='--repack 0'",
+        help="more flags for the peer, such as --peer-args='--repack 0'",
     )
     add("--json", action="store_true", help="print one JSON object")
     add_engine_options(parser, warm_start=False)
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> None:
     if args.peer and args.file:
         raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
     if args.peer and options.distributed:
-        raise InputError("Each turn beside a peer opens a new engine. Leave out --distributed.")
+        raise InputError("--peer opens a new engine for each run. Leave out --distributed.")
     path = model_path(args)
     with closing(open_model(path)) as model:  # the limits are those of plain decoding
         job = {
@@ -91,12 +91,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> dict[str, Any]:
-    """Each run is a process of its own, so neither side holds memory while the other runs."""
+    """Alternate runs of the peer and the engine, each in its own process to free its memory."""
     size = args.mem_budget and parse_size(args.mem_budget, host.probe(gpu=False).total)
     peer_model = args.peer_model or Path(job["model"])
     ours = []
     theirs = []
-    with closing(Cap(size, [Path(job["model"]), peer_model])) as cap:
+    with closing(MemoryCap(size, [Path(job["model"]), peer_model])) as cap:
         for number in range(1, args.repeats + 1):
             notice(f"Run {number} of {args.repeats}")
             theirs.append(run_peer(args, peer_model, threads, cap))
@@ -137,6 +137,6 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
             peer = statistics.median(own["peer_runs_tok_s"])
             yield f"  peer {peer:,.2f} tokens/s: ours is {own['peer_ratio']:.2f} times as fast"
     if draft := report.get("draft"):
-        yield f"  {draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} guesses accepted"
+        yield f"  {draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} drafted tokens accepted"
         if "speedup" in draft:
             yield f"  {draft['speedup']:.2f} times as fast as without the draft"

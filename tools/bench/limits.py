@@ -1,4 +1,4 @@
-"""The speeds that memory and the disk allow, whatever the kernels."""
+"""The roofline: the speeds that memory and disk bandwidth allow, whatever the kernels."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ ROUNDS = 5
 
 
 def memory_bandwidth(threads: int, budget: int) -> float:
-    """Bytes a second that `threads` read together: the best of a few rounds."""
+    """Bytes a second that `threads` threads read from memory: the best of a few rounds."""
     each = min(PROBE_BYTES, budget // 2) // threads // (STREAMS * PAGE) * STREAMS * PAGE
     start = threading.Barrier(threads)
 
@@ -39,7 +39,11 @@ def memory_bandwidth(threads: int, budget: int) -> float:
 
 
 def speed_limits(model: Model, report: dict[str, Any], phase: str) -> dict[str, Any]:
-    """A step reads every dense weight, and once each expert that its rows choose at random."""
+    """A phase's highest possible speed, what limits it, and the share of it that was reached.
+
+    A step is assumed to read all dense weights, and once each expert that its tokens pick at
+    random.
+    """
     own = report[phase]
     files = model.experts
     rows = min(report["parallel"], MAX_DECODE_ROWS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dsv41_stream import InputError, StreamError
 
-from .processes import Cap, output_of
+from .processes import MemoryCap, output_of
 
 SINGLE = "llama-bench"
 BATCHED = "llama-batched-bench"
@@ -18,7 +18,7 @@ CONTEXT_UNIT = 256  # llama.cpp pads each sequence's cache to a multiple of this
 
 
 def peer_program(args: argparse.Namespace) -> Path:
-    """For `--parallel`, a llama-bench stands for the llama-batched-bench beside it."""
+    """The program to run. With --parallel, llama-batched-bench is found beside llama-bench."""
     program: Path = args.peer.expanduser().absolute()
     if args.parallel and program.name == SINGLE:
         program = program.with_name(BATCHED)
@@ -27,17 +27,17 @@ def peer_program(args: argparse.Namespace) -> Path:
     return program
 
 
-def run_peer(args: argparse.Namespace, model: Path, threads: int, cap: Cap) -> dict[str, float]:
-    """Tokens a second in each phase."""
+def run_peer(args: argparse.Namespace, model: Path, threads: int, cap: MemoryCap) -> dict[str, float]:
+    """Run the peer once. Returns tokens a second for `prefill` and `decode`."""
     program = str(peer_program(args))
     flags = _batched_flags(args, threads) if args.parallel else _single_flags(args, threads, cap)
     command = [program, "-m", str(model), *flags.split(), *shlex.split(args.peer_args)]
-    output = output_of(program, cap.around(command))
+    output = output_of(program, cap.wrap(command))
     try:
         return _batched_speeds(output) if args.parallel else _single_speeds(output)
     except (ValueError, KeyError, TypeError) as error:
         raise StreamError(
-            f"{program} did not answer as {_name(args)} does. Check the path."
+            f"{program} did not print the output of {_name(args)}. Check the path."
         ) from error
 
 
@@ -45,7 +45,7 @@ def _name(args: argparse.Namespace) -> str:
     return BATCHED if args.parallel else SINGLE
 
 
-def _single_flags(args: argparse.Namespace, threads: int, cap: Cap) -> str:
+def _single_flags(args: argparse.Namespace, threads: int, cap: MemoryCap) -> str:
     flags = f"-p {args.prompt_tokens} -n {args.max_tokens} -t {threads} -r 1 -o json"
     return f"{flags} --no-warmup" if cap.folder else flags
 

@@ -17,8 +17,11 @@ from dsv41_stream.memory import host
 from dsv41_stream.runtime.gguf.files import ModelFiles
 
 
-class Cap:
-    """A child of this process's own cgroup, which limits page cache too. No size, no cap."""
+class MemoryCap:
+    """A child cgroup with a memory limit, which covers the page cache.
+
+    A `size` of None is no limit.
+    """
 
     def __init__(self, size: int | None, models: Sequence[Path] = ()) -> None:
         self.folder: Path | None = None
@@ -38,8 +41,11 @@ class Cap:
                 "cap the whole benchmark: systemd-run --user --scope -p MemoryMax=SIZE ..."
             ) from error
 
-    def around(self, command: list[str]) -> list[str]:
-        """Also drops the models from the page cache, where they would be outside the cap."""
+    def wrap(self, command: list[str]) -> list[str]:
+        """Return `command`, changed to run in the cgroup.
+
+        This also drops the models from the page cache, where they would not count.
+        """
         if not self.folder:
             return command
         for model in self._models:
@@ -60,13 +66,14 @@ class Cap:
                 self.folder.rmdir()
 
 
-def run_own(job: dict[str, Any], cap: Cap | None = None) -> dict[str, Any]:
+def run_own(job: dict[str, Any], cap: MemoryCap | None = None) -> dict[str, Any]:
+    """Run the engine's side of the benchmark: in a child process if there is a `cap`."""
     from .trial import measure
 
     if cap is None:
         return measure(job)
     command = [sys.executable, "-m", f"{__package__}.trial", json.dumps(job)]
-    report: dict[str, Any] = json.loads(output_of("The engine", cap.around(command)))
+    report: dict[str, Any] = json.loads(output_of("The engine", cap.wrap(command)))
     return report
 
 

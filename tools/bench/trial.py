@@ -1,4 +1,4 @@
-"""One engine's side of a benchmark. As a program, it takes a job and gives a report, in JSON."""
+"""The engine's side of a benchmark. As a program, it takes a job and prints a report, in JSON."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ Json = dict[str, Any]
 
 
 def measure(job: Json) -> Json:
-    """With a draft, a second engine without one gives the comparison, limits and breakdown."""
+    """Run the job and return its report.
+
+    With a draft, a second engine without one gives the baseline, the limits and the breakdown.
+    """
     text = read_text(job["file"]) if job["file"] else None
     config = EngineConfig(**job["options"])
     config.contexts = max(config.contexts or 1, job["parallel"] or 1)
@@ -80,7 +83,7 @@ def _measure_engine(job: Json, config: EngineConfig, text: str | None) -> Json:
 
 
 def _summary(runs: list[Run], tokens: int) -> Json:
-    """`tokens` is one conversation's. The speeds are of all conversations together."""
+    """A phase's results. `tokens` is for one conversation, and the speeds are for all together."""
     return {
         "tokens": tokens,
         "runs_tok_s": [run.tokens / run.seconds for run in runs],

@@ -1,4 +1,4 @@
-"""What the verbs print on stderr: notices and progress bars."""
+"""Notices and progress bars on stderr."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from tqdm import tqdm
 
 
 def notice(text: str) -> None:
+    """Print a line on stderr, without breaking a progress bar."""
     tqdm.write(text, file=sys.stderr)
 
 
 class Progress:
-    """A bar on a terminal's stderr, for work that lasts long enough to need one."""
+    """A progress bar, called with (done, total). It shows only on a terminal, after 0.5 s."""
 
     def __init__(self, label: str, unit: str = "B") -> None:
         self._label = label

@@ -1,4 +1,4 @@
-"""What a model's drive does with the reads that the engine makes."""
+"""Measurements of the model's drive, made with the same kinds of reads as the engine's."""
 
 import ctypes
 import hashlib
@@ -21,20 +21,22 @@ from dsv41_stream.expert_store.rows import RowCache
 
 SECONDS = 1.0  # that one measurement may take
 ROWS_PER_BATCH = 24  # what one token reads from one Engram table
-_HASH_PIECE = 4 << 20
-_COUNT_PIECE = 1 << 30
+_HASH_CHUNK = 4 << 20
+_MINCORE_CHUNK = 1 << 30
 
 _mincore = ctypes.CDLL(None).mincore
 _mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 
 
 def cached_bytes(extent: Extent) -> int:
-    """How much of `extent` is in the page cache. Linux tells only a user who owns the file or may
-    write to it; to anyone else all of it is."""
+    """How many bytes of `extent` are in the page cache.
+
+    Linux reports all of it as cached unless the user owns the file or may write to it.
+    """
     end = extent.offset + extent.size
     pages = 0
-    for start in range(extent.offset - extent.lead, end, _COUNT_PIECE):
-        size = min(_COUNT_PIECE, end - start)
+    for start in range(extent.offset - extent.lead, end, _MINCORE_CHUNK):
+        size = min(_MINCORE_CHUNK, end - start)
         resident = np.ones(-(-size // mmap.PAGESIZE), np.uint8)
         with mmap.mmap(extent.file.fd, size, prot=mmap.PROT_READ, offset=start) as mapping:
             _mincore(np.frombuffer(mapping, np.uint8).ctypes.data, size, resident.ctypes.data)
@@ -43,7 +45,7 @@ def cached_bytes(extent: Extent) -> int:
 
 
 def direct_reads(extent: Extent) -> str:
-    """`direct`, `refused`, `buffered` (they pass through the page cache), or `unknown`."""
+    """Test O_DIRECT. Returns `direct`, `refused`, `buffered` (it is cached) or `unknown`."""
     extent.file.check_unchanged()  # its first call reads through the page cache
     extent.file.drop_pages(extent.offset, extent.size)
     before = cached_bytes(extent)
@@ -57,14 +59,14 @@ def direct_reads(extent: Extent) -> str:
 
 
 def _read_in_order(reader: FileReader, extents: Sequence[Extent]) -> Iterator[Bytes]:
-    """Each extent's bytes, valid until the next are taken, with as many in flight as threads."""
+    """Yield each extent's bytes, reading ahead. A buffer is valid until the next yield."""
     size = max(extent.room for extent in extents)
-    rooms = allocate(THREADS * size).reshape(THREADS, size)
-    rooms[:] = 0  # the first touch of a page is not the drive's time
+    buffers = allocate(THREADS * size).reshape(THREADS, size)
+    buffers[:] = 0  # so that page faults are not timed
     reading: deque[tuple[Read, Bytes]] = deque()
     for number, extent in enumerate(extents):
-        room = rooms[number % THREADS, : extent.room]
-        reading.append((reader.submit(extent, room), room[extent.lead :][: extent.size]))
+        buffer = buffers[number % THREADS, : extent.room]
+        reading.append((reader.submit(extent, buffer), buffer[extent.lead :][: extent.size]))
         while len(reading) > (THREADS - 1 if number < len(extents) - 1 else 0):
             read, data = reading.popleft()
             read.result()
@@ -72,10 +74,10 @@ def _read_in_order(reader: FileReader, extents: Sequence[Extent]) -> Iterator[By
 
 
 def expert_speed(experts: ExpertFiles) -> float:
-    """Bytes a second, for experts in a random order. None is read twice."""
-    places = [(layer, e) for layer, count in enumerate(experts.counts) for e in range(count)]
-    places = random.Random(0).sample(places, min(len(places), 4096))
-    parts = [part for layer, expert in places for part in experts.parts(layer, ExpertId(expert))]
+    """Bytes read a second, for distinct experts in a random order."""
+    ids = [(layer, e) for layer, count in enumerate(experts.counts) for e in range(count)]
+    ids = random.Random(0).sample(ids, min(len(ids), 4096))
+    parts = [part for layer, expert in ids for part in experts.parts(layer, ExpertId(expert))]
     for part in parts:
         part.file.drop_pages(part.offset, part.size)
     with closing(FileReader()) as reader:
@@ -87,7 +89,7 @@ def expert_speed(experts: ExpertFiles) -> float:
 
 
 def row_speed(table: RowTable) -> float:
-    """Rows a second, in batches like those of decoding."""
+    """Table rows read a second, in batches like those of decoding."""
     rng = np.random.default_rng(0)
     rows = 0
     with closing(FileReader()) as reader:
@@ -99,13 +101,13 @@ def row_speed(table: RowTable) -> float:
 
 
 def sha256(file: ModelFile, progress: Progress) -> str:
-    """Leaves nothing in the page cache."""
+    """The file's SHA-256 in hex. It leaves nothing in the page cache."""
     digest = hashlib.sha256()
     done = 0
-    starts = range(0, file.size, _HASH_PIECE)
-    pieces = [Extent(file, at, min(_HASH_PIECE, file.size - at)) for at in starts]
+    starts = range(0, file.size, _HASH_CHUNK)
+    chunks = [Extent(file, at, min(_HASH_CHUNK, file.size - at)) for at in starts]
     with closing(FileReader()) as reader:
-        for data in _read_in_order(reader, pieces) if pieces else ():
+        for data in _read_in_order(reader, chunks) if chunks else ():
             digest.update(data.data)
             done += len(data)
             progress(done, file.size)

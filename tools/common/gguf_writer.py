@@ -1,4 +1,4 @@
-"""Writes GGUF to an open file a piece at a time, with holes: `gguf.GGUFWriter` does neither."""
+"""A streaming GGUF writer that can leave holes. `gguf.GGUFWriter` does neither."""
 
 import math
 import struct
@@ -20,6 +20,8 @@ _NUMBER_TAGS = {"<u2": 2, "<u4": 4, "<i4": 5, "<f4": 6, "<u8": 10}
 
 
 class Entry(NamedTuple):
+    """A tensor to write."""
+
     name: str
     shape: tuple[int, ...]  # numpy order: the last axis is contiguous
     type: str
@@ -32,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def block_of(kind: str) -> tuple[int, int]:
-    """The weights in a block of this GGML type, and its bytes."""
+    """The (weights, bytes) of one block of this GGML type."""
     return GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
 
@@ -65,6 +67,7 @@ def _value(value: Any) -> bytes:
 
 
 def write_gguf(out: BinaryIO, keys: dict[str, Any], entries: Sequence[Entry]) -> None:
+    """Write the metadata `keys`, then the tensors."""
     alignment: int = keys.get("general.alignment", 32)
     out.write(b"GGUF" + struct.pack("<IQQ", 3, len(entries), len(keys)))
     out.writelines(_string(key) + _value(value) for key, value in keys.items())

@@ -1,4 +1,4 @@
-"""Signals end a command in good order: its engine closes, and so saves what it holds.
+"""Graceful shutdown: on a signal, the command closes its engine, which saves its state.
 
 Only the command line uses this. The library installs no signal handlers.
 """
@@ -16,7 +16,7 @@ from dsv41_stream import Engine
 
 Handler = Callable[[int, FrameType | None], object]
 
-# Those that end a process by default, but for SIGKILL, Ctrl-C and the reports of a crash.
+# The signals that end a process by default, except SIGKILL, SIGINT and those of a crash.
 ENDING = (
     signal.SIGHUP,
     signal.SIGTERM,
@@ -48,9 +48,9 @@ def _raise_stopped(number: int, frame: FrameType | None) -> None:
 
 @contextmanager
 def stopping_at_signals() -> Iterator[None]:
-    """Inside, a signal that would kill the process raises `Stopped`.
+    """Make each signal that would kill the process raise `Stopped` instead.
 
-    One that is ignored, as SIGHUP is under `nohup`, stays so.
+    An ignored signal, such as SIGHUP under `nohup`, stays ignored.
     """
     fatal = [number for number in ENDING if signal.getsignal(number) == signal.SIG_DFL]
     with _handled(fatal, _raise_stopped):
@@ -59,9 +59,9 @@ def stopping_at_signals() -> Iterator[None]:
 
 @contextmanager
 def stopping_by(handler: Handler) -> Iterator[None]:
-    """Inside, Ctrl-C and `ENDING` call `handler`, which is to bring the command to its own end.
+    """Make Ctrl-C and the `ENDING` signals call `handler`, which should end the command.
 
-    If it was called, they are ignored afterwards: what is left to do is the last save.
+    If it was called, they are ignored after the block, so that the last save can finish.
     """
     numbers = _not_ignored()
     received: list[int] = []
@@ -76,7 +76,7 @@ def stopping_by(handler: Handler) -> Iterator[None]:
 
 @contextmanager
 def closing_undisturbed(engine: Engine) -> Iterator[None]:
-    """Closes the engine at the end. A signal that comes meanwhile acts once it has closed."""
+    """Close the engine after the block. Signals are held back until it has closed."""
     try:
         yield
     finally:
@@ -96,8 +96,8 @@ def _not_ignored() -> list[int]:
 def _handled(
     numbers: Iterable[int], handler: Handler, then_ignored: Callable[[], bool] = lambda: False
 ) -> Iterator[None]:
-    """Installs `handler`, and puts back the earlier ones. A signal that became ignored stays so."""
-    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+    """Install `handler`, then restore the earlier ones. A newly ignored signal stays ignored."""
+    if threading.current_thread() is not threading.main_thread():  # only it receives signals
         yield
         return
     before = {number: signal.signal(number, handler) for number in numbers}

@@ -1,4 +1,4 @@
-"""`dsv41-stream convert`."""
+"""`dsv41-stream convert`: convert the demo model from safetensors to GGUF."""
 
 import argparse
 from pathlib import Path
@@ -10,15 +10,18 @@ from dsv41_stream.tools.demo.converter import TYPES, conversion_of, convert
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", type=Path, nargs="?", help="holds config.json; default: download the demo"
+    add = parser.add_argument
+    add("folder", type=Path, nargs="?", help="a granitemoe model's folder (default: the demo's)")
+    add("output", type=Path, nargs="?", help="the file to write (default: NAME-TYPE.gguf)")
+    add("-o", "--output", dest="named_output", type=Path, metavar="OUTPUT", help="as `output`")
+    add(
+        "--type",
+        type=str.upper,
+        choices=TYPES,
+        default="Q8_0",
+        help="the type of the matrices (default: %(default)s)",
     )
-    parser.add_argument(
-        "output", type=Path, nargs="?", help="the file to write; default: NAME-TYPE.gguf here"
-    )
-    parser.add_argument("-o", "--output", dest="named_output", type=Path, metavar="OUTPUT")
-    parser.add_argument("--type", type=str.upper, choices=TYPES, default="Q8_0")
-    parser.add_argument("--force", action="store_true", help="replace OUTPUT, whatever it is")
+    add("--force", action="store_true", help="replace OUTPUT even if it is another kind of file")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""The small trained model that runs when no other is named."""
+"""The demo: a small trained MoE model, which runs when no other is named."""
 
 import contextlib
 import fcntl
@@ -24,7 +24,7 @@ def demo_path() -> Path:
 
 
 def demo_model() -> Path:
-    """Downloads and converts on first use. After that it needs no network."""
+    """Return the demo's GGUF, downloading and converting it on first use."""
     path = demo_path()
     if path.is_file():
         return path
@@ -53,7 +53,10 @@ def demo_model() -> Path:
 
 
 def download(then: str = "") -> Path:
-    """The folder of the demo's safetensors, in the Hugging Face cache."""
+    """Download the demo's safetensors if needed, and return their folder.
+
+    `then` is added to the notice, to say what happens next.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # its buffers would outgrow a small budget
     import huggingface_hub as hub
 
@@ -84,7 +87,7 @@ def download(then: str = "") -> Path:
 
 @contextlib.contextmanager
 def _uncached(folder: Path) -> Iterator[None]:
-    """Keeps what is written under `folder` out of the page cache, which the budget covers."""
+    """Keep what is written under `folder` out of the page cache, which counts in the budget."""
     done = threading.Event()
 
     def sweep() -> None:

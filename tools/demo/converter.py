@@ -1,4 +1,4 @@
-"""Turn a granitemoe model's safetensors (by default the demo's) into a GGUF file."""
+"""Converts a `granitemoe` model, such as the demo, from safetensors to GGUF."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,13 @@ from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.tools.common.gguf_writer import Entry, block_of, metadata_of, write_gguf
 
 from . import granite_layout
-from .granite_layout import GraniteConfig, Mapping
+from .granite_layout import GraniteConfig, TensorMapping
 from .safetensors import Stored, list_tensors, read_json
 
 TYPES = ("Q8_0", "F16", "F32")
-PIECE_WEIGHTS = 1 << 18
-# llama.cpp's names for the ways of splitting text before BPE
-_SPLITTERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "refact"}
+CHUNK_WEIGHTS = 1 << 18
+# llama.cpp's names for pre-tokenizers
+_PRE_TOKENIZERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "refact"}
 _INPUTS = ("*.safetensors", "config.json", "tokenizer*.json", "chat_template.jinja")
 _GENERAL_KEYS = {
     f"general.{key}" for key in ("architecture", "name", "quantization_version", "file_type")
@@ -39,6 +39,7 @@ def convert(
     force: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> None:
+    """Write the model in `folder` to `output`, with matrices of the GGML type `kind`."""
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json. Name the folder of a granitemoe model.")
     config = _read_config(folder / "config.json")
@@ -73,7 +74,7 @@ def convert(
 
 
 def conversion_of(name: str) -> OutputKind:
-    """What `convert` wrote for the model of this name, in any type."""
+    """Recognizes an earlier output of `convert` for the model of this name."""
 
     def recognizes(path: Path) -> bool:
         keys = metadata_of(path)
@@ -87,16 +88,17 @@ def conversion_of(name: str) -> OutputKind:
     return OutputKind(f"an earlier conversion of {name}", recognizes)
 
 
-def _type_of(mapping: Mapping, kind: str) -> str:
+def _type_of(mapping: TensorMapping, kind: str) -> str:
     if mapping.exact:
         return "F32"
     weights_in_block, _ = block_of(kind)
     return "F16" if mapping.shape[-1] % weights_in_block else kind
 
 
-def _pieces(mapping: Mapping, source: Stored, kind: str) -> Iterator[bytes]:
+def _pieces(mapping: TensorMapping, source: Stored, kind: str) -> Iterator[bytes]:
+    """Yield a tensor's quantized bytes, a few rows at a time."""
     order = np.arange(math.prod(mapping.shape[:-1])) if mapping.rows is None else mapping.rows
-    step = max(1, PIECE_WEIGHTS // mapping.shape[-1])
+    step = max(1, CHUNK_WEIGHTS // mapping.shape[-1])
     for at in range(0, len(order), step):
         rows = order[at : at + step]
         first = int(rows.min())
@@ -134,7 +136,8 @@ def _read_config(path: Path) -> GraniteConfig:
     return config
 
 
-def _checked(folder: Path, config: GraniteConfig, stored: dict[str, Stored]) -> list[Mapping]:
+def _checked(folder: Path, config: GraniteConfig, stored: dict[str, Stored]) -> list[TensorMapping]:
+    """The tensors to write. Raises InputError unless the stored ones match the config."""
     def invalid(what: str) -> InputError:
         return InputError(f"{folder}: {what}. Download the model's safetensors again.")
 
@@ -153,6 +156,7 @@ def _checked(folder: Path, config: GraniteConfig, stored: dict[str, Stored]) -> 
 
 
 def _tokenizer_keys(folder: Path, vocab_size: int) -> dict[str, Any]:
+    """The GGUF metadata for the folder's tokenizer and chat template."""
     spec = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json")
     tokens = [f"[PAD{i}]" for i in range(vocab_size)]
@@ -172,7 +176,7 @@ def _tokenizer_keys(folder: Path, vocab_size: int) -> dict[str, Any]:
         ]
         keys = {
             "model": "gpt2",
-            "pre": _SPLITTERS[tuple(step["type"] for step in steps)],
+            "pre": _PRE_TOKENIZERS[tuple(step["type"] for step in steps)],
             "tokens": tokens,
             "token_type": types,
             "merges": merges,

@@ -36,13 +36,15 @@ class GraniteConfig:
         return self.hidden_size // self.num_attention_heads
 
 
-class Mapping(NamedTuple):
+class TensorMapping(NamedTuple):
+    """How one GGUF tensor is made from a safetensors one."""
+
     name: str
     shape: tuple[int, ...]
-    exact: bool  # stays F32: norms, and the routers, where a rounding changes the experts
+    exact: bool  # stays F32: norms, and the routers, where rounding would change routing
     source: str
     source_shape: tuple[int, ...]
-    rows: Indices | None  # which of the source's rows, in order, if not all as they are
+    rows: Indices | None  # the source's rows to take, in order; None takes all
 
 
 def metadata(config: GraniteConfig, name: str) -> dict[str, Any]:
@@ -72,13 +74,13 @@ def metadata(config: GraniteConfig, name: str) -> dict[str, Any]:
     }
 
 
-def _paired(heads: int, head_dim: int) -> Indices:
-    """`transformers` turns a head's two halves against each other; GGUF turns neighbours."""
+def _rope_order(heads: int, head_dim: int) -> Indices:
+    """The row order for RoPE: `transformers` rotates a head's halves, and GGUF adjacent pairs."""
     halves = np.arange(heads * head_dim).reshape(heads, 2, head_dim // 2)
     return halves.swapaxes(1, 2).ravel()
 
 
-def tensors(config: GraniteConfig) -> Iterator[Mapping]:
+def tensors(config: GraniteConfig) -> Iterator[TensorMapping]:
     width = config.hidden_size
     hidden = config.intermediate_size
     experts = config.num_local_experts
@@ -86,15 +88,15 @@ def tensors(config: GraniteConfig) -> Iterator[Mapping]:
 
     def same(
         name: str, source: str, *shape: int, exact: bool = False, rows: Indices | None = None
-    ) -> Mapping:
-        return Mapping(f"{name}.weight", shape, exact, f"{source}.weight", shape, rows)
+    ) -> TensorMapping:
+        return TensorMapping(f"{name}.weight", shape, exact, f"{source}.weight", shape, rows)
 
     yield same("token_embd", "model.embed_tokens", config.vocab_size, width)
     yield same("output_norm", "model.norm", width, exact=True)
     if not config.tie_word_embeddings:
         yield same("output", "lm_head", config.vocab_size, width)
-    q_rows = _paired(config.num_attention_heads, config.head_dim)
-    k_rows = _paired(config.num_key_value_heads, config.head_dim)
+    q_rows = _rope_order(config.num_attention_heads, config.head_dim)
+    k_rows = _rope_order(config.num_key_value_heads, config.head_dim)
     halves = np.arange(experts * 2 * hidden).reshape(experts, 2, hidden)
     gate_and_up = {"gate": halves[:, 0].ravel(), "up": halves[:, 1].ravel()}
     for number in range(config.num_hidden_layers):

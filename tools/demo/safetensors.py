@@ -1,4 +1,4 @@
-"""A Hugging Face model folder: its JSON files, and rows of its safetensors as float32."""
+"""Reads a Hugging Face model folder: its JSON files, and safetensors rows as float32."""
 
 import json
 import math
@@ -29,12 +29,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Stored(NamedTuple):
+    """A tensor in a safetensors file."""
+
     type: str
     shape: tuple[int, ...]
     extent: Extent
 
     def rows(self, first: int, end: int) -> Floats:
-        """Leaves nothing in the page cache, which the `safetensors` package's mapping would."""
+        """Read rows `first` to `end`. Unlike an mmap, this leaves nothing in the page cache."""
         raw = np.empty((end - first, self.shape[-1]), _TYPES[self.type])
         file = self.extent.file
         offset = self.extent.offset + first * raw.strides[0]
@@ -46,6 +48,7 @@ class Stored(NamedTuple):
 
 
 def list_tensors(file: ModelFile) -> dict[str, Stored]:
+    """Parse and validate a safetensors header."""
     damaged = InputError(f"{file.path} is not a whole safetensors file. Download it again.")
     head = bytearray(min(8, file.size))
     file.read_into(memoryview(head), 0)

@@ -26,9 +26,7 @@ from dsv41_stream.tools.demo import demo_path
 from dsv41_stream.tools.plan import describe_limits
 from dsv41_stream.tools.published import pulled_model
 
-from . import gpu as doctor_gpu
-from . import report as doctor_report
-from . import system as doctor_system
+from . import bug_report, gpu, system
 
 SLOW_EXPERT_READS = 2 << 30  # bytes a second; any NVMe drive on four PCIe 3 lanes is faster
 SLOW_ROW_READS = 5000  # a second: the 48 Engram rows of a token then take 10 ms
@@ -43,7 +41,7 @@ _DIRECT_READS = {
         "Copy the model to a folder with neither (`chattr +m` on btrfs), or use --io mmap.",
     ),
     "unknown": (
-        "Whether reads are direct cannot be told: the file's pages stay in memory, or are hidden.",
+        "Direct reads cannot be tested: the file stays in the page cache, or Linux hides that.",
         "Keep the model on a drive and not on tmpfs, and run this as the file's owner.",
     ),
 }
@@ -55,19 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="its drive is measured (default: $DSV41_MODEL, then the model that `pull` fetched, "
+        help="the model whose drive is measured (default: $DSV41_MODEL, then the model that `pull` fetched, "
         "then the demo if it is there)",
     )
     parser.add_argument("--sha256", metavar="HEX", help="verify that the file has this digest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--mem-budget", metavar="SIZE", help="try the GPU arena of this budget")
+    parser.add_argument("--mem-budget", metavar="SIZE", help="test allocating the GPU's expert cache for this budget")
     group = parser.add_mutually_exclusive_group()
     group.add_argument(
         "--target",
         help="only compile the GPU kernels, for gfx1151, sm_90 or the like; needs no GPU",
     )
     group.add_argument(
-        "--tune", action="store_true", help="time other GPU tiles, and remember the best"
+        "--tune", action="store_true", help="time other GPU tile sizes, and remember the fastest"
     )
     group.add_argument(
         "--report",
@@ -75,8 +73,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also run a short benchmark and `verify`, and write it all to a file that names no "
         "user or path",
     )
-    parser.add_argument("--answers", metavar="FOLDER", help="for --report, as `verify` takes it")
-    parser.add_argument("--force", action="store_true", help="replace FILE, whatever it is")
+    parser.add_argument("--answers", metavar="FOLDER", help="reference answers for --report, as in `verify`")
+    parser.add_argument("--force", action="store_true", help="replace FILE even if it is another kind of file")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -85,18 +83,18 @@ def run(args: argparse.Namespace) -> None:
     if args.mem_budget is not None:
         parse_size(args.mem_budget, host.probe(gpu=False).total)  # refuse it before the long part
     if args.target is not None:
-        report = doctor_gpu.compiled_report(args.target)
+        report = gpu.compiled_report(args.target)
     elif args.report is not None:
         report = _write_report(args, model)
     else:
         report = _examine(args, model)
-        report |= list(doctor_gpu.stages(model, args.mem_budget, args.tune))[-1]
+        report |= list(gpu.stages(model, args.mem_budget, args.tune))[-1]
     if args.json:
         print(json.dumps(report))
         return
     if args.target is None:
         print(*_describe(report), sep="\n")
-    print(*doctor_gpu.describe(report), sep="\n")
+    print(*gpu.describe(report), sep="\n")
     if verified := report.get("verify"):
         print(f"{'verify':<18}{verified.get('explanation') or verified['problem']}")
     for finding in report.get("findings", ()):
@@ -104,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _write_report(args: argparse.Namespace, model: Path | None) -> Report:
-    deadline = monotonic() + doctor_report.SECONDS
+    deadline = monotonic() + bug_report.SECONDS
     path = Path(os.path.expanduser(args.report))
     if args.sha256 is not None:
         raise InputError("--sha256 can take longer than a report may. Run the two separately.")
@@ -112,13 +110,13 @@ def _write_report(args: argparse.Namespace, model: Path | None) -> Report:
         raise InputError(f"The report cannot be written to {path}. Name a file in your own folder.")
     if path.suffix.lower() == ".gguf":
         raise InputError(f"--report would overwrite {path}. Give it a name such as report.json.")
-    check_output(path, doctor_report.REPORT, force=args.force, inputs=[model] if model else [])
+    check_output(path, bug_report.REPORT, force=args.force, inputs=[model] if model else [])
     report = _examine(args, model)
     notice("Checking and timing the GPU, if there is one. The report takes up to ten minutes.")
-    report |= doctor_report.gpu_part(model, args.mem_budget, deadline)
-    report["bench"] = doctor_report.bench_part(model, args.mem_budget, deadline)
-    report["verify"] = doctor_report.verify_part(model, args.mem_budget, args.answers)
-    doctor_report.write(path, report, model, args.force)
+    report |= bug_report.gpu_part(model, args.mem_budget, deadline)
+    report["bench"] = bug_report.bench_part(model, args.mem_budget, deadline)
+    report["verify"] = bug_report.verify_part(model, args.mem_budget, args.answers)
+    bug_report.write(path, report, model, args.force)
     return report
 
 
@@ -126,7 +124,7 @@ def _examine(args: argparse.Namespace, named: Path | None) -> Report:
     path = named or (demo_path() if demo_path().is_file() else None)
     report: Report = {"findings": []}
     if args.sha256 is not None:
-        report["sha256"] = _verified(path, args.sha256)
+        report["sha256"] = _check_sha256(path, args.sha256)
     _examine_host(report)
     report["drive"] = None
     if path:
@@ -136,11 +134,11 @@ def _examine(args: argparse.Namespace, named: Path | None) -> Report:
     return report
 
 
-def _find(report: Report, problem: str, fix: str) -> None:
+def _add_finding(report: Report, problem: str, fix: str) -> None:
     report["findings"].append({"problem": problem, "fix": fix})
 
 
-def _verified(path: Path | None, typed: str) -> str:
+def _check_sha256(path: Path | None, typed: str) -> str:
     wanted = re.fullmatch(r"(?:sha256:)?\s*([0-9a-f]{64})(?:\s.*)?", typed.strip().lower())
     if not wanted:
         raise InputError("--sha256 takes 64 hexadecimal digits. Copy them from the model's page.")
@@ -162,20 +160,20 @@ def _examine_host(report: Report) -> None:
     }
     for limit in machine.limits:
         if limit.bytes < ADVISED_MEMORY:
-            _find(
+            _add_finding(
                 report,
                 f"The {limit.name} leaves {format_size(limit.bytes)}. V4.1 reads more experts "
                 f"from disk the further that is below {format_size(ADVISED_MEMORY)}.",
                 limit.remedy,
             )
-    report["system"] = doctor_system.facts()
-    for problem, fix in doctor_system.findings(report["system"], machine.total):
-        _find(report, problem, fix)
+    report["system"] = system.facts()
+    for problem, fix in system.findings(report["system"], machine.total):
+        _add_finding(report, problem, fix)
     huge_pages = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     if huge_pages.exists() and "[never]" in huge_pages.read_text():
-        _find(
+        _add_finding(
             report,
-            "Huge pages are off, which slows reads into the slots and the kernels that use them.",
+            "Huge pages are off, which slows reads into the expert cache and the kernels that use it.",
             f"As root: echo madvise > {huge_pages}",
         )
     report["cpu_kernels"] = vector_path()
@@ -194,15 +192,15 @@ def _examine_drive(report: Report, model: Model) -> None:
         "rows_per_second": rows,
     }
     if direct != "direct":
-        _find(report, *_DIRECT_READS[direct])
+        _add_finding(report, *_DIRECT_READS[direct])
     if any(os.fstat(file.fd).st_blocks * 512 < file.size // 2 for file in model.files.files):
-        _find(
+        _add_finding(
             report,
             "Most of the file is holes, which read as zeros without the drive's help.",
             "Unless it comes from `synth`, finish its download and verify it with --sha256.",
         )
     elif experts < SLOW_EXPERT_READS or rows < SLOW_ROW_READS:
-        _find(
+        _add_finding(
             report,
             "The drive is slow or busy, and every expert or row that is not cached waits for it.",
             "Keep the model on an internal NVMe drive, and stop other programs that use it.",
@@ -210,7 +208,7 @@ def _examine_drive(report: Report, model: Model) -> None:
 
 
 def _describe(report: Report) -> Iterator[str]:
-    yield from doctor_system.describe(report["system"])
+    yield from system.describe(report["system"])
     yield f"{'memory':<18}{format_size(report['memory_bytes']):>10}"
     yield from describe_limits([host.Limit(**limit) for limit in report["limits"]])
     yield f"{'cpu kernels':<18}{report['cpu_kernels']:>10}"

@@ -1,4 +1,4 @@
-"""`dsv41-stream eval`: perplexity, and how far the settings stray from the exact ones."""
+"""`dsv41-stream eval`: perplexity, and the KL divergence from the exact settings."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dsv41_stream import Context, Engine, InputError
 from dsv41_stream.api.waiting import run as run_job
-from dsv41_stream.common.text_files import file_pieces
+from dsv41_stream.common.text_files import file_chunks
 from dsv41_stream.common.types import Floats
 from dsv41_stream.core.request import FeedRequest
 from dsv41_stream.tools.common.console import Progress
@@ -29,8 +29,8 @@ SCORED_AFTER_PROMPT = 256  # with a bounded tail, whose effect fades with distan
 Report = dict[str, Any]
 
 
-class Piece(NamedTuple):
-    """One context's worth of the text: tokens `start` to `end`. The last `scored` are predicted."""
+class Window(NamedTuple):
+    """Tokens `start` to `end` of the text, which fit one context. The last `scored` count."""
 
     start: int
     end: int
@@ -38,19 +38,21 @@ class Piece(NamedTuple):
 
 
 class Text(NamedTuple):
-    prefix: array[int]  # ahead of each piece
+    """The tokenized text."""
+
+    prefix: array[int]  # the BOS token, which starts each window
     tokens: array[int]
-    pieces: list[Piece]
+    windows: list[Window]
 
     @property
     def scored(self) -> int:
-        return sum(piece.scored for piece in self.pieces)
+        return sum(window.scored for window in self.windows)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser, warm_start=False)
     add = parser.add_argument
-    add("-f", "--file", required=True, help="the text, which is cut in pieces to fit the context")
+    add("-f", "--file", required=True, help="the text to score; it is split to fit the context length")
     add(
         "--compare",
         action="store_true",
@@ -65,26 +67,26 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("These are the exact settings. To compare, give --dense, --tail or --kv.")
     if args.compare and args.distributed:
         raise InputError("--compare opens two engines in turn. Leave out --distributed.")
-    strings = file_pieces(args.file)
-    strings = itertools.chain([next(strings, "")], strings)  # refuses a bad file before the load
-    report = _compare(args, strings) if args.compare else _score(args, strings)
+    chunks = file_chunks(args.file)
+    chunks = itertools.chain([next(chunks, "")], chunks)  # refuses a bad file before the load
+    report = _compare(args, chunks) if args.compare else _score(args, chunks)
     print(json.dumps(report) if args.json else "\n".join(_describe(report)))
 
 
-def _score(args: argparse.Namespace, strings: Iterable[str]) -> Report:
+def _score(args: argparse.Namespace, chunks: Iterable[str]) -> Report:
     with open_engine(args) as engine:
-        text = _read_text(engine, strings, args)
+        text = _read_text(engine, chunks, args)
         return {"perplexity": _perplexity(engine, text), "tokens": text.scored}
 
 
-def _compare(args: argparse.Namespace, strings: Iterable[str]) -> Report:
-    """One engine after the other, so that each has the whole budget."""
+def _compare(args: argparse.Namespace, chunks: Iterable[str]) -> Report:
+    """Score with these settings, then the exact ones: in turn, so each has the whole budget."""
     with closing(Divergence()) as divergence:
         with open_engine(args) as engine:
-            text = _read_text(engine, strings, args)
-            divergence.check_room(text.scored, engine._core.loaded.model.vocab_size)
+            text = _read_text(engine, chunks, args)
+            divergence.check_room(text.scored, engine.vocab_size)
             perplexity = _perplexity(engine, text, divergence.keep)
-        longest = len(text.prefix) + text.pieces[0].end
+        longest = len(text.prefix) + text.windows[0].end
         changes = EXACT | {"context_length": longest, "contexts": 1, "telemetry": None}
         with open_engine(argparse.Namespace(**vars(args) | changes)) as engine:
             exact_perplexity = _perplexity(engine, text, divergence.compare)
@@ -92,9 +94,9 @@ def _compare(args: argparse.Namespace, strings: Iterable[str]) -> Report:
     return report | divergence.summary()
 
 
-def _read_text(engine: Engine, strings: Iterable[str], args: argparse.Namespace) -> Text:
+def _read_text(engine: Engine, chunks: Iterable[str], args: argparse.Namespace) -> Text:
     tokens = array("i")
-    for _, ids in tokenized(engine, strings):
+    for _, ids in tokenized(engine, chunks):
         tokens.extend(ids)
         if len(tokens) > MAX_TOKENS:
             raise InputError(
@@ -104,21 +106,21 @@ def _read_text(engine: Engine, strings: Iterable[str], args: argparse.Namespace)
     size = engine.plan.context_length - len(prefix)
     if len(prefix) + min(len(tokens), size) < 2:
         raise InputError(f"{args.file} gives no token to predict. Use a longer text or context.")
-    pieces = []
+    windows = []
     for start in range(0, len(tokens), size):
         end = min(start + size, len(tokens))
         length = len(prefix) + end - start
         scored = length - 1
-        if args.tail == "bounded":  # only a prompt is bounded, so the rest of the piece is one
+        if args.tail == "bounded":  # it only affects prefill, so score what follows a prompt
             scored = min(length // 2, SCORED_AFTER_PROMPT)
-        pieces.append(Piece(start, end, scored))
-    return Text(prefix, tokens, pieces)
+        windows.append(Window(start, end, scored))
+    return Text(prefix, tokens, windows)
 
 
 def _perplexity(
     engine: Engine, text: Text, observe: Callable[[Floats], object] | None = None
 ) -> float:
-    """`observe` is given each prediction: log probabilities, [vocab]."""
+    """The text's perplexity. `observe` gets each position's log probabilities, [vocab]."""
     preload(engine)
     log_probability = 0.0
 
@@ -135,12 +137,12 @@ def _perplexity(
         def report(before: int, done: int, _: int) -> None:
             bar(before + done, len(text.tokens))
 
-        for piece in text.pieces:
-            ids = text.prefix + text.tokens[piece.start : piece.end]
-            targets = iter(ids[len(ids) - piece.scored :])
+        for window in text.windows:
+            ids = text.prefix + text.tokens[window.start : window.end]
+            targets = iter(ids[len(ids) - window.scored :])
             context.reset()
             _feed(
-                context, ids, piece.scored + 1, partial(take, targets), partial(report, piece.start)
+                context, ids, window.scored + 1, partial(take, targets), partial(report, window.start)
             )
     return math.exp(min(-log_probability / text.scored, 700))
 

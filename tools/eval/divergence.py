@@ -1,4 +1,4 @@
-"""Compares two runs' predictions of one text. The first run's wait on disk, outside of memory."""
+"""KL divergence between two runs over one text. The first run's predictions wait on disk."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.types import Floats
 
-KEPT = np.dtype(np.float16)  # both runs are rounded to it, which moves a divergence by under 1e-6
-LEAST_LOG = -1000.0  # no probability that a float holds is smaller
+STORED = np.dtype(np.float16)  # both runs are rounded to it, which moves a divergence by under 1e-6
+MIN_LOGPROB = -1000.0  # no probability that a float holds is smaller
 SETTLE_BYTES = 4 << 20  # the most that the file keeps in the page cache
 REMEDY = "Make room there, set XDG_CACHE_HOME to another drive, or use a shorter text."
 
@@ -30,8 +30,8 @@ def log_softmax(logits: Floats) -> Floats:
 
 
 def _rounded(prediction: Floats) -> NDArray[np.float16]:
-    """With the top token at exactly 0, so that it stays the top one."""
-    return np.asarray(np.maximum(prediction - prediction.max(), LEAST_LOG), KEPT)
+    """Round log probabilities to float16, shifted so that the top token stays on top at 0."""
+    return np.asarray(np.maximum(prediction - prediction.max(), MIN_LOGPROB), STORED)
 
 
 def _normalized(rounded: NDArray[np.float16]) -> NDArray[np.float64]:
@@ -41,7 +41,8 @@ def _normalized(rounded: NDArray[np.float16]) -> NDArray[np.float64]:
 
 
 class Divergence:
-    """`keep` each prediction of the approximate run, then `compare` the exact run's in order."""
+    """Call `keep` with each prediction of the approximate run, then `compare` with the exact ones.
+    """
 
     def __init__(self) -> None:
         self._folder = cache_folder()  # the temporary folder may be memory
@@ -55,7 +56,7 @@ class Divergence:
             os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)  # no read-ahead
 
     def check_room(self, predictions: int, vocab_size: int) -> None:
-        needed = predictions * vocab_size * KEPT.itemsize
+        needed = predictions * vocab_size * STORED.itemsize
         free = shutil.disk_usage(self._folder).free
         if needed > free:
             raise InputError(
@@ -64,17 +65,18 @@ class Divergence:
             )
 
     def keep(self, prediction: Floats) -> None:
-        """`prediction` is log probabilities: [vocab]."""
+        """Store one position's log probabilities, [vocab]."""
         row = _rounded(prediction)
         with self._disk_errors():
             self._file.write(row.tobytes())
             self._leave_page_cache(row.nbytes)
 
     def compare(self, exact_prediction: Floats) -> None:
+        """Compare the next stored position with these log probabilities, [vocab]."""
         exact_row = _rounded(exact_prediction)
         with self._disk_errors():
             self._file.seek(self._count * exact_row.nbytes)
-            row = np.frombuffer(self._file.read(exact_row.nbytes), KEPT)
+            row = np.frombuffer(self._file.read(exact_row.nbytes), STORED)
             self._leave_page_cache(row.nbytes)
         exact = _normalized(exact_row)
         approximate = _normalized(row)
@@ -85,7 +87,7 @@ class Divergence:
         self._largest = max(self._largest, divergence)
 
     def summary(self) -> dict[str, float]:
-        """The divergences are in nats: the mean over the tokens, and the largest."""
+        """The mean and largest KL divergence in nats, and how often the top token agrees."""
         return {
             "kl_divergence": self._total / self._count,
             "max_kl_divergence": self._largest,

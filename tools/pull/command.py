@@ -1,4 +1,4 @@
-"""`dsv41-stream pull`."""
+"""`dsv41-stream pull`: download a published file, resumably, and verify its hash."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ from dsv41_stream.tools.published import (
 )
 
 HASH_BYTES = 16 << 20  # read at once
-SAMPLES = 16  # places at which a file that another tool began is compared with the published one
+SAMPLES = 16  # places at which another tool's partial file is compared with the published one
 SAMPLE_BYTES = 16 << 10
-_LEFT = "It is left as it is. Move it away, or name another folder with --dir."
+_LEFT_ALONE = "It is left as it is. Move it away, or name another folder with --dir."
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -41,12 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         type=str.lower,
         choices=PUBLISHED,
-        help="q2, draft, vision, or another that `pull` lists when it is given none",
+        help="q2, draft, vision or another published file (default: list them)",
     )
     parser.add_argument(
         "--dir",
         metavar="FOLDER",
-        help="where to put it (default: where it went before, else ~/.cache/dsv41-stream/models)",
+        help="the folder to download to (default: the one used before, or ~/.cache/dsv41-stream/models)",
     )
 
 
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             _download(published, path)
         _remember(published, path)
-        _vouch_for_holes(path)
+        _mark_verified(path)
     except OSError as error:
         remedy = "Name a folder that you can write to with --dir."
         if error.errno in _NO_ROOM:
@@ -72,11 +72,11 @@ def run(args: argparse.Namespace) -> None:
     print(path)
     if published.role == "model":
         named = "" if pulled_model() == path else f" {shlex.quote(str(path))}"
-        notice(f"The sha256 is right. Now: dsv41-stream run{named}")
+        notice(f"The sha256 matches. Now: dsv41-stream run{named}")
     elif published.role == "draft":
-        notice(f"The sha256 is right. Now: dsv41-stream run --draft {shlex.quote(str(path))}")
+        notice(f"The sha256 matches. Now: dsv41-stream run --draft {shlex.quote(str(path))}")
     else:
-        notice("The sha256 is right.")
+        notice("The sha256 matches.")
 
 
 def _list_files() -> None:
@@ -93,6 +93,7 @@ def _list_files() -> None:
 
 
 def _destination(published: Published, folder: str | None) -> Path:
+    """The path to download to, given --dir."""
     if folder == "":
         raise InputError("--dir is empty. Name a folder, or leave it out.")
     if folder is not None:
@@ -111,12 +112,12 @@ def _destination(published: Published, folder: str | None) -> Path:
 
 
 def _remember(published: Published, path: Path) -> None:
-    """Lets `run`, `plan` and the next `pull` find a file in a folder of the user's choice."""
+    """Link a file in another folder into the cache folder, so that commands find it."""
     link = default_path(published)
     if path == pulled_path(published):
         return
     if os.path.exists(link) and not (link.is_symlink() and path.exists()):
-        return  # a whole copy is never given up for an unfinished one, and never deleted
+        return  # keep a complete copy, unless it is only a link and this one is complete too
     try:
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
@@ -125,8 +126,11 @@ def _remember(published: Published, path: Path) -> None:
         notice(f"{link.parent}: {error.strerror}. Commands will find the file only if you name it.")
 
 
-def _vouch_for_holes(path: Path) -> None:
-    """ZFS stores real zeros as holes, which the engine takes for an unfinished download."""
+def _mark_verified(path: Path) -> None:
+    """Mark a verified file that has holes, so that the engine accepts it.
+
+    ZFS stores real zeros as holes, which otherwise mean an unfinished download.
+    """
     with path.open("rb") as file:
         has_holes = os.lseek(file.fileno(), 0, os.SEEK_HOLE) < os.fstat(file.fileno()).st_size
     if has_holes:
@@ -139,10 +143,11 @@ def _verify_existing(published: Published, path: Path) -> None:
     with path.open("rb") as file:
         found = _hash(file).hexdigest()
     if found != published.sha256:
-        raise StreamError(f"{_wrong_hash(published, path, found)} {_LEFT}")
+        raise StreamError(f"{_wrong_hash(published, path, found)} {_LEFT_ALONE}")
 
 
 def _download(published: Published, path: Path) -> None:
+    """Download or resume `path`. It has a `.partial` name until its hash is right."""
     from .hub_stream import HubStream
 
     partial = partial_path(path)
@@ -159,8 +164,8 @@ def _download(published: Published, path: Path) -> None:
     with begun.open("a+b") as file:
         _lock(file, begun)
         if begun == path:
-            if not _is_a_beginning(file, have, stream.read):
-                raise InputError(f"{path} exists and is not a part of the published file. {_LEFT}")
+            if not _is_prefix(file, have, stream.read):
+                raise InputError(f"{path} exists and is not a part of the published file. {_LEFT_ALONE}")
             path.rename(partial)
         _remember(published, path)
         notice(
@@ -173,25 +178,25 @@ def _download(published: Published, path: Path) -> None:
             ranges = stream.ranges(start, lambda done: bar(done - start, published.size - start))
             with contextlib.closing(ranges):
                 for data in ranges:
-                    file.write(data)  # in order, so the file is always a true beginning
+                    file.write(data)  # in order, so the file is always a prefix of the whole
                     settle(file)
                     digest.update(data)
 
         if path.exists():
-            raise InputError(f"{path} has appeared during the download. {_LEFT}")
+            raise InputError(f"{path} has appeared during the download. {_LEFT_ALONE}")
         if digest.hexdigest() != published.sha256:
-            if begun == path and have:  # it differs between the samples: give it back as it was
+            if begun == path and have:  # it differs between the samples: restore it
                 file.truncate(have)
                 partial.rename(path)
-                raise StreamError(f"Continuing {path} gave the wrong sha256. {_LEFT}")
+                raise StreamError(f"Continuing {path} gave the wrong sha256. {_LEFT_ALONE}")
             damaged = partial.rename(path.with_name(f"{path.name}.damaged"))
             wrong = _wrong_hash(published, damaged, digest.hexdigest())
             raise StreamError(f"{wrong} It will not be used. Delete it, and pull again.")
         partial.rename(path)
 
 
-def _is_a_beginning(file: BinaryIO, size: int, read: Callable[[int, int], bytearray]) -> bool:
-    """Whether the file agrees with the published one at its start, at its end and in between."""
+def _is_prefix(file: BinaryIO, size: int, read: Callable[[int, int], bytearray]) -> bool:
+    """Whether the file is a prefix of the published one, judging by `SAMPLES` places."""
     length = min(SAMPLE_BYTES, size)
     starts = sorted({(size - length) * i // (SAMPLES - 1) for i in range(SAMPLES)})
     return all(os.pread(file.fileno(), length, at) == read(at, length) for at in starts)
@@ -212,11 +217,11 @@ def _lock(file: BinaryIO, path: Path) -> None:
     except BlockingIOError:
         raise InputError(f"Another `pull` is writing {path}. Wait for it, or stop it.") from None
     except OSError:
-        pass  # a file system without locks: the hash still shows two writers
+        pass  # a file system without locks: the hash check still catches two writers
 
 
 def _hash(file: BinaryIO) -> hashlib._Hash:
-    """Of all that the file holds, leaving nothing in the page cache."""
+    """Hash the whole file, leaving nothing in the page cache."""
     digest = hashlib.sha256()
     size = os.fstat(file.fileno()).st_size
     file.seek(0)

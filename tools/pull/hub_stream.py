@@ -1,8 +1,8 @@
-"""The bytes of a file on Hugging Face, in order, from any offset.
+"""Downloads a file from Hugging Face in order, from any offset.
 
-`hf_hub_download` cannot do this job. It deletes its partial file when it fails or is interrupted,
-and without Xet it refuses files over 50 GB, which the hub serves over HTTP only in ranges. So this
-asks for ranges, with that library's addresses, login, proxy settings and errors.
+`hf_hub_download` cannot do this job. It deletes its partial file when it fails or is interrupted.
+Without Xet it also refuses files over 50 GB, which the hub serves over HTTP only in ranges. So this
+sends range requests, using that library's URLs, login, proxy settings and errors.
 """
 
 import threading
@@ -20,7 +20,7 @@ from dsv41_stream.tools.published import Published
 RANGE_BYTES = 32 << 20
 CONNECTIONS = 4
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30, 60, 60, 60, 60)  # outlasts the hub's 5-minute rate limit
-FIRST_TRIES = 3  # signed addresses that the first request may be given
+FIRST_TRIES = 3  # of the first request, if its signed URL has expired
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
@@ -32,6 +32,8 @@ class _Range:
 
 
 class HubStream:
+    """Range requests for one published file, with retries."""
+
     def __init__(self, published: Published, warn: Callable[[str], None]) -> None:
         self._size = published.size
         self._warn = warn
@@ -40,17 +42,17 @@ class HubStream:
         self._url = hub.hf_hub_url(repository.name, published.file_name, revision=repository.commit)
 
     def check(self) -> None:
-        """Fails at once if the hub cannot be reached, or does not have this file."""
+        """Raise at once if the hub cannot be reached, or does not have this file."""
         for tries_left in reversed(range(FIRST_TRIES)):
             try:
                 self._request(_Range(0, 1))
                 return
             except Exception as error:  # the hub's and its HTTP client's errors share no base
-                if not (tries_left and _is_expired_address(error)):
+                if not (tries_left and _is_expired_url(error)):
                     raise self._failure(error) from error
 
     def read(self, start: int, size: int) -> bytearray:
-        """A few bytes from anywhere in the file."""
+        """Fetch `size` bytes at the offset `start`."""
         wanted = _Range(start, size)
         self._fetch(wanted)
         return wanted.data
@@ -58,7 +60,10 @@ class HubStream:
     def ranges(
         self, start: int, progress: Callable[[int], None]
     ) -> Generator[bytearray, None, None]:
-        """`progress` hears how much of the file has arrived. Close this to stop the requests."""
+        """Yield the file from `start` on. Close the generator to stop the requests.
+
+        `progress` is called with the bytes of the file that have arrived.
+        """
         waiting = deque(range(start, self._size, RANGE_BYTES))
         in_flight: deque[tuple[_Range, Future[None]]] = deque()
         with ThreadPoolExecutor(CONNECTIONS) as pool:
@@ -73,7 +78,7 @@ class HubStream:
                     progress(first.start + sum(len(each.data) for each, _ in in_flight))
                     if fetched.done():
                         in_flight.popleft()
-                        yield first.data  # of a failed range too: what came of it is good
+                        yield first.data  # even if the range failed: the bytes that came are good
                         fetched.result()
             finally:
                 self._stopping.set()
@@ -95,7 +100,7 @@ class HubStream:
                 failures += 1
 
     def _request(self, wanted: _Range) -> None:
-        """One request for the rest of the range. Each gets a fresh signed address from the hub."""
+        """Request the rest of the range. The hub redirects each request to a new signed URL."""
         span = f"{wanted.start + len(wanted.data)}-{wanted.start + wanted.size - 1}"
         headers = build_hf_headers(library_name="dsv41-stream")
         headers["Range"] = f"bytes={span}"
@@ -111,7 +116,7 @@ class HubStream:
                 if self._stopping.is_set():
                     return
         if len(wanted.data) < wanted.size:
-            raise ConnectionError("the answer ended early")
+            raise ConnectionError("the response ended early")
 
     def _failure(self, error: Exception) -> StreamError:
         problem = egress_limit(error) or (
@@ -123,7 +128,7 @@ class HubStream:
 
 
 def egress_limit(error: BaseException | None) -> str | None:
-    """The cause and the remedy, if the hub refused because too much has been downloaded."""
+    """A message with the remedy, if the error is the hub's download limit (402). Else None."""
     while error and not isinstance(error, HfHubHTTPError):
         error = error.__cause__
     if not isinstance(error, HfHubHTTPError) or error.response.status_code != 402:
@@ -136,8 +141,8 @@ def egress_limit(error: BaseException | None) -> str | None:
     )
 
 
-def _is_expired_address(error: Exception) -> bool:
-    """A 403 from the CDN that the hub redirected to. The hub's own 403 is a real refusal."""
+def _is_expired_url(error: Exception) -> bool:
+    """Whether a signed URL has expired: a 403 from the CDN, and not from the hub itself."""
     if not isinstance(error, HfHubHTTPError):
         return False
     reply = error.response
@@ -146,7 +151,7 @@ def _is_expired_address(error: Exception) -> bool:
 
 def _is_final(error: Exception) -> bool:
     if isinstance(error, HfHubHTTPError):
-        return error.response.status_code not in _WORTH_RETRYING and not _is_expired_address(error)
+        return error.response.status_code not in _WORTH_RETRYING and not _is_expired_url(error)
     return isinstance(error, StreamError)
 
 

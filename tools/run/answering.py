@@ -1,4 +1,4 @@
-"""One answer: streamed to the screen or a pipe, stopped by Ctrl-C, and closed with its figures."""
+"""Generates one answer: streams it, lets Ctrl-C stop it, and ends with its statistics."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ THINK_LEVELS = ("off", "low", "high")
 
 @dataclass
 class AnswerOptions:
+    """The flags that decide how an answer is generated and printed."""
+
     sampling: dict[str, Any]
     think: str | None
     raw: bool
@@ -45,7 +47,7 @@ class AnswerOptions:
 
 @dataclass
 class Answer:
-    """Its fields are keys of `--json`."""
+    """A finished answer. Its fields are keys of `--json`."""
 
     text: str = ""
     reasoning: str = ""
@@ -68,11 +70,12 @@ class Answer:
 
 
 def answer(engine: Engine, options: AnswerOptions, messages: list[Message]) -> Answer:
+    """Generate and print the answer to `messages`, and return it."""
     result = Answer()
     before = engine.stats()
     with (
         _ctrl_c() as cancel,
-        Progress("Reading", "tok") as progress,
+        Progress("Prefill", "tok") as progress,
         contextlib.closing(Display(sys.stdout, sys.stderr)) as display,
         contextlib.suppress(Cancelled),
     ):
@@ -80,14 +83,14 @@ def answer(engine: Engine, options: AnswerOptions, messages: list[Message]) -> A
             result.add(event)
             if not options.as_json:
                 display.show(event)
-    figures = figures_since(before, engine)
+    stats = stats_since(before, engine)
     if options.as_json:
-        print(json.dumps(vars(result) | figures), flush=True)
+        print(json.dumps(vars(result) | stats), flush=True)
     elif not sys.stdout.isatty():
         print(flush=True)
     if result.filled_the_context(options):
         say("The context is full. Raise --context-length for longer answers.")
-    say(closing_line(figures))
+    say(stats_line(stats))
     return result
 
 
@@ -109,7 +112,7 @@ def _events(
 
 @contextlib.contextmanager
 def _ctrl_c() -> Iterator[threading.Event]:
-    """The first press cancels between two layers. A second interrupts at once."""
+    """Yield an event that the first Ctrl-C sets. A second one raises KeyboardInterrupt."""
     pressed = threading.Event()
 
     def press(*_: object) -> None:
@@ -123,7 +126,8 @@ def _ctrl_c() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def figures_since(before: Stats, engine: Engine) -> dict[str, Any]:
+def stats_since(before: Stats, engine: Engine) -> dict[str, Any]:
+    """The engine's counters since `before`, with speeds and peak memory."""
     now = engine.stats()
     spent = {name: value - getattr(before, name) for name, value in vars(now).items()}
     return {
@@ -135,17 +139,18 @@ def figures_since(before: Stats, engine: Engine) -> dict[str, Any]:
     }
 
 
-def closing_line(figures: dict[str, Any]) -> str:
-    parts = [f"prefill {figures['prefill_tok_s']:.1f} tokens/s"]
-    hits = figures["expert_hits"]
-    misses = figures["expert_misses"]
-    if figures["decode_tokens"]:  # a prompt shares its reads, so its hit rate says little
-        parts.append(f"decode {figures['decode_tok_s']:.1f} tokens/s")
-        hits = figures["decode_expert_hits"]
-        misses = figures["decode_expert_misses"]
+def stats_line(stats: dict[str, Any]) -> str:
+    """The line of statistics that follows an answer."""
+    parts = [f"prefill {stats['prefill_tok_s']:.1f} tokens/s"]
+    hits = stats["expert_hits"]
+    misses = stats["expert_misses"]
+    if stats["decode_tokens"]:  # prefill reads an expert once for many tokens: ignore it
+        parts.append(f"decode {stats['decode_tok_s']:.1f} tokens/s")
+        hits = stats["decode_expert_hits"]
+        misses = stats["decode_expert_misses"]
     parts.append(f"hit rate {hits / (hits + misses or 1):.1%}")
-    parts.append(f"{format_size(figures['bytes_read'])} read")
-    parts.append(f"peak memory {format_size(figures['peak_memory_bytes'])}")
-    if drafted := figures["drafted_tokens"]:
-        parts.append(f"{figures['accepted_tokens']} of {drafted} drafted tokens accepted")
+    parts.append(f"{format_size(stats['bytes_read'])} read")
+    parts.append(f"peak memory {format_size(stats['peak_memory_bytes'])}")
+    if drafted := stats["drafted_tokens"]:
+        parts.append(f"{stats['accepted_tokens']} of {drafted} drafted tokens accepted")
     return f"[{', '.join(parts)}]"

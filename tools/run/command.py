@@ -1,4 +1,4 @@
-"""`dsv41-stream run`."""
+"""`dsv41-stream run`: answer one prompt, or chat on a terminal."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from dsv41_stream import InputError
-from dsv41_stream.common.text_files import file_pieces, stdin_pieces
+from dsv41_stream import Image, InputError
+from dsv41_stream.common.text_files import file_chunks, stdin_chunks
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tools.common.flags import add_flags
 from dsv41_stream.tools.common.tokenizing import read_prompt
 from dsv41_stream.tools.startup import add_engine_options, open_engine, preload
-from dsv41_stream.vision.images import Image
 
 from .answering import THINK_LEVELS, AnswerOptions, answer
 from .conversation import Conversation
 from .images import check_readable, read_image
 
-PIECES_AHEAD = 16  # of a prompt, read and checked before the model is loaded
+CHUNKS_AHEAD = 16  # of a prompt are read and checked before the model is loaded
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,14 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="an image that goes ahead of the prompt; needs --vision, and may be repeated",
+        help="an image to put before the prompt; needs --vision (repeatable)",
     )
     add("--system", metavar="TEXT", help="the system prompt")
     add(
         "--think",
         choices=THINK_LEVELS,
         type=str.lower,
-        help="V4.1's reasoning (default: high)",
+        help="V4.1's reasoning effort (default: high)",
     )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--json", action="store_true", help="print one JSON object in place of the streamed text")
@@ -54,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     options = AnswerOptions.from_flags(args)  # bad flags are refused before the model is loaded
     _check_image_flags(args)
-    prompt = _prompt_pieces(args)
+    prompt = _prompt_chunks(args)
     conversation = Conversation(args.system)
     with open_engine(args) as engine:
         if prompt is None:
@@ -82,13 +81,16 @@ def _check_image_flags(args: argparse.Namespace) -> None:
         check_readable(path)
 
 
-def _prompt_pieces(args: argparse.Namespace) -> Iterator[str] | None:
-    """None stands for a chat. Only the plan says how much may be read, so this reads the start."""
+def _prompt_chunks(args: argparse.Namespace) -> Iterator[str] | None:
+    """The prompt's text in chunks, or None for an interactive chat.
+
+    Only its start is read here, since the size limit depends on the context length.
+    """
     on_terminal = sys.stdin is not None and sys.stdin.isatty()
     if args.file not in (None, "-"):
-        rest = file_pieces(args.file)
+        rest = file_chunks(args.file)
     elif args.file == "-" or (args.prompt is None and not on_terminal):
-        rest = stdin_pieces()
+        rest = stdin_chunks()
     elif args.prompt is not None:
         rest = None
     else:
@@ -98,7 +100,7 @@ def _prompt_pieces(args: argparse.Namespace) -> Iterator[str] | None:
     if rest is not None:
         if start:
             start.append("\n\n")
-        start.extend(itertools.islice(rest, PIECES_AHEAD))
+        start.extend(itertools.islice(rest, CHUNKS_AHEAD))
     if not "".join(start).strip() and not args.image:
         raise InputError("The prompt is empty. Give one with -p TEXT, -f FILE or on stdin.")
     return itertools.chain(start, rest or ())

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 from dsv41_stream import InputError
 from dsv41_stream.common.outputs import OutputKind, writing_output
-from dsv41_stream.common.text_files import file_pieces, read_text
+from dsv41_stream.common.text_files import file_chunks, read_text
 
 from .images import content_of, text_and_files
 
@@ -34,6 +34,8 @@ class Turn(NamedTuple):
 
 @dataclass
 class Conversation:
+    """The whole chat. The model sees only the `visible` turns."""
+
     system: str | None = None
     turns: list[Turn] = field(default_factory=list)
     hidden: int = 0  # the oldest turns, which no longer fit in the context
@@ -43,6 +45,7 @@ class Conversation:
         return self.turns[self.hidden :]
 
     def messages_for(self, question: str, images: Sequence[bytes] = ()) -> list[Message]:
+        """The messages to send for a new question: the visible turns, then the question."""
         messages = self._messages(self.visible, with_reasoning=False)
         return [*messages, {"role": "user", "content": content_of(question, images)}]
 
@@ -58,7 +61,7 @@ class Conversation:
         self.hidden = len(self.turns) - latest
 
     def save(self, path: str) -> None:
-        """It replaces an earlier chat, and no other file."""
+        """Write the chat as JSON. It may replace an earlier saved chat, and no other file."""
         has_images = any(turn.images for turn in self.turns)
         saved = {
             "format": FORMAT,
@@ -74,7 +77,7 @@ class Conversation:
 
     @classmethod
     def load(cls, path: str, image_bytes: int = 0) -> Self:
-        """The file may be longer by the base64 of that many bytes."""
+        """Read a saved chat. The size limit is raised for `image_bytes` of images."""
         text = read_text(path, MAX_FILE_CHARACTERS + image_bytes * 4 // 3)
         try:
             saved = json.loads(text)
@@ -122,4 +125,4 @@ def _content(message: Message, role: str) -> str:
 
 
 def _is_saved_chat(path: Path) -> bool:
-    return _SIGNATURE.match(next(file_pieces(path), "")) is not None
+    return _SIGNATURE.match(next(file_chunks(path), "")) is not None

@@ -15,11 +15,12 @@ RESET = "\x1b[0m"
 FENCE = "```"
 TAB_STOP = 8
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not steer the terminal
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # escape sequences could control the terminal
 
 
 class Display:
-    """Reasoning goes to `errors`, so that a pipe gets the answer alone."""
+    """Prints an answer to `output` and its reasoning to `errors`, so a pipe gets only the answer.
+    """
 
     def __init__(self, output: TextIO, errors: TextIO) -> None:
         self._answer = Writer(output)
@@ -47,12 +48,14 @@ class Display:
 
 
 def say(text: str) -> None:
-    """A notice on stderr."""
+    """Print a notice on stderr, wrapped to the terminal."""
     writer = Writer(sys.stderr)
     writer.write(text + "\n")
 
 
 class Writer:
+    """Writes streamed text. On a terminal it wraps words and drops control characters."""
+
     def __init__(self, stream: TextIO, style: str = "") -> None:
         self._stream = stream
         self._style = style
@@ -73,7 +76,7 @@ class Writer:
 
 
 class WordWrapper:
-    """Holds each word back until it ends. Fenced code gets no breaks, so that it can be copied."""
+    """Wraps streamed text between words. Fenced code is not wrapped, so that it can be copied."""
 
     def __init__(self) -> None:
         from wcwidth import wcwidth
@@ -91,7 +94,7 @@ class WordWrapper:
         return bool(self._column or self._word)
 
     def push(self, text: str, columns: int) -> str:
-        """What can be shown now."""
+        """Add text, and return the part that can be shown now. An unfinished word is held back."""
         return "".join(self._push_character(character, columns) for character in text)
 
     def _push_character(self, character: str, columns: int) -> str:
@@ -120,7 +123,7 @@ class WordWrapper:
         return ""
 
     def _release(self, columns: int) -> str:
-        """The held word, on this line if it fits."""
+        """Return the held word, after a line break if it does not fit."""
         if not self._word:
             return ""
         start = len((" " * self._column + self._gap).expandtabs(TAB_STOP))

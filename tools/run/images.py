@@ -16,7 +16,7 @@ _URL_START = "data:image/png;base64,"  # the engine goes by the bytes, whatever 
 
 
 def check_readable(path: str) -> None:
-    """So that a mistyped name is refused before the model is loaded. A pipe is left unread."""
+    """Refuse a mistyped path before the model is loaded. This reads nothing, so a pipe works."""
     full_path = os.path.expanduser(path)
     if os.path.isdir(full_path) or not os.access(full_path, os.R_OK):
         raise InputError(f"{path} is not a file that can be read. Check the path.")
@@ -29,7 +29,7 @@ def image_reader(engine: Engine) -> ImageReader:
 
 
 def read_image(engine: Engine, path: str, beside: Sequence[Image]) -> Image:
-    """`beside` are the conversation's other images, which count towards its limits."""
+    """Read and validate an image. `beside` are the chat's other images, which share its limits."""
     reader = image_reader(engine)
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -45,7 +45,7 @@ def read_image(engine: Engine, path: str, beside: Sequence[Image]) -> Image:
 
 
 def content_of(text: str, files: Sequence[bytes]) -> Content:
-    """The images come first."""
+    """A message's content: the images, then the text."""
     if not files:
         return text
     urls = (_URL_START + base64.b64encode(data).decode() for data in files)
@@ -54,7 +54,7 @@ def content_of(text: str, files: Sequence[bytes]) -> Content:
 
 
 def text_and_files(content: Any) -> tuple[str, tuple[bytes, ...]]:
-    """The reverse of `content_of`. Anything else raises ValueError, LookupError or TypeError."""
+    """The inverse of `content_of`. Other input raises ValueError, LookupError or TypeError."""
     if isinstance(content, str):
         return content, ()
     *images, last = content

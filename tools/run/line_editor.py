@@ -34,7 +34,7 @@ COMMAND = re.compile(r"(?P<name>/(?:[A-Za-z]+|\?))(?:[ \t]+(?P<argument>.*?))?\s
 
 
 def open_session(completers: Mapping[str, Completer | None]) -> PromptSession[str]:
-    """`completers` has each command, and what completes its argument."""
+    """Make the prompt. `completers` maps each command to the completer of its argument."""
     os.environ.setdefault("PROMPT_TOOLKIT_NO_CPR", "1")  # some terminals never report the cursor
     return PromptSession(
         "> ",
@@ -73,7 +73,7 @@ def _key_bindings() -> KeyBindings:
 
 
 def _text_follows(event: KeyPressEvent) -> bool:
-    """A paste that the terminal did not bracket, as during an answer, arrives all at once."""
+    """Whether more typed text is queued, which means a paste that the terminal did not bracket."""
     return any(not isinstance(press.key, Keys) for press in event.key_processor.input_queue)
 
 

@@ -13,18 +13,18 @@ from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
 from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.chat.prompts import PromptTooLong
 from dsv41_stream.common.sizes import format_size
-from dsv41_stream.common.text_files import file_pieces
+from dsv41_stream.common.text_files import file_chunks
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 from dsv41_stream.vision.images import Image
 
-from .answering import THINK_LEVELS, AnswerOptions, answer, closing_line, figures_since
+from .answering import THINK_LEVELS, AnswerOptions, answer, stats_line, stats_since
 from .conversation import Conversation, Turn
 from .display import say
 from .images import image_reader, read_image
 from .line_editor import COMMAND, open_session
 
-MARKUP_TOKENS = 12  # at most about what a chat template adds to a turn
+TEMPLATE_TOKENS = 12  # about the most that a chat template adds to a turn
 ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit", "/clear": "/reset"}
 KEYS = (
     "Enter sends, and Alt-Enter starts a new line. Up and Ctrl-R find what you typed before, and "
@@ -34,6 +34,8 @@ KEYS = (
 
 
 class Command(NamedTuple):
+    """A slash command."""
+
     run: Callable[..., None]
     help: str
     argument: str = ""  # its name in `/help`, in brackets if it may be left out
@@ -41,13 +43,15 @@ class Command(NamedTuple):
 
 
 class TerminalChat:
+    """The interactive chat: reads a line, and runs it as a command or sends it to the model."""
+
     def __init__(self, engine: Engine, options: AnswerOptions, conversation: Conversation) -> None:
         self._engine = engine
         self._options = options
         self._conversation = conversation
         self._attached = ""  # files that go ahead of the next message
         self._images: list[Image] = []  # likewise
-        self._unsent = ""  # the message that a full context turned away
+        self._unsent = ""  # a message that did not fit in the context
         paths = PathCompleter(expanduser=True)
         levels = WordCompleter(list(THINK_LEVELS), ignore_case=True)
         self._commands = {
@@ -55,9 +59,9 @@ class TerminalChat:
             "/image": Command(self._image, "Add an image to your next message", "FILE", paths),
             "/think": Command(self._think, "Set reasoning to off, low or high", "[LEVEL]", levels),
             "/save": Command(self._save, "Write the conversation as JSON", "FILE", paths),
-            "/load": Command(self._load, "Go on with a saved conversation", "FILE", paths),
+            "/load": Command(self._load, "Continue a saved conversation", "FILE", paths),
             "/trim": Command(self._trim, "Hide the oldest turns from the model, to make room"),
-            "/reset": Command(self._reset, "Start afresh"),
+            "/reset": Command(self._reset, "Start a new conversation"),
             "/stats": Command(self._stats, "Show the context's use, speed and memory"),
             "/help": Command(self._help, "Show this"),
             "/exit": Command(self._exit, "Leave, as Ctrl-D does"),
@@ -128,9 +132,9 @@ class TerminalChat:
             say("To go on here, /trim hides the oldest turns from the model.")
 
     def _read(self, path: str) -> None:
-        pieces = itertools.chain([self._attached, f"{path}:\n\n"], file_pieces(path))
+        chunks = itertools.chain([self._attached, f"{path}:\n\n"], file_chunks(path))
         name = f"{path}, with the files before it," if self._attached else path
-        self._attached = read_prompt(self._engine, pieces, name).rstrip("\n") + "\n\n"
+        self._attached = read_prompt(self._engine, chunks, name).rstrip("\n") + "\n\n"
         say(f"Your next message starts with {path}: {self._count(self._attached):,} tokens so far.")
 
     def _image(self, path: str) -> None:
@@ -139,7 +143,7 @@ class TerminalChat:
         earlier = [image for turn in self._conversation.turns for image in self._images_of(turn)]
         image = read_image(self._engine, path, beside=[*earlier, *self._images])
         positions = sum(map(len, [*self._images, image]))
-        if positions + MARKUP_TOKENS >= self._room(self._conversation):
+        if positions + TEMPLATE_TOKENS >= self._room(self._conversation):
             raise InputError(f"{path} does not fit in the context. Raise --context-length.")
         self._images.append(image)
         say(f"Your next message starts with {path}, which takes {len(image):,} tokens.")
@@ -171,7 +175,7 @@ class TerminalChat:
         say(f"Loaded {_turns(len(loaded.turns))}. {self._visibility()}".strip())
 
     def _trim(self) -> None:
-        """Frees half of the context, since what remains has to be read again each time."""
+        """Hide old turns until half of the context is free, since each trim costs a new prefill."""
         conversation = self._conversation
         if not conversation.visible:
             raise InputError("The model sees no turn, so there is nothing to trim.")
@@ -193,18 +197,18 @@ class TerminalChat:
     def _stats(self) -> None:
         plan = self._engine.plan
         conversation = self._conversation
-        figures = figures_since(Stats(), self._engine)
+        stats = stats_since(Stats(), self._engine)
         say(
             f"{_turns(len(conversation.turns))}, in {self._used():,} of the context's "
             f"{plan.context_length:,} tokens. {self._visibility()}\n"
-            f"Backend {plan.backend}, with {plan.slots:,} expert slots in a budget of "
+            f"Backend {plan.backend}, with room for {plan.slots:,} experts in a budget of "
             f"{format_size(plan.budget_bytes)}.\n"
-            f"Since the start, {figures['prefill_tokens']:,} tokens were read and "
-            f"{figures['decode_tokens']:,} generated.\n{closing_line(figures)}"
+            f"Since the start, {stats['prefill_tokens']:,} tokens were prefilled and "
+            f"{stats['decode_tokens']:,} generated.\n{stats_line(stats)}"
         )
 
     def _used(self) -> int:
-        """The tokens of the next prompt, with the chat template's, before anything is typed."""
+        """The length of the next prompt in tokens, with the chat template, before any typing."""
         if self._options.raw:  # each prompt stands alone
             return len(self._engine.prefix) + self._count(self._attached)
         files = [image.data for image in self._images]
@@ -227,11 +231,11 @@ class TerminalChat:
         return f"Hidden from the model: {_turns(conversation.hidden)}, which /save still writes."
 
     def _room(self, conversation: Conversation) -> int:
-        """The tokens that the context has for turns."""
+        """The tokens of context that are left after the system prompt."""
         return self._engine.plan.context_length - self._count(conversation.system or "")
 
     def _count_turn(self, turn: Turn) -> int:
-        text = self._count(turn.question) + self._count(turn.answer) + MARKUP_TOKENS
+        text = self._count(turn.question) + self._count(turn.answer) + TEMPLATE_TOKENS
         return text + sum(map(len, self._images_of(turn)))
 
     def _count(self, text: str) -> int:
@@ -243,7 +247,7 @@ def _turns(count: int) -> str:
 
 
 def _typed_path(argument: str) -> str:
-    """Spaces need no quotes, but a file that is dragged onto a terminal comes with them."""
+    """The path that was typed. Quotes are optional: a file dragged onto a terminal has them."""
     if os.path.exists(os.path.expanduser(argument)):
         return argument
     try:

@@ -11,20 +11,27 @@ from .writer import write_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("profile", type=str.lower, choices=PROFILES)
-    parser.add_argument("output", type=Path)
-    parser.add_argument("--tokenizer", type=Path, help="tokenizer.json; default: 512 toy tokens")
-    parser.add_argument("--dialect", type=str.lower, choices=("ds4", "mainline"), default="ds4")
-    parser.add_argument("--shards", type=int, default=1, help="split the model into this many")
-    parser.add_argument("--draft", action="store_true", help="write the profile's DSpark draft")
-    parser.add_argument("--vision", action="store_true", help="write the profile's image encoder")
-    parser.add_argument(
+    add = parser.add_argument
+    add("profile", type=str.lower, choices=PROFILES, help="the model's size and geometry")
+    add("output", type=Path, help="the GGUF file to write")
+    add("--tokenizer", type=Path, metavar="FILE", help="a tokenizer.json (default: 512 toy tokens)")
+    add(
+        "--dialect",
+        type=str.lower,
+        choices=("ds4", "mainline"),
+        default="ds4",
+        help="whose tensor names and metadata to use; mainline is llama.cpp's (default: ds4)",
+    )
+    add("--shards", type=int, default=1, metavar="N", help="split the model into this many files")
+    add("--draft", action="store_true", help="write the profile's DSpark draft model")
+    add("--vision", action="store_true", help="write the profile's image encoder")
+    add(
         "--revision",
         type=str.lower,
         choices=SOURCE_COMMITS,
         help="mark the file as this revision; the weights stay the same",
     )
-    parser.add_argument("--force", action="store_true", help="replace the output, whatever it is")
+    add("--force", action="store_true", help="replace the output even if it is another kind of file")
 
 
 def run(args: argparse.Namespace) -> None:

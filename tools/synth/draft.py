@@ -32,7 +32,7 @@ def _draft_profile(target: Profile) -> Profile:
 
 
 def draft_tensors(target: Profile, vocab_size: int) -> Iterator[Tensor]:
-    """A DSpark draft has no embedding and no output head: it borrows the target's."""
+    """The draft's tensors. It has no embedding or output head, since it uses the target's."""
     width = target.hidden_size
     rank = target.markov_rank
     absent = ("token_embd", "output.", "_vl.")

@@ -1,4 +1,4 @@
-"""The same model in mainline llama.cpp's layout."""
+"""The tensors and metadata of the same model in mainline llama.cpp's layout."""
 
 import itertools
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def _table_as_bf16(tables: list[Tensor], seed: int) -> Iterator[bytes]:
         yield (values.view(np.uint32) >> 16).astype("<u2").tobytes()
 
 
-def _product(q: Tensor, k: Tensor, seed: int) -> Iterator[bytes]:
+def _multiplied(q: Tensor, k: Tensor, seed: int) -> Iterator[bytes]:
     for q_bytes, k_bytes in zip(payload(q, seed), payload(k, seed), strict=True):
         yield (
             (np.frombuffer(q_bytes, "<f4") * np.frombuffer(k_bytes, "<f4")).astype("<f4").tobytes()
@@ -42,7 +42,7 @@ def mainline_tensors(profile: Profile, vocab_size: int) -> Iterator[Tensor]:
         q = plan.pop(f"blk.{layer}.engram_q_norm.weight")
         k = plan.pop(f"blk.{layer}.engram_k_norm.weight")
         name = f"blk.{layer}.engram_gate.weight"
-        plan[name] = replace(q, name=name, derive=partial(_product, q, k, profile.seed))
+        plan[name] = replace(q, name=name, derive=partial(_multiplied, q, k, profile.seed))
     yield from plan.values()
     shape = (sum(tensor.shape[0] for tensor in tables), 256)
     exact = (

@@ -20,7 +20,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Profile:
-    """Model geometry. Upper half: the published keys, with the published values as defaults."""
+    """A model's geometry, with the published model's values as defaults."""
 
     hidden_size: int = 5120
     moe_intermediate_size: int = 2304
@@ -67,7 +67,7 @@ class Profile:
     revision: str | None = None  # only marks the file
 
     def published_keys(self) -> dict[str, Any]:
-        """The upper half."""
+        """The fields that are GGUF metadata under their own names: those before `yarn_factor`."""
         keys = {}
         for name, value in vars(self).items():
             if name == "yarn_factor":

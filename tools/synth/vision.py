@@ -25,7 +25,7 @@ TOY_IMAGE_TOKEN = 190  # the byte 0xFF, which no text holds
 
 
 def _tensors(profile: Profile, names: Names) -> Iterator[Tensor]:
-    """As ds4 has them, under these names."""
+    """The encoder's tensors in ds4's shapes, under these names."""
     encoder = profile.encoder
     width = encoder.width
     text_width = profile.hidden_size
@@ -55,7 +55,7 @@ def _tensors(profile: Profile, names: Names) -> Iterator[Tensor]:
 
 
 def _values(source: Tensor, seed: int, kind: str, part: int = 0, parts: int = 1) -> Iterator[bytes]:
-    """A part of the tensor's rows. They are cut to bfloat16, whichever type then stores them."""
+    """One of `parts` equal row ranges of a tensor, truncated to bfloat16 and stored as `kind`."""
     words = np.frombuffer(b"".join(payload(replace(source, type="F32"), seed)), "<u4")
     words = words.reshape(parts, -1)[part]
     yield ((words >> 16).astype("<u2") if kind == "BF16" else words & 0xFFFF0000).tobytes()
@@ -67,7 +67,7 @@ def encoder_tensors(profile: Profile, vocab_size: int) -> Iterator[Tensor]:
 
 
 def mmproj_tensors(profile: Profile, vocab_size: int) -> Iterator[Tensor]:
-    """Gate and up are apart. Vectors and the patch kernel are float32."""
+    """The tensors of llama.cpp's mmproj: gate and up are separate, and vectors are float32."""
     gate, up = MMPROJ_NAMES.gate_and_up
     pairs = zip(_tensors(profile, DS4_NAMES), _tensors(profile, MMPROJ_NAMES), strict=True)
     for source, tensor in sorted(pairs, key=lambda pair: pair[0].name):

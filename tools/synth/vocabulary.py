@@ -1,4 +1,4 @@
-"""A toy vocabulary or a real one, with Engram's classes of tokens."""
+"""A toy vocabulary or a real one, with Engram's map from tokens to normalized classes."""
 
 import itertools
 import json
@@ -22,23 +22,24 @@ class Vocabulary:
 
 
 def toy_vocabulary() -> Vocabulary:
-    """512 tokens: three controls, every byte, letter pairs, and the chat markers."""
+    """512 tokens: three control tokens, every byte, letter pairs, and the chat's special tokens."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     symbols = [chr(byte) for byte in printable] + [
         chr(256 + i) for i in range(256 - len(printable))
     ]
     controls = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
-    markers = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
-    room = 512 - len(controls) - len(symbols) - len(markers)
+    chat_tokens = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+    room = 512 - len(controls) - len(symbols) - len(chat_tokens)
     pairs = list(itertools.product("Ġetaoinshrdlcumw", "etaoinshrdlcumwf"))[:room]
-    tokens = controls + symbols + ["".join(pair) for pair in pairs] + markers
+    tokens = controls + symbols + ["".join(pair) for pair in pairs] + chat_tokens
     types = [3] * len(controls) + [1] * (len(tokens) - len(controls))
     merges = [" ".join(pair) for pair in pairs]
-    added = {tokens.index(token) for token in controls + markers}
+    added = {tokens.index(token) for token in controls + chat_tokens}
     return Vocabulary(tokens, types, merges, _number(map(str.lower, tokens)), added)
 
 
 def real_vocabulary(path: Path) -> Vocabulary:
+    """The vocabulary of a tokenizer.json."""
     text = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)
@@ -75,5 +76,6 @@ def real_vocabulary(path: Path) -> Vocabulary:
 
 
 def _number(keys: Iterator[str]) -> list[int]:
+    """Number the distinct keys in order of appearance, and return each key's number."""
     ids: dict[str, int] = {}
     return [ids.setdefault(key, len(ids)) for key in keys]

@@ -16,12 +16,14 @@ CHUNK_BLOCKS = 1 << 18
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor to generate, and the distribution of its weights."""
+
     name: str
     shape: tuple[int, ...]  # numpy order: the last axis is contiguous
     type: str
     std: float = 1.0
     mean: float = 0.0
-    streamed: bool = False
+    streamed: bool = False  # a routed expert or an Engram table
     derive: Callable[[], Iterator[bytes]] | None = None  # replaces the random payload
 
     @property
@@ -74,6 +76,7 @@ def _random_engram_rows(rng: np.random.PCG64, count: int) -> NDArray[Any]:
 
 
 def payload(tensor: Tensor, seed: int) -> Iterator[bytes]:
+    """Yield a tensor's random bytes in chunks."""
     rng = np.random.PCG64([seed, zlib.crc32(tensor.name.encode())])
     total = tensor.shape[0] if tensor.type == "I8" else tensor.blocks
     for start in range(0, total, CHUNK_BLOCKS):

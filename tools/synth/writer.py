@@ -51,7 +51,7 @@ def write_model(
     force: bool = False,
     progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Path:
-    """Returns the file to open: `path`, or the first of its shards."""
+    """Write a model, draft or encoder. Returns `path`, or the path of the first shard."""
     if not 1 <= shards <= MAX_SHARDS or (shards > 1 and draft):
         raise InputError(f"--shards takes 1 to {MAX_SHARDS}, and does not split a draft.")
     if vision and (draft or shards > 1):
@@ -97,7 +97,7 @@ def write_model(
 
 
 def _earlier_output(role: str, architecture: str, first: Path) -> OutputKind:
-    """A draft must not replace a model, even one with random weights."""
+    """Recognizes a random-weight file of the same role: a draft must not replace a model."""
 
     def recognizes(path: Path) -> bool:
         keys = metadata_of(path)
@@ -110,7 +110,7 @@ def _earlier_output(role: str, architecture: str, first: Path) -> OutputKind:
 
 
 def _split(whole: _File, count: int) -> list[_File]:
-    """NAME-00001-of-0000N.gguf holds the metadata; the others share the tensors."""
+    """Split a file into `count` shards. The first has the metadata, and the others the tensors."""
     tensor_count = len(whole.entries)
     shards = []
     start = 0

@@ -32,7 +32,7 @@ class Alternative(msgspec.Struct):
 
 
 class Position(Alternative, kw_only=True):
-    """The token that the service wrote, and its likeliest ones there."""
+    """A token that the service generated, with its top alternatives."""
 
     top_logprobs: Annotated[list[Alternative], msgspec.Meta(min_length=1)]
 
@@ -71,7 +71,7 @@ class Entry(NamedTuple):
 
 
 class Case(NamedTuple):
-    """One prompt and its answer, on disk. They are read when needed, so that few are in memory."""
+    """The files of one prompt and its answer. They are read on demand, to save memory."""
 
     entry: Entry
     prompt_path: Path
@@ -109,7 +109,7 @@ def read_manifest(path: Path) -> list[Entry]:
 
 
 def find_cases(named: str, most: int | None) -> list[Case]:
-    """The first `most` cases of a manifest, or of the one in a folder. All of them are checked."""
+    """Validate and return the first `most` cases of a manifest, or of the one in a folder."""
     manifest = Path(os.path.expanduser(named)).resolve()
     if not manifest.is_file():
         manifest /= MANIFEST
@@ -126,7 +126,7 @@ def find_cases(named: str, most: int | None) -> list[Case]:
 
 
 def _locate(listed: PurePosixPath, manifest: Path) -> Path:
-    """Where a listed file is, whether the manifest's folder is in its repository or was copied."""
+    """Find a listed file, whether the manifest's folder is in its repository or was copied out."""
     folder = manifest.parent
     parts = listed.parts or (".",)
     in_repository = [top.parent / listed for top in manifest.parents if top.name == parts[0]]

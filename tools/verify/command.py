@@ -71,7 +71,7 @@ def _fetch(engine: Engine, most: int | None) -> list[Case]:
 
 
 def _check_coverage(totals: Totals, engine: Engine) -> None:
-    """Says what was left out, and refuses to judge by what is left if that is too little."""
+    """Report the cases that were skipped. Raises InputError if too little is left to judge."""
     length = f"the context length of {engine.plan.context_length:,} tokens"
     if not totals.cases:
         raise InputError(f"No case fits {length}. Raise --context-length.")
@@ -81,11 +81,11 @@ def _check_coverage(totals: Totals, engine: Engine) -> None:
             "that the same model gave."
         )
     if totals.too_long_cases:
-        notice(f"Cases left out, since they pass {length}: {totals.too_long_cases}.")
-    if totals.other_prompt_cases:
+        notice(f"Cases skipped because they are longer than {length}: {totals.too_long_cases}.")
+    if totals.mismatched_prompts:
         notice(
-            f"Prompts with another number of tokens than the service counted: "
-            f"{totals.other_prompt_cases}. Its chat template or tokenizer differs from this one."
+            f"Prompts whose token count differs from the service's: "
+            f"{totals.mismatched_prompts}. Its chat template or tokenizer differs from this one."
         )
 
 

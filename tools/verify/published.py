@@ -42,7 +42,7 @@ def revision_of(case: Case) -> str | None:
 
 
 def fetch_cases(most: int | None, progress: Callable[[int, int], object]) -> list[Case]:
-    """The first `most` cases. What the cache has already is not fetched again."""
+    """Download the first `most` cases, unless they are in the cache folder already."""
     root = cache_folder() / "answers" / COMMIT
     manifest = _fetch(FOLDER / MANIFEST, root)
     entries = read_manifest(manifest)[:most]

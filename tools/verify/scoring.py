@@ -1,7 +1,7 @@
-"""Makes the engine write the service's tokens, and compares their predictions at each one.
+"""Teacher forcing: the engine generates the service's tokens, and their logprobs are compared.
 
-The tokens are forced in `generate`, not fed as a prompt. So they take the decode path that real
-answers take, and the contexts share its batches.
+The tokens are forced in `generate`, and not prefilled. So they take the same decode path as real
+answers, and the cases share batches.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from .answers import Case, Position
 
 @dataclass
 class Totals:
-    """Sums over positions, but for the counts of cases."""
+    """Sums over token positions, and counts of cases."""
 
     cases: int = 0
     too_long_cases: int = 0  # that the context cannot hold
-    other_prompt_cases: int = 0  # whose prompt has another length than the service counted
+    mismatched_prompts: int = 0  # whose token count differs from the service's
     tokens: int = 0
-    unknown_tokens: int = 0  # from the first one that the vocabulary lacks
+    unknown_tokens: int = 0  # not scored: a token that the vocabulary lacks, and all after it
     nll: float = 0.0
     service_nll: float = 0.0
     top_tokens: int = 0  # positions at which the vocabulary has the service's likeliest token
@@ -45,7 +45,7 @@ class Totals:
 
 
 def score(engine: Engine, cases: Sequence[Case], progress: Callable[[int, int], object]) -> Totals:
-    """Runs as many cases at once as the plan has contexts."""
+    """Score all cases, running as many at once as the plan has contexts."""
     ids = {engine.token_bytes(token): token for token in reversed(range(engine.vocab_size))}
     workers = min(engine.plan.contexts, len(cases))
     idle: queue.SimpleQueue[Context] = queue.SimpleQueue()
@@ -89,18 +89,18 @@ def _score_case(
     counted = response.usage and response.usage.prompt_tokens
     totals = Totals(
         cases=1,
-        other_prompt_cases=int(counted not in (None, len(prompt))),
+        mismatched_prompts=int(counted not in (None, len(prompt))),
         unknown_tokens=len(positions) - len(forced),
     )
     if not forced:
         return totals
-    scores: dict[int, Totals] = {}  # by place, since a step that is retried predicts it again
+    scores: dict[int, Totals] = {}  # by index, since a retried step comes here again
 
     def compare_and_force(generated: NDArray[np.int32], logits: Floats) -> Floats:
-        place = len(generated)
-        scores[place] = _compare(log_softmax(logits), positions[place], ids)
+        index = len(generated)
+        scores[index] = _compare(log_softmax(logits), positions[index], ids)
         only = np.full_like(logits, -np.inf)
-        only[forced[place]] = 0
+        only[forced[index]] = 0
         return only
 
     context.reset()
@@ -112,24 +112,24 @@ def _score_case(
         ignore_eos=True,
         cancel=cancel,
     )
-    return sum((scores[place] for place, _ in enumerate(tokens)), totals)
+    return sum((scores[index] for index, _ in enumerate(tokens)), totals)
 
 
 def _compare(ours: Floats, position: Position, ids: dict[bytes, int]) -> Totals:
-    """One position. `ours` is the engine's log probabilities, [vocab]."""
+    """Score one position. `ours` is the engine's log probabilities, [vocab]."""
     theirs = {
         ids[each.spelling]: each.logprob for each in position.top_logprobs if each.spelling in ids
     }
     top = ids.get(max(position.top_logprobs, key=lambda each: each.logprob).spelling)
     nll = -float(ours[ids[position.spelling]])
-    # For a token outside its alternatives, the service gives -9999 in place of a figure.
-    has_figure = position.logprob > -9999
+    # For a token outside its alternatives, the service gives -9999.
+    has_logprob = position.logprob > -9999
     service_mass = sum(map(math.exp, theirs.values()))
     our_mass = sum(math.exp(ours[token]) for token in theirs)
     return Totals(
         tokens=1,
         nll=nll,
-        service_nll=-position.logprob if has_figure else nll,
+        service_nll=-position.logprob if has_logprob else nll,
         top_tokens=int(top is not None),
         top_agreed=int(top == ours.argmax()),
         overlap=sum(math.exp(min(ours[token], logprob)) for token, logprob in theirs.items()),

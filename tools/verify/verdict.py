@@ -1,4 +1,4 @@
-"""From the figures to a verdict in plain words."""
+"""Turns the scores into a verdict in plain words."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from .scoring import Totals
 
 
-class Bar(NamedTuple):
-    """How far from the service the figures may be. None depends on how predictable the text is."""
+class Threshold(NamedTuple):
+    """The limits for passing. They are relative to the service, so any text will do."""
 
     extra_nll: float  # at most this above the service's own
     top_token_agreement: float
@@ -22,9 +22,9 @@ class Bar(NamedTuple):
         )
 
 
-TWO_BITS = Bar(0.25, 0.86, 0.87)  # V4.1's files: a little below what ds4 scores with Q2
-EIGHT_BITS = Bar(0.05, 0.88, 0.95)  # other models, such as the demo in Q8_0
-WORKING = Bar(1.5, 0.5, 0.5)  # any working model of the same family, on another's text
+TWO_BITS = Threshold(0.25, 0.86, 0.87)  # V4.1's files: a little below what ds4 scores with Q2
+EIGHT_BITS = Threshold(0.05, 0.88, 0.95)  # other models, such as the demo in Q8_0
+WORKING = Threshold(1.5, 0.5, 0.5)  # any working model, on another revision's answers
 
 
 class Verdict(NamedTuple):
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def judge(totals: Totals, revision: str | None, answers_revision: str | None) -> Verdict:
-    """`revision` is the model's, or None if it is not V4.1."""
+    """The verdict on these scores. `revision` is the model's, or None if it is not V4.1."""
     other_revision = ""
     if revision and answers_revision and revision != answers_revision:
         other_revision = (
@@ -53,8 +53,8 @@ def judge(totals: Totals, revision: str | None, answers_revision: str | None) ->
         return Verdict(
             "not broken", True, f"{other_revision}It is not: it predicts their text well."
         )
-    bar, file = (TWO_BITS, "a 2-bit file") if revision else (EIGHT_BITS, "an 8-bit file")
-    if bar.is_met(totals):
+    threshold, file = (TWO_BITS, "a 2-bit file") if revision else (EIGHT_BITS, "an 8-bit file")
+    if threshold.is_met(totals):
         return Verdict(
             "right", True, f"The engine is right: it is as close to the service as {file} gets."
         )

@@ -54,7 +54,7 @@ def test_a_full_disk_keeps_the_old_file(old, temporary_files, monkeypatch, call)
 def test_a_kill_leaves_nothing_behind(old):
     script = (
         "import os, sys\n"
-        "from dsv41_stream.expert_store.atomic import replacing\n"
+        "from dsv41_stream.common.atomic import replacing\n"
         "with replacing(sys.argv[1]) as file:\n"
         "    file.write(bytes(1 << 20)); os.kill(os.getpid(), 9)"
     )

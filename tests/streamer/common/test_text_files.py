@@ -5,7 +5,7 @@ import pytest
 from recordings import SAMPLES
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.common.text_files import PIECE_BYTES, read_text
+from dsv41_stream.common.text_files import CHUNK_BYTES, read_text
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 
 TEXT = "Grüße, 一世界 🌍\nsecond line\n"
@@ -25,7 +25,7 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, encoding, mark, newli
     path = tmp_path / "my prompt.txt"
     path.write_bytes(mark + TEXT.replace("\n", newline).encode(encoding))
     assert read_text(path) == TEXT
-    long = "a" + TEXT * PIECE_BYTES  # pieces end inside characters and inside CRLF
+    long = "a" + TEXT * CHUNK_BYTES  # pieces end inside characters and inside CRLF
     path.write_bytes(mark + long.replace("\n", newline).encode(encoding))
     assert read_text(path) == long
 
@@ -72,7 +72,7 @@ def test_a_folder_a_missing_file_and_a_huge_one_are_refused(tmp_path):
             read_text(tmp_path / name, most=1000)
 
 
-def test_a_text_in_pieces_has_the_ids_of_the_whole(small):
+def test_a_text_in_chunks_has_the_ids_of_the_whole(small):
     text = (SAMPLES / "prose.txt").read_text("utf-8") + "the  \n\n rain<｜User｜> in"
     with Engine.open(small, context_length=64) as engine:
         pieces = [text[start : start + 7] for start in range(0, len(text), 7)]

@@ -1,4 +1,4 @@
-"""`doctor --report`: one file with all that a bug report needs, and nothing about its sender."""
+"""`doctor --report`: one anonymous file with all that a bug report needs."""
 
 import getpass
 import json
@@ -21,11 +21,11 @@ from dsv41_stream.common.outputs import OutputKind, starting_with, writing_outpu
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.common.console import notice
 
-from . import gpu as doctor_gpu
+from . import gpu
 
 REPORT_VERSION = 1
-SECONDS = 570  # for all of it but `verify`
-BENCH_SECONDS = 150  # that the GPU's part must leave
+SECONDS = 570  # the time limit, apart from `verify`
+BENCH_SECONDS = 150  # of those, kept for the benchmark
 VERIFY_SECONDS = 300
 VERIFY_CASES = 32  # short ones: about 2,000 tokens
 BENCH_FLAGS = ("-p", "128", "-n", "16", "-r", "1", "--json")
@@ -37,8 +37,11 @@ Report = dict[str, Any]
 
 
 def gpu_part(model: Path | None, budget: str | None, deadline: float) -> Report:
-    """In a child, which is stopped in time. What it had measured by then is kept."""
-    command = ["-m", doctor_gpu.__name__, str(model or ""), budget or ""]
+    """Check the GPU in a child process.
+
+    At the deadline it is killed, and its results so far kept.
+    """
+    command = ["-m", gpu.__name__, str(model or ""), budget or ""]
     report, problem = _run(command, deadline - BENCH_SECONDS)
     report = {"gpu": None, "kernels": []} | report
     if problem:
@@ -47,6 +50,7 @@ def gpu_part(model: Path | None, budget: str | None, deadline: float) -> Report:
 
 
 def bench_part(model: Path | None, budget: str | None, deadline: float) -> Report:
+    """A short `bench --json` of the model, or of a random-weight one if there is none."""
     notice("Running a short benchmark.")
     name = "named" if model else STAND_IN
     with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +65,7 @@ def bench_part(model: Path | None, budget: str | None, deadline: float) -> Repor
 
 
 def verify_part(model: Path | None, budget: str | None, answers: str | None) -> Report | None:
-    """What `verify --json` says of the first cases. None if there are no answers for this model."""
+    """`verify --json` on the first cases. None if there are no answers for this model."""
     if not (model and (answers or _is_trained_v41(model))):
         return None
     notice("Verifying the model's answers, for up to five minutes more.")
@@ -80,7 +84,7 @@ def _is_trained_v41(path: Path) -> bool:
 
 
 def _run(arguments: Sequence[str], deadline: float) -> tuple[Report, str | None]:
-    """The last JSON object that a Python child prints, and what went wrong."""
+    """Run Python with these arguments. Returns the last JSON object printed, and any problem."""
     seconds = max(deadline - monotonic(), 0)
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         child = subprocess.Popen(
@@ -89,8 +93,8 @@ def _run(arguments: Sequence[str], deadline: float) -> tuple[Report, str | None]
         try:
             status = child.wait(seconds)
             err.seek(0)
-            said = err.read().decode(errors="replace").strip().rpartition("\n")[2]
-            problem = f"ended with status {status}: {said}" if status else None
+            last_line = err.read().decode(errors="replace").strip().rpartition("\n")[2]
+            problem = f"ended with status {status}: {last_line}" if status else None
         except subprocess.TimeoutExpired:
             problem = f"stopped after {seconds:.0f} seconds"
         finally:
@@ -101,7 +105,7 @@ def _run(arguments: Sequence[str], deadline: float) -> tuple[Report, str | None]
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:
-    """With its own children. One that is stuck in the GPU's driver is left behind."""
+    """Kill a child and its descendants. One that is stuck in the GPU driver is left behind."""
     if child.poll() is not None:
         return
     for process in psutil.Process(child.pid).children(recursive=True):
@@ -113,7 +117,7 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 
 
 def anonymous(value: Any, model: Path | None) -> Any:
-    """Error messages can quote any path, so every string is searched."""
+    """Return `value` with paths, host names and user names removed from every string in it."""
     if isinstance(value, dict):
         return {key: anonymous(item, model) for key, item in value.items() if key not in _LEFT_OUT}
     if isinstance(value, list | tuple):
