@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsv41_stream.common.options import FilePath, Size, check_options, option
+from dsv41_stream.common.options import Size, check_options, option
+from dsv41_stream.common.types import FilePath
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY, POLICIES
 from dsv41_stream.expert_store.readers import READERS
 from dsv41_stream.runtime.backends import BACKENDS

@@ -1,23 +1,21 @@
-"""What the verbs share: the engine's flags, notices and progress bars."""
+"""From a verb's flags to an open engine: choose the model, load it, and report on stderr."""
 
 from __future__ import annotations
 
 import argparse
+import logging
 import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dsv41_stream import Engine, InputError
+from dsv41_stream import Engine, EngineConfig, InputError, Plan
 from dsv41_stream.common.sizes import format_size
-from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.distributed.member import world_of
-from dsv41_stream.memory import host
-from dsv41_stream.memory.plan import Plan
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
@@ -31,6 +29,7 @@ NOTICEABLE_STALL_MS = 100
 
 
 def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True) -> None:
+    """Add MODEL and the engine's flags. `warm_start` is that flag's default for this verb."""
     parser.add_argument(
         "model",
         nargs="?",
@@ -43,10 +42,15 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
 
 
 def engine_options(args: argparse.Namespace) -> EngineConfig:
+    """The engine's options from the parsed flags. Raises InputError for a bad value."""
     return from_flags(EngineConfig, args)
 
 
 def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:
+    """The model to run: MODEL, $DSV41_MODEL, a pulled file, or else the demo.
+
+    `unfinished` also accepts a partial download.
+    """
     if args.model == "":
         raise InputError("MODEL is empty. Give the path of a GGUF file, or leave it out.")
     if named := args.model or os.environ.get("DSV41_MODEL"):
@@ -61,7 +65,8 @@ def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:
     return demo_model()
 
 
-def describe_start(plan: Plan) -> None:
+def print_plan(plan: Plan) -> None:
+    """Print what the planner chose, and its notes."""
     revision = f" Revision: {plan.revision}." if plan.revision else ""
     notice(
         f"Device: {plan.device}. Backend: {plan.backend}. Slots: {plan.slots:,} in "
@@ -73,15 +78,16 @@ def describe_start(plan: Plan) -> None:
 
 
 @contextmanager
-def _warning_of_stalls(plan: Plan) -> Iterator[None]:
-    """A thread of its own, since the engine's is the one that stalls."""
+def _watch_gpu_stalls(engine: Engine) -> Iterator[None]:
+    """Warn when the GPU's driver stalls the engine. This takes a thread that is not stalled."""
     stop = threading.Event()
 
-    def watch(reported: int) -> None:
+    def watch() -> None:
+        reported = 0
         stopping = False
         while not stopping:
             stopping = stop.wait(WATCH_SECONDS)
-            evicted = host.evicted_ms() or 0
+            evicted = engine.stats().evicted_ms
             if evicted - reported >= NOTICEABLE_STALL_MS:
                 notice(
                     f"The GPU's driver stopped its work for {(evicted - reported) / 1000:.1f} s, "
@@ -90,11 +96,10 @@ def _warning_of_stalls(plan: Plan) -> Iterator[None]:
                 )
                 reported = evicted
 
-    at_start = host.evicted_ms() if plan.backend == "triton" else None
-    if at_start is None:
+    if engine.plan.backend != "triton":
         yield
         return
-    thread = threading.Thread(target=watch, args=[at_start], name="stalls", daemon=True)
+    thread = threading.Thread(target=watch, name="stalls", daemon=True)
     thread.start()
     try:
         yield
@@ -103,19 +108,30 @@ def _warning_of_stalls(plan: Plan) -> Iterator[None]:
         thread.join()
 
 
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # a closed terminal must not fail the engine
+            notice(record.getMessage())
+
+
+_NOTICES = _NoticeHandler(logging.WARNING)
+
+
+def load_engine(path: Path, config: EngineConfig) -> Engine:
+    """`Engine.open` with a progress bar. From here on, the library's warnings go to stderr."""
+    logging.getLogger("dsv41_stream").addHandler(_NOTICES)
+    with Progress("Loading") as progress:
+        return Engine.open(path, **vars(config), progress=progress)
+
+
 @contextmanager
 def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
-    options = engine_options(args)  # checked before any download
-    path = model_path(args)
-    with Progress("Loading") as progress:
-        engine = Engine(path, options, Callbacks(progress, on_record=None, announce=notice))
+    """Open the engine that the flags describe, and close it afterwards, even at a signal."""
+    config = engine_options(args)  # checked before any download
+    engine = load_engine(model_path(args), config)
     try:
-        with (
-            closing_undisturbed(engine),
-            _warning_of_stalls(engine.plan),
-            ending_with_peers(engine),
-        ):
-            describe_start(engine.plan)
+        with closing_undisturbed(engine), _watch_gpu_stalls(engine), ending_with_peers(engine):
+            print_plan(engine.plan)
             yield engine
     finally:
         if engine.telemetry_error:
@@ -132,7 +148,7 @@ def run_as_rank(args: argparse.Namespace) -> None:
     path = model_path(args)
     with Progress("Loading") as progress:
         thread = EngineThread(path, config, Callbacks(progress, on_record=None, announce=notice))
-    describe_start(thread.core.plan)
+    print_plan(thread.core.plan)
     recorder = thread.core.loaded.recorder
     try:
         thread.follow_rank_0()
@@ -142,11 +158,12 @@ def run_as_rank(args: argparse.Namespace) -> None:
 
 
 def preload(engine: Engine) -> None:
+    """Load all experts now if they fit, with a progress bar."""
     with Progress("Loading experts") as progress:
         engine.preload(progress)
 
 
 def peak_memory() -> int:
-    """This process's largest resident size. `getrusage` would include its parent's."""
+    """This process's peak resident memory in bytes. `getrusage` would include its parent's."""
     match = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(match[1]) << 10 if match else 0

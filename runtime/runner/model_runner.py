@@ -20,7 +20,15 @@ from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.read_pool import ReadTimeout
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 from dsv41_stream.expert_store.visits import DecodeVisits
-from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Moe, Program, State
+from dsv41_stream.runtime.backends.base import (
+    Backend,
+    BoundSegment,
+    Moe,
+    OperationTimes,
+    Program,
+    State,
+)
+from dsv41_stream.runtime.backends.timed import TimedBackend
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import Batch, Phase
 from dsv41_stream.runtime.graph.views import View
@@ -103,6 +111,15 @@ class ModelRunner:
             step.table_rows = self._table_rows.fetch(batch)  # read while the inputs are written
             self.write_inputs(step, network)
             yield from self.run_stages(step, self._stages(batch, network))
+
+    def start_timers(self) -> Callable[[], OperationTimes]:
+        """Time each operation from now on. Returns a function that reads the totals."""
+        if read_timers := self.backend.start_timers():
+            return read_timers
+        timed = TimedBackend(self.backend)
+        self.backend = cast(Backend, timed)
+        self._decode_stages.clear()  # they were compiled without timers
+        return timed.read_timers
 
     @contextmanager
     def borrow(self, size: int) -> Iterator[None]:

@@ -35,6 +35,7 @@ from .frontend import Api, Frontend, ImageData
 from .health import HealthCheck
 from .options import ChatOptions, EngineArgs, PromptOptions, split_chat_options, takes_arguments_of
 from .prepared import Conversation, PreparedRequest
+from .profiler import Profiler
 from .waiting import blocking, outputs_of, run
 
 _log = logging.getLogger("dsv41_stream")
@@ -123,6 +124,10 @@ class Engine:
             self._evicted_ms = self._core.loaded.evicted_ms()
         bytes_read = self._reader.bytes_read + self._recorder.stats.bytes_read  # other ranks'
         return replace(self._recorder.stats, bytes_read=bytes_read, evicted_ms=self._evicted_ms)
+
+    def profiler(self) -> Profiler:
+        """A `Profiler`, which splits the engine's time between kernels, the disk and Python."""
+        return Profiler(self._thread, self.stats)
 
     @property
     def telemetry_error(self) -> str | None:

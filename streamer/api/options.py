@@ -7,8 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar
 
-from dsv41_stream.common.options import FilePath
-from dsv41_stream.common.types import Progress
+from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.telemetry import OnRecord

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 import gguf
 import pytest
 
-from dsv41_stream import Engine
+from dsv41_stream import Engine, Stats
+from dsv41_stream.api.profiler import Snapshot
+from dsv41_stream.runtime.backends import timed
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.tools.bench import breakdown
 from dsv41_stream.tools.bench.limits import speed_limits
 from dsv41_stream.tools.bench.workload import Workload
 
@@ -75,27 +76,28 @@ def test_the_slower_of_memory_and_disk_is_the_limit(small, parallel, experts_use
 
 def test_each_part_of_a_step_gets_its_own_time(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(breakdown, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(breakdown, "thread_time", lambda: clock.now)
+    monkeypatch.setattr(timed, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(timed, "thread_time", lambda: clock.now)
 
     def taking(seconds):
         return lambda *arguments: setattr(clock, "now", clock.now + seconds)
 
     costs = {ops.Matmul: 10, ops.CompressGroup: 3}
-    timed = breakdown.TimedBackend(
+    backend = timed.TimedBackend(
         SimpleNamespace(
             read=None,
             write=None,
             finish=taking(0),
             run_experts=taking(30),
-            compile=lambda stretch, decoding: taking(costs[type(stretch[0])]),
+            compile=lambda operations, decoding: taking(costs[type(operations[0])]),
         )
     )
-    timers = breakdown.Timers(timed.read_timers)
+    start = Snapshot(0, 0, backend.read_timers(), Stats())
     matmul = ops.Matmul(NOTHING, NOTHING, NOTHING)
-    timed.compile([matmul, ops.CompressGroup(NOTHING, NOTHING, 0, 1), matmul], decoding=True)()
-    timed.run_experts(None, None, None)
-    assert timers.shares(total=100, waiting=25, on_core=60) == pytest.approx(
+    backend.compile([matmul, ops.CompressGroup(NOTHING, NOTHING, 0, 1), matmul], decoding=True)()
+    backend.run_experts(None, None, None)
+    end = Snapshot(100, 60, backend.read_timers(), Stats(expert_wait_seconds=25))
+    assert end.shares_since(start) == pytest.approx(
         {
             "dense": 0.2,
             "attention": 0.03,

@@ -15,8 +15,7 @@ from hosts import HOSTS, write_tree
 from dsv41_stream.memory import host
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.common import drive
-from dsv41_stream.tools.doctor import bug_report
-from dsv41_stream.tools.doctor import system
+from dsv41_stream.tools.doctor import bug_report, system
 
 
 def report(capsys, *args):
@@ -74,8 +73,8 @@ def test_it_checks_the_kernel_firmware_groups_and_limits(tmp_path, monkeypatch):
         files = {"sys/class/drm/card1/device/fw_version/mes_fw_version": firmware, "dev/kfd": ""}
         monkeypatch.setattr(platform, "release", lambda: kernel)
         monkeypatch.setattr(resource, "getrlimit", lambda which: (memlock, memlock))
-        system = system.facts(write_tree(tmp_path, HOSTS["stock GTT"] | files))
-        found = system.findings(system | {"io_uring": True}, 125 << 30)
+        facts = system.facts(write_tree(tmp_path, HOSTS["stock GTT"] | files))
+        found = system.findings(facts | {"io_uring": True}, 125 << 30)
         return " ".join(problem + fix for problem, fix in found)
 
     assert problems() == problems(kernel="7.0") == ""

@@ -86,7 +86,7 @@ def test_a_download_survives_cuts_and_is_found_by_a_bare_command(
     folder = tmp_path / "a drive" / "models"
     hub.cuts = {5, 3 * MIB + 17, 3 * MIB + 999, len(content) - 1}
     hub.refusals = [503, 403, 429]  # 403: a signed address has expired
-    assert pull("Q2", "--dir", folder) == (0, "The sha256 is right. Now: dsv41-stream run")
+    assert pull("Q2", "--dir", folder) == (0, "The sha256 matches. Now: dsv41-stream run")
     assert not hub.cuts and not hub.refusals
     assert hub.bytes_sent == len(content) + 1  # the first request asks for one byte
     assert [path.name for path in folder.iterdir()] == [Q2.file_name]

@@ -45,7 +45,9 @@ def write_answers(root, folder, answers, spelling):
         content = []
         for token, logprobs in zip(tokens, log_softmax(logits), strict=True):
             top = [described(each, logprobs) for each in np.argsort(-logprobs)[:20]]
-            top.append({"token": SPECIAL_TOKEN, "logprob": -30.0, "bytes": list(SPECIAL_TOKEN.encode())})
+            top.append(
+                {"token": SPECIAL_TOKEN, "logprob": -30.0, "bytes": list(SPECIAL_TOKEN.encode())}
+            )
             content.append(described(token, logprobs) | {"top_logprobs": top})
         response = {
             "choices": [{"logprobs": {"content": content}}],

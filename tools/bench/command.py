@@ -29,11 +29,37 @@ MAX_PARALLEL = 256  # each takes a thread
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-p", "--prompt-tokens", type=count, default=512, metavar="N", help="tokens to prefill (default: 512)")
-    add("-n", "--max-tokens", type=count, default=64, metavar="N", help="tokens to decode (default: 64)")
-    add("-r", "--repeats", type=count, default=3, metavar="N", help="runs; the median is reported (default: 3)")
+    add(
+        "-p",
+        "--prompt-tokens",
+        type=count,
+        default=512,
+        metavar="N",
+        help="tokens to prefill (default: 512)",
+    )
+    add(
+        "-n",
+        "--max-tokens",
+        type=count,
+        default=64,
+        metavar="N",
+        help="tokens to decode (default: 64)",
+    )
+    add(
+        "-r",
+        "--repeats",
+        type=count,
+        default=3,
+        metavar="N",
+        help="runs; the median is reported (default: 3)",
+    )
     add("-f", "--file", help="use the prompt in this file, and not random tokens")
-    add("--parallel", type=count, metavar="N", help="run N conversations at once, and report their total speed")
+    add(
+        "--parallel",
+        type=count,
+        metavar="N",
+        help="run N conversations at once, and report their total speed",
+    )
     add(
         "--peer",
         type=Path,
@@ -137,6 +163,6 @@ def _describe(report: dict[str, Any]) -> Iterator[str]:
             peer = statistics.median(own["peer_runs_tok_s"])
             yield f"  peer {peer:,.2f} tokens/s: ours is {own['peer_ratio']:.2f} times as fast"
     if draft := report.get("draft"):
-        yield f"  {draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} drafted tokens accepted"
+        yield f"  {draft['accepted_tokens']:,} of {draft['drafted_tokens']:,} drafts accepted"
         if "speedup" in draft:
             yield f"  {draft['speedup']:.2f} times as fast as without the draft"

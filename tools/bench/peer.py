@@ -27,7 +27,9 @@ def peer_program(args: argparse.Namespace) -> Path:
     return program
 
 
-def run_peer(args: argparse.Namespace, model: Path, threads: int, cap: MemoryCap) -> dict[str, float]:
+def run_peer(
+    args: argparse.Namespace, model: Path, threads: int, cap: MemoryCap
+) -> dict[str, float]:
     """Run the peer once. Returns tokens a second for `prefill` and `decode`."""
     program = str(peer_program(args))
     flags = _batched_flags(args, threads) if args.parallel else _single_flags(args, threads, cap)

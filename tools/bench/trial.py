@@ -8,12 +8,10 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from dsv41_stream import Engine, StreamError
+from dsv41_stream import EngineConfig, StreamError
 from dsv41_stream.common.text_files import read_text
-from dsv41_stream.config import EngineConfig
-from dsv41_stream.core.engine_core import Callbacks
-from dsv41_stream.tools.common.console import Progress, notice
-from dsv41_stream.tools.startup import preload
+from dsv41_stream.tools.common.console import Progress
+from dsv41_stream.tools.startup import load_engine, preload
 
 from .workload import Run, Workload
 
@@ -46,9 +44,7 @@ def measure(job: Json) -> Json:
 
 
 def _measure_engine(job: Json, config: EngineConfig, text: str | None) -> Json:
-    with Progress("Loading") as progress:
-        engine = Engine(job["model"], config, Callbacks(progress, on_record=None, announce=notice))
-    with engine, Progress("Measuring", "run") as progress:
+    with load_engine(job["model"], config) as engine, Progress("Measuring", "run") as progress:
         workload = Workload(engine, job["parallel"], job["prompt_tokens"], text)
         if not job["cold"]:
             preload(engine)
@@ -66,7 +62,7 @@ def _measure_engine(job: Json, config: EngineConfig, text: str | None) -> Json:
         report: Json = {name: getattr(plan, name) for name in names}
         report["parallel"] = len(workload.contexts)
         report["dense_bytes"] = plan.parts["dense weights"]
-        report["memory_bytes_s"] = workload.device_read_speed()
+        report["memory_bytes_s"] = workload.profiler.device_read_speed()
         report["prefill"] = _summary(prefills, workload.prompt_length)
         report["decode"] = _summary(decodes, job["max_tokens"])
         report["decode"]["rows_per_step"] = statistics.mean(run.rows_per_step for run in decodes)

@@ -138,6 +138,7 @@ def _read_config(path: Path) -> GraniteConfig:
 
 def _checked(folder: Path, config: GraniteConfig, stored: dict[str, Stored]) -> list[TensorMapping]:
     """The tensors to write. Raises InputError unless the stored ones match the config."""
+
     def invalid(what: str) -> InputError:
         return InputError(f"{folder}: {what}. Download the model's safetensors again.")
 

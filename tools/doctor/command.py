@@ -53,12 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         nargs="?",
         metavar="MODEL",
-        help="the model whose drive is measured (default: $DSV41_MODEL, then the model that `pull` fetched, "
-        "then the demo if it is there)",
+        help="the model whose drive is measured (default: $DSV41_MODEL, then the model that "
+        "`pull` fetched, then the demo if it is there)",
     )
     parser.add_argument("--sha256", metavar="HEX", help="verify that the file has this digest")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--mem-budget", metavar="SIZE", help="test allocating the GPU's expert cache for this budget")
+    parser.add_argument(
+        "--mem-budget",
+        metavar="SIZE",
+        help="test allocating the GPU's expert cache for this budget",
+    )
     group = parser.add_mutually_exclusive_group()
     group.add_argument(
         "--target",
@@ -73,8 +77,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also run a short benchmark and `verify`, and write it all to a file that names no "
         "user or path",
     )
-    parser.add_argument("--answers", metavar="FOLDER", help="reference answers for --report, as in `verify`")
-    parser.add_argument("--force", action="store_true", help="replace FILE even if it is another kind of file")
+    parser.add_argument(
+        "--answers", metavar="FOLDER", help="reference answers for --report, as in `verify`"
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="replace FILE even if it is another kind of file"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -173,7 +181,7 @@ def _examine_host(report: Report) -> None:
     if huge_pages.exists() and "[never]" in huge_pages.read_text():
         _add_finding(
             report,
-            "Huge pages are off, which slows reads into the expert cache and the kernels that use it.",
+            "Huge pages are off, which slows the expert cache and the kernels that read it.",
             f"As root: echo madvise > {huge_pages}",
         )
     report["cpu_kernels"] = vector_path()

@@ -117,7 +117,7 @@ def _try_arena(found: Found, model_path: Path | None, budget: str | None) -> Rep
 
     with closing(open_model(model_path)) if model_path else published_model() as model:
         spec = choose_backend("triton", 1)
-        plan = make_plan(model, EngineConfig(budget), spec, host.probe(gpu=True))
+        plan = make_plan(model, EngineConfig(mem_budget=budget), spec, host.probe(gpu=True))
     size = plan.parts["slots"]
     notice(f"Trying an arena of {format_size(size)}.")
     with ExitStack() as stack:

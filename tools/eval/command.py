@@ -12,11 +12,9 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from dsv41_stream import Context, Engine, InputError
-from dsv41_stream.api.waiting import run as run_job
+from dsv41_stream import Engine, InputError
 from dsv41_stream.common.text_files import file_chunks
 from dsv41_stream.common.types import Floats
-from dsv41_stream.core.request import FeedRequest
 from dsv41_stream.tools.common.console import Progress
 from dsv41_stream.tools.common.tokenizing import tokenized
 from dsv41_stream.tools.startup import add_engine_options, open_engine, preload
@@ -52,7 +50,12 @@ class Text(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_engine_options(parser, warm_start=False)
     add = parser.add_argument
-    add("-f", "--file", required=True, help="the text to score; it is split to fit the context length")
+    add(
+        "-f",
+        "--file",
+        required=True,
+        help="the text to score; it is split to fit the context length",
+    )
     add(
         "--compare",
         action="store_true",
@@ -141,22 +144,10 @@ def _perplexity(
             ids = text.prefix + text.tokens[window.start : window.end]
             targets = iter(ids[len(ids) - window.scored :])
             context.reset()
-            _feed(
-                context, ids, window.scored + 1, partial(take, targets), partial(report, window.start)
-            )
+            progress = partial(report, window.start)
+            on_rows = partial(take, targets)
+            context.stream_logits(ids, on_rows, last=window.scored + 1, progress=progress)
     return math.exp(min(-log_probability / text.scored, 700))
-
-
-def _feed(
-    context: Context,
-    ids: array[int],
-    num_logits: int,
-    take: Callable[[Floats], object],
-    progress: Callable[[int, int], object],
-) -> None:
-    """As `Context.feed`, but the last logits come a few rows at a time: all would not fit."""
-    request = FeedRequest(context._jobs.sequence, ids, num_logits, take, None, progress)
-    run_job(context._thread, request)
 
 
 def _describe(report: Report) -> Iterator[str]:

@@ -41,8 +41,7 @@ def _normalized(rounded: NDArray[np.float16]) -> NDArray[np.float64]:
 
 
 class Divergence:
-    """Call `keep` with each prediction of the approximate run, then `compare` with the exact ones.
-    """
+    """`keep` each prediction of the approximate run, then `compare` the exact run's in order."""
 
     def __init__(self) -> None:
         self._folder = cache_folder()  # the temporary folder may be memory

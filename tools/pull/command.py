@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dir",
         metavar="FOLDER",
-        help="the folder to download to (default: the one used before, or ~/.cache/dsv41-stream/models)",
+        help="where to download to (default: the last folder, or ~/.cache/dsv41-stream/models)",
     )
 
 
@@ -165,7 +165,9 @@ def _download(published: Published, path: Path) -> None:
         _lock(file, begun)
         if begun == path:
             if not _is_prefix(file, have, stream.read):
-                raise InputError(f"{path} exists and is not a part of the published file. {_LEFT_ALONE}")
+                raise InputError(
+                    f"{path} exists and is not a part of the published file. {_LEFT_ALONE}"
+                )
             path.rename(partial)
         _remember(published, path)
         notice(

@@ -12,11 +12,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from dsv41_stream import Cancelled, Engine, Finished, InputError, Reasoning, Text
-from dsv41_stream.chat.events import Event
+from dsv41_stream import (
+    Cancelled,
+    Engine,
+    Event,
+    Finished,
+    InputError,
+    Reasoning,
+    SamplingParams,
+    Stats,
+    Text,
+)
 from dsv41_stream.common.sizes import format_size
-from dsv41_stream.expert_store.telemetry import Stats
-from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tools.common.console import Progress
 from dsv41_stream.tools.common.flags import values_of
 from dsv41_stream.tools.startup import peak_memory
@@ -102,9 +109,8 @@ def _events(
     progress: Progress,
 ) -> Iterator[Event]:
     if options.raw:
-        params = SamplingParams(**options.sampling)
-        generation = engine._frontend.completion(messages[-1]["content"], params)
-        return engine._answer(generation, cancel, progress)
+        request = engine.prepare(messages[-1]["content"], **options.sampling)
+        return engine.run(request, cancel=cancel, progress=progress)
     return engine.chat(
         messages, think=options.think, cancel=cancel, progress=progress, **options.sampling
     )

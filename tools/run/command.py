@@ -7,16 +7,15 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from dsv41_stream import Image, InputError
+from dsv41_stream import Image, InputError, SamplingParams
 from dsv41_stream.common.text_files import file_chunks, stdin_chunks
-from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.tools.common.flags import add_flags
 from dsv41_stream.tools.common.tokenizing import read_prompt
 from dsv41_stream.tools.startup import add_engine_options, open_engine, preload
 
 from .answering import THINK_LEVELS, AnswerOptions, answer
 from .conversation import Conversation
-from .images import check_readable, read_image
+from .images import NO_ENCODER, check_readable, read_image
 
 CHUNKS_AHEAD = 16  # of a prompt are read and checked before the model is loaded
 
@@ -74,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _check_image_flags(args: argparse.Namespace) -> None:
     if args.image and args.vision is None:
-        raise InputError("--image needs the model's image encoder. Name it with --vision FILE.")
+        raise InputError(NO_ENCODER)
     if args.image and args.raw:
         raise InputError("--raw uses no chat template, so it has no place for --image.")
     for path in args.image:

@@ -7,20 +7,20 @@ import re
 import sys
 from typing import TextIO
 
-from dsv41_stream import Reasoning, Text
-from dsv41_stream.chat.events import Event
+from dsv41_stream import Event, Reasoning, Text
 
 DIM = "\x1b[2m"
 RESET = "\x1b[0m"
 FENCE = "```"
 TAB_STOP = 8
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # escape sequences could control the terminal
+_CONTROL = re.compile(
+    r"[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+)  # escape sequences could control the terminal
 
 
 class Display:
-    """Prints an answer to `output` and its reasoning to `errors`, so a pipe gets only the answer.
-    """
+    """Prints an answer to `output`, and its reasoning to `errors` to keep it out of pipes."""
 
     def __init__(self, output: TextIO, errors: TextIO) -> None:
         self._answer = Writer(output)

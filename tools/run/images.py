@@ -7,12 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from dsv41_stream import Engine, InputError
-from dsv41_stream.vision.images import Image, ImageReader, no_encoder
+from dsv41_stream import Engine, Image, InputError
 
 Content = str | list[dict[str, Any]]
 
-_URL_START = "data:image/png;base64,"  # the engine goes by the bytes, whatever this says
+NO_ENCODER = "An image needs the model's image encoder. Name it with --vision FILE."
+_URL_START = "data:image/png;base64,"  # the engine detects the real format
 
 
 def check_readable(path: str) -> None:
@@ -22,26 +22,20 @@ def check_readable(path: str) -> None:
         raise InputError(f"{path} is not a file that can be read. Check the path.")
 
 
-def image_reader(engine: Engine) -> ImageReader:
-    if engine._core.images is None:
-        raise no_encoder()
-    return engine._core.images
-
-
 def read_image(engine: Engine, path: str, beside: Sequence[Image]) -> Image:
     """Read and validate an image. `beside` are the chat's other images, which share its limits."""
-    reader = image_reader(engine)
+    limits = engine.image_limits
+    if limits is None:
+        raise InputError(NO_ENCODER)
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(reader.limits.file_bytes + 1)
+            data = file.read(limits.file_bytes + 1)
     except OSError as error:
         raise InputError(f"{path} could not be read: {error.strerror}. Check the path.") from error
     try:
-        image = reader.read(data)
-        reader.check([*beside, image])
+        return engine.encode_image(data, beside=beside)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
-    return image
 
 
 def content_of(text: str, files: Sequence[bytes]) -> Content:

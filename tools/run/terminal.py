@@ -10,18 +10,15 @@ from typing import NamedTuple
 
 from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
 
-from dsv41_stream import Engine, InputError, StreamError
-from dsv41_stream.chat.prompts import PromptTooLong
+from dsv41_stream import Engine, Image, InputError, PromptTooLong, Stats, StreamError
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.text_files import file_chunks
-from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
-from dsv41_stream.vision.images import Image
 
 from .answering import THINK_LEVELS, AnswerOptions, answer, stats_line, stats_since
 from .conversation import Conversation, Turn
 from .display import say
-from .images import image_reader, read_image
+from .images import read_image
 from .line_editor import COMMAND, open_session
 
 TEMPLATE_TOKENS = 12  # about the most that a chat template adds to a turn
@@ -149,7 +146,7 @@ class TerminalChat:
         say(f"Your next message starts with {path}, which takes {len(image):,} tokens.")
 
     def _images_of(self, turn: Turn) -> list[Image]:
-        return [image_reader(self._engine).read(data) for data in turn.images]
+        return [self._engine.encode_image(data) for data in turn.images]
 
     def _think(self, level: str) -> None:
         level = level.lower()
@@ -165,8 +162,8 @@ class TerminalChat:
         say(f"Saved {_turns(len(self._conversation.turns))} in {path}.")
 
     def _load(self, path: str) -> None:
-        reader = self._engine._core.images
-        loaded = Conversation.load(path, reader.limits.total_bytes if reader else 0)
+        limits = self._engine.image_limits
+        loaded = Conversation.load(path, limits.total_bytes if limits else 0)
         if loaded.system:
             read_prompt(self._engine, [loaded.system], f"The system prompt in {path}")
         loaded.show_only(loaded.turns_within(self._room(loaded), self._count_turn))

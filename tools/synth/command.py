@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=SOURCE_COMMITS,
         help="mark the file as this revision; the weights stay the same",
     )
-    add("--force", action="store_true", help="replace the output even if it is another kind of file")
+    add(
+        "--force", action="store_true", help="replace the output even if it is another kind of file"
+    )
 
 
 def run(args: argparse.Namespace) -> None:

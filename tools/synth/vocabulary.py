@@ -28,7 +28,14 @@ def toy_vocabulary() -> Vocabulary:
         chr(256 + i) for i in range(256 - len(printable))
     ]
     controls = ["<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"]
-    chat_tokens = ["<｜System｜>", "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜"]
+    chat_tokens = [
+        "<｜System｜>",
+        "<｜User｜>",
+        "<｜Assistant｜>",
+        "<think>",
+        "</think>",
+        "｜DSML｜",
+    ]
     room = 512 - len(controls) - len(symbols) - len(chat_tokens)
     pairs = list(itertools.product("Ġetaoinshrdlcumw", "etaoinshrdlcumwf"))[:room]
     tokens = controls + symbols + ["".join(pair) for pair in pairs] + chat_tokens

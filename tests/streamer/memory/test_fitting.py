@@ -68,7 +68,10 @@ def test_a_discrete_gpu_is_filled_from_a_smaller_host(published):
     plan = make_plan(published, EngineConfig(), spec, host.of_size(16 * GIB))
     on_host = sum(plan.parts[name] for name in ("process", "rows", "checkpoints", "page cache"))
     assert 77 * GIB < plan.total_bytes - on_host <= 78 * GIB
-    assert make_plan(published, EngineConfig("20G"), spec, LARGE_HOST).total_bytes <= 20 * GIB
+    assert (
+        make_plan(published, EngineConfig(mem_budget="20G"), spec, LARGE_HOST).total_bytes
+        <= 20 * GIB
+    )
     with pytest.raises(InputError, match="GPU memory"):
         make_plan(published, EngineConfig(), spec._replace(device_bytes=8 * GIB), LARGE_HOST)
 
@@ -123,7 +126,7 @@ def test_a_plan_fits_or_names_the_least_budget_that_does(published, budget, **op
 
 def test_workspace_does_not_grow_with_context_times_wave(published):
     def work(length, wave):
-        options = EngineConfig("96G", context_length=length, contexts=1, wave=wave)
+        options = EngineConfig(mem_budget="96G", context_length=length, contexts=1, wave=wave)
         plan = make_plan(published, options, CPU, LARGE_HOST)
         return published.networks(plan._sizes).prefill.work.size
 

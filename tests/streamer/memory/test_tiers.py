@@ -72,7 +72,7 @@ def test_more_memory_never_holds_fewer_experts(model):
 @pytest.mark.slow
 def test_the_demo_holds_no_fewer_experts_in_1500m_than_in_1400m(demo):
     with closing(open_model(demo)) as model:
-        configs = [EngineConfig(f"{size}M") for size in range(500, 2200, 100)]
+        configs = [EngineConfig(mem_budget=f"{size}M") for size in range(500, 2200, 100)]
         slots = [make_plan(model, config, CPU, host.of_size(1 << 40)).slots for config in configs]
     assert slots == sorted(slots)
     assert slots[0] < slots[-1] == 768
@@ -80,7 +80,7 @@ def test_the_demo_holds_no_fewer_experts_in_1500m_than_in_1400m(demo):
 
 def test_a_server_gets_eight_contexts_only_where_they_are_cheap(published):
     def plan(budget, serving):
-        config = EngineConfig(budget, serving=serving)
+        config = EngineConfig(mem_budget=budget, serving=serving)
         return make_plan(published, config, CPU, host.of_size(1 << 40))
 
     assert (plan("96G", serving=True).contexts, plan("96G", serving=False).contexts) == (8, 4)

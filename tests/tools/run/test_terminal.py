@@ -124,7 +124,7 @@ def test_the_model_gets_the_conversation_as_the_commands_left_it(start, small, t
         )
     assert chat.said("assistant")[-1] == "".join(piece.text for piece in pieces) != ""
     stats = chat.enter("/stats")
-    assert "3 turns" in stats and f"{end.prompt_tokens} tokens were read" in stats
+    assert "3 turns" in stats and f"{end.prompt_tokens} tokens were prefilled" in stats
     assert f"in {used} of the context" in stats
     chat.enter("/reset")
     assert chat.said() == [] and chat.said("system") == ["Be brief."]

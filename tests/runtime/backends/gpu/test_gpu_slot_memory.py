@@ -200,8 +200,10 @@ def test_stock_gtt_leaves_8900_slots_at_96g(tmp_path):
     machine = host.probe(write_tree(tmp_path, HOSTS["stock GTT"]), gpu=True)
     spec = choose_backend("triton", 1)
     with published_model() as model:
-        plan = make_plan(model, EngineConfig("96G"), spec, machine)
-        on_device = make_plan(model, EngineConfig("96G", slot_memory="device"), spec, machine)
+        plan = make_plan(model, EngineConfig(mem_budget="96G"), spec, machine)
+        on_device = make_plan(
+            model, EngineConfig(mem_budget="96G", slot_memory="device"), spec, machine
+        )
     assert plan.slots >= 8900 and (plan.slot_memory, plan.budget_bytes) == ("host", 96 * GIB)
     assert on_device.total_bytes <= 62 * GIB and "ttm.pages_limit" in on_device.notes[-1]
 
