@@ -1,1 +1,1 @@
-"""An emulated Strix Halo behind HIP. docs/emulator.md says what it shows and how it is laid out."""
+"""An emulated Strix Halo behind HIP. docs/internals/emulator.md says what it shows."""

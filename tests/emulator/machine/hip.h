@@ -1,7 +1,7 @@
 /* The HIP runtime, on host memory and the emulated GPU. It is compiled against AMD's own header,
  * and follows the rules of AMD's source (hipamd in ROCm/clr): what that refuses is refused with the
  * same error, and what that ignores is ignored. Kernels and copies run at the time of the call.
- * docs/emulator.md lists the variables that make it misbehave. */
+ * docs/internals/emulator.md lists the variables that make it misbehave. */
 #pragma once
 #define _GNU_SOURCE
 #include <hip/hip_runtime_api.h>
