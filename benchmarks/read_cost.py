@@ -1,4 +1,4 @@
-"""The processor time that reads cost, in C and in Python, at V4.1's sizes. Needs 2 GiB of disk."""
+"""The processor time that reads cost at V4.1's sizes. Needs 2 GiB of disk."""
 
 import argparse
 import os
@@ -31,16 +31,14 @@ def cost(work: Callable[[], object], count: int) -> str:
     return f"{user:.2f} + {system:.2f}"
 
 
-def measure(file: ModelFile, in_c: bool, misses: int) -> list[str]:
+def measure(file: ModelFile, misses: int) -> list[str]:
     rng = np.random.default_rng(0)
     table = RowTable(Extent(file, 0, file.size), file.size // ROW_BYTES, 256, SCALES_LAST)
     ids = rng.integers(table.rows, size=(misses, ROWS_PER_TOKEN))
     rooms = allocate(3 * PART).reshape(3, PART)
     rooms[:] = 1
     with closing(FileReader()) as reader:
-        reader.in_c = in_c
         cache = RowCache(table.extent, ROW_BYTES, 1, reader)
-        decode = table.decode if in_c else table.decode_with_numpy
         raw = cache.gather(ids[:32].reshape(-1))
 
         def miss() -> None:
@@ -51,7 +49,7 @@ def measure(file: ModelFile, in_c: bool, misses: int) -> list[str]:
 
         def decode_all() -> None:
             for _ in range(misses):
-                decode(raw)
+                table.decode(raw)
 
         return [
             cost(miss, misses),
@@ -75,10 +73,10 @@ def main() -> None:
         with closing(ModelFile(Path(out.name))) as file:
             file.check_unchanged()
             file.drop_pages(0, file.size)
-            print("| µs, user + kernel | Read an expert | Read a row | Decode a row |")
-            print("|---|---|---|---|")
-            for name, in_c in (("In C", True), ("In Python", False)):
-                print(f"| {name} | {' | '.join(measure(file, in_c, args.misses))} |")
+            print("| Read an expert | Read a row | Decode a row |")
+            print("|---|---|---|")
+            print(f"| {' | '.join(measure(file, args.misses))} |")
+            print("In µs, user + kernel.")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan).astype(np.float32
 
 
 def dequantize(raw: Bytes, ggml_type: str) -> Floats:
-    """All rows at once: `gguf.quants.dequantize` goes 16 at a time, at a quarter of the speed."""
+    """Rows of a GGML type as floats. `gguf.quants.dequantize` is four times slower."""
     if ggml_type in ("F32", "F16"):
         return raw.view(np.float32 if ggml_type == "F32" else np.float16).astype(np.float32)
     kind = getattr(gguf.quants, ggml_type)
@@ -67,7 +67,7 @@ def _runs_of(encoding: str, width: int) -> Runs | None:
 
 @dataclass(frozen=True)
 class RowTable:
-    """`encoding` is SCALES_LAST, MXFP8 or the name of a GGML type."""
+    """A table on disk. `encoding` is SCALES_LAST, MXFP8 or the name of a GGML type."""
 
     extent: Extent
     rows: int
@@ -85,27 +85,17 @@ class RowTable:
     def decode(self, raw: Bytes) -> Floats:
         """From [rows, row_bytes] to [rows, width]."""
         if not self._runs:
-            return self.decode_with_numpy(raw)
+            return dequantize(raw, self.encoding)
         out = np.empty((len(raw), self.width), np.float32)
         raw = np.ascontiguousarray(raw)
         _store.decode_rows(raw.shape[1], self.width // RUN, *self._runs, raw, out)
         return out
 
-    def decode_with_numpy(self, raw: Bytes) -> Floats:
-        if self.encoding == SCALES_LAST:
-            values = raw[:, : self.width].reshape(len(raw), -1, RUN)
-            scales = raw[:, self.width :]
-        elif self.encoding == MXFP8:
-            runs = raw.reshape(len(raw), -1, RUN + 1)
-            values = runs[..., 1:]
-            scales = runs[..., 0]
-        else:
-            return dequantize(raw, self.encoding)
-        return (E4M3.take(values) * _E8M0.take(scales)[..., None]).reshape(len(raw), self.width)
-
 
 @dataclass(frozen=True)
 class Engram:
+    """One Engram layer's table, and the hash that chooses a token's rows of it."""
+
     table: RowTable
     hash: NgramHash
 

@@ -7,13 +7,13 @@ from .files import Source
 class Queue:
     def __new__(cls, background_depth: int, /) -> Queue: ...
     def serve(self) -> tuple[Any, bool] | None:
-        """Does direct reads until a job needs Python. Gives it, and whether its read is done."""
+        """Does direct reads until a job needs Python. Returns it, and whether its read is done."""
     def reading(self) -> list[tuple[Any, float]]:
-        """The jobs that are in a read, each with the seconds since that read last got on."""
+        """The jobs that are in a read, each with the seconds since that read made progress."""
     def avoid(self, fd: int, /) -> None:
         """Sends the queued reads of this descriptor to Python."""
     def count(self, size: int, /) -> int:
-        """Adds to the bytes read, and gives their total."""
+        """Adds to the bytes read, and returns their total."""
     def check_at(self, total: int, /) -> None: ...
     def close(self) -> None: ...
 

@@ -16,7 +16,8 @@ from dsv41_stream.common.types import Bytes
 
 from .files import Extent
 from .memory import PAGE, round_up
-from .readers import FileReader, Read
+from .read_pool import Read
+from .readers import FileReader
 
 ExpertId = NewType("ExpertId", int)  # as the router names it, within a layer
 SlotId = NewType("SlotId", int)  # for GEMMs only
@@ -24,12 +25,15 @@ SlotId = NewType("SlotId", int)  # for GEMMs only
 PerLayer = int | Sequence[int]
 SlotTable = NDArray[np.int64]  # [slots, 3]: arena offsets of gate, up and down
 
-SWEEP_SLOTS = 12  # a prompt's experts pass through these
+SWEEP_SLOTS = 12  # a long prefill's experts pass through this many slots
 
 
 @dataclass
 class ExpertFiles:
-    """For each layer, three tensors that each hold one equal part of every expert."""
+    """Where the experts are on disk: for each layer, its gate, up and down tensors.
+
+    Each tensor holds one equal part of every expert of the layer.
+    """
 
     layers: Sequence[Sequence[Extent]]
     per_layer: int  # at most
@@ -49,7 +53,7 @@ class ExpertFiles:
         return sum(self.counts)
 
     def parts(self, layer: int, expert: ExpertId) -> list[Extent]:
-        """Gate, up and down."""
+        """An expert's gate, up and down matrices."""
         count = self.counts[layer]
         parts = []
         for file, offset, tensor_size in self.layers[layer]:
@@ -71,7 +75,7 @@ class ExpertFiles:
 class SlotLayout:
     """Slots in size classes, so that layers with small experts do not pay for large ones.
 
-    The classes lie end to end in the arena. A prompt borrows its workspace from the first.
+    The classes lie end to end in the arena. A prefill borrows its workspace from the first.
     """
 
     class_of_layer: tuple[int, ...]
@@ -98,7 +102,7 @@ class SlotLayout:
             share = passed * to_share // max(without_slot, 1) - shared
             counts[size] += share
             shared += share
-        # The class with the most to lend comes first.
+        # The largest class comes first, since it is the one that a prefill borrows from.
         sizes = sorted(members, key=lambda size: -size * members[size])
         classes = tuple(sizes.index(size) for size in layer_bytes)
         return cls(classes, tuple(sizes), tuple(counts[size] for size in sizes))
@@ -135,7 +139,7 @@ class SlotLayout:
         return list(itertools.accumulate(sizes[:-1], initial=0))
 
     def lendable_bytes(self, per_token: int) -> int:
-        """What is left when the cache keeps a token's experts and a sweep's slots."""
+        """The most that a prefill may borrow: it leaves a token's experts and a sweep's slots."""
         return max(self.counts[0] - per_token - SWEEP_SLOTS, 0) * self.sizes[0]
 
 
@@ -177,4 +181,5 @@ class SlotArena:
         return rooms
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
+        """Start reading an expert into a slot."""
         return [self._reader.submit(*pair) for pair in self.rooms(layer, expert, slot)]

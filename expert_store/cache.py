@@ -1,4 +1,4 @@
-"""The bounded slot cache: who is resident, who is pinned, and who goes next."""
+"""The expert cache: which expert is in which slot, which are pinned, and which is evicted next."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from .read_pool import Poll, Read, ReadTimeout, timeouts_of, wait_all
 
 Reads = Sequence[Read]
 Fill = Callable[[int, ExpertId, SlotId], Reads]
-Note = Callable[..., object]  # a record's type and fields, for what its routes do not tell a replay
+Note = Callable[..., object]  # writes a telemetry record, given its type and fields
 
 PRELOAD = "preload"
 WARM_START = "warm_start"
 EMPTY = -1
-MOST_MISSES = 15  # that a visit in C admits; as in csrc/visits.c
+MAX_MISSES = 15  # of one visit in C: MOST_MISSES of csrc/visits.c
 
 
 @dataclass(slots=True)
 class Lease:
-    """Pins its slots until released. They may be computed on once `wait` has returned."""
+    """Pins its slots until `release`. Their experts may be used once `wait` has returned."""
 
     cache: ExpertCache
     experts: list[ExpertId]
@@ -61,10 +61,11 @@ class SharedArrays(NamedTuple):
 
 
 class ExpertCache:
-    """Victims depend on the order of requests alone, never on when a read ends.
+    """Maps experts to a fixed number of slots, and evicts by a `Policy`.
 
-    An expert's `number` is `layer * per_layer + id`. A slot whose read hangs is out of use until
-    that read comes back, since the kernel may still write to it.
+    Evictions depend on the order of requests alone, never on when a read ends, so a replay gives
+    the same ones. An expert's `number` is `layer * per_layer + id`. A slot whose read hangs is out
+    of use until that read returns, since the kernel may still write to it.
     """
 
     def __init__(
@@ -80,22 +81,22 @@ class ExpertCache:
         self.policy = policy
         self.note = note
         self.evictions = 0
-        self.lent = 0  # the first slots, which are a prompt's workspace for now
-        self.pins_ahead = 0  # those of the pins that outlast a visit to a layer
+        self.lent = 0  # how many of the first slots are a prefill's workspace for now
+        self.pins_ahead = 0  # pins of the prefetcher, which last beyond one visit
         self.poll: Poll | None = None  # called while a read is slow; it may raise
         self._borrowers = 0
         self._fill = fill
 
         experts = len(layout.class_of_layer) * per_layer
         self._slot_of: Any = array("i", [EMPTY]) * experts
-        self._barred, self._barreds = zeros(experts)  # 0: may be evicted
-        self._barreds[:] = inf
+        self._barred, self._barred_array = zeros(experts)  # 0 if it may be evicted, else infinite
+        self._barred_array[:] = inf
 
         self._number_in = array("i", [EMPTY]) * layout.slots
         self._pins = [0] * layout.slots
         self._all_pins = 0
         self._reads: dict[SlotId, Reads] = {}  # those not yet seen to have succeeded
-        self._hung: dict[SlotId, list[ReadTimeout]] = {}  # neither free nor anyone's
+        self._hung: dict[SlotId, list[ReadTimeout]] = {}  # out of use until their reads return
 
         # By size class. The last free slot is taken first, so those that get lent fill last.
         bounds = itertools.pairwise(itertools.accumulate(layout.counts, initial=0))
@@ -108,6 +109,7 @@ class ExpertCache:
         self._waiters = 0
 
     def capacity(self, layer: int) -> int:
+        """How many slots this layer's experts can use."""
         return self._usable(self.layout.class_of_layer[layer])
 
     def _usable(self, size_class: int) -> int:
@@ -122,7 +124,7 @@ class ExpertCache:
         return [expert for expert in experts if self._slot_of[base + expert] != EMPTY]
 
     def use_if_resident(self, layer: int, experts: list[ExpertId]) -> Lease | None:
-        """The short way for a decode step that misses nothing, as most of its layers do.
+        """The fast path of a decode step: a lease if all of `experts` are loaded, or else None.
 
         Nothing is pinned, so the lease holds only until the next call to this cache.
         """
@@ -141,14 +143,14 @@ class ExpertCache:
 
     @contextmanager
     def arrays_for_c(self) -> Iterator[SharedArrays]:
-        """Lends a quiet cache's state to a decode step's visits."""
+        """Hand the cache's state to the decode loop in C. The cache must be `is_quiet`."""
         with self._lock:
             self._free_recovered_slots()
             free_slots = array("i")
             size_classes = array("q")
             offered = []
             for size_class, free in enumerate(self._free):
-                top = free[-len(self._slot_of) // self.per_layer * MOST_MISSES :]
+                top = free[-len(self._slot_of) // self.per_layer * MAX_MISSES :]
                 size_classes.extend((self._usable(size_class), len(free_slots), len(top)))
                 free_slots.extend(top)
                 offered.append(len(top))
@@ -240,7 +242,7 @@ class ExpertCache:
                 self._settle(slots)
 
     def abandon(self, lease: Lease) -> None:
-        """Give up experts that were read for nothing. Their reads need not even start."""
+        """Evict experts that were prefetched in vain, and cancel their reads."""
         with self._lock:
             self._unpin(lease.layer, lease.slots)
             for slot in lease.slots:
@@ -250,7 +252,7 @@ class ExpertCache:
             lease.slots = []
 
     def lend(self, size: int) -> None:
-        """Empty the first `size` bytes of the arena, and keep them so until `reclaim`."""
+        """Evict the first `size` bytes of the arena, for use as a workspace until `reclaim`."""
         count = max(ceil(size / self.layout.sizes[0]), self.lent)
         with self._lock:
             self._free_recovered_slots()
@@ -279,7 +281,7 @@ class ExpertCache:
             return min(self._hung, default=inf) * self.layout.sizes[0]
 
     def reclaim(self) -> None:
-        """Ends one `lend`. Its borrower must have stopped writing."""
+        """Undo one `lend`. The borrower must have stopped writing."""
         with self._lock:
             self._borrowers -= 1
             if not self._borrowers:
@@ -355,7 +357,7 @@ class ExpertCache:
     def _evict_for(self, layer: int) -> None:
         if self._hung and not self._can_evict(layer):
             raise ReadTimeout(None)
-        victim = self._slot_of[self.policy.victim(self._barreds, self._class_of_layer, layer)]
+        victim = self._slot_of[self.policy.victim(self._barred_array, self._class_of_layer, layer)]
         assert victim != EMPTY and not self._pins[victim]
         self._discard(victim)
         self.evictions += 1
@@ -387,13 +389,13 @@ class ExpertCache:
             self._slots_unpinned.notify_all()
 
     def _settle_idle(self) -> None:
-        """Only between visits, so that a replay sees a failure at the same point."""
+        """`_settle` every slot, but only between visits: a replay must fail at the same point."""
         if self._all_pins == self.pins_ahead:
             self._settle(list(self._reads))
             self._free_recovered_slots()
 
     def _settle(self, slots: Sequence[SlotId]) -> None:
-        """Let go of the reads that have ended, and free the slots of those that failed."""
+        """Forget the reads that have ended, and free the slots of those that failed."""
         for slot in slots:
             if slot not in self._reads or self._pins[slot]:
                 continue

@@ -1,4 +1,4 @@
-"""The order in which one layer's experts are leased: resident ones first, reads kept in flight."""
+"""Leases one layer's experts: the resident ones first, and then the others as they are read."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
 from .prefetch import MIN_PREFETCH_ROWS, Prefetcher
 
-SHORT_PROMPT = 8  # up to this many tokens, a prompt uses the cache as decoding does
+SHORT_PROMPT = 8  # up to this many tokens, a prefill uses the cache as decoding does
 DECODE_DEPTH = 16  # leases of misses held at once, of one expert each
 SWEEP_GROUP = 4  # experts in a lease
 SWEEP_DEPTH = SWEEP_SLOTS // SWEEP_GROUP
 
 
 class ExpertFetch:
-    """Starts reading on creation. Iterating gives leases, each valid until the next is taken.
+    """One visit. It starts reading at once, and yields leases, each valid until the next.
 
     `experts` are distinct and ascending; `counts` says how many of `tokens` chose each one.
     A long prefill uses nearly every expert, so it is a sweep: its experts pass through a few

@@ -23,7 +23,7 @@ Source = tuple[int, int, int, int]  # a descriptor, and its file's size, mtime a
 
 
 class ModelFile:
-    """Holds its descriptors, so a file that is renamed or replaced keeps giving the same bytes."""
+    """An open GGUF. It keeps its descriptors, so renaming or replacing the file changes nothing."""
 
     timeout_seconds = 15.0  # after which a read fails
 
@@ -85,7 +85,7 @@ class ModelFile:
             interruptions = 0
 
     def check_unchanged(self) -> None:
-        """Call after a read. A change is refused until the file has been written back as it was."""
+        """Call after a read. Raises ReadError if the file was rewritten, until it is restored."""
         stamp = self._current_stamp()
         if stamp == self._stamp and self._content is not None:
             return
@@ -148,6 +148,8 @@ class ModelFile:
 
 
 class Extent(NamedTuple):
+    """A byte range of a file."""
+
     file: ModelFile
     offset: int
     size: int

@@ -9,7 +9,6 @@ from dsv41_stream.common.types import Bytes
 from dsv41_stream.errors import BudgetError
 
 PAGE = max(4096, mmap.PAGESIZE)
-HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
 
 

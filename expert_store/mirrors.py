@@ -15,7 +15,7 @@ from .files import Extent, ModelFile, Source
 
 
 class MirrorFile(ModelFile):
-    """Trusted only until anything about it changes. Unlike mtime, ctime cannot be set back."""
+    """A copy of a model file. Any change of its ctime, which cannot be set back, ends its use."""
 
     timeout_seconds = 2.0  # the model's own drive can serve the read instead
 
@@ -52,7 +52,7 @@ class Drive:
 
 
 class Mirrors:
-    """`home` is the drive of the model itself."""
+    """Shares reads among drives. `home` is the one that holds the model itself."""
 
     def __init__(self, home: Drive, others: list[Drive], notice: Callable[[str], object]) -> None:
         self.drives = [home, *others]
@@ -60,7 +60,7 @@ class Mirrors:
         self._lock = threading.Lock()
 
     def choose(self, extent: Extent) -> ModelFile:
-        """The copy that would finish first. So a slow drive helps a sweep, and delays no miss."""
+        """The copy that would finish this read first, by each drive's speed and queue."""
         with self._lock:
             now = perf_counter()
 
@@ -79,7 +79,7 @@ class Mirrors:
         return any(copy in drive.copies.values() for drive in self.drives)
 
     def drop(self, copy: ModelFile, error: ReadError) -> None:
-        """Its files stay open, since reads of them may be under way."""
+        """Stop using the drive of this copy. Its files stay open for reads under way."""
         with self._lock:
             failed = [drive for drive in self.drives if copy in drive.copies.values()]
             self.drives = [drive for drive in self.drives if drive not in failed]
@@ -88,4 +88,5 @@ class Mirrors:
 
 
 def dropped(name: str, why: object) -> str:
+    """The notice for a mirror that is not used."""
     return f"Reading without the mirror {name}. {why}"

@@ -12,21 +12,22 @@ Scores = NDArray[np.float64]  # one for each expert
 
 
 def zeros(count: int) -> tuple["array[float]", Scores]:
-    """Two faces of one memory: Python sets the items of the first quickly, and numpy scans it."""
+    """One buffer as an array, whose items Python sets quickly, and as numpy's view of it."""
     items = array("d", [0.0]) * count
     return items, np.frombuffer(items)
 
 
 class Policy:
-    """Experts are numbered `base + id`, where `base` is `layer * per_layer`.
+    """Chooses which expert to evict.
 
-    `heat` is above zero for an expert that it knows of, and higher for one more worth keeping.
-    The caller of `victim` sets `changed[layer]` where a layer's bars differ from its last call's.
-    `use` and `victim` run in csrc/policy.c, on these arrays, so that a decode step in C has them.
+    Experts are numbered `base + id`, where `base` is `layer * per_layer`.
+    `heat` is above zero for an expert that has been used, and higher for one more worth keeping.
+    The cache sets `changed[layer]` when that layer's evictable experts change. `use` and `victim`
+    run in csrc/policy.c on the same arrays, so that the decode loop in C can call them too.
     """
 
     def __init__(self, experts: int, per_layer: int) -> None:
-        self._heat, self._heats = zeros(experts)
+        self._heat, self._heat_array = zeros(experts)
         self._per_layer = per_layer
         self.changed = bytearray([True]) * (experts // per_layer)
         self.in_c = _store.Policy(self._heat, self.changed)
@@ -45,14 +46,14 @@ class Policy:
         """Weaker evidence, as from an earlier run: the share of tokens that chose each."""
 
     def victim(self, barred: Scores, class_of_layer: "array[int]", layer: int) -> int:
-        """Who makes room for an expert of `layer`, among those with slots of the same size class.
+        """The number of the expert to evict for one of `layer`, from the same size class.
 
-        `barred` is 0 for those who may be evicted, and infinite for the others.
+        `barred` is 0 for those that may be evicted, and infinite for the others.
         """
         return self.in_c.victim(barred, class_of_layer, layer)
 
     def heat(self) -> Scores:
-        return self._heats
+        return self._heat_array
 
 
 class Lru(Policy):
@@ -78,7 +79,7 @@ class Frequency(Policy):
     def __init__(self, experts: int, per_layer: int) -> None:
         super().__init__(experts, per_layer)
         layers = experts // per_layer
-        self._lasting = self._heats.reshape(layers, per_layer)
+        self._lasting = self._heat_array.reshape(layers, per_layer)
         self._age = np.zeros(layers, np.int64)  # tokens since a layer was scaled back
 
         # By age, and then for the recent and the lasting average.
@@ -97,9 +98,9 @@ class Frequency(Policy):
     def use_in_prompt(
         self, base: int, experts: Sequence[int], counts: Sequence[int], tokens: int
     ) -> None:
-        """As decoded tokens would count, but a wave for no more than one half-life.
+        """Count a prefill's tokens as decoded ones, but at most one half-life's worth.
 
-        So other conversations keep half of their claim, however long it is.
+        So other conversations' experts keep half of their heat, however long the prompt is.
         """
         layer = base // self._per_layer
         self.changed[layer] = True

@@ -20,15 +20,15 @@ from .files import ModelFile, Source
 THREADS = 12
 THREAD_NAME = "dsv41-read"
 BACKGROUND_DEPTH = 8  # enough to keep a drive busy; the other threads are free for urgent reads
-MOST_HUNG = 3 * THREADS  # threads that are replaced because their read never came back
-WAIT_SECONDS = 0.05  # between two looks at Ctrl-C, `cancel` and the reads' time limits
+MAX_HUNG = 3 * THREADS  # threads that are replaced because their read never came back
+WAIT_SECONDS = 0.05  # between two checks of Ctrl-C, `cancel` and the reads' time limits
 CLOSE_SECONDS = 1.0  # a read that is this old is left behind by `close`
 
 Poll = Callable[[], object]  # raises to stop waiting
 
 
 class Read(Protocol):
-    """Work under way. These methods are a `Future`'s, but `futures.wait` is `wait_all` here."""
+    """A read in progress, with a `Future`'s methods. Use `wait_all`, not `futures.wait`."""
 
     def result(self, timeout: float | None = None) -> Any: ...
     def exception(self, timeout: float | None = None) -> BaseException | None: ...
@@ -89,7 +89,7 @@ def wait_all(reads: Iterable[Read], poll: Poll | None = None) -> None:
 
 
 def timeouts_of(reads: Iterable[Read]) -> list[ReadTimeout]:
-    """The errors of those that were given up."""
+    """The errors of those reads that timed out."""
     errors = [read.exception() for read in reads if read.done() and not read.cancelled()]
     return [error for error in errors if isinstance(error, ReadTimeout)]
 
@@ -106,7 +106,7 @@ _running = _Running()
 
 
 class Task(_store.Job):
-    """A `Read`. Its `work` runs unless the C side has done the same."""
+    """A `Read` on the pool. Its Python `work` runs only if C could not do the read."""
 
     file: ModelFile | None = None  # the one that it is reading
     _result: Any = None
@@ -182,7 +182,7 @@ class Task(_store.Job):
 
 @contextmanager
 def reading(file: ModelFile) -> Iterator[None]:
-    """Around a read in Python. On a reader thread, it puts the file's time limit on it."""
+    """Wrap a read made in Python. On a reader thread, the file's time limit then applies."""
     task = _running.task
     if task is None:
         yield
@@ -221,7 +221,7 @@ class ReadPool:
         *arguments: object,
         direct: ExtentRead | RowsRead | None = None,
     ) -> Read:
-        """`direct` is a read that does what `work` would, if nothing goes wrong."""
+        """Queue `work`. Given `direct`, C tries that read first, and `work` is the fallback."""
         self.start_threads()
         task = Task(self, work, arguments)
         if direct:
@@ -236,7 +236,7 @@ class ReadPool:
             return
         with self._lock:
             self._hung = [task for task in self._hung if task.is_hung()]
-            wanted = THREADS + min(len(self._hung), MOST_HUNG)
+            wanted = THREADS + min(len(self._hung), MAX_HUNG)
             while len(self._threads) < wanted and not self._closed:
                 name = f"{THREAD_NAME}_{len(self._threads)}"
                 thread = threading.Thread(target=_serve, args=[self.queue], name=name, daemon=True)
@@ -282,6 +282,6 @@ class ReadPool:
 
 
 def _serve(queue: _store.Queue) -> None:
-    while turn := queue.serve():
-        Task.run(*turn)
-        del turn  # an idle thread keeps no buffer alive
+    while job := queue.serve():
+        Task.run(*job)
+        del job  # an idle thread keeps no buffer alive

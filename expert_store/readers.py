@@ -1,4 +1,4 @@
-"""The `direct` and `mmap` ways to bring an extent into memory, on a pool of threads."""
+"""Reads byte ranges of a file into memory on a pool of threads, by direct I/O or by mmap."""
 
 import ctypes
 import errno
@@ -15,10 +15,7 @@ from dsv41_stream.errors import ReadError
 from .files import Extent, ModelFile, Source
 from .memory import PAGE
 from .mirrors import MirrorFile, Mirrors
-from .read_pool import THREADS as THREADS
-from .read_pool import ExtentRead, ReadPool, ReadTimeout, reading
-from .read_pool import Read as Read
-from .read_pool import wait_all as wait_all
+from .read_pool import THREADS, ExtentRead, Read, ReadPool, ReadTimeout, reading
 
 NEVER = 2**63 - 1
 READERS = ("auto", "direct", "mmap")
@@ -34,9 +31,9 @@ _IoVector = ctypes.c_size_t * 2
 
 
 class FileReader:
-    """A direct read is tried once in C. Whatever else there is to do, `read` does in Python."""
+    """A direct read is tried once in C. `read` does retries, mmap and errors in Python."""
 
-    in_c = True  # False sends every read through `read`
+    in_c = True  # tests turn it off, to inject faults into every read
 
     def __init__(self, kind: str = "auto") -> None:
         self.direct = kind != "mmap"
@@ -60,8 +57,10 @@ class FileReader:
         self.pool.count(size)
 
     def watch(self, unfilled: int, check_free: Callable[[int], object]) -> None:
-        """The next `unfilled` bytes land in memory that the system has yet to find. Now and then
-        a read first asks `check_free(bytes)`, and fails if that raises."""
+        """Guard a load of `unfilled` bytes into memory that has not been touched yet.
+
+        Every WATCH_STEP, a read first calls `check_free(bytes)`, and fails if that raises.
+        """
         self._unfilled = self.bytes_read + unfilled
         self._check_free = check_free
         self._check_at(self.bytes_read)
@@ -72,7 +71,7 @@ class FileReader:
 
     @contextmanager
     def background(self) -> Iterator[None]:
-        """What this thread submits meanwhile goes after all else, until someone waits for it."""
+        """Give this thread's reads low priority meanwhile. Waiting for one makes it urgent."""
         priority = self.pool.priority
         before = priority.in_background
         priority.in_background = True
@@ -82,7 +81,7 @@ class FileReader:
             priority.in_background = before
 
     def submit(self, extent: Extent, room: Bytes) -> Read:
-        """Starts what `read` does."""
+        """Start `read` on a reader thread."""
         if self.on_read or not (self.in_c and self.direct):
             return self.pool.submit(self.read, extent, room)
         file = self.mirrors.choose(extent) if self.mirrors else extent.file
@@ -98,7 +97,7 @@ class FileReader:
         return file.source(direct=True) if self.in_c and self.direct and not has_mirror else None
 
     def problem(self) -> str | None:
-        """Says so while a read of the model hangs. For any thread."""
+        """An error message while a read of the model hangs, or else None. For any thread."""
         files = [file for file in self.pool.hung_files() if not isinstance(file, MirrorFile)]
         return str(ReadTimeout(files[0])) if files else None
 
@@ -110,7 +109,7 @@ class FileReader:
 
     @contextmanager
     def without_mirrors(self) -> Iterator[None]:
-        """For reads into memory that has no substitute, should a mirror hang while it writes."""
+        """Read only from the model, for memory that cannot be given up if a mirror hangs."""
         mirrors = self.mirrors
         self.mirrors = None
         try:

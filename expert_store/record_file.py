@@ -19,7 +19,7 @@ SETTLE_BYTES = 1 << 20  # page cache that the file may hold
 
 
 class RecordFile:
-    """A thread of its own does all the writing, in batches. Compressed, a batch is one frame.
+    """Writes lines in batches, on a thread of its own. In a .zst file, a batch is one frame.
 
     If `path` holds an earlier recording, lines wait in memory until `start`.
     """

@@ -20,7 +20,7 @@ BATCH_BYTES = MAPPED_WINDOW  # page cache that one thread holds at a time, as fo
 
 
 class RowCache:
-    """Direct-mapped: row ids are hashes or tokens, so a smarter policy would buy little.
+    """A direct-mapped cache. Row ids are hashes or tokens, so a smarter policy would gain little.
 
     The cache is csrc/rows.c, and any number of threads may gather at once. Where one of its reads
     goes wrong, the rows are read in Python and not kept.

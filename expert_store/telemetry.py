@@ -1,4 +1,4 @@
-"""What the store did, as counters and as records."""
+"""Telemetry: the engine's counters, and a record of each route and step."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 @dataclass
 class SegmentRecord:
-    """The adjacent rows that one context has in a step."""
+    """One context's rows in a step."""
 
     context: int
     position: int
@@ -53,7 +53,7 @@ class StepRecord:
 
     phase: str  # "prefill", "decode" or "draft"
     segments: list[SegmentRecord]  # in the order of the batch's rows
-    seconds: float = 0.0  # without a prompt's pauses
+    seconds: float = 0.0  # without the pauses of a prefill
     expert_wait_seconds: float = 0.0
     row_wait_seconds: float = 0.0
     bytes_read: int = 0

@@ -1,4 +1,4 @@
-"""Lets a backend's decode loop in C use the expert cache, so that a step keeps clear of the GIL."""
+"""Lets the decode loop in C use the expert cache, so that a step does not need the GIL."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from . import _store
 from .arena import ExpertId, SlotArena
-from .cache import MOST_MISSES, ExpertCache, Lease
+from .cache import MAX_MISSES, ExpertCache, Lease
 from .memory import PAGE
 from .read_pool import Read, Task
 from .readers import FileReader
@@ -29,7 +29,7 @@ class VisitLog:
     """What one call of the loop did. A visit is one layer's use of its routed experts."""
 
     routes: NDArray[np.int32]  # [visits, rows, top_k]
-    missed: NDArray[np.int32]  # [visits, MOST_MISSES], padded with -1
+    missed: NDArray[np.int32]  # [visits, MAX_MISSES], padded with -1
     seconds: NDArray[np.float64] = field(init=False)  # [visits]
     done: int = 0  # visits
     misses: int = 0  # of those visits
@@ -43,7 +43,7 @@ class VisitLog:
     @classmethod
     def for_visits(cls, visits: int, rows: int, top_k: int) -> VisitLog:
         routes = np.zeros((visits, rows, top_k), np.int32)
-        return cls(routes, np.zeros((visits, MOST_MISSES), np.int32))
+        return cls(routes, np.zeros((visits, MAX_MISSES), np.int32))
 
     def missed_in(self, visit: int) -> list[ExpertId]:
         return [expert for expert in self.missed[visit].tolist() if expert >= 0]
@@ -84,7 +84,7 @@ class DecodeVisits:
         pool = self._reader.pool
         pool.start_threads()
         if not self._tasks:
-            self._tasks = tuple(Task(pool, object, ()) for _ in range(MOST_MISSES * PARTS))
+            self._tasks = tuple(Task(pool, object, ()) for _ in range(MAX_MISSES * PARTS))
         sources = array("q")
         for file in self._files:
             sources.extend(self._reader.direct_source(file) or NO_SOURCE)

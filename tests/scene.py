@@ -11,7 +11,8 @@ import torch
 from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.expert_store.arena import ExpertFiles, SlotLayout
 from dsv41_stream.expert_store.files import Extent, ModelFile
-from dsv41_stream.expert_store.readers import FileReader, wait_all
+from dsv41_stream.expert_store.read_pool import wait_all
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference_formats import pack
 from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes

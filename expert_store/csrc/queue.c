@@ -298,7 +298,7 @@ static PyObject *job_wait(Job *job, PyObject *arguments) {
     if (!PyArg_ParseTuple(arguments, "d", &seconds) || !lock_queue_of(job)) return NULL;
     Queue *queue = job->queue;
     if (job->state >= HUNG) return unlock_with(job, true);
-    if (job->state == QUEUED && job->in_background) { /* it is read-ahead no longer */
+    if (job->state == QUEUED && job->in_background) { /* a prefetch that is waited for becomes urgent */
         take_out(&queue->background, job);
         job->in_background = false;
         push(&queue->urgent, job);

@@ -47,7 +47,7 @@ bool read_extent(Job *job);
 bool read_rows(Job *job); /* rows.c */
 bool prepare_rows(Job *job, PyObject *arguments);
 
-/* Tells the queue that this thread's read is getting on. */
+/* Tells the queue that this thread's read has made progress. */
 void note_progress(void);
 
 /* These need the queue's lock. */

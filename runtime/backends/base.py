@@ -14,21 +14,22 @@ from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, Sl
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import allocate
-from dsv41_stream.expert_store.readers import FileReader, Read
+from dsv41_stream.expert_store.read_pool import Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.graph.ops import Op
 from dsv41_stream.runtime.graph.views import Space, View, row_bytes
 from dsv41_stream.runtime.models.base import Network
 
-Program = Callable[[], None]
+Program = Callable[[], None]  # compiled operations; calling it runs or queues them
 Announce = Callable[[str], object]  # tells the user of a long wait that is about to begin
 # From the capsule of `DecodeVisits.serve` and the first stage to run, to the first stage that has
 # not ended, and whether only Python can go on with that one.
 LoopProgram = Callable[[object, int], tuple[int, bool]]
-State = Any  # a context's memory, which only its backend looks into
+State = Any  # a context's KV cache, opaque to all but its backend
 
 
 class Moe(NamedTuple):
-    """All from a layer's `Routed` to its `NeedExperts`."""
+    """A layer's experts, compiled: everything from its `Routed` to its `NeedExperts`."""
 
     layer: int
     rows: Sequence[int]  # of the batch
@@ -74,13 +75,13 @@ class BackendSpec(NamedTuple):
     notes: tuple[str, ...] = ()  # for the user: why this is not the fastest backend
     device: str = "CPU"  # its name, for the user
     shares_memory: bool = False  # a GPU that can read the slots in the host's memory
-    # Proves the binaries that these networks will run, and gives the spec to open.
+    # Tests the GPU kernels that these networks will run, and returns the spec to open.
     check: Callable[[Sequence[Network]], BackendSpec] | None = None
     graph_bytes: int = 0  # that captured graphs may take, for each layer
 
 
 class Backend(ABC):
-    """Calls come from one thread at a time, and take effect in their order."""
+    """Holds the memory and runs the operations. It takes one call at a time, in order."""
 
     slot_memory = "host"  # where the slots lie
     notes: tuple[str, ...] = ()  # for the user: what had to be done another way
@@ -97,11 +98,11 @@ class Backend(ABC):
 
     @abstractmethod
     def new_state(self) -> State:
-        """Zeroed, and freed when it is dropped and no longer bound."""
+        """A zeroed KV cache. It is freed once it is dropped and no longer bound."""
 
     @abstractmethod
     def bind(self, segments: Sequence[BoundSegment]) -> None:
-        """Give STATE views, and each operation's `at`, their meaning. No segments: let go.
+        """Say which KV cache and position each row of the batch has. No segments: unbind.
 
         `at` counts the rows of the batch, in which the segments follow each other. A lone segment
         has every row, however many. Several have at most MAX_DECODE_ROWS together, and only run
@@ -110,7 +111,7 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, ops: Sequence[Op], *, decoding: bool) -> Program:
-        """Decoding programs have at most MAX_DECODE_ROWS rows, and are run again at every step."""
+        """Make a program. One for decoding has at most MAX_DECODE_ROWS rows, and is reused."""
 
     def compile_loop(self, stages: Sequence[Program | Moe]) -> LoopProgram | None:
         """A decode step's stages as one call, or None if the model runner has to run each."""
@@ -150,7 +151,7 @@ class Backend(ABC):
 
 
 class HostBackend(Backend):
-    """Programs run at once, on memory that reads land in."""
+    """A backend in host memory: programs run when called, and reads land in place."""
 
     def __init__(self, spaces: Spaces, reader: FileReader) -> None:
         self._reader = reader

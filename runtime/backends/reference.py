@@ -24,8 +24,8 @@ def _rms(x: Tensor, eps: float) -> Tensor:
     return (x.square().mean(-1, keepdim=True) + eps).sqrt()
 
 
-def _turn(heads: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
-    """`heads` is [tokens, heads, head_dim]."""
+def _rope(heads: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
+    """Apply RoPE, or with direction -1 its inverse. `heads` is [tokens, heads, head_dim]."""
     if not len(angles):
         return heads
     cos, sin = angles[:, None].chunk(2, -1)
@@ -103,15 +103,15 @@ class ReferenceBackend(HostBackend):
             if len(part):
                 yield unpack(view.dtype, part if rows is None else raw[part], view.cols)
 
-    def _product(self, x: Tensor, weight: View) -> Tensor:
+    def _matmul(self, x: Tensor, weight: View) -> Tensor:
         return torch.cat([x @ chunk.T for chunk in self._chunks(weight)], 1)
 
     def _norm(self, x: Tensor, weight: View, eps: float) -> Tensor:
         return self._at(weight) * (x / _rms(x, eps))
 
     def _ffn(self, x: Tensor, gate: View, up: View, down: View, limit: float) -> Tensor:
-        gates = functional.silu(self._product(x, gate).clamp(max=limit))
-        return self._product(gates * self._product(x, up).clamp(-limit, limit), down)
+        gates = functional.silu(self._matmul(x, gate).clamp(max=limit))
+        return self._matmul(gates * self._matmul(x, up).clamp(-limit, limit), down)
 
     def _groups(self, row: int, at: int, ratio: int, candidates: View, block: int) -> Tensor:
         """The groups that a row scores."""
@@ -129,8 +129,8 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.Matmul) -> None:
         rows, parts = op.weight.rows // op.groups, self._at(op.x).chunk(op.groups, 1)
-        products = [self._product(x, op.weight.span(g * rows, rows)) for g, x in enumerate(parts)]
-        self._at(op.out)[:] = torch.cat(products, 1)
+        outputs = [self._matmul(x, op.weight.span(g * rows, rows)) for g, x in enumerate(parts)]
+        self._at(op.out)[:] = torch.cat(outputs, 1)
 
     @_run.register
     def _(self, op: ops.Norm) -> None:
@@ -142,11 +142,6 @@ class ReferenceBackend(HostBackend):
         for k, part in enumerate(self._at(op.parts).unflatten(0, (len(out), -1)).unbind(1)):
             weight = self._at(op.weights)[:, k, None] if op.weights.rows else part.new_ones(())
             out.addcmul_(part, weight * op.scale)
-
-    @_run.register
-    def _(self, op: ops.Sinkhorn) -> None:
-        matrices = self._at(op.x).unflatten(1, (op.height, -1))
-        matrices[:] = _sinkhorn(matrices, op.iterations, op.eps)
 
     @_run.register
     def _(self, op: ops.ReadStreams) -> None:
@@ -186,7 +181,7 @@ class ReferenceBackend(HostBackend):
     def _(self, op: ops.WriteCache) -> None:
         x, cache = self._at(op.x), op.cache
         x = self._norm(x, op.norm, op.eps) if op.norm.rows else x
-        x = _turn(x.unflatten(1, (-1, op.head_dim)), self._at(op.angles)).flatten(1)
+        x = _rope(x.unflatten(1, (-1, op.head_dim)), self._at(op.angles)).flatten(1)
         positions = _positions(0, len(x)) + self.position + op.at
         ends = (positions + 1) % cache.ratio == 0
         if ends.any():
@@ -206,10 +201,10 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.Attend) -> None:
         heads, angles = self._at(op.q).unflatten(1, (-1, op.head_dim)), self._at(op.angles)
-        for row, q in enumerate(_turn(heads, angles) * op.scale):
+        for row, q in enumerate(_rope(heads, angles) * op.scale):
             heads[row] = self._attend(op, row, q)
-        if op.turn_back:
-            heads[:] = _turn(heads, angles, -1)
+        if op.inverse_rope:
+            heads[:] = _rope(heads, angles, -1)
         if op.rounding is not DType.F32:
             heads[:] = _round_as_cached(heads, op.rounding)
 
@@ -240,7 +235,7 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.IndexQuery) -> None:
         heads = self._at(op.q).unflatten(1, (-1, op.head_dim))
-        heads[:] = _round_as_cached(_turn(heads, self._at(op.angles)), op.rounding)
+        heads[:] = _round_as_cached(_rope(heads, self._at(op.angles)), op.rounding)
 
     @_run.register
     def _(self, op: ops.IndexScores) -> None:
@@ -300,7 +295,7 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.Linear) -> None:
         bias = self._at(op.bias) if op.bias.rows else 0
-        self._at(op.out)[:] = self._product(self._at(op.x), op.weight) + bias
+        self._at(op.out)[:] = self._matmul(self._at(op.x), op.weight) + bias
 
     @_run.register
     def _(self, op: ops.Activate) -> None:

@@ -23,7 +23,10 @@ _SAYS_RANDOM = re.compile(r"(?<![\w-])(?<!not )random[ _-]weight", re.IGNORECASE
 
 
 class ModelFiles:
-    """With `allow_truncated`, an unfinished download opens with a notice: good for a plan only."""
+    """The open shards of one GGUF, with their headers checked.
+
+    With `allow_truncated`, an unfinished download opens with a notice, for planning only.
+    """
 
     identity: str  # set once the weights are loaded: see identity.py
 

@@ -90,7 +90,7 @@ def _remedy(file: ModelFile) -> str:
     return (
         "Finish the download with the program that began it, or download the file again. If its "
         "sha256 is the publisher's, the zeros are real: say so with "
-        f"`touch {shlex.quote(str(_marker(file)))}`."
+        f"`touch {shlex.quote(str(_verified_file(file)))}`."
     )
 
 
@@ -100,12 +100,12 @@ def is_vouched_for(file: ModelFile) -> bool:
     Nothing else can tell: ZFS and `cp --sparse=always` store real zeros as holes too.
     """
     try:
-        return _marker(file).stat().st_mtime_ns >= os.fstat(file.fd).st_mtime_ns
+        return _verified_file(file).stat().st_mtime_ns >= os.fstat(file.fd).st_mtime_ns
     except OSError:
         return False
 
 
-def _marker(file: ModelFile) -> Path:
+def _verified_file(file: ModelFile) -> Path:
     return Path(f"{file.path}.verified")
 
 

@@ -26,12 +26,12 @@ from .files import ModelFiles
 from .header import Tensor
 
 _WEIGHT_TYPES = tuple(dtype.name for dtype in WEIGHT_DTYPES)
-LONGEST_PADDED_ROW = 1 << 19  # bytes. It must fit a buffer of `narrowing`
+LONGEST_PADDED_ROW = 1 << 19  # bytes. It must fit a buffer of weights/converted.py
 DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
 
 
-class Narrowed(NamedTuple):
-    """A matrix that changes as it loads: from `source`, of `source_dtype`, into `view`.
+class Converted(NamedTuple):
+    """A matrix that is converted as it loads: from `source`, of `source_dtype`, into `view`.
 
     It is quantized, or else it keeps its type and its rows are padded.
     """
@@ -50,7 +50,11 @@ class Narrowed(NamedTuple):
 
 
 class Weights:
-    """`dense_format` is one of DENSE_FORMATS. The tensors are placed behind those of `after`."""
+    """Where each of a file's tensors will be. Dense ones are placed after those of `after`.
+
+    An architecture claims every tensor that it expects, then calls `finish`. `dense_format` is one
+    of DENSE_FORMATS.
+    """
 
     def __init__(
         self, files: ModelFiles, after: Weights | None = None, dense_format: str = "file"
@@ -61,11 +65,12 @@ class Weights:
         self.sources: list[ModelFiles] = [*after.sources, files] if after else [files]
         # Each tensor that is loaded as it is, with the page-aligned offset of its room.
         self.dense: list[tuple[Extent, int]] = list(after.dense) if after else []
-        self.narrowed: list[Narrowed] = list(after.narrowed) if after else []
+        self.converted: list[Converted] = list(after.converted) if after else []
         self.dense_bytes: int = after.dense_bytes if after else 0
         self.expert_tensors: list[list[Extent]] = []
 
     def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
+        """Take the tensor `name.weight`, checking its type and shape. A `.bias` keeps its name."""
         name = name if name.endswith(".bias") else f"{name}.weight"
         return self.claim_exactly(name, types, *shapes)
 
@@ -85,33 +90,36 @@ class Weights:
         return tensor
 
     def place(self, tensor: Tensor, rows: int, cols: int) -> View:
-        """Rows whose pitch would alias are padded: a GPU reads those at a third of its speed."""
+        """Give a tensor its place in dense memory.
+
+        Rows a multiple of 4 KiB apart are padded: a GPU reads those at a third of its speed.
+        """
         dtype = DType[tensor.type]
         size = row_bytes(dtype, cols)
         if rows > 1 and size < unaliased_pitch(size) <= LONGEST_PADDED_ROW:
             view = View(Space.DENSE, dtype, 0, rows, cols, unaliased_pitch(size))
-            return self._place_narrowed(tensor.extent, dtype, view)
+            return self._place_converted(tensor.extent, dtype, view)
         offset = self.dense_bytes + tensor.extent.lead
         self.dense.append((tensor.extent, self.dense_bytes))
         self.dense_bytes += tensor.extent.room
         return View(Space.DENSE, dtype, offset, rows, cols, size)
 
-    def _place_narrowed(self, source: Extent, source_dtype: DType, view: View) -> View:
-        matrix = Narrowed(source, source_dtype, view._replace(offset=self.dense_bytes))
-        self.narrowed.append(matrix)
+    def _place_converted(self, source: Extent, source_dtype: DType, view: View) -> View:
+        matrix = Converted(source, source_dtype, view._replace(offset=self.dense_bytes))
+        self.converted.append(matrix)
         self.dense_bytes += round_up(matrix.size, PAGE)
         return matrix.view
 
     def matrix(self, name: str, rows: int, cols: int, groups: int = 1, exact: bool = False) -> View:
-        """An `exact` one stays as the file has it, whatever the dense format."""
+        """Claim and place a matrix. An `exact` one is never quantized by the dense format."""
         grouped = (groups, rows // groups, cols)  # the same bytes, as some writers shape them
         tensor = self.claim(name, _WEIGHT_TYPES, (rows, cols), grouped)
         stored = DType[tensor.type]
-        narrow = DENSE_FORMATS[self.dense_format]
-        if exact or narrow is None or not _shrinks(stored, narrow, cols):
+        target = DENSE_FORMATS[self.dense_format]
+        if exact or target is None or not _shrinks(stored, target, cols):
             return self.place(tensor, rows, cols)
-        view = View(Space.DENSE, narrow, 0, rows, cols, row_bytes(narrow, cols))
-        return self._place_narrowed(tensor.extent, stored, view)
+        view = View(Space.DENSE, target, 0, rows, cols, row_bytes(target, cols))
+        return self._place_converted(tensor.extent, stored, view)
 
     def vector(self, name: str, *shape: int) -> View:
         return self.place(self.claim(name, ("F32",), shape), 1, math.prod(shape))
@@ -157,7 +165,7 @@ class Weights:
         """
         packed = copy.copy(self)
         packed.dense = []
-        packed.narrowed = []
+        packed.converted = []
         packed.dense_bytes = 0
         moves = []
         for extent, start in self.dense:
@@ -165,21 +173,22 @@ class Weights:
                 moves.append((start, start + extent.room, packed.dense_bytes))
                 packed.dense.append((extent, packed.dense_bytes))
                 packed.dense_bytes += extent.room
-        for matrix in self.narrowed:
+        for matrix in self.converted:
             start = matrix.view.offset
             end = start + round_up(matrix.size, PAGE)
             if keep(start, end):
-                moves.append((start, end, packed._place_narrowed(*matrix).offset))
+                moves.append((start, end, packed._place_converted(*matrix).offset))
         return packed, sorted(moves)
 
     def finish(self) -> None:
+        """Refuse a file that has tensors which nothing claimed."""
         for name in self._unclaimed:
             raise self._files.invalid(f"the tensor {name} is extra: the metadata has no use for it")
 
 
-def _shrinks(stored: DType, narrow: DType, cols: int) -> bool:
-    block_values, _ = BLOCKS[narrow]
-    return cols % block_values == 0 and row_bytes(narrow, cols) < row_bytes(stored, cols)
+def _shrinks(stored: DType, target: DType, cols: int) -> bool:
+    block_values, _ = BLOCKS[target]
+    return cols % block_values == 0 and row_bytes(target, cols) < row_bytes(stored, cols)
 
 
 def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ CHECKPOINT_SPACING = 16384  # each multiple is a checkpoint, and no wave crosses
 
 
 class Phase(StrEnum):
-    """A batch never mixes them: `triton` picks its kernels by phase."""
+    """A batch has one phase, by which `triton` picks its kernels."""
 
     PREFILL = "prefill"
     DECODE = "decode"
@@ -19,18 +19,18 @@ class Phase(StrEnum):
 
 
 class Segment(NamedTuple):
-    """Adjacent rows of one context."""
+    """One context's tokens in a batch."""
 
     kv_id: int
     position: int  # of the first row
     token_ids: Sequence[int]  # one for each row; negative at an image position
     earlier_ids: Sequence[int] = ()  # the few before them, for Engram's n-grams
     num_draft_tokens: int = 0  # the last rows, which are only guesses
-    # Of a prompt, whose later waves these may lie in. Every row of a decode step gives logits.
+    # The rest is for prefill, and its positions may lie in later waves. Decode rows all get logits.
     logits_from: int = 0  # the first position whose logits are wanted
     checkpoints: tuple[int, ...] = ()  # lengths to keep the state at; the last is the prompt's
     tail_start: int = 0  # with a bounded tail, the late layers begin at this position
-    next_ids: Sequence[int] = ()  # of the next wave, whose Engram rows can be fetched ahead
+    next_ids: Sequence[int] = ()  # of the next wave, whose Engram rows can be prefetched
     image_rows: Sequence[Any] = ()  # float32 [hidden] for each negative id, in order
 
     @property
@@ -38,11 +38,13 @@ class Segment(NamedTuple):
         return self.position + len(self.token_ids)
 
     def is_whole(self, length: int) -> bool:
-        """Whether the late layers have their windows at this checkpoint of the prompt."""
+        """Whether the checkpoint at `length` has every layer's window, despite a bounded tail."""
         return not self.tail_start or length > self.logits_from
 
 
 class Batch(NamedTuple):
+    """The work of one step."""
+
     phase: Phase
     segments: tuple[Segment, ...]  # PREFILL has one
 
@@ -51,12 +53,12 @@ class Batch(NamedTuple):
         return sum(len(segment.token_ids) for segment in self.segments)
 
     def is_same(self, other: Batch) -> bool:
-        """The ids of image positions already tell their rows apart."""
+        """Equality without the image rows, which their token ids already identify."""
         ours = [segment._replace(image_rows=()) for segment in self.segments]
         theirs = [segment._replace(image_rows=()) for segment in other.segments]
         return self.phase is other.phase and ours == theirs
 
     @property
     def can_pause(self) -> bool:
-        """A long wave has a workspace of its own. All else runs at once, in the decode one."""
+        """True for a long prefill, which has its own workspace. All else uses the decode one."""
         return self.num_rows > MAX_DECODE_ROWS

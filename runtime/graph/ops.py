@@ -1,10 +1,9 @@
-"""What a forward pass is made of: fused operations for a backend, and hand-offs for the runner.
+"""What a forward pass is made of: an `Op` runs on the backend, a `HostOp` in the model runner.
 
-Rows are tokens. `at` is the place of an operation's first row in the batch. Which context a row
-belongs to, and at which position, is bound later, so a compiled stretch of operations serves any
-batch of its size. `angles` rows hold cosines, then sines; they turn the last channels of each head
-as adjacent pairs. NOTHING leaves an input out. Views come first, and `csrc/kernels.h` lists the
-same fields in the same order.
+Rows are tokens. `at` is the index of an operation's first row in the batch. A row's context and
+position are bound later, so one compiled program serves any batch of its size. A row of `angles`
+holds cosines, then sines: RoPE rotates the last channels of each head, as adjacent pairs. NOTHING
+leaves an input out. Views come first, and `csrc/kernels.h` lists the same fields in the same order.
 """
 
 from typing import Any, NamedTuple
@@ -23,6 +22,8 @@ class Matmul(NamedTuple):
 
 
 class Norm(NamedTuple):
+    """RMSNorm of each row of `x`."""
+
     out: View
     x: View
     weight: View
@@ -38,19 +39,11 @@ class Accumulate(NamedTuple):
     scale: float = 1.0
 
 
-class Sinkhorn(NamedTuple):
-    """In place, on each row of `x` read as a matrix with `height` rows."""
-
-    x: View
-    height: int
-    iterations: int
-    eps: float
-
-
 class ReadStreams(NamedTuple):
-    """`out` = the norm of the streams summed under the carry, which is the start of `mixing`.
+    """Hyper-connections, before a sublayer: `out` = the norm of the streams' weighted sum.
 
-    Given `logits`, `mixing` then becomes this sublayer's pre, post and Sinkhorn matrix.
+    The weights are the first columns of `mixing`, which the previous sublayer left. Given `logits`,
+    `mixing` then becomes this sublayer's pre and post weights, and its Sinkhorn matrix `C`.
     """
 
     out: View
@@ -66,7 +59,7 @@ class ReadStreams(NamedTuple):
 
 
 class WriteStreams(NamedTuple):
-    """`streams[j] = post[j] * y + sum_i C[i, j] * streams[i]`."""
+    """After a sublayer: `streams[j] = post[j] * y + sum_i C[i, j] * streams[i]`."""
 
     streams: View
     y: View
@@ -84,7 +77,7 @@ class EngramGate(NamedTuple):
 
 
 class WriteCache(NamedTuple):
-    """Norm, turn and pack into the cache those rows of `x` whose position ends a group."""
+    """Norm, RoPE and quantize into the cache those rows of `x` whose position ends a group."""
 
     cache: View
     x: View
@@ -107,7 +100,7 @@ class CompressGroup(NamedTuple):
 class Attend(NamedTuple):
     """Replace each head of `q` by one softmax over the window, selected extra rows and a sink.
 
-    Last, after any turn back, the result is rounded as a cache of type `rounding` (F32 or FP8).
+    Last, after any inverse RoPE, the result is rounded as a cache of type `rounding` (F32 or FP8).
     """
 
     q: View
@@ -120,14 +113,14 @@ class Attend(NamedTuple):
     at: int
     head_dim: int
     window: int
-    turn_back: int
+    inverse_rope: int  # apply the inverse RoPE to the output
     scale: float
     rounding: DType = DType.F32
     oldest: int = 0  # no window reaches back beyond this position. Only prompts set it
 
 
 class IndexQuery(NamedTuple):
-    """Turn each head of `q` in place, and round it as a cache of type `rounding` would."""
+    """Apply RoPE to each head of `q` in place, and round it as a cache of type `rounding` would."""
 
     q: View
     angles: View
@@ -163,7 +156,7 @@ class TopGroups(NamedTuple):
 
 
 class TopBlocks(NamedTuple):
-    """Likewise the newest block and the best others, by their best member. Spoils `scores`."""
+    """Likewise the newest block and the best others, by their best group. Overwrites `scores`."""
 
     candidates: View
     scores: View
@@ -245,7 +238,6 @@ Op = (
     Matmul
     | Norm
     | Accumulate
-    | Sinkhorn
     | ReadStreams
     | WriteStreams
     | EngramGate
@@ -292,8 +284,11 @@ def slice_rows(op: PositionalOp, start: int, count: int) -> PositionalOp | None:
     return op._replace(**changes)
 
 
+# The host operations. Each ends a program, and is done by the model runner.
+
+
 class NeedRows(NamedTuple):
-    """Hand-off: put the rows of Engram number `table` in `out`, from wave row `at` on."""
+    """Put the rows of Engram number `table` in `out`, from wave row `at` on."""
 
     table: int
     out: View
@@ -301,7 +296,7 @@ class NeedRows(NamedTuple):
 
 
 class Routed(NamedTuple):
-    """Hand-off: the experts of these rows are chosen. Their reads can start."""
+    """The experts of these rows are chosen, so their reads can start."""
 
     layer: int
     experts: View  # [wave, top_k]
@@ -309,7 +304,7 @@ class Routed(NamedTuple):
 
 
 class PrefetchExperts(NamedTuple):
-    """Hand-off: a guess at the experts of a layer that has yet to run. Their reads can start."""
+    """A prediction of the experts of a layer that has yet to run. Their reads can start."""
 
     layer: int
     experts: View  # [wave, top_k]
@@ -317,20 +312,20 @@ class PrefetchExperts(NamedTuple):
 
 
 class NeedExperts(NamedTuple):
-    """Hand-off: run `ffns`, one for each range of rows, until every routed expert had a slot."""
+    """Run `ffns`, one for each range of rows, until every routed expert had a slot."""
 
     ffns: tuple[RoutedFfn, ...]
 
 
 class SaveRing(NamedTuple):
-    """Hand-off: copy this ring for the checkpoint after `end` rows, before it is overwritten."""
+    """Copy this window cache for the checkpoint after `end` rows, before it is reused."""
 
     ring: View
     end: int
 
 
 class Logits(NamedTuple):
-    """Hand-off: take the logits of the wave's rows from `at` on, before the buffer is reused."""
+    """Take the logits of the wave's rows from `at` on, before the buffer is reused."""
 
     rows: View
     at: int

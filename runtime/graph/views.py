@@ -15,10 +15,12 @@ ALIASING_PITCH = 4096  # rows a multiple of this apart all fall on the same memo
 
 
 class Space(IntEnum):
-    WORK = 0
-    DENSE = 1
-    STATE = 2  # of whichever context is bound, so one program serves them all
-    SLOTS = 3
+    """The blocks of memory that a backend holds."""
+
+    WORK = 0  # activations
+    DENSE = 1  # dense weights
+    STATE = 2  # the KV cache of whichever context is bound, so a program serves all
+    SLOTS = 3  # cached experts
 
 
 class DType(IntEnum):
@@ -67,7 +69,10 @@ def row_bytes(dtype: DType, cols: int) -> int:
 
 
 class View(NamedTuple):
-    """A matrix. In a cache, position `p` belongs to row `p // ratio % rows`."""
+    """A matrix at `offset` bytes into a space, with its rows `stride` bytes apart.
+
+    In a KV cache, position `p` belongs to row `p // ratio % rows`.
+    """
 
     space: Space
     dtype: DType
@@ -112,5 +117,5 @@ class Layout:
         return view
 
     def add_padded(self, rows: int, cols: int) -> View:
-        """For a GPU's tiles: rows a power of two apart would share a few memory channels."""
+        """A float buffer with padded rows: a power of two apart, they would slow a GPU down."""
         return self.add(rows, cols + 32).columns(0, cols)

@@ -1,4 +1,7 @@
-"""The rows that go through the layers together, and which of them each layer has to run."""
+"""A wave is the rows that go through the layers together: a decode batch, or a prefill chunk.
+
+A layer works through its wave in tiles, so that scratch buffers need only a tile's rows.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,7 @@ from typing import NamedTuple
 from .batch import Segment
 from .views import View
 
-SPARE_ROWS = 8  # how far back a context can go at once, and its most rows in a decode step
+SPARE_ROWS = 8  # how far a context can roll back at once, and its most rows in a decode step
 MAX_WAVE_CHECKPOINTS = 3  # inside one wave, apart from its end
 
 
@@ -64,11 +67,14 @@ def _image_ranges(token_ids: Sequence[int]) -> Ranges:
 
 
 class Wave(NamedTuple):
-    """Layer `l` takes `rows[l]` and gives `rows[l + 1]`. What the last gives become logits."""
+    """Which rows each layer runs. Layer `l` takes `rows[l]`, and outputs `rows[l + 1]`.
+
+    The last entry is the rows that get logits.
+    """
 
     size: int
     rows: tuple[Ranges, ...]
-    checkpoints: tuple[int, ...] = ()  # after this many rows, the rings are copied
+    checkpoints: tuple[int, ...] = ()  # after this many rows, the window caches are copied
     images: Ranges = ()  # the image positions
     tail_start: int = 0  # the position before which the late layers see nothing
 
@@ -79,9 +85,10 @@ class Wave(NamedTuple):
 
     @classmethod
     def of_prompt(cls, segment: Segment, tails: Sequence[int | None]) -> Wave:
-        """The tail skip: each layer runs what the wanted logits and the checkpoints depend on.
+        """A prefill chunk, in which each layer skips the rows that nothing depends on.
 
-        A whole checkpoint has a row of logits, so that a NaN is seen before it is kept.
+        What counts is the wanted logits and the checkpoints. A checkpoint gets a row of logits,
+        so that a NaN is seen before it is kept.
         """
         size = len(segment.token_ids)
         first = segment.position  # the spans below count from it, and may lie beyond the wave
@@ -107,14 +114,14 @@ class Wave(NamedTuple):
         return any(rows.at <= tile.at < rows.end for rows in self.images)
 
     def text_rows(self, layer: int) -> Iterator[Tile]:
-        """What a layer takes, less the image positions."""
+        """A layer's input rows, without the image positions."""
         for taken in self.rows[layer]:
             for rows in taken.split(self.size, _edges(self.images)):
                 if not self.is_image(rows):
                     yield rows
 
     def tiles(self, layer: int, size: int) -> Iterator[tuple[Tile, bool]]:
-        """What a layer takes, in order, and whether it also gives that tile."""
+        """A layer's input as tiles, each with whether the layer must also output it."""
         given = self.rows[layer + 1]
         cuts = [*self.checkpoints, *_edges(given), *_edges(self.images)]
         for taken in self.rows[layer]:

@@ -13,7 +13,7 @@ from .stages import Stage
 
 
 class DecodeLoop(NamedTuple):
-    """Stages that need the host only for a slow read or an unusual visit to the expert cache."""
+    """Stages that run in one call to C. It returns early for a slow read or many misses."""
 
     stages: list[Program | Moe]
     program: LoopProgram

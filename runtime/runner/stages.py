@@ -1,4 +1,4 @@
-"""A forward pass, compiled: the backend's programs, with the hand-offs between them."""
+"""A forward pass, compiled: the backend's programs, with the host operations between them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dsv41_stream.runtime.backends.base import Backend, Moe, Program
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.models.base import Steps
 
-MAX_STRETCH = 64  # operations between two chances to pause or cancel
+MAX_PROGRAM_OPS = 64  # operations between two chances to pause or cancel
 # A GPU fuses these with the next operation. Cut apart, they would need binaries of their own.
 _JOINS_THE_NEXT = (ops.Attend, ops.Norm, ops.ReadStreams, ops.Accumulate)
 
@@ -17,7 +17,8 @@ Stage = Program | Moe | ops.NeedRows | ops.PrefetchExperts | ops.SaveRing | ops.
 
 
 def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterator[Stage]:
-    items = _compile_stretches(backend, steps, decoding)
+    """Compile runs of operations into programs, and group each layer's experts as a `Moe`."""
+    items = _compile_programs(backend, steps, decoding)
     for item in items:
         if not isinstance(item, ops.Routed):
             assert not isinstance(item, ops.NeedExperts)
@@ -37,19 +38,19 @@ def compile_stages(backend: Backend, steps: Steps, *, decoding: bool) -> Iterato
         )
 
 
-def _compile_stretches(
+def _compile_programs(
     backend: Backend, steps: Steps, decoding: bool
 ) -> Iterator[Program | ops.HostOp]:
-    stretch: list[ops.Op] = []
+    pending: list[ops.Op] = []
     for item in steps:
         if not isinstance(item, ops.HostOp):
-            stretch.append(item)
-            if len(stretch) < MAX_STRETCH or isinstance(item, _JOINS_THE_NEXT):
+            pending.append(item)
+            if len(pending) < MAX_PROGRAM_OPS or isinstance(item, _JOINS_THE_NEXT):
                 continue
-        if stretch:
-            yield backend.compile(stretch, decoding=decoding)
-            stretch = []
+        if pending:
+            yield backend.compile(pending, decoding=decoding)
+            pending = []
         if isinstance(item, ops.HostOp):
             yield item
-    if stretch:
-        yield backend.compile(stretch, decoding=decoding)
+    if pending:
+        yield backend.compile(pending, decoding=decoding)

@@ -1,4 +1,4 @@
-"""Engram's rows for a batch: fetched beside the compute, and written when their layer is due."""
+"""Reads the Engram rows of a batch while it computes, and writes them when a layer needs them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.weights.store import WeightStore
 
 HOST_ROWS = 32  # tokens whose rows the host decodes at once
-GATHER_ROWS = 4096  # table rows in one call to C, between two looks at whether to stop
+GATHER_ROWS = 4096  # table rows in one call to C, between two checks of whether to stop
 WAVE_THREADS = 3  # that share one table's rows
 ROW_WAIT_SECONDS = 0.02  # between two pauses of a prompt that waits for its table rows
 
@@ -29,7 +29,7 @@ _NO_IDS: RowIds = np.zeros(0, np.int64)
 
 
 class Fetched:
-    """One table's rows for one batch, on their way."""
+    """The reads of one table's rows for one batch, and the rows once they are done."""
 
     def __init__(self, cache: RowCache, reader: FileReader, ids: RowIds) -> None:
         self.ids = ids  # [batch rows * columns]
@@ -98,8 +98,11 @@ class Fetched:
 
 
 class TableRows:
-    """A table's rows for the next wave take the place of this wave's once those are written, so
-    fetching ahead needs no more memory."""
+    """Starts each batch's row reads, and prefetches those of a prompt's next wave.
+
+    The next wave's rows take the place of this wave's once those are written, so prefetching needs
+    no more memory.
+    """
 
     def __init__(self, model: Model, backend: Backend, store: WeightStore) -> None:
         self._engrams = model.engrams
@@ -164,7 +167,7 @@ class TableRows:
     def write(
         self, need: ops.NeedRows, fetched: Fetched, record: StepRecord
     ) -> Generator[None, None, None]:
-        """Yields while it waits."""
+        """Decode the rows into the workspace. Yields while it waits for their reads."""
         if not fetched.started:
             self._start_wave(fetched)
         while not fetched.done():

@@ -19,7 +19,8 @@ from dsv41_stream.errors import InputError, ReadError
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.mirrors import Drive, MirrorFile, Mirrors, dropped, identity
-from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.read_pool import THREADS, Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.gguf.shards import model_paths
 
 PIECE = 1 << 20
@@ -148,7 +149,7 @@ def _verify(name: str, copies: Copies, kind: str, progress: Progress, notice: No
 
 
 def _receipt(file: ModelFile, copy: ModelFile) -> Path:
-    """An empty file, whose name says which two files were equal."""
+    """The path of an empty file, which exists once these two files were found equal."""
     pair = repr((identity(file), identity(copy)))
     return cache_folder() / "mirrors" / hashlib.sha256(pair.encode()).hexdigest()[:32]
 

@@ -1,4 +1,4 @@
-"""A model's side of the store: its dense weights, expert slots and row caches."""
+"""A loaded model's weights: dense ones in memory, and caches for experts and table rows."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.policies import POLICIES
-from dsv41_stream.expert_store.read_pool import Poll, timeouts_of, wait_all
-from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.read_pool import THREADS, Poll, Read, timeouts_of, wait_all
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 from dsv41_stream.runtime.backends.base import Backend
 from dsv41_stream.runtime.models.base import Model
 
+from .converted import load_converted
 from .identity import identifying
-from .quantize import load_narrowed
 
 LOAD_PIECE = 8 << 20
 PRELOAD_GROUP = 4 * THREADS
@@ -41,7 +41,7 @@ def row_capacity(table: RowTable, room: int) -> int:
 
 
 class WeightStore:
-    """`row_room` is the bytes that each table's cache may take."""
+    """Owns the expert cache and the row caches. `row_room` is the bytes of each row cache."""
 
     def __init__(
         self,
@@ -65,9 +65,9 @@ class WeightStore:
         ]
 
     def load_dense(self, progress: Progress) -> None:
-        """Also takes the identity of each of the model's files."""
+        """Load the dense weights, and take the identity of each of the model's files."""
         weights = self._model.weights
-        last = (0, sum(e.size for e, _ in weights.dense) + sum(m.size for m in weights.narrowed))
+        last = (0, sum(e.size for e, _ in weights.dense) + sum(m.size for m in weights.converted))
 
         def report(done: int, total: int) -> None:
             nonlocal last
@@ -79,8 +79,8 @@ class WeightStore:
 
     def _load_dense(self, progress: Progress) -> None:
         pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
-        narrowed = self._model.weights.narrowed
-        total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in narrowed)
+        converted = self._model.weights.converted
+        total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in converted)
         done = 0
         reading: deque[tuple[int, Read]] = deque()
         with self._timed("dense"), self.reader.without_mirrors():
@@ -91,7 +91,7 @@ class WeightStore:
                     _wait([read], partial(progress, done, total))
                     done += size
                     progress(done, total)
-        for size in load_narrowed(narrowed, self._backend, self.reader):  # not the drive's time
+        for size in load_converted(converted, self._backend, self.reader):  # not the drive's time
             done += size
             progress(done, total)
 
@@ -125,7 +125,7 @@ class WeightStore:
 
     @contextmanager
     def _timed(self, reason: str) -> Iterator[None]:
-        """A recording without a miss has only these to tell the drive's speed by."""
+        """Record a bulk load, from which telemetry can tell the drive's speed without any miss."""
         before = self.reader.bytes_read
         began = perf_counter()
         yield

@@ -5,16 +5,17 @@ import threading
 from concurrent.futures import CancelledError
 from contextlib import closing
 
+import gguf
 import numpy as np
 import pytest
 
-from dsv41_stream.engram.tables import MXFP8, SCALES_LAST, RowTable
+from dsv41_stream.engram.tables import E4M3, MXFP8, SCALES_LAST, RowTable
 from dsv41_stream.errors import BudgetError, ReadError
 from dsv41_stream.expert_store import readers
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, allocate
-from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH
-from dsv41_stream.expert_store.readers import THREADS, FileReader, wait_all
+from dsv41_stream.expert_store.read_pool import BACKGROUND_DEPTH, THREADS, wait_all
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.tools.common.drive import cached_bytes
 
@@ -171,6 +172,18 @@ def test_a_row_outside_its_table_is_refused(file, reader, outside):
         RowCache(Extent(file, 96, TABLE.size), ROW, 8, reader).gather(np.array([outside]))
 
 
+def plainly_decoded(raw, encoding, width):
+    if encoding not in (SCALES_LAST, MXFP8):
+        return gguf.dequantize(raw, gguf.GGMLQuantizationType[encoding])
+    if encoding == SCALES_LAST:
+        codes, scales = raw[:, :width].reshape(len(raw), -1, 32), raw[:, width:]
+    else:
+        runs = raw.reshape(len(raw), -1, 33)
+        codes, scales = runs[..., 1:], runs[..., 0]
+    powers = np.where(scales == 255, np.nan, 2.0 ** (scales - 127.0)).astype(np.float32)
+    return (E4M3[codes] * powers[..., None]).reshape(len(raw), width)
+
+
 @pytest.mark.parametrize("width", [32, 96, 256])
 @pytest.mark.parametrize(
     ("encoding", "run_bytes"), [(SCALES_LAST, 33), (MXFP8, 33), ("Q8_0", 34), ("IQ4_NL", 18)]
@@ -179,7 +192,7 @@ def test_c_decodes_any_bytes_as_numpy_does(encoding, run_bytes, width):
     raw = DATA[: 900 * width // 32 * run_bytes].reshape(900, -1)
     table = RowTable(Extent(None, 0, raw.size), len(raw), width, encoding)
     with np.errstate(all="ignore"):
-        expected = table.decode_with_numpy(raw)
+        expected = plainly_decoded(raw, encoding, width)
     decoded = table.decode(raw)
     assert np.array_equal(decoded, expected, equal_nan=True)
     assert np.array_equal(np.signbit(decoded[expected == 0]), np.signbit(expected[expected == 0]))

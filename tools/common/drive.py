@@ -16,7 +16,8 @@ from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.files import Extent, ModelFile
 from dsv41_stream.expert_store.memory import PAGE, allocate
-from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.read_pool import THREADS, Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.rows import RowCache
 
 SECONDS = 1.0  # that one measurement may take

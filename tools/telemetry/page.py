@@ -68,7 +68,7 @@ def _charts(
     }
     measures: dict[str, Measure] = {
         "Decoding": lambda o: o.decode_tok_s,
-        "Prompts": lambda o: o.prefill_tok_s,
+        "Prefill": lambda o: o.prefill_tok_s,
     }
     here = (run.budget_bytes, run)
     charts = []
@@ -142,7 +142,7 @@ def _heat_map(r: Recording) -> dict[str, Any]:
         if count
     ]
     return {
-        "phase": "decoding" if decoding else "reading prompts",
+        "phase": "decoding" if decoding else "prefilling",
         "cells": cells,
         "most": most,
         "width": MAP_WIDTH,

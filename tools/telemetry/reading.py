@@ -29,7 +29,7 @@ STEP_SUMS = (
 
 @dataclass
 class Tally:
-    """What a run, or a replay of it, cost the cache."""
+    """The hits, misses and bytes read of a run or a replay."""
 
     hits: int = 0
     misses: int = 0

@@ -37,7 +37,7 @@ class Belady(Policy):
         later[order[:-1][again]] = order[1:][again]
         np.minimum.at(first, numbers, np.arange(never))
         self._clock = 0
-        self._later, self._heats[:] = never - later, never - first
+        self._later, self._heat_array[:] = never - later, never - first
 
     def use(self, base: int, experts: Sequence[int]) -> None:
         heats = self._later[self._clock : self._clock + len(experts)].tolist()
@@ -52,7 +52,7 @@ class Belady(Policy):
 def replay(
     recording: Recording, layout: SlotLayout, policy: str, visits: int | None = None
 ) -> Tally:
-    """Of the first `visits`, or of all."""
+    """Count the hits and misses of the first `visits`, or of all, with these slots and policy."""
     if policy == BELADY:
         ranking: Policy = Belady(recording)
     elif policy == "frequency" and recording.version == 1:
@@ -131,7 +131,7 @@ def layout_within(recording: Recording, budget: int) -> SlotLayout:
 
 
 def budget_for(recording: Recording, layout: SlotLayout) -> int:
-    """The run's own, if that decided its slots. Otherwise the least that gives this many."""
+    """The budget that gives these slots: the run's own if it does, or else the least."""
     limited = layout.slots < sum(recording.per_layer)
     could_be_own = limited and recording.budget >= recording.budgets[0].least
     if could_be_own and layout == recording.layout == layout_within(recording, recording.budget):

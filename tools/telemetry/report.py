@@ -23,7 +23,7 @@ ROUGH = (
 
 @dataclass(frozen=True)
 class Outcome:
-    """Its fields are the keys of `--json`."""
+    """The figures of a run or a replay. Its fields are the keys of `--json`."""
 
     policy: str
     slots: int
@@ -55,7 +55,7 @@ def predicted(prices: Prices, tally: Tally, policy: str, slots: int, budget: int
     return replace(
         _outcome(policy, slots, budget, tally),
         decode_tok_s=prices.decode.tokens_per_second(tally) if prices.decode else None,
-        prefill_tok_s=prices.prompt.tokens_per_second(tally) if prices.prompt else None,
+        prefill_tok_s=prices.prefill.tokens_per_second(tally) if prices.prefill else None,
     )
 
 
@@ -107,7 +107,7 @@ def caveats(r: Recording, prices: Prices) -> list[str]:
 
 
 def cells(o: Outcome) -> list[str]:
-    """Under HEADINGS."""
+    """A row of the table, in the order of HEADINGS."""
     rate = "-" if o.decode_hit_rate is None else f"{o.decode_hit_rate:.1%}"
     speeds = ["-" if s is None else f"{s:,.1f}" for s in (o.decode_tok_s, o.prefill_tok_s)]
     counts = f"{o.expert_hits:,}", f"{o.expert_misses:,}"

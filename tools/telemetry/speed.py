@@ -1,4 +1,4 @@
-"""Predicts speed from a replay's misses, at the prices that the recorded run paid."""
+"""Predicts speed from a replay's misses, with costs that are fitted to the recorded run."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ FITTED_VISITS = 50  # with a miss, and without one, for the fit to be trusted
 
 @dataclass(frozen=True)
 class DecodePrices:
-    """Seconds. A stall is a visit with any miss: it costs latency, less the compute it hides."""
+    """Seconds for each route, each stall and each byte read. A stall is a visit with any miss."""
 
     route: float
     stall: float
@@ -29,8 +29,8 @@ class DecodePrices:
 
 
 @dataclass(frozen=True)
-class PromptPrices:
-    """Seconds. A prompt reads while it computes, and so waits for only a share of its reading."""
+class PrefillPrices:
+    """Seconds for each route and byte. Prefill overlaps its reads, and waits for only a share."""
 
     route: float
     byte: float
@@ -38,7 +38,7 @@ class PromptPrices:
     tokens_per_route: float
 
     def tokens_per_second(self, tally: Tally) -> float | None:
-        routes = _prompt_routes(tally)
+        routes = _prefill_routes(tally)
         reading = self.byte * tally.prefill_bytes
         seconds = max(self.route * routes + self.share_waited * reading, reading)
         return self.tokens_per_route * routes / seconds if routes else None
@@ -46,30 +46,31 @@ class PromptPrices:
 
 @dataclass(frozen=True)
 class Prices:
-    """Each is None where the run tells nothing of it."""
+    """The fitted costs. Each is None if the run has no data for it."""
 
     decode: DecodePrices | None
-    prompt: PromptPrices | None
+    prefill: PrefillPrices | None
     read_speed: float | None  # of the drive, in bytes a second
 
     def with_drive(self, read_speed: float) -> Prices:
         decode = self.decode and replace(self.decode, byte=1 / read_speed)
-        prompt = self.prompt
-        if prompt and self.read_speed:
-            prompt = replace(prompt, byte=prompt.byte * self.read_speed / read_speed)
-        return Prices(decode, prompt, read_speed)
+        prefill = self.prefill
+        if prefill and self.read_speed:
+            prefill = replace(prefill, byte=prefill.byte * self.read_speed / read_speed)
+        return Prices(decode, prefill, read_speed)
 
 
 def fit(r: Recording) -> Prices:
+    """Fit the costs of decode, prefill and the drive to a recording."""
     decode = _fit_decoding(r)
     byte = decode.byte if decode else 0.0
     if not byte and (loading := load_speed(r)):
         byte = 1 / loading
-        if r.tally.prefill_bytes:  # a load also narrows weights and finds memory for them
+        if r.tally.prefill_bytes:  # a load also quantizes weights and finds memory for them
             byte = min(byte, r.prefill["seconds"] / r.tally.prefill_bytes)
     if not byte and r.tally.prefill_bytes:
         byte = r.prefill["expert_wait_seconds"] / r.tally.prefill_bytes
-    return Prices(decode, _fit_prompts(r, byte), 1 / byte if byte else None)
+    return Prices(decode, _fit_prefill(r, byte), 1 / byte if byte else None)
 
 
 def load_speed(r: Recording) -> float | None:
@@ -78,12 +79,12 @@ def load_speed(r: Recording) -> float | None:
     return r.transfers["bytes_read"] / seconds if seconds else None
 
 
-def _prompt_routes(tally: Tally) -> int:
+def _prefill_routes(tally: Tally) -> int:
     return tally.hits + tally.misses - tally.decode_hits - tally.decode_misses
 
 
-def _fit_prompts(r: Recording, byte: float) -> PromptPrices | None:
-    routes = _prompt_routes(r.tally)
+def _fit_prefill(r: Recording, byte: float) -> PrefillPrices | None:
+    routes = _prefill_routes(r.tally)
     seconds = r.prefill["seconds"]
     if not (routes and seconds and r.prefill["tokens"]):
         return None
@@ -94,7 +95,7 @@ def _fit_prompts(r: Recording, byte: float) -> PromptPrices | None:
         waited = r.prefill["expert_wait_seconds"]
         share_waited = waited / (byte * r.tally.prefill_bytes)
     route = max(seconds - waited, 1e-9) / routes
-    return PromptPrices(route, byte, share_waited, r.prefill["tokens"] / routes)
+    return PrefillPrices(route, byte, share_waited, r.prefill["tokens"] / routes)
 
 
 def _fit_decoding(r: Recording) -> DecodePrices | None:

@@ -1,7 +1,7 @@
 /* The kernels are written once, and compiled for each path over its primitives. In order of use. */
 #include "arithmetic.h"
 #include "blocks.h"
-#include "products.h"
+#include "matmul.h"
 #include "ffn.h"
 #include "streams.h"
 #include "cache_rows.h"

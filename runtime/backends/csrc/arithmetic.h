@@ -43,8 +43,8 @@ INLINE bool is_angles(const View *angles, i64 rows, i64 head_dim) {
     return !given(angles) || (is_floats(angles, rows, angles->cols) && angles->cols % 2 == 0 && angles->cols <= head_dim);
 }
 
-/* Turn the last channels of one head by a row of `angles`, forwards (+1) or back (-1). */
-static void turn(float *head, i64 head_dim, const View *angles, i64 row, float direction) {
+/* RoPE on the last channels of one head, by a row of `angles`. A direction of -1 inverts it. */
+static void rope(float *head, i64 head_dim, const View *angles, i64 row, float direction) {
     if (!given(angles)) return;
     i64 pairs = angles->cols / 2;
     const float *restrict cosines = floats_at(angles, row), *restrict sines = cosines + pairs;

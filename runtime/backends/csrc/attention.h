@@ -21,7 +21,7 @@ INLINE void dense_tile(float *c, i64 c_pitch, const float *a, i64 a_pitch, const
 }
 
 /* c = a b, or c += a b, for a `width` that is a multiple of CHUNK. */
-static void dense_product(float *c, i64 c_pitch, const float *a, i64 a_pitch, const float *b, i64 b_pitch,
+static void dense_matmul(float *c, i64 c_pitch, const float *a, i64 a_pitch, const float *b, i64 b_pitch,
                           i64 rows, i64 depth, i64 width, bool add) {
 #define TILES(count)                                 \
     for (; r + count <= rows; r += count)            \
@@ -71,7 +71,7 @@ static void score_chunk(const Chunk *chunk, float *scores, const float *queries,
             UNROLL for (int i = 0; i < 8; i++) store(chunk->columns + (at + i) * CHUNK + first, (vf)eight[i]);
         }
     }
-    dense_product(scores, CHUNK, queries, pitch, chunk->columns, CHUNK, count, chunk->width, CHUNK, false);
+    dense_matmul(scores, CHUNK, queries, pitch, chunk->columns, CHUNK, count, chunk->width, CHUNK, false);
 }
 
 typedef struct { const Attend *op; i64 key_heads, group, heads, head_parts, tokens; } AttendJob;
@@ -110,7 +110,7 @@ INLINE void weigh(Softmax *s, i64 query, i64 low, i64 high) {
 
 static void add_values(Softmax *s, i64 low, i64 high) {
     const Chunk *chunk = &s->chunk;
-    dense_product(s->sums, chunk->pitch, s->weights[0] + low, CHUNK, chunk->rows + low * chunk->pitch, chunk->pitch,
+    dense_matmul(s->sums, chunk->pitch, s->weights[0] + low, CHUNK, chunk->rows + low * chunk->pitch, chunk->pitch,
                   s->count, high - low, chunk->pitch - 16, true);
 }
 
@@ -173,7 +173,7 @@ static void attend_task(const Machine *machine, const void *argument, i64 index,
     for (i64 query = 0; query < s->count; query++) {
         i64 row = token + query / heads, own = head + query % heads;
         scale_into(s->queries + query * pitch, floats_at(&op->q, row) + own * width, op->scale, width);
-        turn(s->queries + query * pitch, width, &op->angles, row, 1);
+        rope(s->queries + query * pitch, width, &op->angles, row, 1);
         s->tops[query] = given(&op->sinks) ? floats_at(&op->sinks, 0)[own] : -1e30f;
         s->totals[query] = (vf){given(&op->sinks)};
     }
@@ -183,7 +183,7 @@ static void attend_task(const Machine *machine, const void *argument, i64 index,
         i64 row = token + query / heads;
         float *out = floats_at(&op->q, row) + (head + query % heads) * width;
         scale_into(out, s->sums + query * pitch, 1 / sum_lanes(s->totals[query]), width);
-        if (op->turn_back) turn(out, width, &op->angles, row, -1);
+        if (op->inverse_rope) rope(out, width, &op->angles, row, -1);
         if (op->rounding == FP8) round_as_cached(out, width, FP8);
     }
 }

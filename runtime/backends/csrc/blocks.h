@@ -1,6 +1,7 @@
 /* One decoder for each weight type, straight from GGUF blocks.
  *
- * A lane is a weight row. Rows are transposed while still packed, which is cheap, and then every
+ * A run is 32 adjacent weights of a row, and each vector lane works on one weight row.
+ * Rows are transposed while still packed, which is cheap, and then every
  * output sums its runs in one order in one lane. So one token and many give the same bits.
  */
 

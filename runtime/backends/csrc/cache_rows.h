@@ -107,7 +107,7 @@ INLINE void unpack_row(float *x, const uint8_t *row, i64 dtype, i64 cols, i64 fi
     }
 }
 
-/* Give a head the values that it would have after a stay in a cache of type `dtype`. */
+/* Round a head's values as storing them in a cache of type `dtype` would. */
 INLINE void round_as_cached(float *head, i64 head_dim, i64 dtype) {
     uint8_t packed[4 * MAX_HEAD_DIM];
     pack_row(packed, dtype, head_dim, 0, head, head_dim);
@@ -125,7 +125,7 @@ static void store_row(const Machine *machine, const void *job, i64 row, void *sc
     if ((position + 1) % cache->ratio) return;
     if (given(&op->norm)) normalize(scratch, floats_at(&op->x, row), floats_at(&op->norm, 0), cols, op->eps);
     else memcpy(scratch, floats_at(&op->x, row), cols * sizeof(float));
-    for (i64 at = 0; at < cols; at += op->head_dim) turn((float *)scratch + at, op->head_dim, &op->angles, row, 1);
+    for (i64 at = 0; at < cols; at += op->head_dim) rope((float *)scratch + at, op->head_dim, &op->angles, row, 1);
     pack_row(bytes_at(cache, position / cache->ratio % cache->rows), cache->dtype, cols, 0, scratch, cols);
 }
 
@@ -167,7 +167,7 @@ static void index_query_row(const Machine *machine, const void *job, i64 row, vo
     const IndexQuery *op = job;
     i64 width = op->head_dim;
     for (float *head = floats_at(&op->q, row); head < floats_at(&op->q, row) + op->q.cols; head += width) {
-        turn(head, width, &op->angles, row, 1);
+        rope(head, width, &op->angles, row, 1);
         if (op->rounding == FP4_32) round_as_cached(head, width, FP4_32);
     }
 }

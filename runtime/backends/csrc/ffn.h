@@ -10,7 +10,7 @@ typedef struct {
     i64 routes_per_token, capacity, count, group_count;
     int32_t *routes; /* a route is a row of `out` */
     Group *groups;
-    Product *products;
+    Gemm *gemms;
     uint8_t *x_floats, *x_packed, *hidden_packed;
     View gate, up;
 } Batch;
@@ -30,14 +30,14 @@ static const char *prepare_batch(const Machine *machine, Batch *batch, i64 used)
     i64 floats = is_float_kind(gate->dtype) || is_float_kind(up->dtype) ? width * 4 : 0;
     i64 packed = is_float_kind(gate->dtype) && is_float_kind(up->dtype) ? 0 : packed_bytes(width);
     i64 pitch = (divide_up(hidden, 16) + 1) * 64;
-    i64 each = sizeof(int32_t) + sizeof(Group) + 2 * sizeof(Product) + floats + packed + 2 * pitch + packed_bytes(hidden);
+    i64 each = sizeof(int32_t) + sizeof(Group) + 2 * sizeof(Gemm) + floats + packed + 2 * pitch + packed_bytes(hidden);
     i64 room = batch->capacity = least(least(BATCH_ROUTES, most(batch->out->rows, 1)), (machine->shared_size - used - 1024) / each);
     REQUIRE(room > 0);
     uint8_t *free = machine->shared_scratch;
     carve(&free, used);
     batch->routes = (int32_t *)carve(&free, room * sizeof(int32_t));
     batch->groups = (Group *)carve(&free, room * sizeof(Group));
-    batch->products = (Product *)carve(&free, room * 2 * sizeof(Product));
+    batch->gemms = (Gemm *)carve(&free, room * 2 * sizeof(Gemm));
     batch->x_floats = floats ? carve(&free, room * floats) : NULL;
     batch->x_packed = packed ? carve(&free, room * packed) : NULL;
     batch->hidden_packed = carve(&free, room * packed_bytes(hidden));
@@ -68,8 +68,8 @@ static void activate_task(const Machine *machine, const void *job, i64 i, void *
         pack_activations((Packed *)(batch->hidden_packed + i * packed_bytes(hidden)), gates, hidden);
 }
 
-static Product product_of(const Batch *batch, const Group *group, int part) {
-    Product p = {.weight = batch->shapes[part], .tokens = group->count};
+static Gemm gemm_of(const Batch *batch, const Group *group, int part) {
+    Gemm p = {.weight = batch->shapes[part], .tokens = group->count};
     bool floats = is_float_kind(p.weight.dtype);
     p.weight.data = group->weights[part];
     if (part == 2) {
@@ -87,11 +87,11 @@ static Product product_of(const Batch *batch, const Group *group, int part) {
 
 static void run_batch(const Machine *machine, Batch *batch) {
     parallel(machine, gather_task, batch, batch->count);
-    for (i64 i = 0; i < 2 * batch->group_count; i++) batch->products[i] = product_of(batch, &batch->groups[i / 2], i % 2);
-    run_products(machine, batch->products, 2 * batch->group_count);
+    for (i64 i = 0; i < 2 * batch->group_count; i++) batch->gemms[i] = gemm_of(batch, &batch->groups[i / 2], i % 2);
+    run_gemms(machine, batch->gemms, 2 * batch->group_count);
     parallel(machine, activate_task, batch, batch->count);
-    for (i64 i = 0; i < batch->group_count; i++) batch->products[i] = product_of(batch, &batch->groups[i], 2);
-    run_products(machine, batch->products, batch->group_count);
+    for (i64 i = 0; i < batch->group_count; i++) batch->gemms[i] = gemm_of(batch, &batch->groups[i], 2);
+    run_gemms(machine, batch->gemms, batch->group_count);
     batch->count = batch->group_count = 0;
 }
 

@@ -31,7 +31,6 @@ typedef struct {
 typedef struct { View out, x, weight; i64 groups; } Matmul;
 typedef struct { View out, x, weight; double eps; } Norm;
 typedef struct { View out, parts, weights; double scale; } Accumulate;
-typedef struct { View x; i64 height, iterations; double eps; } Sinkhorn;
 typedef struct {
     View out, mixing, streams, norm, logits, scale, base;
     i64 iterations;
@@ -43,7 +42,7 @@ typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; } Wr
 typedef struct { View out, inputs; i64 at, ratio; } CompressGroup;
 typedef struct {
     View q, keys, values, angles, sinks, extra, selected;
-    i64 at, head_dim, window, turn_back;
+    i64 at, head_dim, window, inverse_rope;
     double scale;
     i64 rounding, oldest;
 } Attend;
@@ -59,10 +58,10 @@ typedef struct { View x, factor; } Activate;
 typedef struct { View q, keys, values; double scale; } AttendAll;
 
 /* name and number of views, in the order of `Op` */
-#define OPS(X)                                                                                  \
-    X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(Sinkhorn, 1) X(ReadStreams, 7) X(WriteStreams, 3) \
-    X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 2) X(Attend, 7) X(IndexQuery, 2) X(IndexScores, 5)     \
-    X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)                    \
+#define OPS(X)                                                                                   \
+    X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(ReadStreams, 7) X(WriteStreams, 3)                \
+    X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 2) X(Attend, 7) X(IndexQuery, 2)          \
+    X(IndexScores, 5) X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)      \
     X(Linear, 4) X(Activate, 2) X(AttendAll, 3)
 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */

@@ -256,10 +256,10 @@ static PyObject *supports(PyObject *module, PyObject *arguments) {
     return PyArg_ParseTuple(arguments, "s", &path) ? PyBool_FromLong(!!kernels_for(path)) : NULL;
 }
 
-PyObject *narrow_blocks(PyObject *module, PyObject *arguments); /* narrowing.c */
+PyObject *quantize_blocks(PyObject *module, PyObject *arguments); /* quantize.c */
 
 static PyMethodDef METHODS[] = {
-    {"narrow", narrow_blocks, METH_VARARGS, "Quantize blocks of weights to Q6_K or Q5_K, in place."},
+    {"quantize", quantize_blocks, METH_VARARGS, "Quantize blocks of weights to Q6_K or Q5_K, in place."},
     {"create", create, METH_VARARGS, "A runner over these buffers. Its threads end with it."},
     {"run", run, METH_VARARGS, "Run a packed program on a batch's segments."},
     {"decode_loop", decode_loop, METH_VARARGS, "Run packed stages, until their end or until Python is needed."},

@@ -8,7 +8,7 @@
 #endif
 
 #define KERNELS avx2_kernels
-#define NARROW avx2_narrow
+#define QUANTIZE avx2_quantize
 #define LANES 8
 #define PANEL_VECTORS 1 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
 #define TILE_TOKENS 4
@@ -105,7 +105,7 @@ INLINE void columns4(vu out[4], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
-#include "narrow.h"
+#include "quantize.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -8,7 +8,7 @@
 #endif
 
 #define KERNELS avx512_kernels
-#define NARROW avx512_narrow
+#define QUANTIZE avx512_quantize
 #define LANES 16
 #define PANEL_VECTORS 2
 #define TILE_TOKENS 6
@@ -35,7 +35,7 @@ INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
 }
 
 #include "all_kernels.h"
-#include "narrow.h"
+#include "quantize.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

@@ -8,7 +8,7 @@
 #endif
 
 #define KERNELS avx512bw_kernels
-#define NARROW avx512bw_narrow
+#define QUANTIZE avx512bw_quantize
 #define LANES 16
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 4
@@ -78,7 +78,7 @@ INLINE void columns8(vu out[8], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
-#include "narrow.h"
+#include "quantize.h"
 #ifdef __clang__
 #pragma clang attribute pop
 #endif

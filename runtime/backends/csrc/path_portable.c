@@ -1,6 +1,6 @@
 /* Any little-endian processor, through the compiler's own vectors. path_avx2.c explains the names. */
 #define KERNELS portable_kernels
-#define NARROW portable_narrow
+#define QUANTIZE portable_quantize
 #define LANES 4
 #define PANEL_VECTORS 1
 #define TILE_TOKENS 2
@@ -93,4 +93,4 @@ INLINE void columns4(vu out[4], Rows rows, i64 at) {
 }
 
 #include "all_kernels.h"
-#include "narrow.h"
+#include "quantize.h"

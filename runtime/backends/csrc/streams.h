@@ -22,29 +22,19 @@ static void balance_4x4(float *m, i64 iterations, float eps) {
     memcpy(m, row, sizeof row);
 }
 
-static void sinkhorn(float *m, i64 height, i64 width, i64 iterations, float eps) {
-    for (float *row = m; row < m + height * width; row += width) {
+/* Makes a `size` x `size` matrix of logits doubly stochastic, in place. */
+static void sinkhorn(float *m, i64 size, i64 iterations, float eps) {
+    for (float *row = m; row < m + size * size; row += size) {
         float top = row[0], sum = 0;
-        for (i64 i = 1; i < width; i++) top = row[i] > top ? row[i] : top;
-        for (i64 i = 0; i < width; i++) sum += row[i] = expf(row[i] - top);
-        for (i64 i = 0; i < width; i++) row[i] = row[i] / sum + eps;
+        for (i64 i = 1; i < size; i++) top = row[i] > top ? row[i] : top;
+        for (i64 i = 0; i < size; i++) sum += row[i] = expf(row[i] - top);
+        for (i64 i = 0; i < size; i++) row[i] = row[i] / sum + eps;
     }
-    if (height == 4 && width == 4) return balance_4x4(m, iterations, eps);
+    if (size == 4) return balance_4x4(m, iterations, eps);
     for (i64 i = 0; i < iterations; i++) {
-        if (i) normalize_lines(m, height, width, width, 1, eps);
-        normalize_lines(m, width, 1, height, width, eps);
+        if (i) normalize_lines(m, size, size, size, 1, eps);
+        normalize_lines(m, size, 1, size, size, eps);
     }
-}
-
-static void sinkhorn_row(const Machine *machine, const void *job, i64 row, void *scratch) {
-    const Sinkhorn *op = job;
-    sinkhorn(floats_at(&op->x, row), op->height, op->x.cols / op->height, op->iterations, op->eps);
-}
-
-static const char *run_Sinkhorn(const Machine *machine, const Sinkhorn *op) {
-    REQUIRE(is_floats(&op->x, op->x.rows, op->x.cols) && op->height > 0 && op->x.cols % op->height == 0);
-    parallel(machine, sinkhorn_row, op, op->x.rows);
-    return NULL;
 }
 
 static void read_streams_row(const Machine *machine, const void *job, i64 row, void *scratch) {
@@ -62,7 +52,7 @@ static void read_streams_row(const Machine *machine, const void *job, i64 row, v
         float z = floats_at(&op->logits, row)[i] * inverse * floats_at(&op->scale, 0)[part] + floats_at(&op->base, 0)[i];
         mixing[i] = part == 0 ? sigmoid(z) + (float)op->mixing_eps : part == 1 ? 2 * sigmoid(z) : z;
     }
-    sinkhorn(mixing + 2 * count, count, count, op->iterations, op->mixing_eps);
+    sinkhorn(mixing + 2 * count, count, op->iterations, op->mixing_eps);
 }
 
 /* The number of streams, or 0 if the three shapes disagree. */

@@ -10,7 +10,7 @@
 
 #include "kernels.h"
 
-/* Long enough to cover the driver's work between two programs, and no longer. */
+/* Long enough to cover Python's work between two programs, and no longer. */
 #define SPIN_NS 20000
 #define YIELD_NS 150000
 

@@ -1,11 +1,11 @@
-/* The image encoder's products and attention. Both have hundreds of tokens, which lie along the lanes.
+/* The image encoder's matmuls and attention. Both have hundreds of tokens, which lie along the lanes.
  *
  * An operand is made of 32-bit words: one float each or, when `paired`, two bfloat16 values that are
  * adjacent in the sum. A processor that multiplies such pairs does twice the work an instruction.
  */
 
 #define STRIP_VECTORS 3
-#define STRIP (STRIP_VECTORS * LANES) /* tokens that go through a product together */
+#define STRIP (STRIP_VECTORS * LANES) /* tokens that go through a matmul together */
 #define BAND_ROWS 64                  /* weight rows in one task */
 #define KEY_BLOCK 64                  /* keys in one step of the running softmax */
 

@@ -86,16 +86,17 @@ def _is_mainline(files: ModelFiles) -> bool:
 
 
 def nearest(sources: Sequence[int], layer: int) -> int | None:
+    """The last of `sources` that is not after `layer`."""
     return max((source for source in sources if source <= layer), default=None)
 
 
 class BlockConfig:
-    """What a target and its draft both have. As it stands, every layer has only its window."""
+    """The settings that a model and its draft share. By default no layer compresses its KV."""
 
     mainline = True
-    kv_sources: Sequence[int] = ()
-    index_sources: Sequence[int] = ()
-    candidate_source: int | None = None
+    kv_sources: Sequence[int] = ()  # layers that write compressed KV, for later ones to read
+    index_sources: Sequence[int] = ()  # layers whose indexer selects among those rows
+    candidate_source: int | None = None  # the layer that shortlists blocks for later indexers
     engram_layers: Sequence[int] = ()
     hashes: Sequence[NgramHash] = ()
     engram_width = DS4_ROW_WIDTH
@@ -128,10 +129,10 @@ class BlockConfig:
             self.heads * self.head_dim % self.o_groups == 0,
             f"{keys.name('o_groups')} does not divide the heads' outputs",
         )
-        self._turned = keys.integer("qk_rope_head_dim", 2, self.head_dim)
-        self._require(self._turned % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
+        self._rope_dim = keys.integer("qk_rope_head_dim", 2, self.head_dim)
+        self._require(self._rope_dim % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
         theta = keys.real("rope_theta", above=1)
-        self._plain = rope_frequencies(self._turned, theta)  # [rope channels / 2]
+        self._plain = rope_frequencies(self._rope_dim, theta)  # [rope channels / 2]
         self._yarn = self._plain  # for layers with compressed rows
 
         self._read_expert_counts(keys)
@@ -179,12 +180,14 @@ class BlockConfig:
 
 
 class Config(BlockConfig):
+    """A model's settings: a `BlockConfig` with compressed KV, the indexer and Engram."""
+
     def __init__(self, files: ModelFiles) -> None:
         self.mainline = _is_mainline(files)
         keys = Keys(files, PREFIX, MAINLINE_NAMES if self.mainline else DS4_NAMES)
         super().__init__(files, keys)
         self.index_heads = keys.integer("index_n_heads", high=1024)
-        self.index_dim = keys.integer("index_head_dim", self._turned, MAX_HEAD_DIM)
+        self.index_dim = keys.integer("index_head_dim", self._rope_dim, MAX_HEAD_DIM)
         self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
         self._read_compression()
         self._read_yarn()
@@ -233,17 +236,17 @@ class Config(BlockConfig):
 
     def _read_yarn(self) -> None:
         keys = self._keys
-        channels = self._turned
+        channels = self._rope_dim
         keys.expect("rope.scaling.type", "yarn")
         theta = keys.real("compress_rope_theta", above=1)
         original = keys.real("rope_scaling.original_max_position_embeddings")
 
-        def pair_that_turns(beta: str) -> float:
-            turns = keys.real(f"rope_scaling.beta_{beta}")
-            return channels * math.log(original / (2 * math.pi * turns)) / (2 * math.log(theta))
+        def pair_that_rotates(beta: str) -> float:
+            rotations = keys.real(f"rope_scaling.beta_{beta}")
+            return channels * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(theta))
 
-        low = max(math.floor(pair_that_turns("fast")), 0)
-        high = min(math.ceil(pair_that_turns("slow")), channels - 1)
+        low = max(math.floor(pair_that_rotates("fast")), 0)
+        high = min(math.ceil(pair_that_rotates("slow")), channels - 1)
         pairs = np.arange(channels // 2, dtype=np.float32)
         ramp = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
         base = rope_frequencies(channels, theta)

@@ -31,7 +31,7 @@ from .tensors import Layer
 
 
 class DSpark(V41Layers, DraftModel):
-    """Its dense weights are placed after the target's, whose embedding and output it borrows."""
+    """The draft's file. It uses its target's embedding and output matrix."""
 
     architecture = MAINLINE_ARCHITECTURE
 

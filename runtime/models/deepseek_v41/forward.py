@@ -1,4 +1,4 @@
-"""The V4.1 forward pass. Prompts and decoding both go through it."""
+"""The V4.1 forward pass, for both prefill and decode."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from .revisions import REVISION_1017
 from .tensors import Layer, Site
 
 # Index scores exist for a few tokens at once. A longer wave affords more, and so fewer launches.
-FEWEST_SCORE_ROWS = 8
-MOST_SCORE_ROWS = 128
+MIN_SCORE_ROWS = 8
+MAX_SCORE_ROWS = 128
 TOKENS_PER_SCORE_ROW = 32
 CACHE_DTYPES = {  # window, compressed rows, index keys, index queries
     "native": (DType.FP8, DType.FP4_16, DType.FP4_32, DType.FP4_32),
@@ -38,7 +38,7 @@ class V41Layers(Model):
 
     @property
     def attention_rounding(self) -> DType:
-        """1017 was trained with the attention's output rounded to FP8, whatever the cache holds."""
+        """The type to which attention's output is rounded: 1017 was trained with FP8."""
         return DType.FP8 if self.revision == REVISION_1017 else DType.F32
 
     def check_attention_rounding(self) -> None:
@@ -54,7 +54,7 @@ class V41Layers(Model):
 
 class V41Network(Network):
     model: V41Layers
-    first_layer = 0  # among the store's
+    first_layer = 0  # the expert cache's number for layer 0; a draft's follow the model's
 
     def __init__(self, model: V41Layers, sizes: Sizes, beside: Network | None = None) -> None:
         super().__init__(model, sizes, beside)
@@ -107,7 +107,7 @@ class V41Network(Network):
         self.candidates = add(wave, top_blocks, DType.I32, "candidates")
 
         # What each tile uses and leaves.
-        score_rows = min(max(wave // TOKENS_PER_SCORE_ROW, FEWEST_SCORE_ROWS), MOST_SCORE_ROWS)
+        score_rows = min(max(wave // TOKENS_PER_SCORE_ROW, MIN_SCORE_ROWS), MAX_SCORE_ROWS)
         self.scores = add(min(tile, score_rows), context, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)
@@ -132,7 +132,7 @@ class V41Network(Network):
         ]
 
     def is_late(self, layer: int) -> bool:
-        """Past the last KV source a layer leaves only its window behind."""
+        """Whether a layer comes after the last KV source, and so caches only its sliding window."""
         return layer > max(self.config.kv_sources, default=-1)
 
     def attend_and_route(self, number: int, wave: Wave) -> Steps:
@@ -172,6 +172,7 @@ class V41Network(Network):
                 yield ops.EngramGate(streams, keys, q_weight, k_weight, self.config.eps)
 
     def read_streams(self, site: Site, tile: Tile) -> Steps:
+        """Mix the residual streams into a sublayer's normed input, `x`."""
         logits = tile.scratch(self.mixing_logits)
         yield ops.Matmul(logits, tile.of(self.streams), site.fn)
         yield self.collapse(tile, site.norm, logits, site.scale, site.base)
@@ -191,10 +192,11 @@ class V41Network(Network):
         )
 
     def write_streams(self, tile: Tile) -> ops.Op:
+        """Add a sublayer's output, `y`, to the residual streams."""
         return ops.WriteStreams(tile.of(self.streams), tile.of(self.y), tile.of(self.mixing))
 
     def write_kv(self, layer: Layer, tile: Tile) -> Steps:
-        """What later tokens need of these: their window rows, and what a KV source compresses."""
+        """Write the tile's sliding-window KV, and in a KV source its compressed rows too."""
         config = self.config
         kv = tile.scratch(self.kv)  # [tile, head_dim]
         window = self.windows[layer.number]
@@ -266,7 +268,7 @@ class V41Network(Network):
             at=tile.at,
             head_dim=config.head_dim,
             window=config.window,
-            turn_back=True,
+            inverse_rope=True,
             scale=1 / math.sqrt(config.head_dim),
             rounding=self.model.attention_rounding,
             oldest=oldest,

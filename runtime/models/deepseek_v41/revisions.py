@@ -16,7 +16,7 @@ _FILE_NAME_SAYS_1017 = re.compile(r"flash-1017(?!\d)", re.IGNORECASE)  # a bare 
 
 
 def marked_revision(files: ModelFiles) -> str | None:
-    """What the file says of itself, if anything. Only the ds4 layout has a key for the purpose."""
+    """The revision that a file's metadata or name shows, or None. Its source commit wins."""
     source = files.metadata.get("general.source.revision")
     for revision, commit in SOURCE_COMMITS.items():
         if isinstance(source, str) and source.lower() == commit:

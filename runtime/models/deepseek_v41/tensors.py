@@ -20,10 +20,10 @@ class Site:
 
 
 class Layer:
-    """Matrices are (outputs, inputs). `prefix` starts the names of all layers' tensors.
+    """One layer's tensors, whose names start with `prefix`. Matrices are (outputs, inputs).
 
-    Those that choose experts, or write and choose what attention remembers, are small: they stay
-    `exact`.
+    Those of the router, the KV projections and the indexer are small and sensitive, so they are
+    `exact`: never quantized further.
     """
 
     def __init__(

@@ -170,7 +170,7 @@ class GraniteNetwork(Network):
             at=tile.at,
             head_dim=model.head_dim,
             window=self.sizes.context_length,
-            turn_back=False,
+            inverse_rope=False,
             scale=model.attention_scale,
         )
         yield ops.Matmul(x, q, layer.output)

@@ -19,7 +19,7 @@ from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId
 from dsv41_stream.expert_store.cache import WARM_START, ExpertCache
 from dsv41_stream.expert_store.memory import PAGE
-from dsv41_stream.expert_store.readers import THREADS, Read
+from dsv41_stream.expert_store.read_pool import THREADS, Read
 
 VERSION = 1
 BATCH = (THREADS - 1) // 3  # three reads each, and a reader is left for a step's own

@@ -114,21 +114,24 @@ def test_norm_and_accumulate():
     check(s, ops.Accumulate(out, s.floats(5, 131)), out)
 
 
-@each("height, width", [(4, 4), (1, 1), (3, 7), (9, 2)])
-def test_sinkhorn(height, width):
-    s = Scene()
-    x = s.floats(6, height * width, 3)
-    got = check(s, ops.Sinkhorn(x, height, 20, 1e-6), x)
-    np.testing.assert_allclose(got.reshape(6, height, width).sum(1), 1, atol=1e-4)
-
-
-@each("count", [1, 3, 4])
+@each("count", [1, 2, 3, 4, 7, 16])
 def test_stream_mixing(count):
     s, mixes = Scene(), count * (count + 2)
     out, mixing, streams = s.floats(7, 75), s.floats(7, mixes), s.floats(7, count * 75)
     for site in ((s.floats(7, mixes), s.vector(3), s.vector(mixes)), (NOTHING,) * 3):
         read = ops.ReadStreams(out, mixing, streams, s.vector(75), *site, 20, 1e-20, 1e-6)
         check(s, [read, ops.WriteStreams(streams, out, mixing)], out, mixing, streams)
+
+
+@each("count", [1, 4, 7])
+def test_the_stream_mix_is_doubly_stochastic(count):
+    s, mixes = Scene(), count * (count + 2)
+    out, mixing, streams = s.floats(6, 40), s.floats(6, mixes), s.floats(6, count * 40)
+    site = s.floats(6, mixes, 0.3), s.vector(3), s.vector(mixes)
+    read = ops.ReadStreams(out, mixing, streams, s.vector(40), *site, 200, 1e-20, 1e-6)
+    matrices = check(s, read, mixing)[:, 2 * count :].reshape(6, count, count)
+    for axis in (1, 2):
+        np.testing.assert_allclose(matrices.sum(axis), 1, atol=1e-3)
 
 
 def test_engram_gate():
@@ -223,7 +226,12 @@ def test_attention_rounds_to_fp8_after_turning_back(path):
     copying = ops.Attend(q, cache, cache, NOTHING, NOTHING, NOTHING, NOTHING, 0, 96, 1, False, 0)
     window = s.cache(DType.FP8, 70, 96)
     mixing = copying._replace(
-        keys=window, values=window, angles=s.angles(q.rows, 40), window=9, turn_back=True, scale=0.1
+        keys=window,
+        values=window,
+        angles=s.angles(q.rows, 40),
+        window=9,
+        inverse_rope=True,
+        scale=0.1,
     )
     for op in (copying, mixing):
         [plain] = s.run(spec, [op], [q])

@@ -44,10 +44,10 @@ def matrix(name):
     return MATRICES[name](np.random.RandomState(0)).astype(np.float32)  # its streams never change
 
 
-def narrow(raw, source, target, path=PATHS[0], start=0):
+def quantize(raw, source, target, path=PATHS[0], start=0):
     """`raw` has one block to a row."""
     buffer = np.concatenate([np.zeros(start, np.uint8), raw.view(np.uint8).reshape(-1)])
-    _kernels.narrow(path, buffer, start, len(raw), source, target)
+    _kernels.quantize(path, buffer, start, len(raw), source, target)
     return buffer[: len(raw) * row_bytes(target, 256)].reshape(len(raw), -1)
 
 
@@ -56,7 +56,7 @@ def test_the_error_is_no_worse_than_llama_cpps(name):
     values = matrix(name)
     for target, theirs in zip(TARGETS, LLAMA_CPP_ERRORS[name], strict=True):
         stored = gguf.quants.dequantize(
-            narrow(values, DType.F32, target), gguf.GGMLQuantizationType(target)
+            quantize(values, DType.F32, target), gguf.GGMLQuantizationType(target)
         )
         assert np.sqrt(np.mean((stored - values) ** 2)) <= theirs
 
@@ -67,10 +67,10 @@ def test_the_bytes_depend_on_a_blocks_values_alone(source):
     raw = random_weights(np.random.default_rng(0), source, 37, 256)
     values = dequantize(raw, source.name)
     for target in set(TARGETS) - {source}:
-        want = narrow(values, DType.F32, target)
+        want = quantize(values, DType.F32, target)
         for path in PATHS:
-            np.testing.assert_array_equal(narrow(raw, source, target, path, start=3), want)
-            np.testing.assert_array_equal(narrow(raw[5:6], source, target, path), want[5:6])
+            np.testing.assert_array_equal(quantize(raw, source, target, path, start=3), want)
+            np.testing.assert_array_equal(quantize(raw[5:6], source, target, path), want[5:6])
 
 
 @each("target", TARGETS)
@@ -82,7 +82,7 @@ def test_awkward_blocks_stay_what_they_are(target):
     values[3] *= 1e7
     values[4, 17] = np.nan
     values[5, 200] = -np.inf
-    results = [narrow(values, DType.F32, target, path) for path in PATHS]
+    results = [quantize(values, DType.F32, target, path) for path in PATHS]
     stored = dequantize(results[0], target.name)
     assert all((result == results[0]).all() for result in results)
     assert not stored[[0, 2]].any()
@@ -100,7 +100,7 @@ def test_what_would_leave_the_buffer_is_refused():
         ("mmx", 0, 1, DType.F32),
     ]:
         with pytest.raises(ValueError, match="bad vector path"):
-            _kernels.narrow(path, buffer, start, blocks, source, DType.Q6_K)
+            _kernels.quantize(path, buffer, start, blocks, source, DType.Q6_K)
 
 
 @each("dtype", TARGETS)

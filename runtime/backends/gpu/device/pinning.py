@@ -17,7 +17,7 @@ from ctypes import c_long, c_size_t, c_void_p
 
 from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.memory import PAGE
-from dsv41_stream.expert_store.readers import THREADS
+from dsv41_stream.expert_store.read_pool import THREADS
 
 RING_BYTES = 8 << 20  # for queued copies
 STAGE_BYTES = 4 << 20  # for each reading thread

@@ -12,7 +12,8 @@ from dsv41_stream.errors import StreamError
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotId
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, allocate
-from dsv41_stream.expert_store.readers import FileReader, Read
+from dsv41_stream.expert_store.read_pool import Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Spaces
 
 from .base import Buffer, Device, Wait

@@ -12,7 +12,8 @@ import numpy as np
 from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, allocate, round_up
-from dsv41_stream.expert_store.readers import THREADS, FileReader
+from dsv41_stream.expert_store.read_pool import THREADS
+from dsv41_stream.expert_store.readers import FileReader
 
 from .base import Buffer, Device, Wait
 from .pinning import RING_BYTES, STAGE_BYTES, Pin

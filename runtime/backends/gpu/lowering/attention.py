@@ -109,7 +109,7 @@ def prefill_attend(
         window=op.window,
         group=group,
         scale=float(op.scale),
-        inverse_rope=bool(op.turn_back),
+        inverse_rope=bool(op.inverse_rope),
         rounding=op.rounding.name,
         **tile,
     )
@@ -157,6 +157,6 @@ def decode_attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
             values=binder.cache(op.values),
             values_rows=op.values.rows,
             sinks=op.sinks,
-            inverse_rope=bool(op.turn_back),
+            inverse_rope=bool(op.inverse_rope),
             rounding=op.rounding.name,
         )

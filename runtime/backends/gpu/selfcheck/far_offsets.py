@@ -19,7 +19,8 @@ from dsv41_stream.expert_store.arena import ExpertId, SlotId
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.memory import PAGE, round_up
-from dsv41_stream.expert_store.readers import FileReader, Read
+from dsv41_stream.expert_store.read_pool import Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
 from dsv41_stream.runtime.backends.gpu.backend import TritonBackend
 from dsv41_stream.runtime.backends.gpu.device.base import Buffer

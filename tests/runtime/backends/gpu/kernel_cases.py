@@ -196,7 +196,7 @@ def attend(
         at=1,
         head_dim=head_dim,
         window=70,
-        turn_back=True,
+        inverse_rope=True,
         scale=head_dim**-0.5,
     )
     trial.ops = [op]

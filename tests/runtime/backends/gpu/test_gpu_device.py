@@ -15,7 +15,7 @@ from tiny_trials import experts
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.readers import THREADS
+from dsv41_stream.expert_store.read_pool import THREADS
 from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
 from dsv41_stream.runtime.backends.gpu.device import transfers
 from dsv41_stream.runtime.backends.gpu.device.driver import Gpu, loaded_runtime

@@ -11,11 +11,11 @@ from contextlib import suppress
 
 from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.memory import PAGE, allocate
-from dsv41_stream.expert_store.read_pool import WAIT_SECONDS
-from dsv41_stream.expert_store.readers import THREADS, FileReader, Read
+from dsv41_stream.expert_store.read_pool import THREADS, WAIT_SECONDS, Read
+from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends import _kernels, cpu
 from dsv41_stream.runtime.backends.base import Backend
-from dsv41_stream.runtime.gguf.tensors import Narrowed
+from dsv41_stream.runtime.gguf.tensors import Converted
 from dsv41_stream.runtime.graph.views import DType, View, row_bytes
 
 BLOCK = 256  # values, which are quantized without regard to any others
@@ -23,18 +23,18 @@ BLOCK = 256  # values, which are quantized without regard to any others
 BUFFER_BYTES = 1 << 20
 
 
-def load_narrowed(
-    matrices: Sequence[Narrowed], backend: Backend, reader: FileReader
+def load_converted(
+    matrices: Sequence[Converted], backend: Backend, reader: FileReader
 ) -> Iterator[int]:
     """Yields the size of each piece that has reached the backend, and 0 while one takes long."""
     pieces = deque(piece for matrix in matrices for piece in _cut(matrix))
     free_buffers = [allocate(BUFFER_BYTES, huge=False) for _ in range(min(THREADS, len(pieces)))]
-    running: list[tuple[Narrowed, Bytes, Read]] = []  # oldest first
+    running: list[tuple[Converted, Bytes, Read]] = []  # oldest first
     while pieces or running:
         while pieces and free_buffers:
             piece = pieces.popleft()
             buffer = free_buffers.pop()
-            change = _pad if piece.is_padded else _narrow
+            change = _pad if piece.is_padded else _quantize
             running.append((piece, buffer, reader.pool.submit(change, piece, buffer, reader)))
         piece, buffer, task = running.pop(0)
         while not _ends_soon(task):
@@ -56,11 +56,11 @@ def _ends_soon(task: Read) -> bool:
     return task.done()
 
 
-def _cut(matrix: Narrowed) -> Iterator[Narrowed]:
+def _cut(matrix: Converted) -> Iterator[Converted]:
     return _row_pieces(matrix) if matrix.is_padded else _pieces(matrix)
 
 
-def _row_pieces(matrix: Narrowed) -> Iterator[Narrowed]:
+def _row_pieces(matrix: Converted) -> Iterator[Converted]:
     """Whole rows, which fit a buffer with their padding."""
     view = matrix.view
     size = row_bytes(view.dtype, view.cols)
@@ -68,16 +68,16 @@ def _row_pieces(matrix: Narrowed) -> Iterator[Narrowed]:
     for first in range(0, view.rows, step):
         rows = min(step, view.rows - first)
         source = matrix.source.part(first * size, rows * size)
-        yield Narrowed(source, view.dtype, view.span(first, rows))
+        yield Converted(source, view.dtype, view.span(first, rows))
 
 
-def _padded_rows(piece: Narrowed, buffer: Bytes) -> Bytes:
+def _padded_rows(piece: Converted, buffer: Bytes) -> Bytes:
     """`[rows, stride]`: where `_pad` leaves them."""
     start = piece.source.lead
     return buffer[start : start + piece.size].reshape(piece.view.rows, -1)
 
 
-def _pad(piece: Narrowed, buffer: Bytes, reader: FileReader) -> None:
+def _pad(piece: Converted, buffer: Bytes, reader: FileReader) -> None:
     """Reads the rows, then moves them apart in place, the last one first."""
     source = piece.source
     reader.read(source, buffer[: source.room])
@@ -88,8 +88,8 @@ def _pad(piece: Narrowed, buffer: Bytes, reader: FileReader) -> None:
         padded[size:] = 0
 
 
-def _pieces(matrix: Narrowed) -> Iterator[Narrowed]:
-    """Each fits a buffer, and has one block to a row."""
+def _pieces(matrix: Converted) -> Iterator[Converted]:
+    """Cut a matrix into pieces that fit a buffer. A piece has one block to a row."""
     view = matrix.view
     count = view.rows * view.cols // BLOCK
     blocks = View(view.space, view.dtype, view.offset, count, BLOCK, row_bytes(view.dtype, BLOCK))
@@ -98,14 +98,14 @@ def _pieces(matrix: Narrowed) -> Iterator[Narrowed]:
     for first in range(0, count, step):
         size = min(step, count - first)
         source = matrix.source.part(first * source_bytes, size * source_bytes)
-        yield Narrowed(source, matrix.source_dtype, blocks.span(first, size))
+        yield Converted(source, matrix.source_dtype, blocks.span(first, size))
 
 
-def _narrow(piece: Narrowed, buffer: Bytes, reader: FileReader) -> None:
+def _quantize(piece: Converted, buffer: Bytes, reader: FileReader) -> None:
     """Leaves the quantized blocks at the front of `buffer`."""
     source = piece.source
     view = piece.view
     reader.read(source, buffer[: source.room])
-    _kernels.narrow(
+    _kernels.quantize(
         cpu.vector_path(), buffer, source.lead, view.rows, piece.source_dtype, view.dtype
     )

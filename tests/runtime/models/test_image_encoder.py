@@ -40,7 +40,7 @@ def test_both_layouts_on_another_geometry(small, tmp_path):
     profile = replace(PROFILES["small"], encoder=replace(geometry, min_pixels=0))
     spans = {}
     for dialect, backend in [("ds4", "reference"), ("mainline", "reference"), ("mainline", "cpu")]:
-        path = write_model(tmp_path / "encoder.gguf", profile, vision=True, dialect=dialect)
+        path = write_model(tmp_path / f"{dialect}.gguf", profile, vision=True, dialect=dialect)
         with Engine.open(small, vision=path, backend=backend, context_length=1024) as engine:
             image = engine.encode_image(png(141, 125))
             canvas = engine._core.images.decode(image).result()

@@ -10,7 +10,7 @@ from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import ALIASING_PITCH, Space, View
 from dsv41_stream.runtime.models.base import Sizes
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.weights import quantize as narrowing
+from dsv41_stream.runtime.weights import converted
 from dsv41_stream.tools.synth.published_geometry import published_model
 
 
@@ -27,14 +27,14 @@ def test_no_dense_matrix_of_the_published_model_has_an_aliasing_pitch():
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 def test_padding_changes_no_bit_of_the_logits(tmp_path, monkeypatch, backend):
     path = write_narrow_granite(tmp_path / "granite.gguf", weight_type="F32", hidden_size=1024)
-    monkeypatch.setattr(narrowing, "BUFFER_BYTES", 10 * 4096)  # so that a matrix takes several
+    monkeypatch.setattr(converted, "BUFFER_BYTES", 10 * 4096)  # so that a matrix takes several
 
     def logits():
         with Engine.open(path, backend=backend, context_length=16, threads=1) as engine:
             return engine.context().feed([3, 4, 5], all_logits=True)
 
     model = open_model(path)
-    assert any(matrix.is_padded for matrix in model.weights.narrowed)
+    assert any(matrix.is_padded for matrix in model.weights.converted)
     model.close()
     padded = logits()
     monkeypatch.setattr(weights, "LONGEST_PADDED_ROW", 0)

@@ -168,7 +168,7 @@ static void widen_blocks(vf *x, const View *blocks, i64 first) {
 }
 
 /* Both have a block to a row. `out` may start at or ahead of `source`, in the same memory. */
-void NARROW(const View *out, const View *source) {
+void QUANTIZE(const View *out, const View *source) {
     for (i64 first = 0; first < source->rows; first += LANES) {
         vf x[BLOCK];
         vu words[53] = {0};

@@ -14,7 +14,7 @@ from paths import ROOT, SAMPLES
 
 from dsv41_stream import Engine, InputError, StreamError
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.weights import quantize as narrowing
+from dsv41_stream.runtime.weights import converted
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.synth import write_model
 
@@ -36,9 +36,9 @@ def distance(got, want):
     return np.median(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1))
 
 
-def narrowed_names(model, files):
+def quantized_names(model, files):
     names = {tensor.extent: name for name, tensor in files.tensors.items()}
-    found = [names[m.source] for m in model.weights.narrowed if m.source in names]
+    found = [names[m.source] for m in model.weights.converted if m.source in names]
     return {name.split(".")[-2] for name in found}
 
 
@@ -49,13 +49,13 @@ def granite(tmp_path, weight_type):
     )
 
 
-def test_only_wide_projections_are_narrowed_in_the_model_and_its_draft(small, tmp_path):
+def test_only_wide_projections_are_quantized_in_the_model_and_its_draft(small, tmp_path):
     draft = write_model(tmp_path / "draft.gguf", "small", draft=True)
     # attn_q_b, attn_output_a and attn_output_b have fewer than 256 columns here.
     layers = {"attn_q_a", "ffn_gate_shexp", "ffn_up_shexp", "ffn_down_shexp"}
     with closing(open_model(small, draft, dense="q6_k")) as model:
-        assert narrowed_names(model, model.files) == layers | {"engram_kv", "output"}
-        assert narrowed_names(model, model.draft.files) == layers | {"fc"}
+        assert quantized_names(model, model.files) == layers | {"engram_kv", "output"}
+        assert quantized_names(model, model.draft.files) == layers | {"fc"}
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_tied_embedding_is_read_in_its_new_type(tmp_path, stored):
 def test_logits_stay_close_and_depend_on_nothing_else(small, dense, monkeypatch):
     got = logits(small, dense=dense)
     assert 0 < distance(got, logits(small)) < 0.3
-    monkeypatch.setattr(narrowing, "BUFFER_BYTES", 3 * 4096)  # many pieces, which cut rows
+    monkeypatch.setattr(converted, "BUFFER_BYTES", 3 * 4096)  # many pieces, which cut rows
     again = logits(small, dense=dense, threads=3, io="mmap", cache_slots=6)
     np.testing.assert_array_equal(again, got)
 
@@ -107,7 +107,7 @@ def test_the_freed_memory_becomes_slots(deep, capsys):
     assert after["slots"] - before["slots"] == pytest.approx(freed, rel=0.1)
 
 
-def test_progress_counts_the_narrowed_matrices(small):
+def test_progress_counts_the_quantized_matrices(small):
     reports = []
     with Engine.open(small, dense="q6_k", progress=lambda *report: reports.append(report)):
         pass
@@ -116,8 +116,8 @@ def test_progress_counts_the_narrowed_matrices(small):
 
 def test_a_file_that_is_cut_during_the_load_is_named(tmp_path, monkeypatch):
     model = granite(tmp_path, "Q8_0")
-    pieces = narrowing._pieces
-    monkeypatch.setattr(narrowing, "_pieces", lambda m: os.truncate(model, 4096) or pieces(m))
+    pieces = converted._pieces
+    monkeypatch.setattr(converted, "_pieces", lambda m: os.truncate(model, 4096) or pieces(m))
     with pytest.raises(StreamError, match=r"granite\.gguf was truncated"):
         Engine.open(model, dense="q6_k")
 
@@ -133,7 +133,7 @@ def test_a_saved_context_opens_only_under_its_own_format(small, tmp_path):
 
 
 @pytest.mark.slow
-def test_narrowing_stays_inside_a_tight_budget(tmp_path):
+def test_quantizing_stays_inside_a_tight_budget(tmp_path):
     model = write_model(tmp_path / "wide.gguf", "wide")
     try:
         options = {"dense": "q5_k", "backend": "cpu", "context_length": 256, "cache_slots": 6}

@@ -1,4 +1,4 @@
-/* Matrix products: the cores that every weight type shares, and their split into tasks. */
+/* Matmuls: the inner loops that every weight type shares, and their split into tasks. */
 
 #define PANEL_ROWS (PANEL_VECTORS * LANES)
 #define PANEL_RUNS 16  /* a decoded panel stays in L1 */
@@ -15,13 +15,13 @@ typedef struct {
     const int32_t *out_rows; /* if given, token t goes to row out_rows[t] */
     i64 first_task;
     const uint8_t *next_weight; /* what a thread will most likely read after this one */
-} Product;
+} Gemm;
 
 INLINE bool is_float_kind(i64 dtype) { return dtype == F32 || dtype == F16 || dtype == BF16; }
 INLINE bool is_weight(const View *weight, i64 rows, i64 cols) {
     return weight->dtype != I32 && weight->dtype < FP8 && weight->rows == rows && weight->cols == cols && rows && cols;
 }
-INLINE float *output_of(const Product *p, i64 token) {
+INLINE float *output_of(const Gemm *p, i64 token) {
     return floats_at(&p->out, p->out_rows ? p->out_rows[token] : token);
 }
 
@@ -58,31 +58,31 @@ INLINE void point_at_rows(const uint8_t *rows[LANES], const View *weight, i64 fi
 }
 
 /* Where to prefetch from, to have the rows from `row` on. */
-INLINE const uint8_t *rows_ahead(const Product *p, i64 row) {
+INLINE const uint8_t *rows_ahead(const Gemm *p, i64 row) {
     return row < p->weight.rows ? bytes_at(&p->weight, row) : p->next_weight;
 }
 
 /* Each takes the LANES rows of the weight from `first_row` on. */
-typedef vf OneToken(const Grids *grids, const Product *p, i64 first_row, const Packed *x);
-typedef void FewTokens(const Grids *grids, const Product *p, i64 first_row, const Packed *x, i64 x_stride,
+typedef vf OneToken(const Grids *grids, const Gemm *p, i64 first_row, const Packed *x);
+typedef void FewTokens(const Grids *grids, const Gemm *p, i64 first_row, const Packed *x, i64 x_stride,
                        i64 tokens, vf *totals);
 typedef void FillPanel(const Grids *grids, const View *weight, i64 first_row, i64 first_run, i64 runs, Run *panel,
                        Prefetch *ahead);
 
 #define X(name, values, bytes, form)                                                                        \
-    INLINE void stream_##name(Sink *sink, const Product *p, i64 first_row) {                                \
+    INLINE void stream_##name(Sink *sink, const Gemm *p, i64 first_row) {                                \
         const uint8_t *rows[LANES];                                                                         \
         point_at_rows(rows, &p->weight, first_row);                                                         \
         sink->ahead = (Prefetch){rows_ahead(p, first_row + LANES), LANES * bytes * 32 / values};            \
         for (i64 at = 0, end = p->weight.cols / values * bytes; at < end; at += bytes)                      \
             decode_##name(sink, rows, at);                                                                  \
     }                                                                                                       \
-    static vf one_token_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x) {      \
+    static vf one_token_##name(const Grids *grids, const Gemm *p, i64 first_row, const Packed *x) {      \
         vf total = {0};                                                                                     \
         stream_##name(&(Sink){grids, form, TO_ONE_TOKEN, x, .totals = &total}, p, first_row);               \
         return total;                                                                                       \
     }                                                                                                       \
-    static void few_tokens_##name(const Grids *grids, const Product *p, i64 first_row, const Packed *x,     \
+    static void few_tokens_##name(const Grids *grids, const Gemm *p, i64 first_row, const Packed *x,     \
                                   i64 x_stride, i64 tokens, vf *restrict totals) {                          \
         stream_##name(&(Sink){grids, form, TO_FEW_TOKENS, x, x_stride, tokens, totals}, p, first_row);      \
     }                                                                                                       \
@@ -146,7 +146,7 @@ static __attribute__((noinline)) void multiply_panel(Panel *panel, const Packed 
     }
 }
 
-static void quantized_task(const Grids *grids, const Product *p, i64 row, i64 end, i64 token, i64 tokens, Panel *panel) {
+static void quantized_task(const Grids *grids, const Gemm *p, i64 row, i64 end, i64 token, i64 tokens, Panel *panel) {
     const View *weight = &p->weight;
     const Packed *x = (const Packed *)(p->x + token * p->x_stride);
     i64 runs = weight->cols / 32, dtype = weight->dtype;
@@ -192,7 +192,7 @@ INLINE vf load_widened(const uint8_t *row, i64 dtype, i64 at, i64 count) {
     return dtype == F16 ? load_halves(from) : (vf)(load_shorts(from) << 16);
 }
 
-INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const Product *p, i64 token, i64 at,
+INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const Gemm *p, i64 token, i64 at,
                        i64 count, int dtype, int tokens) {
     vf weights[FLOAT_ROWS];
     UNROLL for (int r = 0; r < FLOAT_ROWS; r++) weights[r] = load_widened(rows[r], dtype, at, count);
@@ -203,7 +203,7 @@ INLINE void float_step(vf sum[][TILE_TOKENS], const uint8_t *const *rows, const 
 }
 
 /* Float weights need no decoding, so here the lanes run along a row. */
-INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int dtype, int tokens) {
+INLINE void float_tile(const Gemm *p, i64 row, i64 end, i64 token, int dtype, int tokens) {
     bool fetches = token == 0; /* later tokens find the rows in cache */
     const uint8_t *rows[FLOAT_ROWS], *ahead = bytes_at(&p->weight, row + FLOAT_ROWS);
     UNROLL for (int r = 0; r < FLOAT_ROWS; r++) rows[r] = bytes_at(&p->weight, least(row + r, end - 1));
@@ -219,7 +219,7 @@ INLINE void float_tile(const Product *p, i64 row, i64 end, i64 token, int dtype,
             if (row + r < end) output_of(p, token + t)[row + r] = sum_lanes(sum[r][t]);
 }
 
-INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens, int dtype) {
+INLINE void float_rows(const Gemm *p, i64 row, i64 end, i64 token, i64 tokens, int dtype) {
     for (; row < end; row += FLOAT_ROWS) {
         i64 t = 0;
         for (; t + TILE_TOKENS <= tokens; t += TILE_TOKENS) float_tile(p, row, end, token + t, dtype, TILE_TOKENS);
@@ -228,14 +228,14 @@ INLINE void float_rows(const Product *p, i64 row, i64 end, i64 token, i64 tokens
     }
 }
 
-INLINE i64 task_rows(const Product *p) { return is_float_kind(p->weight.dtype) ? 12 : TASK_ROWS; }
-INLINE i64 task_tokens(const Product *p) { return is_float_kind(p->weight.dtype) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
+INLINE i64 task_rows(const Gemm *p) { return is_float_kind(p->weight.dtype) ? 12 : TASK_ROWS; }
+INLINE i64 task_tokens(const Gemm *p) { return is_float_kind(p->weight.dtype) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
 
-typedef struct { const Product *products; i64 count; } Products;
+typedef struct { const Gemm *gemms; i64 count; } Gemms;
 
-static void product_task(const Machine *machine, const void *job, i64 index, void *scratch) {
-    const Product *p = ((const Products *)job)->products;
-    for (i64 count = ((const Products *)job)->count; count > 1; count -= count / 2)
+static void gemm_task(const Machine *machine, const void *job, i64 index, void *scratch) {
+    const Gemm *p = ((const Gemms *)job)->gemms;
+    for (i64 count = ((const Gemms *)job)->count; count > 1; count -= count / 2)
         if (p[count / 2].first_task <= index) p += count / 2;
     index -= p->first_task;
     i64 across = divide_up(p->weight.rows, task_rows(p));
@@ -249,14 +249,14 @@ static void product_task(const Machine *machine, const void *job, i64 index, voi
     }
 }
 
-static void run_products(const Machine *machine, Product *products, i64 count) {
+static void run_gemms(const Machine *machine, Gemm *gemms, i64 count) {
     i64 tasks = 0;
-    for (Product *p = products; p < products + count; p++) {
+    for (Gemm *p = gemms; p < gemms + count; p++) {
         p->first_task = tasks;
-        p->next_weight = p + 1 < products + count ? p[1].weight.data : bytes_at(&p->weight, p->weight.rows);
+        p->next_weight = p + 1 < gemms + count ? p[1].weight.data : bytes_at(&p->weight, p->weight.rows);
         tasks += divide_up(p->weight.rows, task_rows(p)) * divide_up(p->tokens, task_tokens(p));
     }
-    parallel(machine, product_task, &(Products){products, count}, tasks);
+    parallel(machine, gemm_task, &(Gemms){gemms, count}, tasks);
 }
 
 /* One spare Packed a row keeps the rows of a tile out of each other's cache sets. */
@@ -275,8 +275,8 @@ static const char *run_Matmul(const Machine *machine, const Matmul *op) {
     REQUIRE(groups > 0 && rows % groups == 0 && is_weight(&op->weight, rows, cols));
     REQUIRE(is_floats(&op->x, tokens, groups * cols) && is_floats(&op->out, tokens, rows));
     bool packs = !is_float_kind(op->weight.dtype);
-    Product *products = (Product *)machine->shared_scratch;
-    i64 reserved = divide_up(groups * sizeof *products, 64) * 64, stride = packed_bytes(groups * cols);
+    Gemm *gemms = (Gemm *)machine->shared_scratch;
+    i64 reserved = divide_up(groups * sizeof *gemms, 64) * 64, stride = packed_bytes(groups * cols);
     i64 batch = packs ? least(TASK_TOKENS, (machine->shared_size - reserved) / stride) : most(tokens, 1);
     REQUIRE(reserved <= machine->shared_size && batch > 0);
     for (i64 first = 0; first < tokens; first += batch) {
@@ -285,13 +285,13 @@ static const char *run_Matmul(const Machine *machine, const Matmul *op) {
         packing.x.data = bytes_at(&op->x, first);
         if (packs) parallel(machine, pack_task, &packing, count);
         for (i64 g = 0; g < groups; g++) {
-            Product *p = &products[g];
-            *p = (Product){op->weight, packing.x.data + g * cols * 4, op->x.stride, count, op->out};
+            Gemm *p = &gemms[g];
+            *p = (Gemm){op->weight, packing.x.data + g * cols * 4, op->x.stride, count, op->out};
             if (packs) p->x = packing.packed + g * cols / 32 * sizeof(Packed), p->x_stride = stride;
             p->weight.rows = rows / groups, p->weight.data = bytes_at(&op->weight, g * rows / groups);
             p->out.data = bytes_at(&op->out, first) + g * rows / groups * 4;
         }
-        run_products(machine, products, groups);
+        run_gemms(machine, gemms, groups);
     }
     return NULL;
 }
