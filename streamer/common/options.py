@@ -24,8 +24,11 @@ from collections.abc import Collection, Iterable, Sequence
 from types import NoneType, UnionType
 from typing import Any, Literal, TypedDict, TypeVar, Unpack
 
+import numpy as np
+
 from dsv41_stream.errors import InputError
 
+from .sizes import parse_size
 from .types import FilePath
 
 T = TypeVar("T")
@@ -91,21 +94,17 @@ class Option:
         elif self.kind == "float":
             return real_number(self.name, value, self.low, self.high)
         elif self.kind == "bool":
-            if value in (True, False):
+            if isinstance(value, numbers.Integral | np.bool_) and value in (0, 1):
                 return bool(value)
             remedy = "Give True or False"
+        elif self.kind == "size":
+            parse_size(value, total=UNLIMITED)  # only checked: its user knows what a % is of
+            return value
+        elif isinstance(value, str) or (self.kind == "path" and isinstance(value, os.PathLike)):
+            return value
         else:
-            types, remedy = _TEXT_KINDS[self.kind]
-            if isinstance(value, types):
-                return value
+            remedy = "Give a path" if self.kind == "path" else "Give a string"
         raise InputError(f"{self.name} is {repr(value)[:40]}. {remedy}.")
-
-
-_TEXT_KINDS: dict[Kind, tuple[tuple[type, ...], str]] = {
-    "str": ((str,), "Give a string"),
-    "path": ((str, os.PathLike), "Give a path"),
-    "size": ((str, int), "Give a size such as 96G, 900M or 80%"),
-}
 
 
 def option(default: T, help: str, **details: Unpack[Details]) -> T:

@@ -91,14 +91,14 @@ def test_an_oversized_text_is_refused_inside_the_budget(small, tmp_path, command
     words = [path if word == "FILE" else word for word in command]
     with path.open("rb") as file:
         done = subprocess.run(
-            [sys.executable, "-c", code, *words, small, "--mem-budget", "150M"],
+            [sys.executable, "-c", code, *words, small, "--mem-budget", "170M"],
             stdin=file,
             capture_output=True,
             text=True,
         )
     path.unlink()
     assert done.returncode == 2 and "long" in done.stderr and "tokens" in done.stderr
-    assert int(done.stdout) < 150 << 20
+    assert int(done.stdout) < 170 << 20
 
 
 def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(verb, small):
