@@ -31,7 +31,7 @@ Arguments = ParamSpec("Arguments")
 def _in_a_thread(
     open_engine: Callable[Arguments, Engine],
 ) -> Callable[Arguments, Coroutine[Any, Any, AsyncEngine]]:
-    @functools.wraps(open_engine, assigned=("__name__", "__doc__"))
+    @functools.wraps(open_engine, assigned=("__name__", "__doc__"), updated=())
     async def opened(*args: Arguments.args, **options: Arguments.kwargs) -> AsyncEngine:
         return AsyncEngine(await asyncio.to_thread(open_engine, *args, **options))
 
