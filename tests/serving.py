@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import logging
 import os
 import re
 import signal
@@ -12,14 +13,15 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsv41_stream.server.connections import listen, url_of
-from dsv41_stream.server.options import Options
-from dsv41_stream.server.server import Server
+from dsv41_stream.server import create_app
+from dsv41_stream.tools.serve.connections import listen, url_of
+from dsv41_stream.tools.serve.http_server import HttpServer
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -30,7 +32,7 @@ MESSAGES = "/v1/messages"
 class Clients:
     def __init__(self, url, key="none"):
         self.url = url
-        self.port = int(url.rpartition(":")[2])
+        self.port = urlsplit(url).port
         self.log = []
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=300)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=300)
@@ -79,15 +81,29 @@ class Clients:
 
 
 @contextlib.contextmanager
+def server_log():
+    """The lines that any server in this process logs meanwhile."""
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = logging.getLogger("dsv41_stream.server")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
 def serving(engine, **options):
     """The real server on a real socket, in a thread, so that a Script can stand behind it."""
-    defaults = {"workers": engine.plan.contexts, "queue": 4, "max_body": 1 << 20}
-    options = Options(**{"model": "toy", "keep_alive": 10, "drain": 5, **defaults, **options})
-    with listen("127.0.0.1", 0) as listener:
-        log = []
-        server = Server(engine, options, log.append)
+    app = create_app(engine, **{"queue": 4, "max_body": 1 << 20, **options})
+    with listen("127.0.0.1", 0) as listener, server_log() as log:
+        server = HttpServer(app, engine, drain=5)
         thread = threading.Thread(target=server.run, args=([listener],))
-        with contextlib.closing(Clients(url_of(listener), *options.api_keys[:1])) as clients:
+        keys = options.get("api_keys", ())
+        with contextlib.closing(Clients(url_of(listener), *keys[:1])) as clients:
             clients.log = log
             clients.engine = engine
             thread.start()

@@ -194,6 +194,18 @@ class AsyncContext:
         await run_async(self._thread, request)
         return scores
 
+    async def stream_logits(
+        self,
+        tokens: Iterable[int | Image],
+        on_rows: Callable[[Floats], object],
+        *,
+        last: int | None = None,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+    ) -> None:
+        request = self._jobs.stream_logits(tokens, on_rows, last, cancel, progress)
+        await run_async(self._thread, request)
+
     def generate(
         self, *, cancel: Cancel = None, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[int, None]:

@@ -109,9 +109,8 @@ class Engine:
         The options are `max_body` and `queue`, and default to the engine's. If it was opened with
         `serving=True`, limits that need more memory than it planned raise BudgetError.
         """
-        config, plan = replace(self._config, **options), self._plan
-        planned = plan.parts.get("requests") if config.serving else None
-        return request_limits(config, plan.context_length, plan.contexts, planned)
+        asked = replace(self._config, **options)
+        return request_limits(asked, self._config, self._plan.context_length, self._plan.contexts)
 
     def request_counts(self) -> RequestCounts:
         """How many requests are running and waiting now."""
@@ -144,13 +143,16 @@ class Engine:
 
         After a failed step, an idle engine tries one of its own, so it recovers without a request.
         """
-        if problem := self.failure or self._health_check.drive_problem(self._core.loaded.model):
-            return problem
-        if self._last_problem() and not any(self.request_counts()):
-            self._health_check.try_step(
-                lambda ids: list(self.run(self.prepare(ids, max_tokens=1, reuse=False)))
-            )
-        return self._last_problem()
+        try:
+            if problem := self.failure or self._health_check.drive_problem(self._core.loaded.model):
+                return problem
+            if self._last_problem() and not any(self.request_counts()):
+                self._health_check.try_step(
+                    lambda ids: list(self.run(self.prepare(ids, max_tokens=1, reuse=False)))
+                )
+            return self._last_problem()
+        except InputError as closed:
+            return str(closed)
 
     def wait_until_stopped(self, timeout: float | None = None) -> str | None:
         """Block until the engine dies or is closed, or for `timeout` seconds. Returns `failure`."""
@@ -285,15 +287,17 @@ class Engine:
         `prompt_logprobs=N` scores each prompt token with its N likeliest alternatives, and so
         prefills the whole prompt.
         """
+        if isinstance(prompt, Conversation):
+            options.setdefault("thinking_budget", prompt._request.thinking_budget)
+        params = SamplingParams(**options)
         if prompt_logprobs is not None:
             prompt_logprobs = whole_number("prompt_logprobs", prompt_logprobs, 0, MAX_TOP_LOGPROBS)
-        if isinstance(prompt, Conversation):
-            if prompt.has_images and prompt_logprobs is not None:
-                raise InputError("An image has no logprobs. Leave out prompt_logprobs.")
-            options.setdefault("thinking_budget", prompt._request.thinking_budget)
-            generation = self._frontend.chat(prompt._request, SamplingParams(**options))
+        if not isinstance(prompt, Conversation):
+            generation = self._frontend.completion(prompt, params)
+        elif prompt.has_images and prompt_logprobs is not None:
+            raise InputError("An image has no logprobs. Leave out prompt_logprobs.")
         else:
-            generation = self._frontend.completion(prompt, SamplingParams(**options))
+            generation = self._frontend.chat(prompt._request, params)
         return PreparedRequest(generation, prompt_logprobs)
 
     def run(

@@ -8,6 +8,7 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.errors import BudgetError
 
 MIB = 1 << 20
+BUFFERED_BODIES = 8  # of the largest size, that all open requests may hold together
 BODY_BYTES_PER_TOKEN = 12  # Chinese text takes about 10, as JSON escapes
 # For each byte of the body limit: 8 bodies, 8 replies, and the copies of one body while it is read.
 # One emoji makes Python keep 4 bytes for each character of a text. The worst measured is 40.
@@ -22,20 +23,25 @@ class RequestLimits(NamedTuple):
     max_body: int  # bytes
     queue: int  # requests that may wait for a context
     connections: int  # open at once
+    buffer_bytes: int  # of all open requests' bodies together. Their replies get as many
 
 
 def request_limits(
-    config: EngineConfig, context_length: int, contexts: int, planned_bytes: int | None
+    asked: EngineConfig, planned: EngineConfig, context_length: int, contexts: int
 ) -> RequestLimits:
-    """A server's limits for `config`. Raises BudgetError if they need over `planned_bytes`."""
-    needed = request_bytes(context_length, contexts, config.max_body, config.queue)
-    if planned_bytes is not None and needed > planned_bytes:
+    """A server's limits as `asked`. Raises BudgetError if they need more than was `planned`."""
+
+    def memory(config: EngineConfig) -> int:
+        return request_bytes(context_length, contexts, config.max_body, config.queue)
+
+    if planned.serving and memory(asked) > memory(planned):
         raise BudgetError(
             "This max_body and queue need more memory than the engine set aside for requests. "
             "Give them to Engine.open too."
         )
-    max_body = config.max_body or default_max_body(context_length)
-    return RequestLimits(max_body, config.queue, max_connections(contexts, config.queue))
+    max_body = asked.max_body or default_max_body(context_length)
+    connections = max_connections(contexts, asked.queue)
+    return RequestLimits(max_body, asked.queue, connections, BUFFERED_BODIES * max_body)
 
 
 def default_max_body(context_length: int) -> int:

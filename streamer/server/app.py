@@ -1,156 +1,102 @@
-"""The routes."""
+"""`create_app`: the routes, and the checks that come before all of them."""
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from dsv41_stream.chat.messages import ImageSet
-from dsv41_stream.common.validation import Json
+from dsv41_stream import AsyncEngine, Engine
 
-from . import responses
-from .chat_completions import ChatCompletion
-from .completions import Completion
-from .encoding import append_json
-from .exchange import Exchanges
-from .guard import Guard, json_response
-from .health import Health
-from .messages import Message
-from .metrics import render
-from .refusals import Refusal
-from .replies import Reply
-from .tokens import TokenRoutes
-from .wire import NOTICE_HEADER, Wire
+from .apis.base import Reply
+from .apis.chat_completions import ChatCompletionReply
+from .apis.completions import CompletionReply
+from .apis.messages import MessagesReply
+from .apis.responses import ResponsesReply
+from .apis.tokenize import TokenizerRoutes
+from .config import ServerConfig
+from .errors import HttpError, as_http_error
+from .handler import RequestHandler
+from .http.response import NOTICE_HEADER, json_response
+from .status import StatusRoutes
+from .streaming import log
 
 _APIS: dict[str, type[Reply]] = {
-    "/chat/completions": ChatCompletion,
-    "/completions": Completion,
-    "/responses": responses.Response,
-    "/messages": Message,
+    "/chat/completions": ChatCompletionReply,
+    "/completions": CompletionReply,
+    "/responses": ResponsesReply,
+    "/messages": MessagesReply,
 }
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-class _Answer:
-    """A route that runs the model."""
+def create_app(engine: Engine | AsyncEngine, **options: Any) -> App:
+    """Return the whole server as an ASGI application, to run or to mount under any prefix.
 
-    def __init__(self, exchanges: Exchanges, kind: type[Reply]) -> None:
-        self._exchanges = exchanges
-        self._kind = kind
+    The options are `ServerConfig`'s, and `max_body` and `queue`, which default to the engine's.
+    Those two bound the memory of requests. It is a part of the engine's budget if the engine was
+    opened with `serving=True`.
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchanges = self._exchanges
-        request = Request(scope, receive)
-        salt = exchanges.access.salt_of(request.headers)
-
-        def read(body: Json, images: ImageSet) -> Reply:
-            return self._kind(body, images, exchanges.frontend, exchanges.options, salt)
-
-        async with exchanges.admit(request, self._kind.bytes_per_value, read) as reply:
-            await exchanges.answer(reply, receive, send)
+    The app needs no lifespan events. It never closes the engine, and its one thread ends when the
+    engine closes. It logs to the logger `dsv41_stream.server`.
+    """
+    engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
+    limits = {name: options.pop(name) for name in ("max_body", "queue") if name in options}
+    return App(
+        RequestHandler(engine, ServerConfig(**options), engine.engine.request_limits(**limits))
+    )
 
 
-class _Convert:
-    """A route that turns one JSON object into another."""
+class App(Starlette):
+    """The ASGI application that `create_app` returns."""
 
-    def __init__(
-        self, exchanges: Exchanges, convert: Callable[[Json, ImageSet], Json], bytes_per_value: int
-    ) -> None:
-        self._exchanges = exchanges
-        self._convert = convert
-        self._bytes_per_value = bytes_per_value
+    def __init__(self, handler: RequestHandler) -> None:
+        self.limits = handler.limits
+        self._handler = handler
+        middleware = [Middleware(_Guard, handler)]
+        if handler.config.cors:  # outermost, so that errors get its headers too
+            cors = Middleware(
+                CORSMiddleware,
+                allow_origins=handler.config.cors,
+                allow_methods=("GET", "POST"),
+                allow_headers=("*",),
+                expose_headers=(NOTICE_HEADER, "retry-after"),
+            )
+            middleware.insert(0, cors)
+        super().__init__(
+            routes=_routes(handler),
+            middleware=middleware,
+            exception_handlers={HTTPException: _no_route},
+        )
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchanges = self._exchanges
-        wire = Wire(send, streamed=False)
-
-        def read(body: Json, images: ImageSet) -> None:
-            append_json(wire.unsent, self._convert(body, images))
-
-        async with exchanges.admit(Request(scope, receive), self._bytes_per_value, read):
-            with exchanges.holding(wire), contextlib.suppress(TimeoutError):
-                exchanges.charge(wire)
-                await wire.flush(last=True)
-
-
-class _Status:
-    """The routes that take no body."""
-
-    def __init__(self, exchanges: Exchanges) -> None:
-        self._exchanges = exchanges
-        self._engine = exchanges.engine.engine
-        self._health = Health(exchanges)
-        name = exchanges.options.model
-        # The fields of OpenAI's, Anthropic's and vLLM's listings, which do not clash.
-        self._card = {
-            "id": name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "dsv41-stream",
-            "type": "model",
-            "display_name": name,
-            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-            "context_length": self._engine.plan.context_length,
-            "max_model_len": self._engine.plan.context_length,
-        }
-
-    async def health(self, request: Request) -> Response:
-        problem = await self._health.problem()
-        body = {"status": "error" if problem else "ok", "requests": self._exchanges.active}
-        if problem and not self._exchanges.access.refusal(request.headers):
-            body["error"] = Refusal(503, problem).message  # it names files
-        return json_response(body, 503 if problem else 200)
-
-    async def metrics(self, _: Request) -> Response:
-        body, kind = render(self._engine, self._exchanges.metrics.registry)
-        return Response(body, headers={"content-type": kind})
-
-    async def models(self, _: Request) -> Response:
-        ends = {"first_id": self._card["id"], "last_id": self._card["id"]}
-        return json_response({"object": "list", "data": [self._card], "has_more": False, **ends})
-
-    async def model(self, _: Request) -> Response:
-        return json_response(self._card)
-
-    async def tokenizer_info(self, _: Request) -> Response:
-        """vLLM's. lm-eval needs it before it will use `/tokenize`."""
-        engine = self._engine
-        end = min(engine.end_tokens, default=None)
-        bos = engine.decode(engine.prefix) or None
-        eos = None if end is None else engine.decode([end])
-        return json_response({"bos_token": bos, "eos_token": eos, "pad_token": eos})
+    def cancel_requests(self) -> None:
+        """For shutting down: every open or later request for an answer fails with status 503."""
+        self._handler.cancel.set()
 
 
-async def _no_route(request: Request, error: Exception) -> Response:
-    status = error.status_code if isinstance(error, HTTPException) else 404
-    asked = f"{request.method} {request.scope['path'][:80]}"
-    paths = ", ".join(f"/v1{path}" for path in _APIS)
-    raise Refusal(status, f"Nothing answers {asked}. POST to one of {paths}.")
-
-
-def make_app(exchanges: Exchanges) -> Starlette:
-    engine = exchanges.engine.engine
-    options = exchanges.options
-    status = _Status(exchanges)
-    tokens = TokenRoutes(engine._frontend, options, engine.plan.context_length)
-    posts: dict[str, _Answer | _Convert] = {
-        "/messages/count_tokens": _Convert(exchanges, tokens.count_tokens, Reply.bytes_per_value),
-        "/responses/input_tokens": _Convert(exchanges, tokens.input_tokens, Reply.bytes_per_value),
-        "/apply-template": _Convert(exchanges, tokens.apply_template, Reply.bytes_per_value),
-        "/tokenize": _Convert(exchanges, tokens.tokenize, Reply.bytes_per_value),
-        "/detokenize": _Convert(exchanges, tokens.detokenize, Completion.bytes_per_value),
+def _routes(handler: RequestHandler) -> list[Route]:
+    tokenizer = TokenizerRoutes(handler.engine.engine, handler.config, handler.limits)
+    status = StatusRoutes(handler)
+    posts: dict[str, Callable[[Request, Send], Awaitable[None]]] = {
+        **{path: partial(handler.generate, reply) for path, reply in _APIS.items()},
+        "/messages/count_tokens": partial(handler.convert, tokenizer.count_messages_tokens),
+        "/responses/input_tokens": partial(handler.convert, tokenizer.count_responses_tokens),
+        "/apply-template": partial(handler.convert, tokenizer.apply_template),
+        "/tokenize": partial(handler.convert, tokenizer.tokenize),
+        "/detokenize": partial(
+            handler.convert, tokenizer.detokenize, bytes_per_value=CompletionReply.bytes_per_value
+        ),
     }
-    for path, kind in _APIS.items():
-        posts[path] = _Answer(exchanges, kind)
     gets = {
         "/models": status.models,
         "/models/{name:path}": status.model,
@@ -160,18 +106,55 @@ def make_app(exchanges: Exchanges) -> Starlette:
     }
     routes = []
     for prefix in ("/v1", ""):
-        routes += [Route(prefix + path, app, methods=["POST"]) for path, app in posts.items()]
-        routes += [Route(prefix + path, handler) for path, handler in gets.items()]
-    middleware = [Middleware(Guard, exchanges)]
-    if options.cors:  # outermost, so that errors get its headers too
-        cors = Middleware(
-            CORSMiddleware,
-            allow_origins=options.cors,
-            allow_methods=("GET", "POST"),
-            allow_headers=("*",),
-            expose_headers=(NOTICE_HEADER, "retry-after"),
-        )
-        middleware.insert(0, cors)
-    return Starlette(
-        routes=routes, middleware=middleware, exception_handlers={HTTPException: _no_route}
-    )
+        for path, endpoint in posts.items():
+            routes.append(Route(prefix + path, _RawEndpoint(endpoint), methods=["POST"]))
+        routes += [Route(prefix + path, endpoint) for path, endpoint in gets.items()]
+    return routes
+
+
+class _RawEndpoint:
+    """An endpoint that sends its own response. Starlette would expect a function to return one."""
+
+    def __init__(self, endpoint: Callable[[Request, Send], Awaitable[None]]) -> None:
+        self._endpoint = endpoint
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._endpoint(Request(scope, receive), send)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 404
+    asked = f"{request.method} {request.scope['path'][:80]}"
+    paths = ", ".join(f"{request.scope.get('root_path', '')}/v1{path}" for path in _APIS)
+    raise HttpError(status, f"Nothing answers {asked}. POST to one of {paths}.")
+
+
+class _Guard:
+    """Middleware that checks the caller, and sends each error in the shape of the called API."""
+
+    def __init__(self, app: ASGIApp, handler: RequestHandler) -> None:
+        self._app = app
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # lifespan events, or a WebSocket, which no route accepts
+            await self._app(scope, receive, send)
+            return
+        headers = Headers(scope=scope)
+        path = scope["path"].removeprefix(scope.get("root_path", "")).removeprefix("/v1")
+        try:
+            self._handler.access.check_host(scope)
+            denial = self._handler.access.denial(headers)
+            if denial and path != "/health":
+                raise denial
+            await self._app(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as exception:
+            error = as_http_error(exception)
+            self._handler.metrics.count_error(error)
+            log.info("%a: %d %a", scope["path"][:80], error.status, error.message[:300])
+            is_anthropic = path.startswith("/messages") or "anthropic-version" in headers
+            body = (MessagesReply if is_anthropic else Reply).error_body(error)
+            response = json_response(body, error.status, _ERROR_HEADERS.get(error.status))
+            await response(scope, receive, send)

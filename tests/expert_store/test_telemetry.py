@@ -282,7 +282,7 @@ def test_metrics_give_every_counter(small):
         context = engine.context()
         context.feed(tokens(20))
         generate(context, 4)
-        body, kind = metrics.render(engine)
+        body, kind = metrics.Metrics(engine).render()
     families = text_string_to_metric_families(body.decode())
     found = {s.name: s.value for family in families for s in family.samples if not s.labels}
     assert kind.startswith("text/plain") and found["dsv41_cache_slots"] == 20

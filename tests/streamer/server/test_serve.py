@@ -249,8 +249,10 @@ def test_the_servers_thinking_default_yields_to_the_request(engine, script):
 
 
 def test_models_are_listed_for_both_clients(clients):
-    assert [model.id for model in clients.openai.models.list()] == ["toy"]
-    assert [model.display_name for model in clients.anthropic.models.list()] == ["toy"]
+    assert [model.id for model in clients.openai.models.list()] == [clients.engine.name]
+    assert [model.display_name for model in clients.anthropic.models.list()] == [
+        clients.engine.name
+    ]
 
 
 @both_ways

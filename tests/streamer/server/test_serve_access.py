@@ -9,8 +9,8 @@ from chatting import prose, user
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serve_command, serving
 
 from dsv41_stream import Engine
-from dsv41_stream.server.heir import heir_of
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.serve.api_keys import unsalted_key
 
 OPTIONS = {"context_length": 512, "contexts": 2, "threads": 1}
 
@@ -41,8 +41,8 @@ def test_each_key_works_and_has_conversations_of_its_own(small, tmp_path):
 
 def test_one_key_inherits_the_conversations_that_were_saved_under_none(small, tmp_path):
     def reuse_for(*keys):
-        heir = heir_of(str(tmp_path), keys)
-        with serving(engine, api_keys=keys, heir=heir) as clients:
+        owner = unsalted_key(str(tmp_path), keys)
+        with serving(engine, api_keys=keys, unsalted_key=owner) as clients:
             return [reused(clients, COMPLETIONS, key) for key in keys or [""]]
 
     with Engine.open(small, **OPTIONS) as engine:

@@ -8,7 +8,7 @@ from chatting import END, SCHEMA, TOOLS, Answer, Script, assistant, prose, user
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving
 
 from dsv41_stream import Engine
-from dsv41_stream.server.custom_calls import InputStream
+from dsv41_stream.server.apis.custom_tools import CustomInputStream
 
 ASK = {"messages": [user("Hello")], "reasoning_effort": "none", "max_tokens": 8}
 TEXT = 'say "é"\n\\ 潮 😀'
@@ -228,7 +228,7 @@ def test_custom_tools_take_free_text(clients, script):
 
 @pytest.mark.parametrize("escaped", [False, True])
 def test_a_custom_tools_text_survives_any_cut(escaped):
-    stream = InputStream()
+    stream = CustomInputStream()
     assert "".join(map(stream.push, json.dumps({"input": TEXT}, ensure_ascii=escaped))) == TEXT
 
 

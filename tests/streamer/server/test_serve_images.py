@@ -13,8 +13,8 @@ from serving import CHAT, MESSAGES, serving
 
 from dsv41_stream import Engine
 from dsv41_stream.chat.messages.content import IMAGE_NOTE
-from dsv41_stream.server import bodies
-from dsv41_stream.server.connections import listen, url_of
+from dsv41_stream.server.http import bodies
+from dsv41_stream.tools.serve.connections import listen, url_of
 
 LIMIT = 1 << 14  # each image alone is longer
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}

@@ -23,7 +23,7 @@ from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Clients, serve_comma
 
 from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
-from dsv41_stream.server import bodies
+from dsv41_stream.server.http import bodies
 from dsv41_stream.tools.synth import write_model
 
 LIMIT = 1 << 16
@@ -57,7 +57,7 @@ def active(clients):
         ({}, 400, "messages"),
         (HELLO | {"n": 129}, 400, "from 1 to 128"),
         (HELLO | {"top_logprobs": 21}, 400, "logprobs"),
-        (HELLO | {"stream": "yes"}, 400, "`bool | null`, got `str`, at stream"),
+        (HELLO | {"stream": "yes"}, 400, "stream is a string. It must be a boolean"),
         (HELLO | {"temperature": 10**400}, 400, "temperature"),
         (HELLO | {"max_tokens": 4.5}, 400, "max_tokens"),
         (HELLO | {"guided_regex": "a", "grammar": 'root ::= "a"'}, 400, "only one"),
@@ -273,7 +273,7 @@ def test_bad_flags_are_refused_before_the_model_is_opened(cli, clients, tmp_path
     (tmp_path / "file").touch()
     for flags, complaint in [
         (("--port", clients.port), "in use"),
-        (("--port", 70000), "--port"),
+        (("--port", 70000), "port is 70000"),
         (("--api-key", " "), "API key"),
         (("--cors", "chat.example"), "no origin"),
         (("--state-dir", tmp_path / "file"), "another folder"),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dsv41_stream.chat.messages import images
 from dsv41_stream.common import json_data
-from dsv41_stream.server import inline_images, json_reader
+from dsv41_stream.server.http import inline_images, json_reader
 
 TEXTS = st.text(st.sampled_from([*'a\\"\\u0,[{\n潮🌊', "\ud83c", "\udf0a"]), max_size=60)
 VALUES = st.recursive(

@@ -20,8 +20,9 @@ from chatting import wait_for
 from serving import COMPLETIONS, Clients, serve_command, serving
 
 from dsv41_stream import Engine
+from dsv41_stream.api import health
 from dsv41_stream.memory import requests
-from dsv41_stream.server import connections, health
+from dsv41_stream.tools.serve import connections
 
 ASK = {"prompt": "12", "max_tokens": 1}
 STALLS = (
@@ -67,7 +68,7 @@ def accepted(pid, port):
 
 def test_a_crowd_is_held_to_the_plan_and_keeps_nobody_out(engine, monkeypatch):
     monkeypatch.setattr(requests, "SPARE_CONNECTIONS", 4)
-    monkeypatch.setattr(connections, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "IDLE_SECONDS", 0.05)
     with serving(engine, queue=1) as clients, crowd(clients.port, 32):
         assert clients.fetch(ASK, COMPLETIONS)[0] == 200
         assert 0 < accepted(os.getpid(), clients.port) <= 6

@@ -1,4 +1,4 @@
-"""How to sample, under the names that clients of OpenAI, vLLM, llama.cpp and Ollama use."""
+"""The sampling fields, under the names that clients of OpenAI, vLLM, llama.cpp and Ollama use."""
 
 from __future__ import annotations
 
@@ -8,19 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from dsv41_stream import Grammar, InputError
 from dsv41_stream.common.json_data import first, load_embedded, whole
 from dsv41_stream.common.validation import Json, parse
-from dsv41_stream.errors import InputError
-from dsv41_stream.sampling.params import Grammar, SamplingParams
 
 Number = int | float | None
 
 
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-
-
-class _Structured(Struct):
+class _StructuredOutputs(Struct):
     json: Json | str | None = None
     json_object: bool | None = None
     regex: str | None = None
@@ -28,8 +23,8 @@ class _Structured(Struct):
     grammar: str | None = None
 
 
-class Settings(Struct, kw_only=True):
-    """What every API reads. `SamplingParams` checks the ranges."""
+class SamplingFields(Struct, kw_only=True):
+    """The fields that every API accepts. `Engine.prepare` checks the ranges."""
 
     model: Any = None  # any name will do
     stream: bool | None = None
@@ -50,15 +45,16 @@ class Settings(Struct, kw_only=True):
     repetition_penalty: Number = None
     repeat_penalty: Number = None  # llama.cpp and Ollama
     logit_bias: dict[str, float | bool] | list[tuple[int, float | bool]] | None = None
-    stop: Any = None
-    stop_sequences: Any = None
+    stop: str | list[str] | None = None
+    stop_sequences: str | list[str] | None = None
     ignore_eos: bool | None = None
     parallel_tool_calls: bool | None = None
+    tool_choice: Any = None  # a part of the prompt, but for Anthropic's disable_parallel_tool_use
     cache_prompt: bool | None = None  # llama.cpp
     cache_salt: str | None = None  # vLLM
     grammar: str | None = None  # llama.cpp
     json_schema: Json | str | None = None  # llama.cpp
-    structured_outputs: _Structured | None = None  # vLLM, and its older fields below
+    structured_outputs: _StructuredOutputs | None = None  # vLLM, and its older fields below
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
@@ -66,103 +62,104 @@ class Settings(Struct, kw_only=True):
 
 
 def with_ollama_options(body: Json) -> Json:
-    """Ollama's clients keep their settings under `options`."""
+    """Lift the fields that Ollama's clients put under `options` to the top of the body."""
     options = body.get("options")
     if not isinstance(options, dict):
         return body
     return options | {key: body[key] for key in body if key != "options" and body[key] is not None}
 
 
-def sampling_params(
-    settings: Settings, tool_choice: object, reuse: bool, key_salt: str | None
-) -> SamplingParams:
+def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) -> dict[str, Any]:
+    """The keywords for `Engine.prepare`. What the request does not set is left out."""
     limit = first(
-        settings.max_completion_tokens,
-        settings.max_output_tokens,
-        settings.max_tokens,
-        settings.n_predict,
-        settings.num_predict,
+        fields.max_completion_tokens,
+        fields.max_output_tokens,
+        fields.max_tokens,
+        fields.n_predict,
+        fields.num_predict,
     )
-    seed = _unless_unset(settings.seed)
+    seed = _unless_unset(fields.seed)
     if isinstance(seed, int):  # OpenAI's may be negative
         seed %= 1 << 64
+    tool_choice = fields.tool_choice
     one_call = isinstance(tool_choice, dict) and tool_choice.get("disable_parallel_tool_use")
-    given: dict[str, Any] = {
+    options: dict[str, Any] = {
         "max_tokens": _unless_unset(limit),
-        "temperature": settings.temperature,
-        "top_p": settings.top_p,
-        "top_k": _unless_unset(settings.top_k),
-        "min_p": settings.min_p,
+        "temperature": fields.temperature,
+        "top_p": fields.top_p,
+        "top_k": _unless_unset(fields.top_k),
+        "min_p": fields.min_p,
         "seed": seed,
-        "presence_penalty": settings.presence_penalty,
-        "frequency_penalty": settings.frequency_penalty,
-        "repetition_penalty": first(settings.repetition_penalty, settings.repeat_penalty),
-        "logit_bias": _bias(settings),
-        "stop": settings.stop_sequences or settings.stop,
-        "grammar": _grammar(settings),
+        "presence_penalty": fields.presence_penalty,
+        "frequency_penalty": fields.frequency_penalty,
+        "repetition_penalty": first(fields.repetition_penalty, fields.repeat_penalty),
+        "logit_bias": _bias(fields),
+        "stop": fields.stop_sequences or fields.stop,
+        "grammar": _grammar(fields),
+        "ignore_eos": fields.ignore_eos,
+        "parallel_tool_calls": fields.parallel_tool_calls is not False and not one_call,
+        "call_deltas": True,
+        "reuse": reuse and fields.cache_prompt is not False,
+        "cache_salt": _salt(key_salt, fields.cache_salt or None),
     }
-    return SamplingParams(
-        **{name: value for name, value in given.items() if value is not None},
-        ignore_eos=bool(settings.ignore_eos),
-        parallel_tool_calls=settings.parallel_tool_calls is not False and not one_call,
-        call_deltas=True,
-        reuse=reuse and settings.cache_prompt is not False,
-        cache_salt=_salt(key_salt, settings.cache_salt or None),
-    )
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def answer_count(settings: Settings, most: int) -> int:
-    count = 1 if settings.n is None else whole(settings.n)
+def choice_count(fields: SamplingFields, most: int) -> int:
+    """The request's `n`, which must be from 1 to `most`."""
+    count = 1 if fields.n is None else whole(fields.n)
     if not (isinstance(count, int) and 1 <= count <= most):
         remedy = f"from 1 to {most}" if most > 1 else "to 1: in this API a request gets one answer"
-        raise InputError(f"n is {settings.n}. Set it {remedy}.")
-    if settings.best_of not in (None, 1, count):
+        raise InputError(f"n is {fields.n}. Set it {remedy}.")
+    if fields.best_of not in (None, 1, count):
         raise InputError("best_of is not supported. Ask for n answers, and choose among them.")
     return count
 
 
-def refuse_keys(body: Json, keys: tuple[str, ...], remedy: str = "Leave it out.") -> None:
-    for key in keys:
-        if body.get(key):
-            raise InputError(f"{key} is not supported. {remedy}")
+def reject(fields: Struct, *names: str, remedy: str = "Leave it out.") -> None:
+    """Raise InputError if one of these fields, which the server does not support, is set."""
+    for name in names:
+        if getattr(fields, name):
+            raise InputError(f"{name} is not supported. {remedy}")
 
 
 def _salt(key_salt: str | None, clients_salt: str | None) -> str | None:
-    """As a JSON pair, so that no salt of a client's can stand for another key."""
+    """Both salts as a JSON pair, so that a client's own salt can never imitate another key's."""
     salts = [key_salt, clients_salt]
     return None if salts == [None, None] else json.dumps(salts)
 
 
 def _unless_unset(number: Number) -> Any:
-    """-1 means none, to clients of llama.cpp and vLLM."""
+    """None for -1, which means unset to clients of llama.cpp and vLLM."""
     return None if number == -1 else whole(number)
 
 
-def _bias(settings: Settings) -> dict[Any, float] | None:
+def _bias(fields: SamplingFields) -> dict[Any, float] | None:
     """llama.cpp also takes a list of pairs, and false for a token that must not appear."""
-    if not settings.logit_bias:
+    if not fields.logit_bias:
         return None
-    pairs: dict[Any, float] = dict(settings.logit_bias)
+    pairs: dict[Any, float] = dict(fields.logit_bias)
     return {token: -math.inf if bias is False else bias for token, bias in pairs.items()}
 
 
-def _grammar(settings: Settings) -> Grammar | None:
-    structured = settings.structured_outputs or _Structured()
+def _grammar(fields: SamplingFields) -> Grammar | None:
+    """The one grammar that the request gives, under any of its names."""
+    structured = fields.structured_outputs or _StructuredOutputs()
     grammars = []
-    for schema in (settings.json_schema, settings.guided_json, structured.json):
+    for schema in (fields.json_schema, fields.guided_json, structured.json):
         if schema and isinstance(schema, str):
             schema = parse(load_embedded(schema, "The schema"), Json, "the schema")
         if isinstance(schema, dict):
             grammars.append(Grammar("json", schema))
     if structured.json_object:
         grammars.append(Grammar("json", {"type": "object"}))
-    for text in (settings.grammar, settings.guided_grammar, structured.grammar):
+    for text in (fields.grammar, fields.guided_grammar, structured.grammar):
         if text:
             grammars.append(Grammar("gbnf", text))
-    for text in (settings.guided_regex, structured.regex):
+    for text in (fields.guided_regex, structured.regex):
         if text:
             grammars.append(Grammar("regex", text))
-    for choices in (settings.guided_choice, structured.choice):
+    for choices in (fields.guided_choice, structured.choice):
         if choices:
             grammars.append(Grammar("choice", choices))
     if any(grammar != grammars[0] for grammar in grammars):

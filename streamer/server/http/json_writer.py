@@ -1,4 +1,4 @@
-"""JSON for replies. What grows with the answer is kept as bytes, a tenth of the objects' size."""
+"""Encodes replies. What grows with an answer is kept as JSON, a tenth of the objects' size."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ def append_json(buffer: bytearray, value: object) -> None:
     _ENCODER.encode_into(value, buffer, -1)
 
 
-def frozen(value: object) -> msgspec.Raw:
-    """Stands for `value` in whatever is encoded later."""
+def encoded(value: object) -> msgspec.Raw:
+    """`value` as JSON bytes, which can be put inside another value that is encoded later."""
     return msgspec.Raw(to_json(value))
 
 
 class JsonList:
+    """A list that is encoded as it grows."""
+
     def __init__(self) -> None:
         self.count = 0
         self._data = bytearray(b"[")
@@ -36,7 +38,7 @@ class JsonList:
         self.count += 1
 
     def take(self) -> msgspec.Raw:
-        """The list so far. It is empty afterwards."""
+        """Return the list so far, and start an empty one."""
         data = self._data
         data += b"]"
         self._data = bytearray(b"[")

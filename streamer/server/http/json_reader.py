@@ -54,7 +54,7 @@ def _read_string(text: str, start: int, strict: bool) -> tuple[str, int]:
 
 
 def _without_partial_escape(piece: str) -> str:
-    """`piece` starts outside any escape, so an odd run of backslashes ends by starting one."""
+    """Cut off an escape that may be unfinished. An odd run of backslashes ends by starting one."""
     after = piece.rfind("\\", -_ESCAPE) + 1
     run = after - len(piece[:after].rstrip("\\"))
     return piece[: after - 1] if run % 2 else piece

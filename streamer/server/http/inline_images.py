@@ -1,4 +1,4 @@
-"""Finds base64 images in a body that is not parsed yet. No step reads more than one piece of it."""
+"""Finds base64 images in a body before it is parsed, in steps that hold the GIL only briefly."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from dsv41_stream.common.json_data import PIECE_BYTES
 
-KEPT_BYTES = 12  # of dropped data: by these, the rest is known when it arrives
+KEPT_BYTES = 12  # of a dropped image: its file signature, so that its next chunk is recognized
 # What precedes an image's data in each API. A quote that is not escaped cannot be inside a text.
 _HEAD = re.compile(
     rb'"(?:url|image_url|data)"\s{0,128}:\s{0,128}"'
@@ -35,7 +35,7 @@ def image_spans(raw: bytearray, at: int = 0) -> Iterator[tuple[int, int]]:
 
 
 def drop_images(raw: bytearray, start: int) -> int:
-    """Cuts each image from `start` on to its first bytes. Returns the next call's `start`."""
+    """Truncate each image after `start` to `KEPT_BYTES`. Returns the next call's `start`."""
     kept = bytearray()
     done = start
     for begin, end in image_spans(raw, start):

@@ -18,18 +18,18 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from dsv41_stream.errors import InputError
-
-from .wire import SLICE_BYTES, WRITE_SECONDS
+from dsv41_stream import InputError
+from dsv41_stream.server.http.response import SLICE_BYTES, WRITE_SECONDS
 
 BACKLOG = 4096
 MAX_HEADERS = 128  # as objects, short ones take 50 times their size
-QUIET_SECONDS = 1.0  # after this long a connection with nothing to do gives way to a new one
+IDLE_SECONDS = 1.0  # after this long an idle connection may be closed for a new one
 RESERVED_DESCRIPTORS = 24  # for the engine's state folder, hot set and telemetry
 _RETRY_SECONDS = 0.02
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Open the listening socket. Raises InputError if the address cannot be used."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
@@ -38,7 +38,7 @@ def listen(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
             "Choose another --host or --port."
         ) from error
-    # Connections inherit the first two. With the third, one is accepted only when it has spoken.
+    # Connections inherit the first two. With the third, one is accepted only when it has sent data.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * WRITE_SECONDS)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, WRITE_SECONDS)
@@ -60,7 +60,7 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
         self._incoming = bytearray()
 
     @property
-    def quiet_seconds(self) -> float:
+    def idle_seconds(self) -> float:
         """How long it has waited for its client to send something. 0 while it owes a reply."""
         cycle = self.cycle
         answering = cycle and not cycle.more_body and not cycle.response_complete
@@ -96,11 +96,11 @@ class Connection(H11Protocol, asyncio.BufferedProtocol):
 
 
 class Acceptor:
-    """Keeps at most `most` connections open."""
+    """Keeps at most `limit` connections open."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, limit: int) -> None:
         self.connections: set[Any] = set()  # each `Connection` adds and removes itself
-        self._most = most
+        self._limit = limit
         self._last_full = -math.inf  # when a client last had to wait
 
     async def run(self, listener: socket.socket, connect: Callable[[], Connection]) -> None:
@@ -111,9 +111,9 @@ class Acceptor:
         while True:
             await _client_waiting(listener)
             allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-            if len(self.connections) >= max(min(self._most, allowed - descriptors), 1):
+            if len(self.connections) >= max(min(self._limit, allowed - descriptors), 1):
                 self._last_full = time.monotonic()
-                await asyncio.sleep(0 if self._drop_a_quiet_one() else _RETRY_SECONDS)
+                await asyncio.sleep(0 if self._drop_an_idle_one() else _RETRY_SECONDS)
                 continue
             try:
                 client, _ = listener.accept()
@@ -123,12 +123,12 @@ class Acceptor:
             with contextlib.suppress(OSError):
                 await loop.connect_accepted_socket(connect, client)
 
-    def taking_turns(self, app: ASGIApp) -> ASGIApp:
-        """`app`, whose replies close their connections while other clients wait for one."""
+    def closing_when_full(self, app: ASGIApp) -> ASGIApp:
+        """Wrap `app`, so that a reply closes its connection while other clients wait for one."""
 
         async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
             async def send_closing(message: Message) -> None:
-                crowded = time.monotonic() - self._last_full < QUIET_SECONDS
+                crowded = time.monotonic() - self._last_full < IDLE_SECONDS
                 if crowded and message["type"] == "http.response.start":
                     message["headers"] = [*message["headers"], (b"connection", b"close")]
                 await send(message)
@@ -137,13 +137,13 @@ class Acceptor:
 
         return wrapped
 
-    def _drop_a_quiet_one(self) -> bool:
-        """One that was never answered goes first: the others' clients expect to use them again."""
-        quiet = [each for each in self.connections if each.quiet_seconds >= QUIET_SECONDS]
-        if quiet:
-            chosen = min(quiet, key=lambda each: (each.was_answered, -each.quiet_seconds))
+    def _drop_an_idle_one(self) -> bool:
+        """Returns whether one was closed. Those that were never answered go first."""
+        idle = [each for each in self.connections if each.idle_seconds >= IDLE_SECONDS]
+        if idle:
+            chosen = min(idle, key=lambda each: (each.was_answered, -each.idle_seconds))
             chosen.transport.abort()
-        return bool(quiet)
+        return bool(idle)
 
 
 async def _client_waiting(listener: socket.socket) -> None:

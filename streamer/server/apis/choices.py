@@ -6,19 +6,23 @@ import dataclasses
 import time
 from abc import abstractmethod
 from collections.abc import Iterator
+from typing import Any
 
-from dsv41_stream.chat.events import Finished
+from msgspec import Struct
+
+from dsv41_stream import Finished
 from dsv41_stream.common.validation import Json
-from dsv41_stream.sampling.params import SamplingParams
 
-from .encoding import JsonList
-from .replies import Reply
-from .settings import Settings, StreamOptions
-
-MAX_CHOICES = 1024  # prompts times `n`
+from ..http.json_writer import JsonList
+from .base import Reply
+from .sampling import SamplingFields
 
 
-class ChoiceSettings(Settings, kw_only=True):
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class ChoiceFields(SamplingFields, kw_only=True):
     stream_options: StreamOptions | None = None
     return_progress: bool | None = None  # llama.cpp
 
@@ -34,6 +38,7 @@ class _Totals:
 
 
 def _speed(name: str, tokens: int, seconds: float) -> Json:
+    """One phase's part of llama.cpp's `timings`."""
     return {
         f"{name}_n": tokens,
         f"{name}_ms": 1000 * seconds,
@@ -42,17 +47,17 @@ def _speed(name: str, tokens: int, seconds: float) -> Json:
     }
 
 
-class Choices(Reply):
-    most_answers = 128
-    last_frame = b"data: [DONE]\n\n"
-    chunk_object: str
-    whole_object: str
+class ChoicesReply(Reply):
+    max_choices = 128
+    stream_end = b"data: [DONE]\n\n"
+    chunk_object: str  # the `object` field of a streamed chunk
+    body_object: str  # and of a reply that is not streamed
 
-    def read_choice_settings(self, settings: ChoiceSettings) -> None:
+    def init_choices(self, fields: ChoiceFields) -> None:
         self.index = 0  # of the choice that runs now
-        self.answers_per_prompt = self.choices
-        self._streams_usage = (settings.stream_options or StreamOptions()).include_usage
-        self._streams_progress = settings.return_progress
+        self.choices_per_prompt = self.num_choices
+        self._streams_usage = (fields.stream_options or StreamOptions()).include_usage
+        self._streams_progress = fields.return_progress
         self._began = time.monotonic()
         self._finished = JsonList()
         self._totals = _Totals()
@@ -61,19 +66,19 @@ class Choices(Reply):
     def empty_delta(self) -> Json:
         """The fields of a streamed choice that adds nothing."""
 
-    def choice_params(self) -> SamplingParams:
-        """With one seed, a prompt's answers would all be the same."""
-        if self.params.seed is None:
-            return self.params
-        seed = self.params.seed + self.index % self.answers_per_prompt
-        return dataclasses.replace(self.params, seed=seed % (1 << 64))
+    def choice_options(self) -> dict[str, Any]:
+        """`options` for the current choice. With one seed, a prompt's choices would be the same."""
+        if "seed" not in self.options:
+            return self.options
+        seed = self.options["seed"] + self.index % self.choices_per_prompt
+        return self.options | {"seed": seed % (1 << 64)}
 
-    def pulse(self) -> Iterator[Json]:
+    def keep_alive(self) -> Iterator[Json]:
         yield self.chunk(self.empty_delta())
 
     def progress(self, done: int, total: int) -> Iterator[Json]:
         if self._streams_progress:
-            length = len(self.generation.prompt.tokens)
+            length = len(self.request.prompt_ids)
             progress = {
                 "total": length,
                 "cache": length - total,
@@ -86,12 +91,12 @@ class Choices(Reply):
         return self._head(self.chunk_object) | {"choices": [self._choice(fields)]}
 
     def finish(self, fields: Json, end: Finished) -> Iterator[Json]:
-        """`fields` are the last delta's in a stream, and otherwise the whole choice's."""
+        """End a choice. `fields` are its last delta's in a stream, and otherwise all of its own."""
         self._count(end)
         fields = fields | {"finish_reason": end.reason}
         if not self.streamed:
             self._finished.append(self._choice(fields))
-        elif self.index < self.choices - 1:
+        elif self.index < self.num_choices - 1:
             yield self.chunk(fields)
         else:
             yield self.chunk(fields) | {"timings": self._timings()}
@@ -99,28 +104,28 @@ class Choices(Reply):
                 yield self._head(self.chunk_object) | {"choices": [], **self._summary()}
         self._began = time.monotonic()
 
-    def whole(self) -> Json:
-        return self._head(self.whole_object) | {"choices": self._finished.take(), **self._summary()}
+    def body(self) -> Json:
+        return self._head(self.body_object) | {"choices": self._finished.take(), **self._summary()}
 
     @property
     def size(self) -> int:
         return self._finished.size
 
     def _head(self, kind: str) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.options.model}
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.engine.name}
 
     def _choice(self, fields: Json) -> Json:
         return {"index": self.index, "logprobs": None, "finish_reason": None, **fields}
 
     def _count(self, end: Finished) -> None:
         totals = self._totals
-        if self.index % self.answers_per_prompt == 0:
+        if self.index % self.choices_per_prompt == 0:
             totals.prompt_tokens += end.prompt_tokens
             totals.cached_tokens += end.cached_tokens
         totals.completion_tokens += len(end.tokens)
         totals.reasoning_tokens += end.reasoning_tokens
-        totals.prefill_seconds += self.generation.timings.prefill_seconds
-        totals.decode_seconds += self.generation.timings.decode_seconds
+        totals.prefill_seconds += self.request.timings.prefill_seconds
+        totals.decode_seconds += self.request.timings.decode_seconds
 
     def _timings(self) -> Json:
         totals = self._totals

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 
 from msgspec import Raw
 
-from dsv41_stream.chat.events import Event, Finished, Reasoning, Text, ToolCall, ToolCallDelta
-from dsv41_stream.chat.messages import ImageSet
-from dsv41_stream.chat.messages.anthropic import read_messages
+from dsv41_stream import Event, Finished, PreparedRequest, Reasoning, Text, ToolCall, ToolCallDelta
 from dsv41_stream.common.validation import Json
-from dsv41_stream.core.generation import Generation
 
-from .encoding import JsonList
-from .refusals import Refusal
-from .replies import Reply
-from .settings import Settings
+from ..errors import HttpError
+from ..http.bodies import ImageData
+from ..http.json_writer import JsonList
+from .base import Reply
+from .sampling import SamplingFields
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -45,37 +43,32 @@ def _usage(prompt_tokens: int, cached_tokens: int = 0, output_tokens: int = 0) -
     }
 
 
-class Message(Reply):
+class MessagesReply(Reply):
     id_prefix = "msg_"
 
-    def read(self, body: Json, images: ImageSet) -> Generation:
-        self.read_settings(body, Settings)
-        # Its clients expect no thinking block unless they ask for one.
-        request = read_messages(body, self.options.think or "off", images)
-        generation = self.chat(request)
+    def prepare(self, body: Json, images: ImageData) -> PreparedRequest:
+        self.parse_fields(body, SamplingFields)
+        conversation = self.parse_prompt("messages", body, images)
         self._blocks = JsonList()  # those that have ended, unless they were streamed
         self._index = 0  # of the open block
         self._open: str | None = None  # its type
         self._text = bytearray()  # and its text, unless that is streamed
-        self._next = "thinking" if request.conversation.thinking_mode else "text"  # most likely
+        self._next = "thinking" if conversation.thinking else "text"  # the likely next block
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._usage: Json = {}  # until `message_start`
-        return generation
-
-    def start(self) -> Iterator[Json]:
-        yield from ()  # `message_start` waits until the engine knows how much it can reuse
+        return self.engine.prepare(conversation, **self.options)
 
     def progress(self, done: int, total: int) -> Iterator[Json]:
-        yield from self._announce(len(self.generation.prompt.tokens) - total)
+        yield from self._message_start(len(self.request.prompt_ids) - total)
 
-    def pulse(self) -> Iterator[Json]:
-        """Anthropic's libraries keep pings from their callers, so a block gets an empty delta."""
-        yield from self._announce(self.generation.timings.cached_tokens)
+    def keep_alive(self) -> Iterator[Json]:
+        """Anthropic's SDKs hide pings from their callers, so a block also gets an empty delta."""
+        yield from self._message_start(self.request.timings.cached_tokens)
         yield {"type": "ping"}
         yield from self._write(self._open or self._next, "")
 
     def add(self, event: Event) -> Iterator[Json]:
-        yield from self._announce(self.generation.timings.cached_tokens)
+        yield from self._message_start(self.request.timings.cached_tokens)
         match event:
             case Text(text):
                 yield from self._write("text", text)
@@ -84,22 +77,22 @@ class Message(Reply):
             case ToolCallDelta():
                 if self._open != "tool_use":
                     block = {"type": "tool_use", "id": event.id, "name": event.name, "input": {}}
-                    yield from self._begin(block)
+                    yield from self._open_block(block)
                 yield self._delta(event.arguments)
             case ToolCall():
-                yield from self._close()
+                yield from self._close_block()
                 block = {"type": "tool_use", "id": event.id, "name": event.name}
                 self._keep(block | {"input": Raw(event.arguments)})
             case Finished():
-                yield from self._close()
+                yield from self._close_block()
                 reason = "stop_sequence" if event.stop else _STOP_REASONS[event.reason]
                 self._ending = {"stop_reason": reason, "stop_sequence": event.stop}
                 self._usage = _usage(event.prompt_tokens, event.cached_tokens, len(event.tokens))
                 yield {"type": "message_delta", "delta": self._ending, "usage": self._usage}
                 yield {"type": "message_stop"}
 
-    def whole(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.options.model}
+    def body(self) -> Json:
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.engine.name}
         return {**head, "content": self._blocks.take(), **self._ending, "usage": self._usage}
 
     @property
@@ -107,14 +100,15 @@ class Message(Reply):
         return self._blocks.size + len(self._text)
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
-        kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": refusal.message}}
+    def error_body(error: HttpError) -> Json:
+        kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": error.message}}
 
-    def _announce(self, cached_tokens: int) -> Iterator[Json]:
+    def _message_start(self, cached_tokens: int) -> Iterator[Json]:
+        """Open the stream, once. It waits until the engine knows how many tokens are cached."""
         if not self._usage:
-            self._usage = _usage(len(self.generation.prompt.tokens), cached_tokens)
-            yield {"type": "message_start", "message": self.whole()}
+            self._usage = _usage(len(self.request.prompt_ids), cached_tokens)
+            yield {"type": "message_start", "message": self.body()}
 
     def _event(self, name: str, **fields: object) -> Json:
         return {"type": f"content_block_{name}", "index": self._index, **fields}
@@ -123,8 +117,8 @@ class Message(Reply):
         kind, field = _DELTAS[self._open or "text"]
         return self._event("delta", delta={"type": kind, field: text})
 
-    def _begin(self, block: Json) -> Iterator[Json]:
-        yield from self._close()
+    def _open_block(self, block: Json) -> Iterator[Json]:
+        yield from self._close_block()
         self._open = block["type"]
         self._next = "text"
         yield self._event("start", content_block=block)
@@ -132,7 +126,7 @@ class Message(Reply):
     def _write(self, kind: str, text: str) -> Iterator[Json]:
         if kind != self._open:
             signature = {"signature": ""} if kind == "thinking" else {}
-            yield from self._begin({"type": kind, kind: "", **signature})
+            yield from self._open_block({"type": kind, kind: "", **signature})
         if not self.streamed:
             self._text += text.encode()
         yield self._delta(text)
@@ -141,7 +135,7 @@ class Message(Reply):
         if not self.streamed:
             self._blocks.append(block)
 
-    def _close(self) -> Iterator[Json]:
+    def _close_block(self) -> Iterator[Json]:
         if self._open is None:
             return
         if self._open == "thinking":  # clients require a signature; nothing checks it

@@ -2,55 +2,57 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
-from dsv41_stream.chat.events import (
+from dsv41_stream import (
     Event,
     Finished,
+    PreparedRequest,
     Reasoning,
     Text,
     TokenLogprobs,
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.messages import ImageSet, read_chat
 from dsv41_stream.common.json_data import whole
 from dsv41_stream.common.validation import Json
-from dsv41_stream.core.generation import Generation
 
-from .choices import Choices, ChoiceSettings
-from .custom_calls import InputStream, input_of
-from .encoding import JsonList
-from .logprobs import entry_of
-from .settings import Number, refuse_keys
+from ..http.bodies import ImageData
+from ..http.json_writer import JsonList
+from .choices import ChoiceFields, ChoicesReply
+from .custom_tools import CustomInputStream, custom_input
+from .logprobs import logprobs_entry
+from .sampling import Number, reject
 
 
-class _Settings(ChoiceSettings, kw_only=True):
+class ChatCompletionRequest(ChoiceFields, kw_only=True):
+    """The fields beside the prompt, which `Engine.parse_chat` validates."""
+
+    functions: Any = None
     logprobs: bool | int | None = None
     top_logprobs: Number = None
 
 
-class ChatCompletion(Choices):
+class ChatCompletionReply(ChoicesReply):
     id_prefix = "chatcmpl-"
     chunk_object = "chat.completion.chunk"
-    whole_object = "chat.completion"
+    body_object = "chat.completion"
 
-    def read(self, body: Json, images: ImageSet) -> Generation:
-        refuse_keys(body, ("functions",), "Use tools.")
-        settings = self.read_settings(body, _Settings)
-        self.read_choice_settings(settings)
-        if settings.logprobs or settings.top_logprobs:
-            top_count = whole(settings.top_logprobs or 0)
-            self.params = dataclasses.replace(self.params, logprobs=top_count)
-        request = read_chat(body, self.options.think or "high", images)
-        if self.choices > 1:
-            self._request = request
-        return self.chat(request)
+    def prepare(self, body: Json, images: ImageData) -> PreparedRequest:
+        fields = self.parse_fields(body, ChatCompletionRequest)
+        reject(fields, "functions", remedy="Use tools.")
+        self.init_choices(fields)
+        if fields.logprobs or fields.top_logprobs:
+            self.options["logprobs"] = whole(fields.top_logprobs or 0)
+        conversation = self.parse_prompt("chat", body, images)
+        if self.num_choices > 1:  # otherwise its memory is freed now
+            self._conversation = conversation
+        return self.engine.prepare(conversation, **self.options)
 
-    def advance(self) -> None:
+    def next_choice(self) -> None:
         self.index += 1
-        self.generation = self.frontend.chat(self._request, self.choice_params())
+        self.request = self.engine.prepare(self._conversation, **self.choice_options())
 
     def start(self) -> Iterator[Json]:
         self._text = bytearray()
@@ -59,7 +61,7 @@ class ChatCompletion(Choices):
         self._logprobs = JsonList()  # in a stream, those that have yet to go out
         self._call_id: str | None = None  # of the call that is being written
         self._call_index = -1
-        self._input = InputStream()
+        self._input = CustomInputStream()
         yield self.chunk({"delta": {"role": "assistant", "content": ""}})
 
     def empty_delta(self) -> Json:
@@ -67,7 +69,7 @@ class ChatCompletion(Choices):
 
     def add(self, event: Event) -> Iterator[Json]:
         if isinstance(event, TokenLogprobs):
-            self._logprobs.append(entry_of(event, self.frontend.tokenizer))
+            self._logprobs.append(logprobs_entry(event, self.engine))
         elif isinstance(event, Finished):
             fields = {"delta": {}} if self.streamed else {"message": self._message()}
             yield from self.finish(fields | self._take_logprobs(), event)
@@ -82,18 +84,21 @@ class ChatCompletion(Choices):
         return super().size + answer + self._logprobs.size
 
     def _take_logprobs(self) -> Json:
-        if self.params.logprobs is None:
+        if "logprobs" not in self.options:
             return {}
         return {"logprobs": {"content": self._logprobs.take(), "refusal": None}}
 
     def _keep(self, event: Event) -> None:
+        """Collect an event for a reply that is not streamed."""
         if isinstance(event, Text):
             self._text += event.text.encode()
         elif isinstance(event, Reasoning):
             self._reasoning += event.text.encode()
         elif isinstance(event, ToolCall):
-            custom = self.declared(event.name).kind == "custom"
-            self._calls.append(self._call(event, input_of(event) if custom else event.arguments))
+            custom = self.tool(event.name).kind == "custom"
+            self._calls.append(
+                self._call(event, custom_input(event) if custom else event.arguments)
+            )
 
     def _message(self) -> Json:
         message: Json = {"role": "assistant", "content": self._text.decode()}
@@ -105,7 +110,7 @@ class ChatCompletion(Choices):
         return message
 
     def _call(self, call: ToolCall | ToolCallDelta, text: str) -> Json:
-        tool = self.declared(call.name)
+        tool = self.tool(call.name)
         fields: Json = {"id": call.id, "type": tool.kind}
         fields[tool.kind] = {
             "name": tool.name,
@@ -125,9 +130,9 @@ class ChatCompletion(Choices):
         if event.id != self._call_id:
             self._call_id = event.id
             self._call_index += 1
-            self._input = InputStream()
+            self._input = CustomInputStream()
             fields = self._call(event, "")
-        elif self.declared(event.name).kind == "custom":
+        elif self.tool(event.name).kind == "custom":
             fields = {"custom": {"input": self._input.push(event.arguments)}}
         else:
             fields = {"function": {"arguments": event.arguments}}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from dsv41_stream.chat.events import ToolCall
+from dsv41_stream import ToolCall
 from dsv41_stream.common.json_data import well_formed
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
@@ -15,12 +15,13 @@ _CHARACTERS = re.compile(
 )
 
 
-def input_of(call: ToolCall) -> str:
+def custom_input(call: ToolCall) -> str:
+    """The free text of a finished call."""
     return well_formed(str(json.loads(call.arguments).get("input", "")))
 
 
-class InputStream:
-    """Turns pieces of the arguments' JSON into pieces of the text."""
+class CustomInputStream:
+    """Turns deltas of a call's JSON arguments into deltas of its free text."""
 
     def __init__(self) -> None:
         self._unread = ""

@@ -1,0 +1,57 @@
+"""The server's options. Each is a keyword of `create_app`, and a flag of `serve`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dsv41_stream import InputError
+from dsv41_stream.common.options import check_options, option
+
+NO_KEY = ""  # stands for the callers of a server that has no API keys
+_ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
+
+
+@dataclass(kw_only=True, repr=False)  # a repr would show the keys
+class ServerConfig:
+    """`max_body` and `queue` are in `EngineConfig`, since the memory plan depends on them."""
+
+    api_keys: Sequence[str] = option(
+        (), "a key that clients must send", flags=["--api-key"], metavar="KEY"
+    )
+    allowed_hosts: Sequence[str] = option(
+        (),
+        "another host name that a server without API keys answers to, or * for any",
+        flags=["--allowed-host"],
+        metavar="NAME",
+    )
+    cors: Sequence[str] = option(
+        (),
+        "let web pages of this origin call, such as https://chat.example, or *",
+        metavar="ORIGIN",
+    )
+    think: str | None = option(
+        None,
+        "reasoning effort for requests that set none (default: high, but off for Anthropic's API)",
+        choices=("off", "low", "high"),
+    )
+    reuse: bool = option(
+        True, "turn prefix caching off: prefill every prompt in full", flags=["--no-reuse"]
+    )
+    keep_alive: float = option(
+        10.0, "the longest silence on an open request", low=0.01, high=3600, metavar="SECONDS"
+    )
+    # Each API key has a cache salt of its own, except this one. See `tools/serve/api_keys.py`.
+    unsalted_key: str | None = NO_KEY
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        self.api_keys = tuple(key.strip() for key in self.api_keys)
+        if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
+            raise InputError("An API key is empty or not plain ASCII. Give another, or none.")
+        # As browsers send them: in lower case, with no path.
+        self.cors = tuple(origin.strip().rstrip("/").lower() for origin in self.cors)
+        for origin in self.cors:
+            if not _ORIGIN.fullmatch(origin):
+                raise InputError(f"cors {origin} is no origin. Give one like https://chat.example.")

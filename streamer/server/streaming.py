@@ -1,0 +1,182 @@
+"""Runs one request on the engine, and sends its reply as the events arrive."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+from starlette.types import Receive
+
+from dsv41_stream import AsyncEngine, Finished
+from dsv41_stream.common.validation import Json
+
+from .apis.base import Reply
+from .config import ServerConfig
+from .errors import HttpError, as_http_error
+from .http.json_writer import append_json
+from .http.response import ResponseWriter
+from .metrics import Metrics
+
+log = logging.getLogger("dsv41_stream.server")
+_MAX_LOGGED = 12  # of a request's ignored fields, and of its notices
+
+
+class Handler(Protocol):
+    """What a `ReplyRunner` needs of the `RequestHandler`."""
+
+    engine: AsyncEngine
+    config: ServerConfig
+    metrics: Metrics
+    cancel: threading.Event
+
+    async def in_thread(self, work: Callable[[], None]) -> None: ...
+
+
+class ReplyRunner:
+    """One task turns events into bytes, and another sends them, so a slow client is noticed."""
+
+    def __init__(self, handler: Handler, reply: Reply, response: ResponseWriter) -> None:
+        self._handler = handler
+        self._reply = reply
+        self._response = response
+        self._wake = asyncio.Event()  # there are bytes to send, or generation has ended
+        self._is_generating = False  # a choice has started, and not finished
+        self._finished_choices = 0
+        self._prompt_tokens = 0
+        self._cached_tokens = 0
+        self._generated_tokens = 0
+
+    async def run(self, receive: Receive) -> None:
+        """Send the whole reply, and log how it went. It raises only while nothing has been sent."""
+        reply = self._reply
+        if reply.ignored_fields:
+            names = ", ".join(name[:40] for name in reply.ignored_fields[:_MAX_LOGGED])
+            log.info("%s: ignored %a", reply.id, names)
+        for notice in reply.notices[:_MAX_LOGGED]:
+            log.info("%s: %s", reply.id, notice)
+        began = time.monotonic()
+        outcome = await self._run(receive)
+        log.info("%s: %s, %.1f s", reply.id, outcome, time.monotonic() - began)
+
+    async def _run(self, receive: Receive) -> str:
+        """Returns the outcome, in words."""
+        metrics = self._handler.metrics
+        self._start_choice()
+        generating = asyncio.create_task(self._generate())
+        generating.add_done_callback(lambda _: self._wake.set())
+        watching = asyncio.create_task(_cancel_at_disconnect(receive, generating))
+        try:
+            await self._send_until_done(generating)
+            if not generating.cancelled():
+                if error := generating.exception():
+                    return await self._fail(as_http_error(error))
+                await self._finish()
+            elif self._finished_choices < self._reply.num_choices:  # Codex leaves at the last event
+                metrics.count("hung_up")
+                return "the client hung up"
+        except TimeoutError:
+            metrics.count("hung_up")
+            return "the client stopped reading"
+        finally:
+            self._is_generating = False
+            generating.cancel()
+            watching.cancel()
+        metrics.count("answered")
+        return (
+            f"{self._prompt_tokens:,} prompt tokens ({self._cached_tokens:,} reused), "
+            f"{self._generated_tokens:,} generated"
+        )
+
+    # The generating task
+
+    async def _generate(self) -> None:
+        handler, reply = self._handler, self._reply
+        loop = asyncio.get_running_loop()
+
+        def progress(done: int, total: int) -> None:
+            loop.call_soon_threadsafe(self._on_progress, done, total)
+
+        for choice in range(reply.num_choices):
+            if choice:
+                await handler.in_thread(reply.next_choice)
+                self._start_choice()
+            events = handler.engine.run(reply.request, cancel=handler.cancel, progress=progress)
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    if reply.after_prefill:
+                        await handler.in_thread(reply.after_prefill)
+                        reply.after_prefill = None
+                    self._emit(reply.add(event))
+                    if isinstance(event, Finished):
+                        self._finish_choice(event)
+                    else:
+                        self._response.check_size(reply.size)
+
+    def _emit(self, messages: Iterable[Json]) -> None:
+        self._reply.write_events(messages, self._response.unsent)
+        if self._response.unsent:
+            self._wake.set()
+
+    def _start_choice(self) -> None:
+        self._is_generating = True
+        self._emit(self._reply.start())
+        self._response.check_size(self._reply.size)
+
+    def _on_progress(self, done: int, total: int) -> None:
+        if self._is_generating:
+            self._emit(self._reply.progress(done, total))
+
+    def _finish_choice(self, end: Finished) -> None:
+        self._is_generating = False
+        self._finished_choices += 1
+        self._prompt_tokens += end.prompt_tokens
+        self._cached_tokens += end.cached_tokens
+        self._generated_tokens += len(end.tokens)
+        self._handler.metrics.observe(self._reply.request, end)
+
+    # The sending task
+
+    async def _send_until_done(self, generating: asyncio.Task[None]) -> None:
+        response = self._response
+        while not generating.done():
+            silence = time.monotonic() - response.last_written
+            try:
+                async with asyncio.timeout(self._handler.config.keep_alive - silence):
+                    await self._wake.wait()
+            except TimeoutError:
+                if self._reply.streamed and self._is_generating:
+                    self._emit(self._reply.keep_alive())
+                else:
+                    response.unsent += b"\n"  # both JSON and an event stream allow a blank line
+            self._wake.clear()
+            if response.unsent and not generating.done():
+                await response.flush()
+
+    async def _finish(self) -> None:
+        if self._reply.streamed:
+            self._response.unsent += self._reply.stream_end
+        else:
+            append_json(self._response.unsent, self._reply.body())
+        await self._response.flush(last=True)
+
+    async def _fail(self, error: HttpError) -> str:
+        if not self._response.started:
+            raise error
+        self._handler.metrics.count_error(error)
+        if self._reply.streamed:
+            self._emit([self._reply.error_event(error)])
+        else:  # status 200 has gone out, so only an unfinished body can say that it failed
+            append_json(self._response.unsent, self._reply.error_body(error))
+        await self._response.flush(last=self._reply.streamed)
+        return error.message
+
+
+async def _cancel_at_disconnect(receive: Receive, task: asyncio.Task[None]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    task.cancel()

@@ -1,0 +1,113 @@
+"""The flags of `serve`, and its steps from opening the socket to the exit."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from dsv41_stream import Engine, EngineConfig, InputError, StreamError
+from dsv41_stream.common.options import FilePath, check_options, option
+from dsv41_stream.server import ServerConfig, create_app
+from dsv41_stream.tools.common.console import notice
+from dsv41_stream.tools.common.flags import add_flags, from_flags, values_of
+from dsv41_stream.tools.startup import add_engine_options, open_engine, preload
+
+from .api_keys import read_api_keys, unsalted_key
+from .connections import listen
+from .http_server import HttpServer
+
+SWITCH_SECONDS = 2e-5  # the longest that the engine waits for Python code of another thread
+
+
+@dataclass(kw_only=True)
+class ServeConfig:
+    """The options that a host of `create_app` has no use for: it owns the socket and the exit."""
+
+    host: str = option("127.0.0.1", "the address to listen on", metavar="ADDRESS")
+    port: int = option(8000, "the port to listen on; 0 takes a free one", high=65535)
+    api_key_files: Sequence[FilePath] = option(
+        (),
+        "a file with one API key on each line; with no key flag, $DSV41_API_KEY is used",
+        flags=["--api-key-file"],
+    )
+    no_api_key: bool = option(False, "need no API key, even on a network address")
+    drain: float = option(
+        60.0, "how long requests may go on after SIGTERM", high=86400, metavar="SECONDS"
+    )
+
+    def __post_init__(self) -> None:
+        check_options(self)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_engine_options(parser)
+    parser.set_defaults(serving=True)  # the plan then sets memory aside for requests
+    add_flags(parser, "listening", ServeConfig)
+    add_flags(parser, "server", ServerConfig)
+    add_flags(parser, "request limits", EngineConfig, group="server")
+
+
+def run(args: argparse.Namespace) -> None:
+    serve = from_flags(ServeConfig, args)
+    options = values_of(ServerConfig, args)
+    options["api_keys"] = read_api_keys(args.api_keys, serve.api_key_files, serve.no_api_key)
+    options["allowed_hosts"] = [*args.allowed_hosts, serve.host]
+    api_keys = ServerConfig(**options).api_keys  # validated before the model loads
+    with listen(serve.host, serve.port) as listener:
+        if not (api_keys or serve.no_api_key or _is_loopback(listener)):
+            raise InputError(
+                f"On --host {serve.host}, anyone on the network could use the model. Give "
+                "--api-key or --api-key-file, or allow that with --no-api-key."
+            )
+        with open_engine(args) as engine, _logging_to_stderr():
+            _warm_up(engine)
+            options["unsalted_key"] = unsalted_key(engine.config.state_dir, api_keys)
+            app = create_app(engine, **options)
+            _favour_the_engine_thread()
+            HttpServer(app, engine, serve.drain).run([listener])
+            if failure := engine.failure:
+                raise StreamError(failure)
+
+
+class _NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # a closed terminal must not fail a request
+            notice(record.getMessage())
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger = logging.getLogger("dsv41_stream.server")
+    handler = _NoticeHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+
+
+def _warm_up(engine: Engine) -> None:
+    """A broken vocabulary or chat template shows now, and the first request does not wait."""
+    engine.chat([{"role": "user", "content": ""}], think="off")
+    preload(engine)
+
+
+def _favour_the_engine_thread() -> None:
+    """Keep other threads from holding the GIL for long. These settings are process-wide."""
+    sys.setswitchinterval(SWITCH_SECONDS)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the tokenizer then releases the GIL
+    gc.collect()
+    gc.freeze()  # a full collection then skips the objects that loading made
+
+
+def _is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
