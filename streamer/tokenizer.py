@@ -1,4 +1,4 @@
-"""Text to token ids and back, by the byte-level BPE that a GGUF describes."""
+"""The byte-level BPE tokenizer that a GGUF describes, built on Hugging Face `tokenizers`."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _DEEPSEEK_SPLITS = (
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 )
 _GPT2_SPLITS = (r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",)
+# The pre-tokenizer's regexes for each value of `tokenizer.ggml.pre`.
 # llama.cpp labels Granite "refact" and splits its digits too. The model's own tokenizer does not.
 _SPLITS = {
     "joyai-llm": _DEEPSEEK_SPLITS,
@@ -31,7 +32,8 @@ _SPLITS = {
     "gpt-2": _GPT2_SPLITS,
     "refact": _GPT2_SPLITS,
 }
-_OWN_SPLITS = {"deepseek41": "joyai-llm", "granitemoe": "gpt-2"}  # for a file that names none
+# For a file without that key. With no entry here, such a file is refused.
+_DEFAULT_PRE = {"deepseek41": "joyai-llm", "granitemoe": "gpt-2"}  # by architecture
 _UNUSED_TYPE = 5
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -40,11 +42,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _BYTE_OF_SYMBOL = str.maketrans(_BYTE_OF)
 
-# Encoding takes hundreds of bytes for each byte of text, so it goes piece by piece. No split
-# pattern matches across the end of a word, so a cut there changes no id.
+# Encoding takes hundreds of bytes for each byte of text, so it goes piece by piece. No
+# pre-tokenizer regex matches across the end of a word, so a cut there changes no id.
 _WORD_END = re.compile(r"[^\W_](?=[ \t\r\n!-/:-@，。、])")
 _SHORTEST_PIECE = 1 << 12
 _LONGEST_PIECE = 1 << 16
+_OVERLAP = 1 << 12  # characters that are encoded twice where a piece has no end of a word
 _SEARCH_WINDOW = 1 << 13  # characters: a search holds the GIL, and the engine's thread needs it
 
 
@@ -60,16 +63,13 @@ def end_tokens(model: Model) -> frozenset[int]:
     return frozenset(token for token in ids if token is not None)
 
 
-def _pieces(text: str) -> Iterator[str]:
-    start = 0
-    while start < len(text):
-        end = start + _LONGEST_PIECE
-        for at in range(start + _SHORTEST_PIECE, end, _SEARCH_WINDOW):
-            if word := _WORD_END.search(text, at, min(at + _SEARCH_WINDOW + 1, end)):
-                end = word.end()
-                break
-        yield text[start:end]
-        start = end
+def _word_end(text: str, start: int) -> int | None:
+    """Where the piece that begins at `start` can end. None if no word ends within its reach."""
+    limit = start + _LONGEST_PIECE
+    for at in range(start + _SHORTEST_PIECE, limit, _SEARCH_WINDOW):
+        if word := _WORD_END.search(text, at, min(at + _SEARCH_WINDOW + 1, limit)):
+            return word.end()
+    return len(text) if len(text) <= limit else None
 
 
 class _Vocabulary:
@@ -83,7 +83,7 @@ class _Vocabulary:
         keys.expect("pre", *_SPLITS)
         tokens = list(keys.strings("tokens"))
         ids = {text: token for token, text in enumerate(tokens)}
-        # The file's token types miss most markers, so they are found as what BPE cannot reach.
+        # The file's token types miss most special tokens. They are those that no merge produces.
         ordinary = np.zeros(len(tokens), bool)
         ordinary[[ids[symbol] for symbol in _BYTE_OF if symbol in ids]] = True
         merges = []
@@ -96,24 +96,52 @@ class _Vocabulary:
         self.spellings = {int(token): tokens[token] for token in np.flatnonzero(~ordinary)}
         types = keys.integers("token_type") if "token_type" in keys else np.zeros(0)
         unused = set(np.flatnonzero(types == _UNUSED_TYPE).tolist())
-        self.markers = {
+        self.special_ids = {
             text: token for token, text in self.spellings.items() if text and token not in unused
         }
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        self.marker_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self.longest_marker = max(map(len, self.markers), default=0)
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.longest_special = max(map(len, self.special_ids), default=0)
         self.encoder: Any = Encoder(models.BPE(ids, merges, cache_capacity=0))
-        splits = _SPLITS[keys.text("pre", _OWN_SPLITS.get(model.architecture))]
+        splits = _SPLITS[keys.text("pre", _DEFAULT_PRE.get(model.architecture))]
         self.encoder.pre_tokenizer = pre_tokenizers.Sequence(
             [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splits]
             + [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
         )
 
-    def encode(self, piece: str) -> list[int]:
-        """Only the batch call releases the GIL. Unless told not to, it starts lasting threads."""
-        if os.environ.get("TOKENIZERS_PARALLELISM") == "false":
-            return list(self.encoder.encode_batch_fast([piece])[0].ids)
-        return list(self.encoder.encode(piece).ids)
+    def encode_chunks(self, text: str) -> Iterator[list[int]]:
+        start = 0
+        while start < len(text):
+            if end := _word_end(text, start):
+                yield self._encode(text[start:end], offsets=False).ids
+                start = end
+            else:
+                ids, length = self._encode_start(text[start : start + _LONGEST_PIECE])
+                yield ids
+                start += length
+
+    def _encode_start(self, piece: str) -> tuple[list[int], int]:
+        """For a piece that stops in mid-word: the ids of its start, and that start's length.
+
+        The tokens near its end could merge with what follows, so they are left to the next piece.
+        """
+        encoding = self._encode(piece, offsets=True)
+        at = len(piece) - _OVERLAP
+        word_start, _ = encoding.word_to_chars(encoding.char_to_word(at))
+        count = encoding.char_to_token(word_start if word_start > _OVERLAP else at)
+        # A token may begin inside a character. Such a token is no place to cut.
+        while count and encoding.token_to_chars(count - 1)[1] > encoding.token_to_chars(count)[0]:
+            count -= 1
+        if not count:
+            return encoding.ids, len(piece)
+        return encoding.ids[:count], encoding.token_to_chars(count)[0]
+
+    def _encode(self, piece: str, offsets: bool) -> Any:
+        """Only the batch calls release the GIL. Unless told not to, they start lasting threads."""
+        if os.environ.get("TOKENIZERS_PARALLELISM") != "false":
+            return self.encoder.encode(piece)
+        batch = self.encoder.encode_batch if offsets else self.encoder.encode_batch_fast
+        return batch([piece])[0]
 
     def bytes_of(self, token: int) -> bytes:
         if token in self.spellings:
@@ -123,7 +151,10 @@ class _Vocabulary:
 
 
 class Tokenizer:
-    """Builds its tables on first use. A marker is a token like `<｜User｜>` or `</think>`."""
+    """Text to token ids and back. Special tokens are those like `<｜User｜>` and `</think>`.
+
+    The vocabulary is built on first use.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model
@@ -139,33 +170,33 @@ class Tokenizer:
             return self._built
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """Adds no BOS. With `special=False`, the spelling of a marker is text like any other."""
+        """The ids of `text`, with no BOS. `special=False` treats special tokens as plain text."""
         return [token for run in self.runs(text, special=special) for token in run]
 
     def runs(self, text: str, *, special: bool) -> Iterator[list[int]]:
-        """The ids a few at a time, for callers that stop at a limit."""
+        """`encode` in chunks, for callers that stop at a limit."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, not {type(text).__name__}. Pass a str.")
         vocabulary = self._vocabulary
         text = well_formed(text)
         for i, part in enumerate(self.split(text) if special else [text]):
             if i % 2:
-                yield [vocabulary.markers[part]]
+                yield [vocabulary.special_ids[part]]
             else:
-                yield from map(vocabulary.encode, _pieces(part))
+                yield from vocabulary.encode_chunks(part)
 
     def split(self, text: str) -> list[str]:
-        """Plain text at the even places, and markers at the odd ones."""
+        """Split `text`: plain text at the even indexes, and special tokens at the odd ones."""
         vocabulary = self._vocabulary
         parts = []
         done = 0
         for at in range(0, len(text), _SEARCH_WINDOW):
             end = at + _SEARCH_WINDOW
-            window = max(at, done), end + vocabulary.longest_marker
-            for marker in vocabulary.marker_pattern.finditer(text, *window):
-                if marker.start() < end:  # a later one may be the start of a longer marker
-                    parts += [text[done : marker.start()], marker[0]]
-                    done = marker.end()
+            window = max(at, done), end + vocabulary.longest_special
+            for found in vocabulary.special_pattern.finditer(text, *window):
+                if found.start() < end:  # a later one may be the start of a longer one
+                    parts += [text[done : found.start()], found[0]]
+                    done = found.end()
         return [*parts, text[done:]]
 
     def decode(self, tokens: Iterable[int]) -> str:
@@ -187,10 +218,11 @@ class Tokenizer:
         return list(self._vocabulary.spellings)
 
     def special_token(self, spelling: str) -> int:
-        markers = self._vocabulary.markers
-        if spelling not in markers:
-            raise self._model.files.invalid(f"its vocabulary lacks the marker {spelling}")
-        return markers[spelling]
+        """The id of a special token. Raises InputError if the vocabulary lacks it."""
+        special_ids = self._vocabulary.special_ids
+        if spelling not in special_ids:
+            raise self._model.files.invalid(f"its vocabulary lacks the special token {spelling}")
+        return special_ids[spelling]
 
     def stream(self) -> TextStream:
         return TextStream(self)

@@ -1,4 +1,4 @@
-"""Which tokens may come next: by the answer's grammars, and by the rules of the reasoning."""
+"""The logits processor that enforces grammars, and makes sure that reasoning leads to an answer."""
 
 from __future__ import annotations
 
@@ -16,11 +16,15 @@ from .loops import LoopDetector
 from .parser import Parser, Stage
 from .rules import Rules
 
-MAX_EARLY_ENDS = 4  # end tokens that are drawn again in one reasoning, before it is ended
+MAX_EARLY_ENDS = 4  # rejected end tokens in the reasoning, after which its end is forced
 
 
 class Constraint(LogitsProcessor):
-    """The last processor. Its own parser tells it the stage, so it agrees with the output's."""
+    """Masks logits by the request's `Rules`. It runs after all other logits processors.
+
+    It also forces the end of the reasoning when the thinking budget is spent or the model loops.
+    It has a parser of its own, which sees the same tokens as the output's.
+    """
 
     def __init__(
         self,
@@ -38,10 +42,10 @@ class Constraint(LogitsProcessor):
         self._end_of_reasoning = end_of_reasoning
         self._loops = LoopDetector()
         self._matcher: Matcher | None = None
-        self._redrawing = False  # an end token was drawn for this place, and rejected
-        self._redrew_last = False  # the same, for the place before
+        self._resampling = False  # an end token was sampled at this position, and rejected
+        self._resampled_last = False  # the same, at the previous position
         self._early_ends = 0
-        self._answer_owed = False  # the model tried to end in its reasoning, and has not answered
+        self._needs_answer = False  # the model tried to end in its reasoning, and has not answered
 
     @property
     def idle(self) -> bool:
@@ -50,34 +54,34 @@ class Constraint(LogitsProcessor):
         return not (self._rules.answer or (self._rules.calls and self._parser.stage is Stage.CALLS))
 
     def apply(self, logits: Floats) -> Floats:
-        if self._redrawing:
+        if self._resampling:
             logits[list(self._vocabulary.ends)] = -np.inf
         if self._parser.stage is Stage.REASONING:
             if self._budget == 0 or logits.max() == -np.inf:
                 logits.fill(-np.inf)
                 logits[self._end_of_reasoning] = 0
             return logits
-        if self._redrawing and logits.max() == -np.inf:  # the caller allows nothing else
+        if self._resampling and logits.max() == -np.inf:  # the caller allows nothing else
             logits[min(self._vocabulary.ends)] = 0
         matcher = self._current_matcher()
         return matcher.mask(logits) if matcher else logits
 
     def rejects(self, token: int) -> bool:
-        """An end token that would leave the answer empty, or a call half written."""
-        if token not in self._vocabulary.ends or self._ignore_eos or self._redrawing:
+        """Whether `token` is an end token that would leave no answer, or half a tool call."""
+        if token not in self._vocabulary.ends or self._ignore_eos or self._resampling:
             return False
         if self._parser.stage is not Stage.REASONING:
-            self._redrawing = self._parser.call_pending or self._answer_owed
+            self._resampling = self._parser.call_pending or self._needs_answer
         elif not self._ends_with_valid_call():
-            self._redrawing = True
-            self._answer_owed = not self._rules.answer  # else the grammar knows
+            self._resampling = True
+            self._needs_answer = not self._rules.answer  # a grammar enforces this itself
             self._early_ends += 1
-            if self._redrew_last or self._early_ends >= MAX_EARLY_ENDS:  # it is not quoting
+            if self._resampled_last or self._early_ends >= MAX_EARLY_ENDS:  # it really means to end
                 self._budget = 0
-        return self._redrawing
+        return self._resampling
 
     def accept(self, token: int) -> None:
-        self._redrew_last, self._redrawing = self._redrawing, False
+        self._resampled_last, self._resampling = self._resampling, False
         if self._parser.stage is Stage.REASONING:
             if self._budget:
                 self._budget -= 1
@@ -89,9 +93,9 @@ class Constraint(LogitsProcessor):
             matcher.consume([token])
         pieces = self._parser.push(token)
         in_calls = self._parser.stage is Stage.CALLS
-        if self._answer_owed:
+        if self._needs_answer:
             has_text = any(isinstance(piece, Text) and piece.text.strip() for piece in pieces)
-            self._answer_owed = not (has_text or in_calls)
+            self._needs_answer = not (has_text or in_calls)
         if not self._rules.answer and not in_calls:
             self._matcher = None
 
@@ -101,7 +105,7 @@ class Constraint(LogitsProcessor):
         return self._matcher.num_allowed(draft) if self._matcher else len(draft)
 
     def release(self) -> None:
-        """Frees the grammar's memory until the next token."""
+        """Free the grammar's memory until the next token."""
         if self._matcher:
             self._matcher.release()
 
@@ -119,7 +123,7 @@ class Constraint(LogitsProcessor):
         return matcher.num_allowed([min(self._vocabulary.ends)]) == 1
 
     def _current_matcher(self) -> Matcher | None:
-        """Made when it is first needed, so only running requests hold a compiled grammar."""
+        """The matcher that applies now. It is built late, so waiting requests hold none."""
         stage = self._parser.stage
         if self._matcher or stage is Stage.REASONING:
             return self._matcher

@@ -1,4 +1,4 @@
-"""What an answer is made of."""
+"""The events that `chat` yields."""
 
 from __future__ import annotations
 
@@ -15,17 +15,21 @@ def new_call_id() -> str:
 
 @dataclass(frozen=True)
 class Text:
+    """The next piece of the answer's text."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Reasoning:
+    """The next piece of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class ToolCall:
-    """A whole call. `arguments` is always a JSON object."""
+    """A complete tool call. `arguments` is always the text of a JSON object."""
 
     name: str
     arguments: str
@@ -34,7 +38,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class ToolCallDelta:
-    """More of a call's arguments, for those who ask with `call_deltas`. The first has none."""
+    """The next piece of a call's arguments, with `call_deltas=True`. The first is empty."""
 
     id: str
     name: str
@@ -43,7 +47,7 @@ class ToolCallDelta:
 
 @dataclass(frozen=True)
 class TokenLogprobs:
-    """One generated token, by the model's own logits: before temperature, penalties and masks."""
+    """A generated token's log-probabilities, before temperature, penalties and grammar masks."""
 
     token: int
     logprob: float
@@ -52,7 +56,7 @@ class TokenLogprobs:
 
 @dataclass(frozen=True)
 class Finished:
-    """The last event. `cached_tokens` of the prompt's tokens were not read again."""
+    """The last event. `cached_tokens` of the prompt came from the prefix cache, without prefill."""
 
     reason: Reason
     prompt_tokens: int

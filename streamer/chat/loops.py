@@ -1,4 +1,4 @@
-"""Finds a model that repeats one passage for ever, from its tokens alone."""
+"""Detects that a model is repeating one passage for ever, from its tokens alone."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ MIN_REPEATS = 4  # and has its passage at least this many times in a row
 MAX_PASSAGE = 4096  # tokens
 CHECK_EVERY = 32  # tokens
 
-_PROBE = MIN_TOKENS * (MIN_REPEATS - 1) // MIN_REPEATS  # the tokens that are looked for earlier on
+_PROBE = MIN_TOKENS * (MIN_REPEATS - 1) // MIN_REPEATS  # the suffix that is searched for
 
 
 class LoopDetector:
@@ -16,7 +16,7 @@ class LoopDetector:
         self._recent: list[str] = []
 
     def push(self, token: int) -> bool:
-        """Whether the tokens so far end in a loop."""
+        """Add a token. Returns whether the tokens so far end in a loop."""
         self._recent.append(chr(token))
         if len(self._recent) < CHECK_EVERY:
             return False

@@ -1,6 +1,6 @@
-"""What the parsers of generated tokens share.
+"""The base class of the parsers that turn generated tokens into text, reasoning and tool calls.
 
-A parser trusts the calls block that it reads: `Constraint` lets no malformed one be written.
+A parser need not validate a tool-call block: `Constraint` masks the tokens that would break it.
 """
 
 from __future__ import annotations
@@ -19,29 +19,29 @@ from .events import Piece, Reasoning, Text, ToolCall, ToolCallDelta, new_call_id
 WRAPPER = "arguments"  # models sometimes put all their parameters inside one of this name
 _WRAPPED = f'{{"{WRAPPER}"'
 _LONGEST_START = 256  # characters of arguments, after which their first key is known
-_BLANKS = re.compile(r"\s+")
+_WHITESPACE = re.compile(r"\s+")
 
 
 class Stage(enum.Enum):
     REASONING = enum.auto()
     TEXT = enum.auto()
-    CALLS = enum.auto()  # inside a calls block
+    CALLS = enum.auto()  # inside a tool-call block
 
 
 class Parser:
-    """Takes everything for the answer's text. Subclasses find reasoning and tool calls."""
+    """Treats every token as text. Subclasses find reasoning and tool calls."""
 
     def __init__(self, tokenizer: Tokenizer, unwrap: Collection[str] = ()) -> None:
         """`unwrap` names the tools that have no parameter called `WRAPPER`."""
         self.stage = Stage.TEXT
-        self.block_opening: list[int] = []  # the tokens that opened the current calls block
-        self._markers: set[int] = set()  # the tokens that go to `_on_marker`
+        self.block_opening: list[int] = []  # the tokens that opened the current tool-call block
+        self._special_tokens: set[int] = set()  # the tokens that go to `_on_special_token`
         self._decoder = tokenizer.stream()
         self._pieces: list[Piece] = []
         self._call: ToolCallDelta | None = None  # the first delta of the call being written
         self._arguments = io.StringIO()
         self._unwrap = unwrap
-        self._may_be_wrapped = False  # the arguments are held back while they may be
+        self._may_be_wrapped = False  # while this is true, the arguments are held back
 
     @property
     def call_pending(self) -> bool:
@@ -50,39 +50,40 @@ class Parser:
 
     @property
     def drafted_call(self) -> list[int] | None:
-        """The tokens of a whole calls block with which the reasoning ends so far."""
+        """If the reasoning so far ends in a complete tool-call block, the tokens of that block."""
         return None
 
     def push(self, token: int) -> list[Piece]:
+        """Parse one token, and return the events that it completes."""
         self._pieces = []
-        if token in self._markers:
+        if token in self._special_tokens:
             self._on_text(self._decoder.flush())
-            self._on_marker(token)
+            self._on_special_token(token)
         else:
             self._on_text(self._decoder.push(token))
         return self._pieces
 
     def end(self) -> list[Piece]:
-        """Takes the end token, which makes a `drafted_call` real."""
+        """Handle the end-of-sequence token, which turns a `drafted_call` into a real call."""
         return []
 
     def finish(self) -> list[Piece]:
-        """What was held back. A call that is cut short stays unfinished."""
+        """Return the text that was held back. A call that was cut short is dropped."""
         self._pieces = []
         self._on_text(self._decoder.flush())
-        self._release()
+        self._flush_held()
         return self._pieces
 
     def _on_text(self, text: str) -> None:
-        self._give(text)
+        self._emit(text)
 
-    def _on_marker(self, token: int) -> None:
+    def _on_special_token(self, token: int) -> None:
         raise NotImplementedError
 
-    def _release(self) -> None:
-        """Gives out text that was held back because markup might have followed."""
+    def _flush_held(self) -> None:
+        """Emit the text that was held back because markup might have followed."""
 
-    def _give(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         if text:
             self._pieces.append(Reasoning(text) if self.stage is Stage.REASONING else Text(text))
 
@@ -99,7 +100,7 @@ class Parser:
         self._arguments.write(text)
         if self._may_be_wrapped and not known_wrapped:
             text = self._arguments.getvalue()
-            self._may_be_wrapped = _WRAPPED.startswith(_BLANKS.sub("", text)[: len(_WRAPPED)])
+            self._may_be_wrapped = _WRAPPED.startswith(_WHITESPACE.sub("", text)[: len(_WRAPPED)])
         if not self._may_be_wrapped:
             self._pieces.append(ToolCallDelta(self._call.id, self._call.name, text))
 
@@ -127,7 +128,7 @@ def _unwrapped(arguments: str) -> str:
 
 
 def unfinished_start(text: str, strings: Sequence[str]) -> int:
-    """Where the longest end of `text` starts that is also the start of one of `strings`."""
+    """The index of the longest suffix of `text` that is a prefix of one of `strings`."""
     longest = max(map(len, strings), default=0)
     for start in range(max(len(text) - longest, 0), len(text)):
         if any(string.startswith(text[start:]) for string in strings):
@@ -136,7 +137,7 @@ def unfinished_start(text: str, strings: Sequence[str]) -> int:
 
 
 class Scanner:
-    """Passes text on up to the first of some strings, holding back what may be the start of one."""
+    """Streams text up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings

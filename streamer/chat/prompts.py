@@ -1,4 +1,4 @@
-"""Conversations as token ids, with the places that a later prompt is likely to resume from."""
+"""Tokenizes a conversation, and finds the prefixes that a later prompt is likely to share."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from dsv41_stream.vision.images import Image
 
 from .formats.base import Format
 from .messages import Request, with_messages
-from .messages.images import ImageMarker
+from .messages.images import ImageToken
 
 Ids = NDArray[np.int32]
 
-_OPENING_TOKENS = 4  # every prompt starts with a few markers, which are not worth a checkpoint
+_OPENING_TOKENS = 4  # every prompt starts with special tokens, not worth a checkpoint
 
 
 class PromptTooLong(InputError):
@@ -29,14 +29,16 @@ class PromptTooLong(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """Token ids, with what prefix caching needs to know about them."""
+
     tokens: Ids
-    checkpoints: tuple[int, ...] = ()
+    checkpoints: tuple[int, ...] = ()  # the prefix lengths whose state is worth keeping
     images: tuple[Image, ...] = ()  # in order. Their positions are the negative ids
     salt: bytes = b""  # a digest of `cache_salt`, or empty. State is reused within one salt only
 
     @property
     def stem(self) -> int:
-        """How many tokens a follow-up repeats: dropping the reasoning changes the last one."""
+        """The prefix length that a follow-up shares: dropping reasoning changes the last token."""
         return max(len(self.tokens) - 1, 1)
 
 
@@ -48,13 +50,14 @@ def salt_of(cache_salt: str | None) -> bytes:
 
 
 def shared_length(a: Ids, b: Ids) -> int:
+    """The length of the common prefix."""
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
     return int(differs.argmax()) if differs.any() else length
 
 
 def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
-    """Joins the runs, giving up as soon as they leave no room for an answer."""
+    """Concatenate chunks of ids. Raises PromptTooLong as soon as they fill the context."""
     arrays = []
     count = 0
     for run in runs:
@@ -71,9 +74,9 @@ def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
 
 
 def runs_of(parts: list[str], images: Sequence[Image], tokenizer: Tokenizer) -> Iterator[list[int]]:
-    """The ids of a rendered prompt, a few at a time."""
+    """The ids of a rendered prompt, in chunks."""
     for i, part in enumerate(parts):
-        if isinstance(part, ImageMarker):
+        if isinstance(part, ImageToken):
             yield images[part.number].ids.tolist()
         else:
             yield from tokenizer.runs(part, special=i % 2 == 1)
@@ -82,10 +85,11 @@ def runs_of(parts: list[str], images: Sequence[Image], tokenizer: Tokenizer) -> 
 def encode_conversation(
     request: Request, form: Format, tokenizer: Tokenizer, context_length: int
 ) -> Prompt:
+    """Render and tokenize. The first and last message of a user or tool get checkpoints."""
     conversation = request.conversation
     parts = form.render(conversation)
     tokens = fitting(runs_of(parts, request.images, tokenizer), context_length)
-    images = tuple(request.images[part.number] for part in parts if isinstance(part, ImageMarker))
+    images = tuple(request.images[part.number] for part in parts if isinstance(part, ImageToken))
     messages = conversation.messages
 
     def start_of(index: int) -> int:

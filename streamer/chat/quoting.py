@@ -1,4 +1,4 @@
-"""Whether the model is quoting: markup in code or after a quote mark is a mention, not a call."""
+"""Tracks whether the model is quoting: a tag in code or after a quote mark is not a tool call."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ _PIECE = re.compile(r"`|~|\n|[^`~\n]+")
 
 
 class Quoting:
-    """Follows Markdown's code spans and fences through text that comes in any split."""
+    """Follows Markdown's code spans and fences through streamed text."""
 
     def __init__(self) -> None:
-        self.last = "\n"  # character
+        self.last = "\n"  # the last character
         self._opener = ""  # the backticks or tildes that opened the current code
         self._is_fence = False
         self._run = ""  # the backticks or tildes at the end of the text so far

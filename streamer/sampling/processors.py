@@ -1,4 +1,4 @@
-"""What changes the logits before a token is drawn."""
+"""Logits processors: the bias, the penalties and the caller's own functions."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .params import LogitsFunction, SamplingParams
 
 
 class LogitsProcessor:
-    """Belongs to one request. It never sees a rejected draft token, so it needs no rollback."""
+    """Changes one request's logits. It never sees a rejected draft token, so needs no rollback."""
 
     @property
     def idle(self) -> bool:
@@ -22,21 +22,21 @@ class LogitsProcessor:
         return False
 
     def apply(self, logits: Floats) -> Floats:
-        """`logits` is [vocab], and may be changed in place."""
+        """Return the new logits. `logits` is [vocab], and may be changed in place."""
         raise NotImplementedError
 
     def rejects(self, token: int) -> bool:
-        """Whether a drawn token must be drawn again. `apply` then has to rule it out.
+        """Whether to reject a sampled token and sample again. `apply` must then mask it.
 
         This bans a rare token with no pass over the logits at the other steps.
         """
         return False
 
     def accept(self, token: int) -> None:
-        """`token` is the next one of the answer."""
+        """Record `token` as the next token of the answer."""
 
     def num_allowed(self, draft: Sequence[int]) -> int:
-        """How many of these next tokens could be drawn at all. The others are not worth a row."""
+        """How many of the draft's tokens could be sampled. The rest need no verification."""
         return len(draft)
 
 
@@ -83,7 +83,7 @@ class CountPenalties(LogitsProcessor):
     def __init__(self, presence: float, frequency: float) -> None:
         self._presence = presence
         self._frequency = frequency
-        self._places: dict[int, int] = {}  # of each token in the two arrays
+        self._indexes: dict[int, int] = {}  # each token's index in the two arrays
         self._tokens = array("q")
         self._penalties = array("d")
 
@@ -92,11 +92,11 @@ class CountPenalties(LogitsProcessor):
         return logits
 
     def accept(self, token: int) -> None:
-        if token not in self._places:
-            self._places[token] = len(self._tokens)
+        if token not in self._indexes:
+            self._indexes[token] = len(self._tokens)
             self._tokens.append(token)
             self._penalties.append(self._presence)
-        self._penalties[self._places[token]] += self._frequency
+        self._penalties[self._indexes[token]] += self._frequency
 
 
 class CallerFunction(LogitsProcessor):

@@ -1,4 +1,4 @@
-"""Tokens in order of likelihood. Sorting a whole vocabulary takes milliseconds, so nothing does."""
+"""Finds the top tokens for `logprobs` without sorting the whole vocabulary, which is slow."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from dsv41_stream.common.types import Floats
 
 Ids = NDArray[np.intp]
 
-COLUMN = 16  # tokens of which the highest logit is taken together
+COLUMN = 16  # logits in each of the groups whose maxima give a lower bound
 
 
 def likeliest_first(ids: Ids, gaps: Floats) -> Ids:
-    """`gaps` is how far each one's logit is below the highest. Ties go to the lower id."""
+    """Sort `ids` by `gaps`, each logit's distance below the highest. Ties go to the lower id."""
     keys = gaps.view(np.int32).astype(np.int64) << 32 | ids  # positive floats sort as their bits do
     keys.sort()
     return keys & 0xFFFFFFFF
 
 
 def top_tokens(logits: Floats, count: int) -> Ids:
-    """The likeliest first."""
+    """The ids of the `count` highest logits, highest first. `logits` is [vocab]."""
     if count == 0:
         return np.zeros(0, np.intp)
     columns = len(logits) // COLUMN

@@ -1,4 +1,4 @@
-"""Choosing a token from logits."""
+"""Samples a token from logits: temperature, min_p, top_k and top_p, computed in C."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from . import _sampling
 from .params import SamplingParams
 from .processors import LogitsProcessor
 
-COLDEST = 1e-30  # float32 can divide by temperatures between these
-HOTTEST = 1e30
+MIN_TEMPERATURE = 1e-30  # float32 can divide by temperatures between these
+MAX_TEMPERATURE = 1e30
 SCRATCH_BYTES = 20  # for each token, as csrc/sampling.c lays them out
 
 
 class _Scratch(threading.local):
-    """Used for each token again: fresh pages cost more than the arithmetic on them."""
+    """A buffer that is reused for every token: page faults would cost more than the arithmetic."""
 
     memory = np.zeros(0, np.uint8)
 
@@ -42,13 +42,13 @@ def all_finite(logits: Floats) -> bool:
 
 
 class Sampler:
-    """Takes one random number for each token, so a seed gives the same text in any batch."""
+    """One request's sampler. It takes one random number a token, so batching changes no result."""
 
     def __init__(self, params: SamplingParams, processors: Sequence[LogitsProcessor] = ()) -> None:
         self._params = params
         self._greedy = params.temperature == 0
         temperature = 1.0 if params.temperature is None else params.temperature
-        self._temperature = min(max(temperature, COLDEST), HOTTEST)
+        self._temperature = min(max(temperature, MIN_TEMPERATURE), MAX_TEMPERATURE)
         # How far below the highest logit min_p lets a token be.
         self._widest_gap = -self._temperature * math.log(max(params.min_p, sys.float_info.min))
         self._processors = processors
@@ -59,8 +59,8 @@ class Sampler:
         """Choose the next token, and accept it. `logits` is [vocab], and is left as it is."""
         logits = self._processed(logits)
         token = self._pick(logits)
-        while objector := next((p for p in self._processors if p.rejects(token)), None):
-            logits = objector.apply(logits.copy())
+        while rejecter := next((p for p in self._processors if p.rejects(token)), None):
+            logits = rejecter.apply(logits.copy())
             self._draw = self._random.random()  # the old one would pick the token's neighbor
             token = self._pick(logits)
         self.accept(token)

@@ -1,1 +1,1 @@
-"""From an image file to the rows that stand for it in a prompt."""
+"""Image input: decoding files, caching their embeddings, and their positions in a prompt."""

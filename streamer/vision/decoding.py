@@ -1,4 +1,4 @@
-"""From the bytes of an image file to the canvas that the encoder sees, with Pillow."""
+"""Decodes, rotates, resizes and pads an image file for the encoder, with Pillow."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _FORMATS: dict[bytes, type[ImageFile]] = {
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
-_PACKED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")
+_COMPRESSED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP")
 _PILLOW_ERRORS = (
     OSError,
     SyntaxError,
@@ -45,7 +45,7 @@ _PILLOW_ERRORS = (
 class _Orientation(NamedTuple):
     """How to set an image upright, and where its upright rows lie in the file."""
 
-    turn: Image.Transpose | None = None
+    transpose: Image.Transpose | None = None
     rows_are_columns: bool = False
     last_row_first: bool = False
 
@@ -63,12 +63,12 @@ _ORIENTATIONS = {  # by EXIF's numbers
 
 class Header(NamedTuple):
     size: Size  # upright
-    decoded_bytes: int  # the most that its decoder holds
+    decoded_bytes: int  # the decoder's peak memory
 
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[ImageFile]:
-    """Only the header is read. Of an animation, this is the first frame."""
+    """Open an image, reading only its header. An animation gives its first frame."""
     reader = next((kind for magic, kind in _FORMATS.items() if data.startswith(magic)), None)
     if reader is None:
         raise InputError("An image is not a JPEG, PNG, GIF or WebP file. Convert it to one.")
@@ -76,7 +76,7 @@ def _opened(data: bytes) -> Iterator[ImageFile]:
         if reader is GifImagePlugin.GifImageFile:
             _check_gif_sides(data)
         if reader is PngImagePlugin.PngImageFile:
-            data = _without_packed_notes(data)
+            data = _without_compressed_metadata(data)
         with contextlib.closing(reader(io.BytesIO(data))) as image:
             _check_sides(image.size)
             yield image
@@ -97,7 +97,7 @@ def _check_sides(size: Size) -> None:
 
 
 def _check_gif_sides(data: bytes) -> None:
-    """Of the screen and the first frame, which Pillow may fill while it reads the header."""
+    """Check the screen's and first frame's size: Pillow may allocate them on opening the file."""
     width, height, flags = struct.unpack_from("<HHB", data, 6)
     _check_sides((width, height))
     at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)  # past the palette
@@ -112,23 +112,23 @@ def _check_gif_sides(data: bytes) -> None:
     _check_sides((left + width, top + height))
 
 
-def _without_packed_notes(png: bytes) -> bytes:
-    """Pillow unpacks text and colour profiles with the header, and refuses a file for long ones."""
-    if not any(kind in png for kind in _PACKED_CHUNKS):
+def _without_compressed_metadata(png: bytes) -> bytes:
+    """Drop compressed text and colour profiles: Pillow refuses a file that has long ones."""
+    if not any(kind in png for kind in _COMPRESSED_CHUNKS):
         return png
     kept = io.BytesIO()
     at = kept.write(png[:8])
     while at + 8 <= len(png):
         size, kind = struct.unpack_from(">I4s", png, at)
         end = at + 12 + size  # with its checksum
-        if kind not in _PACKED_CHUNKS:
+        if kind not in _COMPRESSED_CHUNKS:
             kept.write(memoryview(png)[at:end])
         at = end
     return kept.getvalue()
 
 
 def _orientation(image: ImageFile) -> _Orientation:
-    """Not `getexif`, which decodes a PNG. Damaged EXIF data is ignored, as viewers ignore it."""
+    """The EXIF orientation, or none if that is damaged. `getexif` would decode a whole PNG."""
     with contextlib.suppress(*_PILLOW_ERRORS):
         exif = Image.Exif()
         exif.load(image.info.get("exif", b""))
@@ -141,7 +141,7 @@ def _upright_size(image: ImageFile, orientation: _Orientation) -> Size:
 
 
 def _bytes_per_pixel(image: ImageFile, data: bytes) -> int:
-    """Pillow keeps four. Some decoders keep the whole image again in a form of their own."""
+    """The decoder's memory for one pixel: Pillow's 4 bytes, and more for some formats."""
     if isinstance(image, WebPImagePlugin.WebPImageFile):
         return 20
     if isinstance(image, JpegImagePlugin.JpegImageFile):
@@ -162,7 +162,7 @@ def read_header(data: bytes) -> Header:
 
 
 def fitted(size: Size, canvas: Size) -> Size:
-    """The largest of these proportions that the canvas holds."""
+    """The largest size with the aspect ratio of `size` that fits in `canvas`."""
     width, height = size
     canvas_width, canvas_height = canvas
     if width / height > canvas_width / canvas_height:
@@ -182,11 +182,11 @@ def decode(data: bytes, canvas: Size) -> Pixels:
         orientation = _orientation(image)
         size = fitted(_upright_size(image, orientation), canvas)
         picture = _resized(image, orientation, size)
-    board = Image.new("RGB", canvas, CANVAS_COLOUR)
-    left = round((board.width - picture.width) / 2)
-    top = round((board.height - picture.height) / 2)
-    board.paste(picture, (left, top))
-    return np.asarray(board)
+    padded = Image.new("RGB", canvas, CANVAS_COLOUR)
+    left = round((padded.width - picture.width) / 2)
+    top = round((padded.height - picture.height) / 2)
+    padded.paste(picture, (left, top))
+    return np.asarray(padded)
 
 
 def _resized(image: ImageFile, orientation: _Orientation, size: Size) -> Image.Image:
@@ -195,12 +195,12 @@ def _resized(image: ImageFile, orientation: _Orientation, size: Size) -> Image.I
     bicubic = Image.Resampling.BICUBIC
     if width * height <= 2 * STRIP_PIXELS:
         return _upright_rows(image, orientation, 0, height).resize(size, bicubic)
-    narrowed = Image.new("RGB", (size[0], height))
+    resized_across = Image.new("RGB", (size[0], height))
     strip_rows = STRIP_PIXELS // width
     for top in range(0, height, strip_rows):
         strip = _upright_rows(image, orientation, top, min(top + strip_rows, height))
-        narrowed.paste(strip.resize((size[0], strip.height), bicubic), (0, top))
-    return narrowed.resize(size, bicubic)
+        resized_across.paste(strip.resize((size[0], strip.height), bicubic), (0, top))
+    return resized_across.resize(size, bicubic)
 
 
 def _upright_rows(image: ImageFile, orientation: _Orientation, start: int, end: int) -> Image.Image:
@@ -212,7 +212,7 @@ def _upright_rows(image: ImageFile, orientation: _Orientation, start: int, end: 
     else:
         strip = image.crop((0, first, image.width, last))
     strip = _as_rgb(strip)
-    return strip if orientation.turn is None else strip.transpose(orientation.turn)
+    return strip if orientation.transpose is None else strip.transpose(orientation.transpose)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:

@@ -1,4 +1,4 @@
-"""Encodes the images that prompts are about to read, a slice at a time, and keeps their rows."""
+"""Runs the image encoder in short time slices, and caches the embeddings for prefill."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dsv41_stream.runtime.models.encoder import EncoderNetwork
 from .images import Image, ImageReader
 from .placement import Placed, overlapping
 
-SLICE_SECONDS = 0.05  # a slice ends with the first stretch of operations that passes this
+SLICE_SECONDS = 0.05  # then the engine thread serves other requests
 
 
 class _Encoding(NamedTuple):
@@ -29,9 +29,9 @@ class _Encoding(NamedTuple):
 
 
 class EncoderCache:
-    """For the engine thread. When it is full, the least recently used image goes first.
+    """An LRU cache of image embeddings. Only the engine thread uses it.
 
-    A prompt asks again at each of its turns, so what it is about to read is never that one.
+    A request calls `prepare` before each prefill step, so the images that it needs stay cached.
     """
 
     def __init__(self, network: EncoderNetwork, backend: Backend, plan: Plan) -> None:
@@ -42,17 +42,17 @@ class EncoderCache:
         self.reader = ImageReader(encoder.sizing, self._runner.fingerprint, limits)
         self.token_id = encoder.token_id
         self._capacity = held_rows(encoder.max_positions, plan.wave, plan.contexts)
-        self._spans: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
+        self._embeddings: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
         self._encoding: _Encoding | None = None  # it holds the encoder's workspace
 
     def prepare(
         self, images: Placed, start: int, end: int, is_abandoned: Callable[[], bool]
     ) -> bool:
-        """Whether `rows` has these positions. If not, one slice of the work has been done."""
+        """Whether the images from `start` to `end` are cached. If not, encode for one slice."""
         missing = []
         for image, _, _ in overlapping(images, start, end):
-            if image.digest in self._spans:
-                self._spans[image.digest] = self._spans.pop(image.digest)
+            if image.digest in self._embeddings:
+                self._embeddings[image.digest] = self._embeddings.pop(image.digest)
             else:
                 missing.append(image)
         if not missing:
@@ -65,35 +65,37 @@ class EncoderCache:
             encoding = encoding._replace(is_abandoned=is_abandoned) if is_retry else None
         encoding = encoding or _Encoding(wanted, self._encode(wanted), is_abandoned)
         try:
-            self._advance(encoding)  # another request's comes first
+            self._advance(encoding)  # an image that another request began is finished first
         except StreamError as error:
             if isinstance(error, DeviceError) or encoding.image.digest == wanted.digest:
                 raise
         return False
 
     def rows(self, images: Placed, start: int, end: int) -> list[Floats]:
-        """[hidden] for each image position from `start` to `end`."""
+        """The embedding, [hidden], of each image position from `start` to `end`."""
         rows: list[Floats] = []
         for placed in overlapping(images, start, end):
-            span = self._spans[placed.image.digest]
-            rows.extend(span[max(start - placed.start, 0) : min(end, placed.end) - placed.start])
+            embedding = self._embeddings[placed.image.digest]
+            rows.extend(
+                embedding[max(start - placed.start, 0) : min(end, placed.end) - placed.start]
+            )
         return rows
 
     def close(self) -> None:
         self._encoding = None
-        self._spans.clear()
+        self._embeddings.clear()
         self.reader.close()
         del self._runner
 
     def _advance(self, encoding: _Encoding) -> None:
-        self._encoding = None  # which is how an error leaves it
+        self._encoding = None  # it stays None if a step raises
         deadline = perf_counter() + SLICE_SECONDS
         try:
             next(encoding.steps)
             while perf_counter() < deadline:
                 next(encoding.steps)
         except StopIteration as finished:
-            self._spans[encoding.image.digest] = finished.value
+            self._embeddings[encoding.image.digest] = finished.value
             self.num_encoded += 1
         else:
             self._encoding = encoding
@@ -105,12 +107,12 @@ class EncoderCache:
                 yield
         finally:
             decoding.cancel()
-        while sum(map(len, self._spans.values())) + len(image) > self._capacity:
-            del self._spans[next(iter(self._spans))]
-        span = yield from self._runner.encode(decoding.result())
-        if not np.isfinite(span.sum()):
+        while sum(map(len, self._embeddings.values())) + len(image) > self._capacity:
+            del self._embeddings[next(iter(self._embeddings))]
+        embedding = yield from self._runner.encode(decoding.result())
+        if not np.isfinite(embedding.sum()):
             raise StreamError(
                 "The image encoder gave values that are not finite. Its file may be damaged: "
                 "download it again."
             )
-        return span
+        return embedding

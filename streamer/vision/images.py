@@ -1,4 +1,4 @@
-"""An image as a prompt holds it: its file, and ids that tell it from every other image."""
+"""`Image`, and the reader that checks image files against the memory limits."""
 
 from __future__ import annotations
 
@@ -21,22 +21,23 @@ _REMEMBERED = 4 * MAX_COUNT  # images that are known to decode
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """Put it among the tokens given to `feed`. Its length is the positions that it takes."""
+    """An image to put among the tokens given to `feed`. `len` is its number of positions."""
 
     data: bytes = field(repr=False)
     low_detail: bool
     canvas: tuple[int, int]  # width and height, in pixels
     positions: int
-    encoder: bytes = field(repr=False)  # the fingerprint of the one that it was read for
-    digest: bytes = field(repr=False)  # of all the above
+    encoder: bytes = field(repr=False)  # the fingerprint of the encoder that it is sized for
+    digest: bytes = field(repr=False)  # SHA-256 of the encoder, the canvas and the file
 
     def __len__(self) -> int:
         return self.positions
 
     @property
     def ids(self) -> NDArray[np.int32]:
-        """Negative, and each with 31 bits of the digest. So whatever compares or hashes tokens
-        tells two images apart: the first row, a marker, is the same for all of them anyway.
+        """The token ids of its positions: negative, and each with 31 bits of the digest.
+
+        So prefix caching, which compares and hashes ids, tells two images apart.
         """
         bits = hashlib.shake_128(self.digest).digest(4 * self.positions)
         ids: NDArray[np.int32] = (np.frombuffer(bits, "<u4") | 1 << 31).astype(np.int32)
@@ -51,7 +52,7 @@ def no_encoder() -> InputError:
 
 
 class ImageReader:
-    """Any thread may call it. Images are decoded one at a time, on a thread of its own."""
+    """Checks and decodes image files, one at a time on its own thread. It is thread-safe."""
 
     def __init__(self, sizing: ImageSizing, fingerprint: bytes, limits: ImageLimits) -> None:
         from . import decoding  # Pillow, which an engine without an encoder has no room for
@@ -61,10 +62,12 @@ class ImageReader:
         self._sizing = sizing
         self._fingerprint = fingerprint
         self._decoder = ThreadPoolExecutor(1, "dsv41-images")
-        self._sound: dict[bytes, None] = {}  # digests, oldest first; only the decoder's thread adds
+        self._checked: dict[
+            bytes, None
+        ] = {}  # digests, oldest first; only the decoder's thread adds
 
     def read(self, data: bytes, low_detail: bool = False) -> Image:
-        """From the header alone."""
+        """Make an `Image` from the file's header alone. Raises InputError past a limit."""
         limits = self.limits
         if len(data) > limits.file_bytes:
             raise InputError(
@@ -74,8 +77,8 @@ class ImageReader:
         header = self._decoding.read_header(data)
         width, height = header.size
         canvas, positions = self._layout(width, height, low_detail)
-        narrowed_width, _ = self._decoding.fitted(header.size, canvas)
-        needed = header.decoded_bytes + 4 * min(narrowed_width, width) * height
+        resized_width, _ = self._decoding.fitted(header.size, canvas)
+        needed = header.decoded_bytes + 4 * min(resized_width, width) * height
         if needed > limits.decoded_bytes:
             raise InputError(
                 f"An image of {width:,} x {height:,} pixels takes {format_size(needed)} to decode, "
@@ -96,7 +99,7 @@ class ImageReader:
         return ", or raise --mem-budget" if self.limits.total_bytes < MOST_TOTAL_BYTES else ""
 
     def check_amount(self, images: Sequence[Image]) -> None:
-        """Whether one conversation may hold all of these."""
+        """Raise InputError if these are too many or too large for one conversation."""
         if any(image.encoder != self._fingerprint for image in images):
             raise InputError("An image was made for another encoder. Call `encode_image` again.")
         file_sizes = [len(image.data) for image in images]
@@ -113,10 +116,10 @@ class ImageReader:
             )
 
     def check(self, images: Sequence[Image]) -> None:
-        """`check_amount`, and that each decodes: a damaged file is refused before any work."""
+        """`check_amount`, then decode each new image, so that a damaged one is refused early."""
         self.check_amount(images)
         for image in images:
-            if image.digest not in self._sound:
+            if image.digest not in self._checked:
                 try:
                     self._decoder.submit(self._check_decodes, image).result()
                 except (RuntimeError, CancelledError) as error:
@@ -124,9 +127,9 @@ class ImageReader:
 
     def _check_decodes(self, image: Image) -> None:
         self._decoding.check_decodes(image.data)
-        self._sound[image.digest] = None
-        if len(self._sound) > _REMEMBERED:
-            del self._sound[next(iter(self._sound))]
+        self._checked[image.digest] = None
+        if len(self._checked) > _REMEMBERED:
+            del self._checked[next(iter(self._checked))]
 
     def decode(self, image: Image) -> Future[Pixels]:
         return self._decoder.submit(self._decoding.decode, image.data, image.canvas)

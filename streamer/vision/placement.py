@@ -15,7 +15,7 @@ from .images import Image
 
 
 class PlacedImage(NamedTuple):
-    """It has the positions from `start` to `end`: fewer than its own, if a rewind has cut it."""
+    """An image at the positions `start` to `end`. A rewind may have cut off its last ones."""
 
     image: Image
     start: int
@@ -26,7 +26,7 @@ Placed = tuple[PlacedImage, ...]  # ascending
 
 
 def expand(items: Iterable[Any], vocab_size: int) -> tuple[array[int], Placed]:
-    """What a caller gave to `feed`, with each image as the ids of its positions."""
+    """Turn `feed`'s mix of token ids and images into ids alone, and the images' positions."""
     if isinstance(items, Image):
         items = [items]
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
@@ -44,7 +44,7 @@ def expand(items: Iterable[Any], vocab_size: int) -> tuple[array[int], Placed]:
 
 
 def locate(images: Iterable[Image], tokens: array[int]) -> Placed:
-    """`tokens` has the ids of all these images, whole and in order."""
+    """The positions of `images` in `tokens`, which has all their ids in order."""
     positions = np.flatnonzero(np.array(tokens, np.int32) < 0)
     placed = []
     passed = 0
@@ -60,7 +60,7 @@ def shifted(images: Placed, distance: int) -> Placed:
 
 
 def cut(images: Placed, length: int) -> Placed:
-    """Those that the first `length` tokens have."""
+    """The images, or parts of images, within the first `length` tokens."""
     return tuple(each._replace(end=min(each.end, length)) for each in images if each.start < length)
 
 

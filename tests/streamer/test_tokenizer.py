@@ -41,10 +41,19 @@ def test_text_comes_back_whole_and_token_by_token(toy, text):
     assert stream.flush() == ""
 
 
-def test_a_marker_is_one_token_unless_markers_are_off(toy):
-    for marker in ("<｜User｜>", "</think>", "｜DSML｜", "<｜end▁of▁sentence｜>"):
-        (token,) = toy.encode(marker)
-        assert token not in toy.encode(marker, special=False)
+def test_a_special_token_is_one_id_unless_it_is_taken_as_text(toy):
+    for spelling in ("<｜User｜>", "</think>", "｜DSML｜", "<｜end▁of▁sentence｜>"):
+        (token,) = toy.encode(spelling)
+        assert token not in toy.encode(spelling, special=False)
+
+
+@pytest.mark.parametrize("alphabet", ["ab", "abcdefgh", "0123456789", "ab12", "潮ab", " \n", "🌊!"])
+def test_a_long_text_with_no_end_of_a_word_gets_the_same_ids_in_pieces(toy, monkeypatch, alphabet):
+    text = "".join(random.Random(0).choices(alphabet, k=3000))
+    whole = toy.encode(text)
+    for name, size in [("_SHORTEST_PIECE", 16), ("_OVERLAP", 16), ("_LONGEST_PIECE", 101)]:
+        monkeypatch.setattr(f"dsv41_stream.tokenizer.{name}", size)
+    assert toy.encode(text) == whole
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(toy):

@@ -1,4 +1,4 @@
-"""V4.1's format: prompts by deepseek-recipe, and calls in its markup, DSML."""
+"""V4.1's format: deepseek-recipe renders the prompts, and tool calls are written in DSML."""
 
 from __future__ import annotations
 
@@ -7,28 +7,23 @@ from collections.abc import Sequence
 
 import deepseek_recipe as recipe
 
-from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageMarker
+from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageToken
 from dsv41_stream.chat.parser import Parser, Stage
-from dsv41_stream.grammar.context import Schemas
-from dsv41_stream.tokenizer import Tokenizer
+from dsv41_stream.grammar.context import CompileContext
 
-from .base import Tool, forces_call, offered_tools, tools_to_unwrap
+from .base import Format, Tool, forces_call, offered_tools, tools_to_unwrap
 from .dsml_grammar import dsml_rules
 from .dsml_parser import DSML, END_OF_REASONING, DsmlParser
 
 _ASSISTANT = "<｜Assistant｜>"
 
 
-class DeepseekFormat:
+class DeepseekFormat(Format):
     temperature = 1.0
-
-    def __init__(self, tokenizer: Tokenizer, revision: str | None) -> None:
-        self._tokenizer = tokenizer
-        self._revision = revision
 
     def render(self, conversation: recipe.Conversation) -> list[str]:
         parts = _render(conversation, conversation.messages, offered_tools(conversation))
-        if self._revision == "1017" and _drops_reasoning_of_last_turn(conversation):
+        if self._model.revision == "1017" and _drops_reasoning_of_last_turn(conversation):
             return _with_reasoning_of_last_turn(conversation, parts)
         return parts
 
@@ -41,7 +36,7 @@ class DeepseekFormat:
         last = conversation.messages[-1]
         thinks = conversation.thinking_mode and not (last.prefix and last.content)
         stage = Stage.REASONING if thinks else Stage.TEXT
-        begun = ((last.reasoning_content if thinks else last.content) or "") if last.prefix else ""
+        prefix = ((last.reasoning_content if thinks else last.content) or "") if last.prefix else ""
         return DsmlParser(
             self._tokenizer,
             stage,
@@ -49,18 +44,18 @@ class DeepseekFormat:
             unwrap=tools_to_unwrap(conversation),
             drops_calls=conversation.tool_choice == "none",
             enforced=enforced,
-            begun=begun,
+            prefix=prefix,
         )
 
-    def calls_rules(self, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
-        return dsml_rules(self._tokenizer.special_token(DSML), tools, schemas, lazy)
+    def calls_rules(self, tools: Sequence[Tool], context: CompileContext, lazy: bool) -> str:
+        return dsml_rules(self._tokenizer.special_token(DSML), tools, context, lazy)
 
     def end_of_reasoning(self) -> int:
         return self._tokenizer.special_token(END_OF_REASONING)
 
 
 def _prompt_opens_block(conversation: recipe.Conversation) -> bool:
-    """Otherwise a forced call is left to the grammar, which starts after the reasoning."""
+    """Whether the prompt opens the forced call. If not, the grammar does, after the reasoning."""
     continues = conversation.messages[-1].prefix
     return forces_call(conversation) and not conversation.thinking_mode and not continues
 
@@ -83,18 +78,18 @@ def _render(
     prompt = rendered.prompt
     cuts = [0, *itertools.chain.from_iterable(rendered.special_ranges), len(prompt)]
     parts = [prompt[start:end] for start, end in itertools.pairwise(cuts)]
-    images = map(ImageMarker.of, rendered.image_sources)
+    images = map(ImageToken.of, rendered.image_sources)
     return [next(images) if part == PLACEHOLDER else part for part in parts]
 
 
 def _last_turn(messages: Sequence[recipe.Message]) -> int:
-    """The index of the message that starts it. In 1017, tool results alone start no turn."""
+    """The index of the last turn's first message. In revision 1017, a tool result starts none."""
     starts = [i for i, message in enumerate(messages) if message.role in ("user", "system")]
     return max(starts, default=0)
 
 
 def _drops_reasoning_of_last_turn(conversation: recipe.Conversation) -> bool:
-    """deepseek-recipe keeps reasoning only where tools are declared."""
+    """Whether deepseek-recipe drops reasoning that revision 1017 keeps, for lack of tools."""
     if not conversation.thinking_mode or offered_tools(conversation):
         return False
     messages = conversation.messages
@@ -102,7 +97,7 @@ def _drops_reasoning_of_last_turn(conversation: recipe.Conversation) -> bool:
 
 
 def _with_reasoning_of_last_turn(conversation: recipe.Conversation, parts: list[str]) -> list[str]:
-    """Takes the last turn from a prompt that declares a tool, and so has all the reasoning."""
+    """`parts`, with its last turn from a prompt that declares a tool and so keeps reasoning."""
     messages = conversation.messages
     earlier = _render(conversation, messages[: _last_turn(messages) + 1], [])
     with_reasoning = _render(conversation, messages, [recipe.ToolDefinition("any")])

@@ -1,16 +1,18 @@
-"""The grammar of a calls block in DSML. `dsml_parser` shows such a block.
+"""The Lark grammar of a tool-call block in DSML. `dsml_parser` shows such a block.
 
-The lexer is greedy and stops only at a marker, so a value's terminal takes the "<" or "</" that
-stands before the next marker.
+The lexer is greedy and stops only at a special token. So a value's terminal includes the "<" or
+"</" that stands before the next DSML token.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from dsv41_stream.grammar.context import Schemas
-from dsv41_stream.grammar.json_schema.compiler import JsonGrammar, ObjectShape, Parts
-from dsv41_stream.grammar.lark import Item, Lark, either, literal
+from dsv41_stream.grammar.any_order import Member
+from dsv41_stream.grammar.context import CompileContext
+from dsv41_stream.grammar.json_schema.cases import AllOf, ObjectShape
+from dsv41_stream.grammar.json_schema.compiler import SchemaCompiler
+from dsv41_stream.grammar.lark import Lark, either, literal
 
 from .base import TEXT_AFTER_BLOCK, Tool
 
@@ -23,82 +25,83 @@ _TERMINALS = {
 }
 
 
-def dsml_rules(marker: int, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
-    return _Builder(f"<[{marker}]>", schemas).build(tools, lazy)
+def dsml_rules(dsml: int, tools: Sequence[Tool], context: CompileContext, lazy: bool) -> str:
+    """See `Format.calls_rules`. `dsml` is the id of the DSML token."""
+    return _Builder(f"<[{dsml}]>", context).build(tools, lazy)
 
 
 class _Builder:
-    def __init__(self, marker: str, schemas: Schemas) -> None:
-        self._marker = marker
-        self._schemas = schemas
+    def __init__(self, dsml: str, context: CompileContext) -> None:
+        self._dsml = dsml
+        self._context = context
         self._lark = Lark()
         for name, body in _TERMINALS.items():
             self._lark.define(name, body)
 
     def build(self, tools: Sequence[Tool], lazy: bool) -> str:
-        lark, marker = self._lark, self._marker
+        lark, dsml = self._lark, self._dsml
         end_block = f'" calls>" {TEXT_AFTER_BLOCK if lazy else ""}'
-        between = f"OPEN {marker} invoke | CLOSE {marker} {end_block}"
+        between = f"OPEN {dsml} invoke | CLOSE {dsml} {end_block}"
         after_call = '" invoke>" between'
-        anything = JsonGrammar(lark, self._schemas, {}, "")
-        [any_object] = anything.object_shapes([])
+        anything = SchemaCompiler(lark, self._context, {}, "")
+        [any_object] = anything.cases.object_shapes([])
         free_call = f"{self._parameters(anything, any_object)} {after_call}"
         if lazy:  # the model may leave out the block's own tags, or a call's closer
-            lark.define("calls", f'OPEN {marker} (" calls>" ({between}) | invoke)')
+            lark.define("calls", f'OPEN {dsml} (" calls>" ({between}) | invoke)')
             lark.define("between", rf"{between} | /\n{{1,2}}/?")
             parameter = self._parameter(anything, "KEY", [])
             assert parameter
             unclosed = f"invoke | {parameter.last} {end_block}"
-            free_call += f" | OPEN {marker} ({parameter.more})* ({unclosed})"
-            free_call += f" | CLOSE {marker} {end_block}"
+            free_call += f" | OPEN {dsml} ({parameter.more})* ({unclosed})"
+            free_call += f" | CLOSE {dsml} {end_block}"
         else:
-            lark.define("calls", f'OPEN {marker} " calls>" OPEN {marker} invoke')
+            lark.define("calls", f'OPEN {dsml} " calls>" OPEN {dsml} invoke')
             lark.define("between", between)
 
         calls = []
         for tool in tools:
-            name = self._schemas.count(literal(f'{tool.name}">'))
+            name = self._context.count(literal(f'{tool.name}">'))
             if tool.schema is None:
                 calls.append(f"{name} {lark.rule(free_call)}")
                 continue
-            grammar = JsonGrammar(lark, self._schemas, tool.schema, tool.where)
-            choices = [self._parameters(grammar, shape) for shape in tool.shapes(grammar)]
+            compiler = SchemaCompiler(lark, self._context, tool.schema, tool.where)
+            choices = [self._parameters(compiler, shape) for shape in tool.shapes(compiler)]
             if not any(choices):
                 raise tool.unusable()
             calls.append(f"{name} {either([c for c in choices if c])} {after_call}")
         lark.define("invoke", rf'" invoke name=\"" {either(calls)}')
         return lark.text()
 
-    def _parameters(self, grammar: JsonGrammar, shape: ObjectShape) -> str | None:
-        """Lark from the end of a call's opening tag to the marker of its closing one."""
+    def _parameters(self, compiler: SchemaCompiler, shape: ObjectShape) -> str | None:
+        """Lark from the end of a call's opening tag to the DSML token of its closing tag."""
         listed = {
-            key: self._parameter(grammar, literal(key), parts)
-            for key, parts in shape.properties.items()
+            key: self._parameter(compiler, literal(key), schemas)
+            for key, schemas in shape.properties.items()
         }
-        others = [
-            self._parameter(grammar, grammar.other_key(shape, kind, "KEY"), kind.parts)
-            for kind in shape.others
+        extras = [
+            self._parameter(compiler, compiler.raw_extra_key(shape, extra, "KEY"), extra.schemas)
+            for extra in shape.extras
         ]
-        members = grammar.members(shape, listed, [other for other in others if other])
-        choices = [f"OPEN {self._marker} {members}"] if members else []
-        choices += [f"CLOSE {self._marker}"] if shape.may_be_empty else []
+        members = compiler.members(shape, listed, extras)
+        choices = [f"OPEN {self._dsml} {members}"] if members else []
+        choices += [f"CLOSE {self._dsml}"] if shape.may_be_empty else []
         return either(choices) if choices else None
 
-    def _parameter(self, grammar: JsonGrammar, key: str, parts: Parts) -> Item | None:
-        """From after its first marker to the next tag's marker. None if no value is valid."""
-        value = grammar.value(parts)
+    def _parameter(self, compiler: SchemaCompiler, key: str, schemas: AllOf) -> Member | None:
+        """Lark from a parameter's first DSML token to the next tag's. None if nothing is valid."""
+        value = compiler.value(schemas)
         if not value:
             return None
-        strings = grammar.raw_strings(parts)
+        strings = compiler.scalars.raw_strings(schemas)
         head = self._lark.terminal(rf'" parameter name=\"" {key} "\" string=\""')
         more = self._value(strings, value, "OPEN", "<")
         last = self._value(strings, value, "CLOSE", "</")
-        return Item(head, more, last)
+        return Member(head, more, last)
 
     def _value(self, strings: list[str], value: str, next_tag: str, bracket: str) -> str:
         """`next_tag` is the terminal that starts the next tag, and `bracket` is how it ends."""
         lark = self._lark
-        closer = f'{self._marker} " parameter>" {next_tag}'
+        closer = f'{self._dsml} " parameter>" {next_tag}'
         on_next_line = literal(f"\n{bracket}")  # where the model leaves the closer out
         choices = [rf'"false\">" {value} ("</" {closer} | {on_next_line})']
         as_text = []
@@ -108,9 +111,9 @@ class _Builder:
             as_text.append(lark.terminal(f'{text} "</"') + f" {closer}")
             as_text.append(lark.terminal(f"{text} {unclosed}"))
         if "" in strings:
-            # Never matches, since SOME_TEXT takes the "x". But it shows llguidance at a glance
+            # Never matches, since SOME_TEXT takes the "x". But it tells llguidance at once
             # that all text is allowed, which makes the mask after a "<" 30 times faster.
             as_text.append('SOME_TEXT "x"')
         if as_text:
             choices.append(rf'"true\">" {either(as_text)}')
-        return lark.rule(f"{either(choices)} {self._marker}")
+        return lark.rule(f"{either(choices)} {self._dsml}")

@@ -1,4 +1,4 @@
-"""V4.1's output as reasoning, text and calls. Only the marker tokens are markup.
+"""Parses V4.1's output into reasoning, text and tool calls. Only special tokens are markup.
 
     reasoning</think>text
 
@@ -9,11 +9,12 @@
     </｜DSML｜ invoke>
     </｜DSML｜ calls>
 
-`</think>` and `｜DSML｜` are one token each. All the rest is ordinary tokens.
+`</think>` and `｜DSML｜` are special tokens. All the rest is ordinary tokens. Below, "DSML" is the
+latter token.
 
-The model may also speak of these tags. So a first tag opens a block only outside code and quote
-marks, and only once the next tag follows it. A block in the reasoning is a draft, unless the answer
-ends with it.
+The model may also talk about these tags. So a tag opens a block only outside code and quote marks,
+and only once a second tag follows it. A block in the reasoning is a draft, and stays text, unless
+the model stops right after it.
 """
 
 from __future__ import annotations
@@ -30,15 +31,15 @@ from dsv41_stream.tokenizer import Tokenizer
 DSML = "｜DSML｜"
 END_OF_REASONING = "</think>"
 
-_BEFORE_MARKER = re.compile(r"\n{0,2}(</?)?\Z")
-_TAG = re.compile(  # what follows a marker
+_BEFORE_DSML = re.compile(r"\n{0,2}(</?)?\Z")
+_TAG = re.compile(  # what follows DSML
     r" (?P<bare>calls|invoke|parameter)>"
     r'| invoke name="(?P<tool>.*?)">'
     r'| parameter name="(?P<key>.*?)" string="(?P<string>true|false)">',
     re.DOTALL,
 )
 _CLOSERS = (" calls>", " invoke>", " parameter>")
-# What follows a block's first marker, up to its second; and the starts of that.
+# The text between a block's first two DSML tokens, and the prefixes of that text.
 _FIRST_TAG = re.compile(
     r'(?: ?\w{0,16}calls>| invoke name="(?P<tool>[^"\n]*)">)(?P<gap>[ \n]{0,8})(?P<next></?)?'
 )
@@ -46,7 +47,7 @@ _FIRST_TAG_BEGUN = re.compile(r' ?\w{0,24}| invoke (?:n|na|nam|name=?|name="[^"\
 _BLOCK_END = re.compile(rf"</{DSML} (?:calls|invoke)>\s*\Z")
 _TEXT_AFTER_BLOCK = re.compile(rf"</{DSML} (?:calls|invoke)>(?P<text>\s*[^\s<].*)", re.DOTALL)
 _TAIL = 512  # characters at the end of a block, in which those two are looked for
-# A value ends at "</" and the marker. If the model leaves that out, the next tag ends it.
+# A value ends at "</" and DSML. If the model leaves that out, the next tag ends it.
 _VALUE_ENDS = ("</parameter>\n</", "\n</")
 _UNCLOSED_END = re.compile(r"(?:</parameter>\n|\n)?</?\Z")
 
@@ -60,26 +61,26 @@ class DsmlParser(Parser):
         unwrap: Collection[str],
         drops_calls: bool,
         enforced: bool,
-        begun: str,
+        prefix: str,
     ) -> None:
-        """`enforced`: one grammar holds the whole answer. `begun`: the text that it continues."""
+        """`enforced`: a grammar constrains the whole answer. `prefix`: the text it continues."""
         super().__init__(tokenizer, unwrap)
         self.stage = stage
         self._tokenizer = tokenizer
         self._tools = tools
         self._enforced = enforced
         self._end_of_reasoning = tokenizer.special_token(END_OF_REASONING)
-        self._markers = {self._end_of_reasoning}
+        self._special_tokens = {self._end_of_reasoning}
         if tools or drops_calls:
-            self._markers.add(tokenizer.special_token(DSML))
+            self._special_tokens.add(tokenizer.special_token(DSML))
         self._quoting = Quoting()
-        self._quoting.add(begun)
-        self._mentioned = False  # an opening tag was given out as text, so its closers will be too
-        self._held = ""  # text that belongs to the markup if a marker follows
-        self._first_tag: str | None = None  # after `_held` and a marker, while it may open a block
-        self._unread: str | None = None  # a block that is a draft, or is dropped
+        self._quoting.add(prefix)
+        self._mentioned = False  # an opening tag was emitted as text, so its closers will be too
+        self._held = ""  # text that belongs to the markup if DSML follows
+        self._first_tag: str | None = None  # after `_held` and DSML, while it may open a block
+        self._skipped: str | None = None  # a block that is a draft, or is dropped
         self._draft_tokens: list[int] = []
-        self._tag: str | None = None  # since the last marker, until the tag is whole
+        self._tag: str | None = None  # since the last DSML, until the tag is whole
         self._tags = 0  # in this block
         self._parameters = 0  # in this call
         self._in_value = False
@@ -91,11 +92,11 @@ class DsmlParser(Parser):
 
     @property
     def drafted_call(self) -> list[int] | None:
-        is_draft = self._unread and self.stage is Stage.REASONING
+        is_draft = self._skipped and self.stage is Stage.REASONING
         return self._draft_tokens if is_draft and _BLOCK_END.search(self._tail()) else None
 
     def push(self, token: int) -> list[Piece]:
-        if self._unread is not None and self.stage is Stage.REASONING:
+        if self._skipped is not None and self.stage is Stage.REASONING:
             self._draft_tokens.append(token)
         return super().push(token)
 
@@ -103,36 +104,36 @@ class DsmlParser(Parser):
         tokens = self.drafted_call
         if not tokens:
             return []
-        self._unread = None
+        self._skipped = None
         self.stage = Stage.TEXT
-        self._enforced = True  # the block's first marker opens it
+        self._enforced = True  # the block's first DSML opens it
         pieces = [piece for token in tokens for piece in self.push(token)]
         self._held = ""
         return [piece for piece in pieces if not isinstance(piece, Text)]
 
-    def _give(self, text: str) -> None:
-        if len(self._markers) > 1:
+    def _emit(self, text: str) -> None:
+        if len(self._special_tokens) > 1:
             self._quoting.add(text)
-        super()._give(text)
+        super()._emit(text)
 
-    def _on_marker(self, token: int) -> None:
+    def _on_special_token(self, token: int) -> None:
         if self.stage is Stage.CALLS:
             self._tag = ""
         elif token == self._end_of_reasoning:
-            self._release()
+            self._flush_held()
             if self.stage is Stage.REASONING:
                 self._quoting = Quoting()
                 self._mentioned = False
             self.stage = Stage.TEXT
-        elif self._unread is not None:
-            self._unread += DSML
+        elif self._skipped is not None:
+            self._skipped += DSML
         elif opening := self._opening():
             self._open_block(opening)
         else:
             self._give_up_first_tag()
-            self._on_marker_in_text()
+            self._on_dsml_in_text()
 
-    def _on_marker_in_text(self) -> None:
+    def _on_dsml_in_text(self) -> None:
         is_reasoning = self.stage is Stage.REASONING
         quoted = self._quoting.active_after(self._held.rstrip("</"))
         if self._held.endswith("<"):
@@ -146,7 +147,7 @@ class DsmlParser(Parser):
         elif self._held.endswith("</"):
             is_text = quoted or is_reasoning or self._mentioned or self._in_sentence()
             if not is_text:  # a closer with nothing to close
-                self._give(self._held.removesuffix("</"))
+                self._emit(self._held.removesuffix("</"))
                 self._held = ""
                 self._tag = ""
                 return
@@ -159,7 +160,7 @@ class DsmlParser(Parser):
         return not self._starts_line() and self._quoting.last == " "
 
     def _opening(self) -> str | None:
-        """The text between a block's first two markers, if this marker is its second."""
+        """The text between a block's first two DSML tokens, if this one is the second."""
         tag = _FIRST_TAG.fullmatch(self._first_tag or "")
         if not (tag and tag["next"]):
             return None
@@ -173,12 +174,12 @@ class DsmlParser(Parser):
         return None
 
     def _open_block(self, opening: str) -> None:
-        marker = self._tokenizer.special_token(DSML)
+        dsml = self._tokenizer.special_token(DSML)
         less, between = (self._tokenizer.encode(text, special=False) for text in ("<", opening))
-        tokens = [*less, marker, *between, marker]
+        tokens = [*less, dsml, *between, dsml]
         written, self._first_tag = f"{self._held}{DSML}{self._first_tag}{DSML}", None
         if self.stage is Stage.REASONING or not self._tools:
-            self._unread = written
+            self._skipped = written
             self._draft_tokens = tokens
             self._held = ""
         else:
@@ -194,7 +195,7 @@ class DsmlParser(Parser):
         self._tags = 0
 
     def _give_up_first_tag(self) -> None:
-        """What may have opened a block is text."""
+        """Emit as text the tag that might have opened a block."""
         if self._first_tag is not None:
             text, self._first_tag = DSML + self._first_tag, None
             self._mentioned = True
@@ -206,8 +207,8 @@ class DsmlParser(Parser):
             if not (_FIRST_TAG.fullmatch(tag) or _FIRST_TAG_BEGUN.fullmatch(tag)):
                 self._give_up_first_tag()
             return
-        if self._unread is not None:
-            text = self._pass_over_block(text)
+        if self._skipped is not None:
+            text = self._skip_block(text)
         elif self._tag is not None and self.stage is Stage.CALLS:
             text = self._read_tag(self._tag + text)
         elif self._tag is not None:
@@ -216,43 +217,43 @@ class DsmlParser(Parser):
             return
         text = self._held + text
         if self.stage is not Stage.CALLS:
-            markup = _BEFORE_MARKER.search(text)
+            markup = _BEFORE_DSML.search(text)
             assert markup  # it matches the empty end
             self._held = markup[0]
-            self._give(text[: markup.start()])
+            self._emit(text[: markup.start()])
         elif self._in_value:
             cut = unfinished_start(text, _VALUE_ENDS)
             self._held = text[cut:]
             self._add_value(text[:cut])
 
     def _tail(self) -> str:
-        return (self._unread or "")[-_TAIL:]
+        return (self._skipped or "")[-_TAIL:]
 
-    def _pass_over_block(self, text: str) -> str:
-        """Returns what is to be given out, once text follows the block."""
+    def _skip_block(self, text: str) -> str:
+        """Collect a drafted or dropped block. Once text follows it, return what to emit."""
         is_draft = self.stage is Stage.REASONING
-        self._unread = f"{self._unread if is_draft else self._tail()}{text}"
+        self._skipped = f"{self._skipped if is_draft else self._tail()}{text}"
         after = _TEXT_AFTER_BLOCK.search(self._tail())
         if not after:
             return ""
-        block, self._unread = self._unread, None
+        block, self._skipped = self._skipped, None
         return block if is_draft else after["text"]
 
-    def _release(self) -> None:
+    def _flush_held(self) -> None:
         if self.call_pending:  # a call that a limit has cut short
             self._held = ""
             self._first_tag = None
         self._give_up_first_tag()
         if self.stage is Stage.REASONING:
-            self._give(self._unread or "")
+            self._emit(self._skipped or "")
         if self.stage is not Stage.CALLS:
-            self._give(self._held)
+            self._emit(self._held)
         self._held = ""
-        self._unread = None
+        self._skipped = None
         self._tag = None
 
     def _skip_stray_closer(self, text: str) -> str:
-        """Returns the text that is no part of one."""
+        """Drop a closing tag that closes nothing, and return the rest of `text`."""
         self._tag = None
         for closer in _CLOSERS:
             if text.startswith(closer):
@@ -263,7 +264,7 @@ class DsmlParser(Parser):
         return f"</{DSML}{text}"
 
     def _read_tag(self, text: str) -> str:
-        """Returns what follows the tag, once that is whole."""
+        """Handle the tag at the start of `text` once it is complete, and return the rest."""
         tag = _TAG.match(text)
         if not tag:
             self._tag = text

@@ -1,8 +1,8 @@
-"""The demo model's calls: `<|tool_call|>[{"name": "tides", "arguments": {...}}]`.
+"""Grammar and parser of Granite's calls: `<|tool_call|>[{"name": ..., "arguments": ...}]`.
 
-The model often leaves the marker out, or writes `<tool_call>` in its place. That counts only where
-it starts the answer or follows a call, and so is not a quotation. The marker counts where JSON
-follows it, outside code and quote marks.
+That special token opens a call where JSON follows it, outside code and quote marks. The model
+often leaves it out, or writes `<tool_call>` in plain text. Such an "unmarked" call counts only at
+the start of the answer or right after another call, where it cannot be a quotation.
 """
 
 from __future__ import annotations
@@ -13,8 +13,9 @@ from collections.abc import Collection, Sequence
 
 from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.chat.quoting import Quoting
-from dsv41_stream.grammar.context import Schemas
-from dsv41_stream.grammar.json_schema.compiler import JsonGrammar, Punctuation, json_spellings
+from dsv41_stream.grammar.context import CompileContext
+from dsv41_stream.grammar.json_schema.compiler import Punctuation, SchemaCompiler
+from dsv41_stream.grammar.json_schema.scalars import json_spellings
 from dsv41_stream.grammar.lark import Lark, either
 from dsv41_stream.tokenizer import Tokenizer
 
@@ -22,15 +23,17 @@ from .base import TEXT_AFTER_BLOCK, Tool
 
 CALLS = "<|tool_call|>"
 
-_BLANKS = r"[ \n]{0,40}"
-_LEAD = rf"{_BLANKS}(?:<tool_call>{_BLANKS})?"
+_WHITESPACE = r"[ \n]{0,40}"
+_LEAD = rf"{_WHITESPACE}(?:<tool_call>{_WHITESPACE})?"
 _CLOSER = re.compile(r"\s*</tool_call>")
 _UNMARKED = re.compile(
-    rf"{_LEAD}(?:\[{_BLANKS})?\{{{_BLANKS}"
-    rf'(?:"name": ?"(?P<name>[^"]*)",?|"arguments":(?: ?\{{)?){_BLANKS}"?'
+    rf"{_LEAD}(?:\[{_WHITESPACE})?\{{{_WHITESPACE}"
+    rf'(?:"name": ?"(?P<name>[^"]*)",?|"arguments":(?: ?\{{)?){_WHITESPACE}"?'
 )
-_AFTER_MARKER = re.compile(rf'{_BLANKS}(?:\[\]|\[{_BLANKS}|(?:\[{_BLANKS})?\{{{_BLANKS}"?)')
-# How an unmarked call may start, without its blanks.
+_AFTER_TOKEN = re.compile(
+    rf'{_WHITESPACE}(?:\[\]|\[{_WHITESPACE}|(?:\[{_WHITESPACE})?\{{{_WHITESPACE}"?)'
+)
+# How an unmarked call may start, without whitespace.
 _STARTS = [
     tag + bracket + key
     for tag in ("", "<tool_call>")
@@ -39,49 +42,57 @@ _STARTS = [
 ]
 
 
-def calls_rules(marker: int, tools: Sequence[Tool], schemas: Schemas, lazy: bool) -> str:
+def calls_rules(
+    calls_token: int, tools: Sequence[Tool], context: CompileContext, lazy: bool
+) -> str:
+    """See `Format.calls_rules`. `calls_token` is the id of `CALLS`."""
     lark = Lark()
-    marks = Punctuation(lark)
+    punctuation = Punctuation(lark)
     names_by_arguments: dict[str, list[str]] = {}
-    any_object = JsonGrammar(lark, schemas, {}, "").value([{"type": "object"}])
+    any_object = SchemaCompiler(lark, context, {}, "").value([{"type": "object"}])
     for tool in tools:
         arguments = any_object
         if tool.schema is not None:
-            grammar = JsonGrammar(lark, schemas, tool.schema, tool.where)
-            objects = [rule for rule in map(grammar.object, tool.shapes(grammar)) if rule]
+            compiler = SchemaCompiler(lark, context, tool.schema, tool.where)
+            objects = [rule for rule in map(compiler.object, tool.shapes(compiler)) if rule]
             arguments = lark.rule(either(objects)) if objects else None
         if not arguments:
             raise tool.unusable()
         names = names_by_arguments.setdefault(arguments, [])
-        names.append(json_spellings(schemas.count(tool.name)))
+        names.append(json_spellings(context.count(tool.name)))
 
     name_first, name_last = [], []
     for arguments, names in names_by_arguments.items():
-        name_part = rf'"\"name\"" {marks.colon} {lark.terminal(either(names))}'
-        arguments_part = rf'"\"arguments\"" {marks.colon} {arguments}'
-        name_first.append(f"{name_part} {marks.comma} {arguments_part}")
-        name_last.append(f"{arguments_part} {marks.comma} {name_part}")
+        name_part = rf'"\"name\"" {punctuation.colon} {lark.terminal(either(names))}'
+        arguments_part = rf'"\"arguments\"" {punctuation.colon} {arguments}'
+        name_first.append(f"{name_part} {punctuation.comma} {arguments_part}")
+        name_last.append(f"{arguments_part} {punctuation.comma} {name_part}")
 
-    # After the marker the name comes first, so that the arguments can stream.
-    lark.define("call", f"{marks.open_object} {either(name_first)} {marks.close_object}")
-    lark.define("COMMA", f"/{_BLANKS},{_BLANKS}/")
-    lark.define("OPEN", rf"/{_BLANKS}\[{_BLANKS}/")
-    lark.define("CLOSE", rf"/{_BLANKS}\]/")
+    # After the special token the name comes first, so that the arguments can stream.
+    lark.define(
+        "call", f"{punctuation.open_object} {either(name_first)} {punctuation.close_object}"
+    )
+    lark.define("COMMA", f"/{_WHITESPACE},{_WHITESPACE}/")
+    lark.define("OPEN", rf"/{_WHITESPACE}\[{_WHITESPACE}/")
+    lark.define("CLOSE", rf"/{_WHITESPACE}\]/")
     lark.define("call_list", "OPEN call (COMMA call)* CLOSE")
     if not lazy:
-        lark.define("calls", f"<[{marker}]> call_list")
+        lark.define("calls", f"<[{calls_token}]> call_list")
         return lark.text()
-    lark.define("any_call", f"call | {marks.open_object} {either(name_last)} {marks.close_object}")
+    lark.define(
+        "any_call",
+        f"call | {punctuation.open_object} {either(name_last)} {punctuation.close_object}",
+    )
     lark.define("unmarked", "LEAD? any_call | LIST any_call (COMMA any_call)* CLOSE")
     lark.define("LEAD", f"/{_LEAD}/ & /(?s:.+)/")
-    lark.define("LIST", rf"/{_LEAD}\[{_BLANKS}/")
-    marked = rf"<[{marker}]> (call_list | /{_BLANKS}\[\]/ | /[ \n]{{1,40}}/? call)"
+    lark.define("LIST", rf"/{_LEAD}\[{_WHITESPACE}/")
+    marked = rf"<[{calls_token}]> (call_list | /{_WHITESPACE}\[\]/ | /[ \n]{{1,40}}/? call)"
     lark.define("calls", f"({marked} | unmarked) {TEXT_AFTER_BLOCK}")
     return lark.text()
 
 
 class GraniteParser(Parser):
-    """With no `names`, calls are switched off: one that is written all the same is dropped."""
+    """With no `names`, calls are switched off: if the model writes one anyway, it is dropped."""
 
     def __init__(
         self,
@@ -89,20 +100,20 @@ class GraniteParser(Parser):
         names: Sequence[str],
         unwrap: Collection[str],
         enforced: bool,
-        begun: str,
+        prefix: str,
     ) -> None:
-        """`enforced`: one grammar holds the whole answer. `begun`: the text that it continues."""
+        """`enforced`: a grammar constrains the whole answer. `prefix`: the text it continues."""
         super().__init__(tokenizer, unwrap)
         self._tokenizer = tokenizer
-        self._marker = tokenizer.special_token(CALLS)
-        self._markers = {self._marker}
+        self._calls_token = tokenizer.special_token(CALLS)
+        self._special_tokens = {self._calls_token}
         self._names = names
         self._enforced = enforced
-        self._unmarked = not (enforced or begun)
+        self._unmarked = not (enforced or prefix)
         self._quoting = Quoting()
-        self._quoting.add(begun)
+        self._quoting.add(prefix)
         self._held: str | None = "" if self._unmarked else None  # text that may start a call
-        self._after_marker: str | None = None  # the blanks since a marker, until more follows
+        self._after_token: str | None = None  # whitespace since `CALLS`, until more follows
         self._after_call = False
         self._depth = 0  # of brackets, where a call's own braces are 1
         self._in_list = False
@@ -113,41 +124,41 @@ class GraniteParser(Parser):
 
     @property
     def call_pending(self) -> bool:
-        return self._after_marker is not None and self._quoting.last != " "
+        return self._after_token is not None and self._quoting.last != " "
 
-    def _give(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         self._quoting.add(text)
-        super()._give(text)
+        super()._emit(text)
 
-    def _on_marker(self, token: int) -> None:
+    def _on_special_token(self, token: int) -> None:
         if self.stage is Stage.CALLS:  # of a call that is being dropped
             return
-        self._release()
+        self._flush_held()
         if self._enforced:
             self._open_block([token], "")
         elif self._quoting.active:
-            self._give(CALLS)
+            self._emit(CALLS)
         else:
-            self._after_marker = ""
+            self._after_token = ""
 
     def _on_text(self, text: str) -> None:
-        if self._after_marker is not None:
-            self._look_past_marker(self._after_marker + text)
+        if self._after_token is not None:
+            self._look_past_token(self._after_token + text)
             return
         if self.stage is Stage.CALLS:
             text = self._read_calls(text)
         if self._held is None:
-            self._give(text)
+            self._emit(text)
         elif text:
             self._look_for_call(self._held + text)
 
-    def _release(self) -> None:
-        if self._after_marker is not None and not self.call_pending:
-            self._give(CALLS + self._after_marker)
+    def _flush_held(self) -> None:
+        if self._after_token is not None and not self.call_pending:
+            self._emit(CALLS + self._after_token)
         if self._held and not (self._after_call and self._held.isspace()):
-            self._give(self._held)
+            self._emit(self._held)
         self._held = None
-        self._after_marker = None
+        self._after_token = None
 
     def _open_block(self, tokens: list[int], text: str) -> None:
         self._held = None
@@ -155,42 +166,42 @@ class GraniteParser(Parser):
         self.block_opening = tokens + self._tokenizer.encode(text, special=False)
         self._read_calls(text)
 
-    def _look_past_marker(self, text: str) -> None:
-        self._after_marker = None
-        if re.fullmatch(_BLANKS, text):
-            self._after_marker = text
-        elif _AFTER_MARKER.fullmatch(text) or (not self._names and text.lstrip()[:1] in "[{"):
-            self._open_block([self._marker], text)
+    def _look_past_token(self, text: str) -> None:
+        self._after_token = None
+        if re.fullmatch(_WHITESPACE, text):
+            self._after_token = text
+        elif _AFTER_TOKEN.fullmatch(text) or (not self._names and text.lstrip()[:1] in "[{"):
+            self._open_block([self._calls_token], text)
         else:
-            self._give(CALLS + text)
+            self._emit(CALLS + text)
 
     def _look_for_call(self, text: str) -> None:
         if self._after_call and (closer := _CLOSER.match(text)):
             text = text[closer.end() :]
         self._held = text
-        dense = "".join(text.split())
+        compact = "".join(text.split())
         if self._names:
             opening = _UNMARKED.fullmatch(text)
             opens = bool(opening and opening["name"] in (None, *self._names))
         else:  # JSON with no tag may be what was asked for
-            opens = dense.startswith(("<tool_call>{", "<tool_call>["))
+            opens = compact.startswith(("<tool_call>{", "<tool_call>["))
         if opens:
             self._open_block([], text)
-        elif not self._may_start_call(dense):
-            self._release()
+        elif not self._may_start_call(compact):
+            self._flush_held()
 
-    def _may_start_call(self, dense: str) -> bool:
-        if self._after_call and "</tool_call>".startswith(dense):
+    def _may_start_call(self, compact: str) -> bool:
+        if self._after_call and "</tool_call>".startswith(compact):
             return True
         for start in _STARTS:
-            name = dense.removeprefix(start)
-            is_name = name != dense and any(known.startswith(name) for known in self._names)
-            if start.startswith(dense) or is_name:
+            name = compact.removeprefix(start)
+            is_name = name != compact and any(known.startswith(name) for known in self._names)
+            if start.startswith(compact) or is_name:
                 return True
         return False
 
     def _read_calls(self, text: str) -> str:
-        """Returns what follows the block, once that has ended."""
+        """Parse more of the block. Once it has ended, return the text that follows it."""
         for index, character in enumerate(text):
             if self._depth or character == "{":
                 self._read_call(character)

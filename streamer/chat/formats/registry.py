@@ -1,6 +1,4 @@
-"""Which chat format an architecture has."""
-
-from collections.abc import Callable
+"""The chat format of each architecture. A new one is a subclass of `Format`, and a line here."""
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.models.base import Model
@@ -8,17 +6,11 @@ from dsv41_stream.tokenizer import Tokenizer
 
 from .base import Format
 from .deepseek import DeepseekFormat
+from .granite import GraniteFormat
 
-
-def _granite(model: Model, tokenizer: Tokenizer) -> Format:
-    from .granite import GraniteFormat  # only this one needs jinja
-
-    return GraniteFormat(model, tokenizer)
-
-
-FORMATS: dict[str, Callable[[Model, Tokenizer], Format]] = {
-    "deepseek41": lambda model, tokenizer: DeepseekFormat(tokenizer, model.revision),
-    "granitemoe": _granite,
+FORMATS: dict[str, type[Format]] = {  # by `general.architecture`
+    "deepseek41": DeepseekFormat,
+    "granitemoe": GraniteFormat,
 }
 
 

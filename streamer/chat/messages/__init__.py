@@ -1,4 +1,4 @@
-"""The requests of three APIs, checked and read into the one conversation that a format renders."""
+"""Parses the messages and tools of three APIs into one `Request`, which a format renders."""
 
 from .anthropic import read_messages
 from .chat_completions import read_chat
@@ -7,6 +7,6 @@ from .images import ImageSet
 from .responses import read_responses
 from .thinking import EFFORTS
 
-READERS = {"chat": read_chat, "messages": read_messages, "responses": read_responses}
+READERS = {"chat_completions": read_chat, "messages": read_messages, "responses": read_responses}
 
 __all__ = ["EFFORTS", "READERS", "ImageSet", "Request", "read_chat", "with_messages"]

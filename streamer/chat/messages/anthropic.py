@@ -1,4 +1,4 @@
-"""Reads Anthropic's Messages."""
+"""Parses a request of Anthropic's Messages API."""
 
 from __future__ import annotations
 
@@ -79,7 +79,7 @@ def read_messages(body: Json, think: str = "off", images: ImageSet | None = None
         _read_tools(fields.tools or []),
         response_format=response_format or fields.output_format,
         think=think,
-        continued=history.ends_in_text,  # in this API, that is the start of the answer
+        continued=history.ends_in_text,  # this API's way to give the answer's prefix
     )
 
 

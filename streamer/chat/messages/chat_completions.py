@@ -1,4 +1,4 @@
-"""Reads OpenAI's Chat Completions, whose shape `engine.chat` has too."""
+"""Parses a request of OpenAI's Chat Completions API. `engine.chat` takes the same shapes."""
 
 from __future__ import annotations
 

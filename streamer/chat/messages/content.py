@@ -1,4 +1,4 @@
-"""A message's text and media. The three APIs' parts differ little, so one type reads them all."""
+"""A message's content parts. They differ little between the APIs, so one struct serves all."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Media(NamedTuple):
     """A part that is not text."""
 
     type: str
-    data: object = None  # of an image
+    data: object = None  # an image's URL or base64
     is_url: bool = True  # else `data` is bare base64
     low_detail: bool = False
 
@@ -67,14 +67,14 @@ def read_content(content: str | Sequence[str | Part] | None) -> Content:
 
 
 def read_parts(content: object) -> str | list[Part] | None:
-    """The `content` of a part that holds other parts."""
+    """Parse the `content` of a part that holds other parts."""
     if content is None or isinstance(content, str):
         return content
-    return parse(content, list[Part], "a part's content")
+    return parse(content, list[Part], "content")
 
 
 def text_of(content: Content) -> str:
-    """With a note in place of all that is not text."""
+    """The content as one text, with a note in place of each image or file."""
     return "\n\n".join(part if isinstance(part, str) else part.note for part in content)
 
 

@@ -1,4 +1,4 @@
-"""The request that the three APIs' readers arrive at."""
+"""`Request`, and the fields that all three APIs share."""
 
 from __future__ import annotations
 
@@ -20,16 +20,18 @@ from .tools import Declared, ToolSet
 
 @dataclass(frozen=True)
 class Request:
+    """A validated chat request, whichever API it came through."""
+
     conversation: recipe.Conversation
     thinking_budget: int | None = None
     tools: Mapping[str, Declared] = field(default_factory=dict)  # by the name that the model writes
     notices: tuple[str, ...] = ()  # what is accepted and not enforced
     unread: tuple[str, ...] = ()  # fields of the body that have no part in the prompt
-    images: tuple[Image, ...] = ()  # by the numbers of their markers
+    images: tuple[Image, ...] = ()  # indexed by `ImageToken.number`
 
 
 class RequestFields(ThinkingFields, kw_only=True):
-    """What any of the APIs may carry."""
+    """The fields that are accepted in all three APIs."""
 
     tool_choice: Any = None
     continue_final_message: bool | None = None
@@ -78,12 +80,12 @@ def make_request(
     continued: bool = False,
     dropped: Sequence[str] = (),
 ) -> Request:
-    """`think` applies where the request does not say, unless it forces a call."""
+    """Build the `Request`. `think` is the default effort; a forced tool call's is `off`."""
     tools, tool_choice = tool_set.choose(fields.tool_choice)
     thinking = read_thinking(fields, "off" if tool_choice == "required" else think)
     thinks = thinking.effort is not None
     continued = continued or bool(fields.continue_final_message)
-    form = parse(response_format or {}, ResponseFormat, "the response format")
+    form = parse(response_format or {}, ResponseFormat, "response_format")
     any_object = form.type in ("json_object", "json_schema") and form.given_schema is None
     conversation = recipe.Conversation(
         history.messages(tools, thinks, continued),
@@ -111,6 +113,7 @@ def make_request(
 def with_messages(
     conversation: recipe.Conversation, messages: Sequence[recipe.Message]
 ) -> recipe.Conversation:
+    """A copy of `conversation` with other messages."""
     return recipe.Conversation(
         messages,
         thinking_mode=conversation.thinking_mode,

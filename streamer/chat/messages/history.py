@@ -1,4 +1,4 @@
-"""Messages in the order that the model was trained on: each call's result follows the call."""
+"""Collects messages in the order that the model was trained on: a result follows its call."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class _Turn:
     role: str
     texts: list[str] = field(default_factory=list)
     images: list[recipe.ImageSource] = field(default_factory=list)
-    refusal: InputError | None = None  # why a note stands for one of its parts
+    refusal: InputError | None = None  # why one of its parts was replaced by a note
     reasoning: list[str] = field(default_factory=list)
     calls: list[recipe.ToolCall] = field(default_factory=list)
     results: list[recipe.ToolMessage] = field(default_factory=list)
@@ -28,6 +28,8 @@ class _Turn:
 
 
 class History:
+    """Each API's parser adds its messages here, and `messages` returns them for the format."""
+
     def __init__(self, image_set: ImageSet | None) -> None:
         self.image_set = image_set or ImageSet()
         self._turns: list[_Turn] = []
@@ -35,7 +37,7 @@ class History:
         self._introduced: set[str] = set()
 
     def add(self, role: str, content: Content, new_tools: Sequence[str] = ()) -> None:
-        """A message of the system or the user, or a `latest_reminder`."""
+        """Add a message whose role is `system`, `user` or `latest_reminder`."""
         names = [name for name in dict.fromkeys(new_tools) if name not in self._introduced]
         self._introduced.update(names)
         if any(content) or names or not new_tools:
@@ -44,7 +46,7 @@ class History:
             self._turns.append(turn)
 
     def start_answer(self) -> None:
-        """What the assistant adds next is a new message, unless calls still await their results."""
+        """Start a new assistant message, unless the last one's calls still await their results."""
         answer = self._open_answer()
         if not (answer and answer.calls):
             self._turns.append(_Turn("assistant"))
@@ -88,10 +90,10 @@ class History:
     def messages(
         self, tools: Mapping[str, recipe.ToolDefinition], thinking: bool, continued: bool
     ) -> list[recipe.Message]:
-        """With `continued`, the last message is the start of the answer."""
+        """All the messages. With `continued`, the last one is the prefix of the answer."""
         last = self._open_answer()
         if continued and (last is None or last.calls):
-            raise InputError("Only a last message of the assistant, with no calls, can go on.")
+            raise InputError("Only a last message of the assistant, with no calls, can continue.")
         self._refuse_new_media()
         messages: list[recipe.Message] = []
         for turn in self._turns:
@@ -129,7 +131,7 @@ class History:
         return self._turns[-1]
 
     def _refuse_new_media(self) -> None:
-        """A person who has just sent what cannot be shown is told. An agent's work goes on."""
+        """Raise if the user has just sent unusable media. In an agent's loop, a note suffices."""
         newest = None
         for turn in reversed(self._turns):
             if turn.results:  # some agents send a tool's image as a user's message after it

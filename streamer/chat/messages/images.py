@@ -15,26 +15,26 @@ from dsv41_stream.vision.images import Image, ImageReader
 
 from .content import Media
 
-# Stands for an image while a prompt is rendered. It is never given out, so no text can hold it.
+# Stands for an image while a prompt is rendered. It is secret, so no user's text can contain it.
 PLACEHOLDER = f"<image {secrets.token_hex(16)}>"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _NOT_BASE64 = re.sub(rb"[A-Za-z0-9+/=]", b"", bytes(range(256)))
 
 
-class ImageMarker(str):
-    """In a rendered prompt, the marker of the request's image with this `number`."""
+class ImageToken(str):
+    """The image token in a rendered prompt. `number` indexes the request's images."""
 
     number: int
 
     @classmethod
-    def of(cls, source: recipe.ImageSource) -> ImageMarker:
-        marker = cls("<｜image｜>")
-        marker.number = int(source.path)
-        return marker
+    def of(cls, source: recipe.ImageSource) -> ImageToken:
+        token = cls("<｜image｜>")
+        token.number = int(source.path)
+        return token
 
 
 class ImageSet:
-    """Belongs to one request. `reader` is None where the model has no encoder."""
+    """Collects one request's images. `reader` is None if the model has no image encoder."""
 
     def __init__(self, reader: ImageReader | None = None, context_length: int = 0) -> None:
         self.images: list[Image] = []
@@ -45,7 +45,7 @@ class ImageSet:
         self._positions_left = context_length
 
     def add(self, media: Media) -> recipe.ImageSource | InputError:
-        """Returns why an image cannot be shown. Raises if all together are past a limit."""
+        """Add an image, or return why it cannot be used. Raises if the total passes a limit."""
         reader = self._reader
         data = self._base64_of(media)
         if reader is None:
@@ -71,7 +71,7 @@ class ImageSet:
         notice = f"an image was left out: {error}".encode("unicode_escape").decode()
         if notice not in self.notices:
             self.notices.append(notice)
-        return error.with_traceback(None)  # whose frames hold the file
+        return error.with_traceback(None)  # the frames would keep the file in memory
 
     def _base64_of(self, media: Media) -> str | bytes | memoryview | None:
         text = media.data if isinstance(media.data, str) else ""
@@ -90,7 +90,7 @@ def _decoded(data: str | bytes | memoryview | None) -> bytes:
         )
     try:
         decoded = io.BytesIO()
-        rest = b""  # of a group of four
+        rest = b""  # an incomplete group of four characters
         for at in range(0, len(data), PIECE_BYTES):
             piece = data[at : at + PIECE_BYTES]
             piece = piece.encode("ascii") if isinstance(piece, str) else bytes(piece)

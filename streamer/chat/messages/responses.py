@@ -1,4 +1,4 @@
-"""Reads OpenAI's Responses."""
+"""Parses a request of OpenAI's Responses API."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _Reasoning(Struct):
 
 class _Call(Struct):
     call_id: str
-    name: str = "tool_search"  # whose calls have no name
+    name: str = "tool_search"  # only its calls have no name
     namespace: str | None = None
     arguments: str | Json | None = None
     input: str = ""  # of a custom tool
@@ -53,7 +53,7 @@ class _Call(Struct):
 class _Output(Struct):
     call_id: str | None = None
     output: str | list[str | Part] | None = None
-    tools: list[Json] | None = None  # that a search has found
+    tools: list[Json] | None = None  # the result of a tool search
 
 
 class _Group(Namespace, kw_only=True):
@@ -96,7 +96,7 @@ class _Reader:
         namespace: Namespace | None = None,
         deferred: bool = False,
     ) -> list[str]:
-        """Returns the names that the model knows them by."""
+        """Add the tools, and return their names as the model sees them."""
         names = []
         for index, tool in enumerate(tools):
             place = f"{where}[{index}]"

@@ -1,4 +1,4 @@
-"""Whether the model thinks, how hard and how long: every client has a field of its own for it."""
+"""The reasoning switch, effort and budget, under all the names that clients use for them."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class ThinkingFields(Struct, kw_only=True):
 
 
 def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
-    """A switch outranks an effort, and both outrank `default`."""
+    """An on/off switch outranks an effort level, and both outrank `default`."""
     switch = fields.thinking if isinstance(fields.thinking, _Switch) else _Switch()
     reasoning = fields.reasoning if isinstance(fields.reasoning, _Reasoning) else _Reasoning()
     template = fields.chat_template_kwargs or TemplateOptions()

@@ -1,4 +1,4 @@
-"""A request's tools as the model sees them: functions, each with a name of its own."""
+"""A request's tools as the model sees them: functions with unique names."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Mode = Literal["auto", "none", "required"]
 
 
 class Declared(NamedTuple):
-    """A tool as its client knows it."""
+    """A tool's name and kind as the client declared them."""
 
     name: str
     namespace: str | None = None
@@ -85,6 +85,8 @@ def _apply_patch() -> recipe.ToolDefinition:
 
 
 class ToolSet:
+    """Collects one request's tools. Namespaced and custom tools become plain functions."""
+
     def __init__(self) -> None:
         self.declared: dict[str, Declared] = {}  # by the name that the model writes
         self.notices: list[str] = []  # what is accepted and not enforced
@@ -92,7 +94,7 @@ class ToolSet:
         self._repeated = 0
 
     def add(self, function: Function, kind: Kind = "function", deferred: bool = False) -> str:
-        """A deferred tool is shown only from the message on that brings it in."""
+        """Add a tool, and return its name. A deferred one is hidden until a message adds it."""
         namespace = function.namespace
         if isinstance(namespace, str):
             namespace = Namespace(namespace)
@@ -121,7 +123,7 @@ class ToolSet:
     def add_custom(
         self, tool: Custom, namespace: str | Namespace | None = None, deferred: bool = False
     ) -> str:
-        """The model sees a function of one string, `input`."""
+        """Add a free-text tool, as a function with one string parameter, `input`."""
         grammar = tool.format or _InputGrammar()
         grammar = grammar.grammar or grammar
         description = tool.description or ""
@@ -146,7 +148,7 @@ class ToolSet:
         return self.add(function, "custom", deferred)
 
     def choose(self, choice: Any) -> tuple[dict[str, recipe.ToolDefinition], Mode]:
-        """The tools that the model is given, by name, and whether it must call one."""
+        """Apply `tool_choice`. Returns the tools that the model sees, and the mode."""
         mode, names = _read_choice(choice)
         if mode == "none":
             return {}, "none"

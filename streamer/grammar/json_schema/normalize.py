@@ -1,14 +1,16 @@
-"""Copies a JSON Schema of any draft into the one form that the grammar and the validator read.
+"""Normalizes a JSON Schema of any draft, for the compiler and the validator.
 
-That form is draft 2020-12 with no annotations, where every `$ref` points into the root's `$defs`.
+A normalized schema is draft 2020-12 without annotations. Each `$ref` points into its `$defs`.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import Any
 
+from dsv41_stream.errors import InputError
+from dsv41_stream.grammar.context import MAX_BRANCHES, CompileContext
 from dsv41_stream.grammar.errors import BadGrammar, too_complex
 
 from .patterns import FORMATS, compile_pattern
@@ -16,20 +18,20 @@ from .patterns import FORMATS, compile_pattern
 Schema = dict[str, Any]
 
 MAX_DEPTH = 64  # of a schema, with each $ref followed
-MAX_BRANCHES = 1_000  # a schema's parts that hold other parts; a grammar's rules and groups
 MAX_PROPERTIES = 500  # of one object
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-UNRESOLVED = "unresolvedRef"  # stands for a $ref that points at nothing in the schema
+UNRESOLVED = "unresolvedRef"  # a keyword of ours: replaces a $ref that points outside the schema
 
 _UP_TO_DRAFT_7 = "http://json-schema.org/draft-0"
 _REFS = ("$ref", "$dynamicRef", "$recursiveRef")
+# Keywords whose value is a map of subschemas, a list of them, or one.
 _MAPS = ("properties", "patternProperties", "dependentSchemas")
 _LISTS = ("anyOf", "allOf", "oneOf", "prefixItems")
 _SINGLES = (
     *("items", "contains", "unevaluatedItems", "not", "if", "then", "else"),
     *("additionalProperties", "propertyNames", "unevaluatedProperties"),
 )
-_HOLDERS = {*_REFS, *_MAPS, *_LISTS, *_SINGLES}
+_APPLICATORS = {*_REFS, *_MAPS, *_LISTS, *_SINGLES}
 
 
 def _is_number(value: object) -> bool:
@@ -69,26 +71,31 @@ _WELL_FORMED: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def definition(root: Schema, ref: str) -> Schema | bool:
-    """What a `$ref` of a normal schema points at."""
+def normalize(schema: Any, context: CompileContext, where: str) -> Schema:
+    """Return a normalized copy of `schema`. `where` names it in notices."""
+    if not isinstance(schema, dict | bool):
+        raise InputError('A JSON Schema must be an object, such as {"type": "object"}.')
+    return _Normalizer(schema, context, where).copy()
+
+
+def ref_target(root: Schema, ref: str) -> Schema | bool:
+    """The subschema that a `$ref` of a normalized schema points at."""
     target: Schema | bool = root["$defs"][ref.removeprefix("#/$defs/")]
     return target
 
 
-class Normalizer:
-    """Copies one schema. `count` is told of the text that is kept, and may refuse it."""
-
-    def __init__(self, root: Schema | bool, count: Callable[[object], object]) -> None:
+class _Normalizer:
+    def __init__(self, root: Schema | bool, context: CompileContext, where: str) -> None:
         from referencing import jsonschema as drafts
 
-        self.ignored: dict[str, None] = {}  # keywords with no meaning, in the order met
         self._root = root
-        self._count = count
+        self._context = context
+        self._where = where
         self._names: dict[int, str] = {}  # in `_definitions`, by the id of each $ref's target
         self._definitions: Schema = {}
         self._branches = 0
         dialect = root.get("$schema") if isinstance(root, dict) else None
-        dialect = dialect if _is_text(dialect) else ""
+        dialect = dialect if isinstance(dialect, str) else ""
         self._draft: Any = drafts.specification_with(dialect, default=drafts.DRAFT202012)
         self._ref_hides_siblings = dialect.startswith(_UP_TO_DRAFT_7)
 
@@ -107,25 +114,25 @@ class Normalizer:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            self.ignored["a part that is no schema"] = None
+            self._ignore("a subschema")
             return True
         if depth > MAX_DEPTH:
             raise too_complex(f"it nests over {MAX_DEPTH} levels deep, counting each $ref")
-        if self._ref_hides_siblings and _is_text(schema.get("$ref")):
+        if self._ref_hides_siblings and isinstance(schema.get("$ref"), str):
             schema = {"$ref": schema["$ref"]}
         schema = _upgraded(schema)
-        self._branches += not _HOLDERS.isdisjoint(schema)
+        self._branches += not _APPLICATORS.isdisjoint(schema)
         if self._branches > MAX_BRANCHES:
             raise too_complex(f"it has over {MAX_BRANCHES:,} objects, arrays, unions and $refs")
 
         def inner(part: Any) -> Schema | bool:
-            return self._copy(part, self._inside(part, resolver), depth + 1)
+            return self._copy(part, self._resolver_for(part, resolver), depth + 1)
 
         copy: Schema = {}
         references = []
         for keyword, value in schema.items():
             if keyword in _WELL_FORMED:
-                self._count({keyword: value})
+                self._context.count_json({keyword: value})
             if keyword in _WELL_FORMED and _WELL_FORMED[keyword](value):
                 copy[keyword] = int(value) if keyword in _COUNTS else value
             elif keyword in _REFS and isinstance(value, str):
@@ -133,29 +140,32 @@ class Normalizer:
             elif keyword in _SINGLES:
                 copy[keyword] = inner(value)
             elif keyword in _LISTS and isinstance(value, list) and value:
-                self._count([0] * len(value))
+                self._context.count_json([0] * len(value))
                 copy[keyword] = [inner(part) for part in value]
             elif keyword in _MAPS and isinstance(value, dict):
                 self._check_keys(keyword, value)
                 copy[keyword] = {key: inner(part) for key, part in value.items()}
-            elif keyword in _WELL_FORMED or keyword in _HOLDERS:
-                self.ignored[keyword] = None
+            elif keyword in _WELL_FORMED or keyword in _APPLICATORS:
+                self._ignore(keyword)
         if len(references) > 1:
             copy["allOf"] = copy.get("allOf", []) + references
         elif references:
             copy |= references[0]
         return copy
 
+    def _ignore(self, what: str) -> None:
+        self._context.notice(self._where, f"{what} has an unknown value, and is ignored")
+
     def _check_keys(self, keyword: str, parts: Schema) -> None:
         if len(parts) > MAX_PROPERTIES:
             raise too_complex(f"an object has over {MAX_PROPERTIES} properties")
-        self._count(list(parts))
+        self._context.count_json(list(parts))
         if keyword == "patternProperties":
             for pattern in parts:
                 if compile_pattern(pattern) is None:  # to ignore it would forbid its properties
                     raise BadGrammar(f"{pattern[:80]!a} in patternProperties is no regex")
 
-    def _inside(self, part: Any, resolver: Any) -> Any:
+    def _resolver_for(self, part: Any, resolver: Any) -> Any:
         """The resolver for the `$ref`s in `part`, whose base an `$id` changes."""
         try:
             return resolver.in_subresource(self._draft.create_resource(part))
@@ -176,12 +186,8 @@ class Normalizer:
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
 
-def _is_text(value: object) -> TypeGuard[str]:
-    return isinstance(value, str)
-
-
 def _upgraded(schema: Schema) -> Schema:
-    """With the keywords of drafts 4 to 2019-09 as 2020-12 spells them."""
+    """A copy of `schema` in which the keywords of drafts 4 to 2019-09 are those of 2020-12."""
     schema = dict(schema)
     for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         is_flag = isinstance(schema.get(exclusive), bool)

@@ -40,7 +40,7 @@ def tightest_high(*bounds: Bound) -> Bound:
 
 
 def number_regex(low: Bound | None, high: Bound | None, integer: bool) -> str | None:
-    """None if no number is in the range. A missing bound is None."""
+    """A regex for the numbers from `low` to `high`, or None if there are none."""
     if not (low or high or integer):
         return _ANY_NUMBER
     low = low or _LARGEST_FLOAT.negated()
@@ -58,7 +58,7 @@ def number_regex(low: Bound | None, high: Bound | None, integer: bool) -> str | 
 
 
 def multiples_regex(step: Decimal) -> str | None:
-    """For the multiples of a step that divides 1, which the digits after the point decide.
+    """A regex for the multiples of a `step` that divides 1: only the fraction's digits matter.
 
     None for any other step, and where there would be too many endings to list.
     """
@@ -109,7 +109,7 @@ def _decimals(low: Bound, high: Bound, fraction: bool) -> list[str]:
 
 
 def _scientific(low: Bound, high: Bound) -> list[str]:
-    """The same for numbers such as 1.5e-07, with one digit before the point."""
+    """Regexes for unsigned numbers such as 1.5e-07, with one digit before the point."""
     low = tightest_low(low, _SMALLEST_FLOAT)
     high = tightest_high(high, _LARGEST_FLOAT)
     if _is_empty(low, high):
@@ -154,7 +154,7 @@ class _Digits(NamedTuple):
         """Regexes for the digits from place `at` on.
 
         `low` and `high` are the bounds' digits from there, without trailing zeros. A bound is None
-        once the earlier digits have put the number clear of it.
+        once the earlier digits have settled the comparison with it.
         """
         if low == "" and not self.low_exclusive:
             low = None

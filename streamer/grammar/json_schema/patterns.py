@@ -67,7 +67,7 @@ FORMATS = {
 }
 
 
-def whole_match(pattern: str) -> str | None:
+def strip_anchors(pattern: str) -> str | None:
     """`pattern` without the ^ and $ at its ends, if it is anchored at both and nowhere else."""
     tokens = _TOKEN.findall(pattern)
     inner = tokens[1:-1]
@@ -76,15 +76,16 @@ def whole_match(pattern: str) -> str | None:
     return "".join(inner) if len(_alternatives(inner)) == 1 else None
 
 
-def search_as_match(pattern: str) -> str | None:
+def search_to_fullmatch(pattern: str) -> str | None:
     """A regex with no anchors for the whole strings in which `pattern` finds a match.
 
-    None if an anchor stands where this cannot follow it.
+    None if the pattern has an anchor in a place where it cannot be removed.
     """
     return _padded(_TOKEN.findall(pattern), _ANY, _ANY, depth=0)
 
 
 def _padded(tokens: list[str], before: str, after: str, depth: int) -> str | None:
+    """Put `before` and `after` around each alternative, except where it has an anchor."""
     choices = []
     for part in _alternatives(tokens):
         head, tail = before, after
@@ -123,7 +124,7 @@ def _alternatives(tokens: list[str]) -> list[list[str]]:
 
 
 def compile_pattern(pattern: str) -> regex.Pattern[str] | None:
-    """For searches with a time limit, or None if it is no regex.
+    """Compile with the `regex` library, whose searches can time out. None if it is invalid.
 
     As in JavaScript, \\d and \\w are ASCII, and $ does not match before a final newline.
     """
@@ -149,8 +150,9 @@ def _for_python(token: str) -> str:
 
 
 def _unrolled_size(tokens: list[str]) -> int:
-    """An upper bound. What could hide a count from this reading makes all counts multiply."""
+    """An upper bound on the pattern's size with every x{n} written out."""
     text = "".join(tokens)
+    # Syntax that `_TOKEN` may misread: assume that all the counts multiply.
     if re.search(r"\(\?[a-zA-Z0-9-]*[xV#]|\[:|\[\^?\]", text):
         size = len(text)
         for count in re.findall(r"\{[\d\s]+", text):

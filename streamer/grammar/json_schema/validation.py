@@ -1,6 +1,7 @@
 """Checks a finished value against its whole schema, with `jsonschema`, in bounded time.
 
-The engine's thread runs this, so the keywords whose cost a schema could blow up are replaced.
+This runs on the engine thread. So each keyword that a schema could make slow has a version of our
+own, which watches the time.
 """
 
 from __future__ import annotations
@@ -15,10 +16,10 @@ from typing import Any
 
 from dsv41_stream.grammar.errors import InvalidOutput
 
-from .normalize import UNRESOLVED, Schema, definition
+from .normalize import UNRESOLVED, Schema, ref_target
 from .patterns import FORMATS, compile_pattern
 
-SECONDS = 0.25  # of processor time for one answer's checks, and for any one search
+SECONDS = 0.25  # of CPU time for one answer's checks, and for any one regex search
 SECONDS_PER_CHARACTER = 50e-6  # more for a long value
 
 Errors = Iterator[Exception]
@@ -28,25 +29,25 @@ class Uncheckable(Exception):
     """The check of a value cannot be finished. The message says why."""
 
 
-class Clock:
-    """The processor time that one answer's checks have left."""
+class TimeBudget:
+    """The CPU time that is left for one answer's checks."""
 
     def __init__(self, seconds: float | None = None) -> None:
         self.seconds = SECONDS if seconds is None else seconds
 
 
-def check_json(text: str, schema: str, what: str, clock: Clock) -> None:
-    """Raises InvalidOutput unless `text` is valid. `schema` is a normal schema, as JSON."""
-    clock.seconds += len(text) * SECONDS_PER_CHARACTER
+def check_json(text: str, schema: str, what: str, budget: TimeBudget) -> None:
+    """Raise InvalidOutput unless `text` is valid. `schema` is normalized, and given as JSON."""
+    budget.seconds += len(text) * SECONDS_PER_CHARACTER
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError) as error:
         raise InvalidOutput(
-            f"{what} is no usable JSON ({error}). Ask again, with no stop string that can cut it."
+            f"{what} is not valid JSON ({error}). Ask again, with no stop string that can cut it."
         ) from None
     root = json.loads(schema)
     try:
-        problem = Validator(root, clock).problem(value, root)
+        problem = Validator(root, budget).first_error(value, root)
     except Uncheckable as error:
         raise InvalidOutput(
             f"{what} cannot be checked against its schema: {error}. Give a simpler schema."
@@ -61,24 +62,24 @@ def _finite(text: str) -> float:
     return number
 
 
-def _identity(value: Any) -> Hashable:
-    """Equal for equal JSON values: 1 is 1.0, and is not true."""
+def _hash_key(value: Any) -> Hashable:
+    """A hashable key that is equal for equal JSON values: 1 equals 1.0, but not true."""
     if isinstance(value, dict):
-        return frozenset((key, _identity(item)) for key, item in value.items())
+        return frozenset((key, _hash_key(item)) for key, item in value.items())
     if isinstance(value, list):
-        return (None, *map(_identity, value))
-    identity: Hashable = (isinstance(value, bool), value)
-    return identity
+        return (None, *map(_hash_key, value))
+    key: Hashable = (isinstance(value, bool), value)
+    return key
 
 
 class Validator:
-    """Checks values against the parts of one normal schema."""
+    """Checks values against the subschemas of one normalized schema."""
 
-    def __init__(self, root: Schema, clock: Clock) -> None:
+    def __init__(self, root: Schema, budget: TimeBudget) -> None:
         import jsonschema
 
         self._root = root
-        self._clock = clock
+        self._budget = budget
         self._deadline = 0.0
         self._error = jsonschema.ValidationError
         self._compiled = functools.lru_cache(16)(compile_pattern)
@@ -103,9 +104,9 @@ class Validator:
         extend: Callable[..., Any] = jsonschema.validators.extend
         self._validator = extend(base, keywords)(True)
 
-    def problem(self, value: Any, schema: Schema | bool) -> str | None:
+    def first_error(self, value: Any, schema: Schema | bool) -> str | None:
         """The first thing that is wrong with `value`, if any. Raises Uncheckable."""
-        self._deadline = time.thread_time() + self._clock.seconds
+        self._deadline = time.thread_time() + self._budget.seconds
         try:
             error = next(self._validator.descend(value, schema), None)
         except TimeoutError:
@@ -113,66 +114,66 @@ class Validator:
         except RecursionError:
             raise Uncheckable("it nests too deep") from None
         finally:
-            self._clock.seconds = self._deadline - time.thread_time()
+            self._budget.seconds = self._deadline - time.thread_time()
         if error is None:
             return None
         place = "".join(f"/{step}" for step in error.absolute_path) or "the top"
         return f"{error.validator or 'false'} fails at {place[:120]!a} ({error.message[-160:]!a})"
 
     def matches(self, pattern: str, text: str) -> bool:
-        """Raises TimeoutError."""
+        """Whether `pattern` is found in `text`. Raises TimeoutError."""
         compiled = self._compiled(pattern)
-        assert compiled  # a normal schema has no others
+        assert compiled  # `normalize` drops a pattern that does not compile
         return compiled.search(text, timeout=SECONDS) is not None
 
-    def _tick(self) -> None:
+    def _check_time(self) -> None:
         if time.thread_time() > self._deadline:
             raise TimeoutError
 
     def _timed(self, rule: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
-            self._tick()
+            self._check_time()
             return rule(*arguments)
 
         return timed
 
     def _search(self, pattern: str, text: str) -> bool:
-        self._tick()
+        self._check_time()
         return self.matches(pattern, text)
 
     def _is_valid(self, value: Any, schema: Schema | bool) -> bool:
-        self._tick()
+        self._check_time()
         return next(self._validator.descend(value, schema), None) is None
 
     # Each keyword gets (validator, the keyword's value, the value to check, the schema).
 
     def _ref(self, validator: Any, ref: str, value: Any, _: Schema) -> Errors:
-        yield from validator.descend(value, definition(self._root, ref))
+        yield from validator.descend(value, ref_target(self._root, ref))
 
     def _unresolved(self, validator: Any, ref: str, value: Any, _: Schema) -> Errors:
-        raise Uncheckable(f"the $ref {ref!a} is not inside it, and nothing is fetched")
+        raise Uncheckable(f"the $ref {ref!a} points outside it, and nothing is fetched")
 
     def _any_of(self, validator: Any, parts: list[Any], value: Any, _: Schema) -> Errors:
         if not any(self._is_valid(value, part) for part in parts):
-            yield self._error("no choice fits")
+            yield self._error("no branch matches")
 
     def _one_of(self, validator: Any, parts: list[Any], value: Any, _: Schema) -> Errors:
         if (count := sum(self._is_valid(value, part) for part in parts)) != 1:
-            yield self._error(f"{count} choices fit")
+            yield self._error(f"{count} branches match")
 
     def _enum(self, validator: Any, choices: list[Any], value: Any, _: Schema) -> Errors:
         if id(choices) not in self._enums:
-            self._enums[id(choices)] = set(map(_identity, choices))
-        if _identity(value) not in self._enums[id(choices)]:
+            self._enums[id(choices)] = set(map(_hash_key, choices))
+        if _hash_key(value) not in self._enums[id(choices)]:
             yield self._error("the value is not listed")
 
     def _multiple_of(self, validator: Any, step: float, value: Any, _: Schema) -> Errors:
-        """In decimals, as they were written: in floats, 0.07 is no multiple of 0.01."""
+        """In decimal arithmetic: as floats, 0.07 is not a multiple of 0.01."""
         if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(step)):
-            yield self._error(f"{value} is no multiple of {step}")
+            yield self._error(f"{value} is not a multiple of {step}")
 
     def _unique_items(self, validator: Any, unique: bool, value: Any, _: Schema) -> Errors:
-        if unique and isinstance(value, list) and len(set(map(_identity, value))) < len(value):
+        if unique and isinstance(value, list) and len(set(map(_hash_key, value))) < len(value):
             yield self._error("an item is repeated")
 
     def _pattern(self, validator: Any, pattern: str, value: Any, _: Schema) -> Errors:
@@ -217,8 +218,8 @@ class Validator:
         return any(self._search(pattern, key) for pattern in schema.get("patternProperties", ()))
 
     def _evaluated(self, value: Any, schema: Schema | bool) -> set[Any]:
-        """The keys or indexes of `value` that `schema` and its matching parts speak of."""
-        self._tick()
+        """The keys or indexes of `value` that `schema` and its matching subschemas cover."""
+        self._check_time()
         if isinstance(schema, bool):
             return set()
         parts = [*schema.get("allOf", ()), *schema.get("anyOf", ()), *schema.get("oneOf", ())]
@@ -235,7 +236,7 @@ class Validator:
             if "contains" in schema:
                 seen |= {i for i, v in enumerate(value) if self._is_valid(v, schema["contains"])}
         if "$ref" in schema:
-            parts.append(definition(self._root, schema["$ref"]))
+            parts.append(ref_target(self._root, schema["$ref"]))
         if "if" in schema:
             holds = self._is_valid(value, schema["if"])
             parts += [schema["if"], schema.get("then" if holds else "else", True)]

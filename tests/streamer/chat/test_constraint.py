@@ -127,15 +127,15 @@ def test_a_forced_call_matches_its_schema(request, model, seed):
     jsonschema.validate(arguments, offered[name])
 
 
-@pytest.mark.parametrize(("model", "marker"), [("v41", "<"), ("granite", "<|tool_call|>")])
+@pytest.mark.parametrize(("model", "opener"), [("v41", "<"), ("granite", "<|tool_call|>")])
 @pytest.mark.parametrize("calls", [False, True])
-def test_with_tools_and_a_schema_the_answer_is_one_or_the_other(request, model, marker, calls):
+def test_with_tools_and_a_schema_the_answer_is_one_or_the_other(request, model, opener, calls):
     engine = request.getfixturevalue(model)
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     schema["additionalProperties"] = False
 
     def first_token(generated, logits):
-        logits[engine.encode(marker if calls else "{")] += 0 if len(generated) else 100
+        logits[engine.encode(opener if calls else "{")] += 0 if len(generated) else 100
         return logits
 
     options = {"tools": [tool("f", schema)], "response_format": schema_format(schema)}

@@ -38,7 +38,7 @@ def test_a_call_that_the_reasoning_quotes_is_not_issued(v41):
     assert answer.end.reason == "stop"
 
 
-def test_a_real_marker_opens_a_call_in_the_reasoning_only_at_the_start_of_a_line(v41):
+def test_a_special_token_opens_a_call_in_the_reasoning_only_at_the_start_of_a_line(v41):
     quoted = 'I need a "<｜DSML｜ calls>" block.'
     answer = v41.write(quoted, calls_block(), think="high")
     assert (answer.reasoning, answer.calls, v41.replaced) == (quoted, [CALL], 0)

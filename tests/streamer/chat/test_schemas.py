@@ -172,7 +172,7 @@ def test_an_answer_is_checked_with_its_start_and_when_a_stop_string_cuts_it(v41)
     options = {"tools": None, "response_format": schema_format({"uniqueItems": True})}
     with pytest.raises(InvalidOutput, match="uniqueItems"):
         v41.write("1]", messages=[user("?"), assistant("[1,") | {"prefix": True}], **options)
-    with pytest.raises(InvalidOutput, match="no usable JSON"):
+    with pytest.raises(InvalidOutput, match="not valid JSON"):
         v41.write("[1, 2]", stop=",", **options)
     with pytest.raises(InvalidOutput, match="uniqueItems"):
         v41.write("[1,1]", grammar=Grammar("choice", ["[1,1]"]), **options)
