@@ -7,6 +7,6 @@ from .images import ImageSet
 from .responses import read_responses
 from .thinking import EFFORTS
 
-READERS = {"chat_completions": read_chat, "messages": read_messages, "responses": read_responses}
+READERS = {"chat": read_chat, "messages": read_messages, "responses": read_responses}
 
 __all__ = ["EFFORTS", "READERS", "ImageSet", "Request", "read_chat", "with_messages"]
