@@ -72,6 +72,8 @@ class DSpark(V41Layers, DraftModel):
 class TargetNetwork(V41Network):
     """The target's forward pass, which also fills the draft's KV cache, its `memories`."""
 
+    packed_buffers = ("features",)
+
     def __init__(
         self, model: V41Layers, draft: DSpark, sizes: Sizes, beside: Network | None = None
     ) -> None:
