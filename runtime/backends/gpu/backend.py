@@ -22,7 +22,7 @@ from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.graph.ops import Op, RoutedFfn
 from dsv41_stream.runtime.graph.views import Space, View, row_bytes
 
-from .device.base import Buffer, Device
+from .device.base import Buffer, Device, Wait
 from .device.graphs import DEFAULT_GRAPH_BUDGET, GraphBudget, Graphs
 from .device.slots import OVERREAD, PROBE_BYTES, Slots
 from .device.transfers import CopyRing, Pieces, Staging
@@ -164,7 +164,15 @@ class TritonBackend(Backend):
         try:
             program()
         finally:
-            self.slots.in_use.update(dict.fromkeys(lease.slots, self.device.record_event()))
+            self.slots.in_use.update(dict.fromkeys(lease.slots, self._event_after(program)))
+
+    def _event_after(self, program: Program) -> Callable[[], Wait]:
+        """Returns a function that gives an event which follows this run of `program`."""
+        if isinstance(program, PrefillExperts):
+            event = self.device.record_event()
+            return lambda: event
+        # Decoding almost never refills a slot that is still in use, so it records one only then.
+        return lambda: self.device.record_event()
 
     def _pieces(self, view: View, rows: Bytes) -> Pieces:
         """The view's contiguous runs, each with its part of `rows`."""
@@ -188,8 +196,8 @@ class TritonBackend(Backend):
 
         def finish_read() -> Bytes:
             copied()
-            for slot, event in earlier_uses:
-                if in_use.get(slot) is event:
+            for slot, use in earlier_uses:
+                if in_use.get(slot) is use:
                     del in_use[slot]
             return rows
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -49,7 +50,8 @@ class Slots:
         sizes = np.repeat(spaces.slots.sizes, spaces.slots.counts)
         self._starts: list[int] = (np.cumsum(sizes) - sizes).tolist()
         self.table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
-        self.in_use: dict[SlotId, Wait] = {}  # until the last kernel that reads the slot has run
+        # Slots that queued kernels may still read. Each entry gives an event that follows those.
+        self.in_use: dict[SlotId, Callable[[], Wait]] = {}
         self.alignment = slot_alignment(self._files)
         arena = Arena(device, spaces.slots.bytes + OVERREAD, spaces.slot_memory, dense)
         self.host = arena.host
@@ -60,7 +62,7 @@ class Slots:
         """Starts reading an expert into a slot, once no queued kernel uses that slot."""
         reads = []
         at = self._starts[slot]
-        ready = self.in_use.get(slot)
+        ready = use() if (use := self.in_use.get(slot)) else None
         for column, part in enumerate(self._files.parts(layer, expert)):
             self.table[slot, column] = at + part.lead
             if self.host is not None and ready is None:  # the usual miss, which takes no GIL
