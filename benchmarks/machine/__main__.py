@@ -105,7 +105,10 @@ def run(args, folder):
     if args.turn:
         show(scenarios.agent_turn(machine), args.kernels)
     if args.busy_thread:
-        show(scenarios.conversations(machine, 1, args.steps, depth, has_rival=True), args.kernels)
+        show(
+            scenarios.conversations(machine, 1, args.steps, depth, has_busy_thread=True),
+            args.kernels,
+        )
 
 
 def run_all():

@@ -9,7 +9,7 @@ SHADES = " ░▒▓█"
 
 
 class Spans:
-    """Stretches of time, in order, that do not overlap."""
+    """Intervals of time, in order, that do not overlap."""
 
     def __init__(self):
         self._edges = [0.0, 0.0]  # start, end, start, end...
@@ -47,7 +47,7 @@ class Clock:
         self.busy = Spans()
         self.now = 0.0  # current while it is stopped
         self.releases = 0  # of the GIL, by the engine's own code
-        self.has_rival = False  # a Python thread that never sleeps
+        self.has_busy_thread = False  # a Python thread that never sleeps
         self._count_releases = count_releases
         self._held = 0.0  # seconds since the engine last took the GIL
         self._stops = 0
@@ -71,13 +71,13 @@ class Clock:
             self._start()
 
     def _hold(self, seconds):
-        """A rival that has waited for one interval takes the GIL for the next."""
+        """A busy thread that has waited for one interval takes the GIL for the next."""
         turns, self._held = divmod(self._held + seconds, constants.GIL_SWITCH_SECONDS)
-        self.now += self.has_rival * turns * constants.GIL_SWITCH_SECONDS
+        self.now += self.has_busy_thread * turns * constants.GIL_SWITCH_SECONDS
 
     def _release(self, count):
         self.releases += count
-        self.now += self.has_rival * count * constants.GIL_SWITCH_SECONDS
+        self.now += self.has_busy_thread * count * constants.GIL_SWITCH_SECONDS
         if count:
             self._held = 0.0
 

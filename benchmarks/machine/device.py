@@ -9,7 +9,7 @@ import constants
 import numpy as np
 import routing
 from clock import Spans
-from drive import Chore
+from drive import TaskStep
 from prices import Prices, argument, memory_at
 
 from dsv41_stream.runtime.backends.gpu.device.driver import POLL_SECONDS, Gpu
@@ -62,6 +62,12 @@ class Router:
             for (_, layer), drawn in self.passes.items()
             for expert in np.unique(np.concatenate(drawn)).tolist()
         }
+
+
+def _varies(launch):
+    """Whether it draws routes, or its price depends on the step's positions or experts."""
+    reads_positions = "step" in launch.variant.kernel.arg_names
+    return reads_positions or "bias" in launch.values or cost_model.is_routed(launch)
 
 
 class ClockedGpu(Gpu):
@@ -132,12 +138,14 @@ class ClockedGpu(Gpu):
 
     def capture(self, launches):
         graph = super().capture(launches)
+        with self._clock:
+            prices = [None if _varies(launch) else self._execute(launch) for launch in launches]
 
         def replay():
             graph()
             with self._clock:
-                for launch in launches:
-                    price = self._execute(launch)
+                for launch, fixed_price in zip(launches, prices, strict=True):
+                    price = fixed_price or self._execute(launch)
                     self._queue_work(launch.variant, price, cost_model.LAUNCH_IN_GRAPH_SECONDS)
 
         return replay
@@ -181,7 +189,7 @@ class ClockedGpu(Gpu):
             if self._pool.noted is None:
                 self._wait_until(time, polls_for=0)
             else:  # on a reader thread
-                self._pool.noted.append(Chore(not_before=time + constants.HOST_WAIT_SECONDS))
+                self._pool.noted.append(TaskStep(not_before=time + constants.HOST_WAIT_SECONDS))
 
         return wait
 

@@ -37,7 +37,7 @@ def transfer_seconds(count, size):
     return max(size / constants.DRIVE_BYTES_PER_SECOND, count / constants.READS_PER_SECOND)
 
 
-class Chore(NamedTuple):
+class TaskStep(NamedTuple):
     """What a reader thread does next. It ends when all of these have."""
 
     not_before: float = 0.0  # the time of a device's event
@@ -48,11 +48,11 @@ class Chore(NamedTuple):
 
 
 class Task:
-    """A `Read`. Its work is done at once, and its chores then take their modelled time."""
+    """A `Read`. Its work is done at once, and its steps then take their modelled time."""
 
-    def __init__(self, pool, chores, in_background):
+    def __init__(self, pool, steps, in_background):
         self._pool = pool
-        self.chores = chores
+        self.steps = steps
         self.in_background = in_background
         self.ended = False
         self._cancelled = False
@@ -86,14 +86,14 @@ class Pool:
         self.priority = Priority()
         self.drives = [Drive() for _ in range(drives)]
         self.row_seconds = 0.0  # of the drive's time
-        self.noted = None  # the chores of the work that is being submitted
+        self.noted = None  # the steps of the work that is being submitted
         self._clock = clock
         self._bytes_read = 0
         self._urgent = deque()
         self._background = deque()
-        self._running = []  # a heap of (the end of its chore, number, task)
+        self._running = []  # a heap of (the end of its step, number, task)
         self._numbers = itertools.count()
-        self._shared = (None, deque())  # the latest work, and its chores
+        self._shared = (None, deque())  # the latest work, and its steps
 
     def count(self, size):
         self._bytes_read += size
@@ -120,8 +120,8 @@ class Pool:
     def submit(self, work, *arguments, direct=None):
         with self._clock:
             # Threads that are given the same work take its pieces in turn.
-            latest, chores = self._shared
-            self.noted = chores if work == latest and not arguments else deque()
+            latest, steps = self._shared
+            self.noted = steps if work == latest and not arguments else deque()
             self._shared = (work, self.noted)
             work(*arguments)
             task = Task(self, self.noted, self.priority.in_background)
@@ -132,7 +132,7 @@ class Pool:
         return task
 
     def note_read(self, size):
-        self.noted.append(Chore(reads=1, size=size))
+        self.noted.append(TaskStep(reads=1, size=size))
 
     def note_rows(self, gather, row_bytes):
         """Really runs `gather`, on the sparse file, for its misses and its processor time."""
@@ -142,12 +142,12 @@ class Pool:
         seconds = thread_time() - began
         misses = (self._bytes_read - before) // row_bytes
         if not misses:
-            self.noted.append(Chore(processor_seconds=seconds))
+            self.noted.append(TaskStep(processor_seconds=seconds))
         for first in range(0, misses, ROWS_IN_FLIGHT):
             reads = min(ROWS_IN_FLIGHT, misses - first)
             size = reads * (PAGE + row_bytes)  # whole pages, on average
             self.row_seconds += transfer_seconds(reads, size)
-            self.noted.append(Chore(0.0, seconds * reads / misses, reads, size, of_rows=True))
+            self.noted.append(TaskStep(0.0, seconds * reads / misses, reads, size, of_rows=True))
 
     def catch_up(self):
         with self._clock:
@@ -179,7 +179,7 @@ class Pool:
 
     def _next_event(self):
         time, _, task = heapq.heappop(self._running)
-        self._next_chore(time, task)
+        self._next_step(time, task)
         self._start_tasks(time)
         return time
 
@@ -187,20 +187,20 @@ class Pool:
         while len(self._running) < THREADS:
             in_background = sum(task.in_background for _, _, task in self._running)
             if self._urgent:
-                self._next_chore(time, self._urgent.popleft())
+                self._next_step(time, self._urgent.popleft())
             elif self._background and in_background < BACKGROUND_DEPTH:
-                self._next_chore(time, self._background.popleft())
+                self._next_step(time, self._background.popleft())
             else:
                 return
 
-    def _next_chore(self, time, task):
-        if not task.chores:
+    def _next_step(self, time, task):
+        if not task.steps:
             task.ended = True
             return
-        chore = task.chores.popleft()
-        end = max(time + chore.processor_seconds, chore.not_before)
-        if chore.reads:
-            holders = self.drives[:1] if chore.of_rows else self.drives
+        step = task.steps.popleft()
+        end = max(time + step.processor_seconds, step.not_before)
+        if step.reads:
+            holders = self.drives[:1] if step.of_rows else self.drives
             drive = min(holders, key=lambda drive: drive.busy.end)
-            end = max(end, drive.read(time, chore.reads, chore.size))
+            end = max(end, drive.read(time, step.reads, step.size))
         heapq.heappush(self._running, (end, next(self._numbers), task))

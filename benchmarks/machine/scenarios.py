@@ -188,18 +188,18 @@ def _take_steps(machine, requests, number):
     _run(machine.core, requests, until=lambda: not next(turns))
 
 
-def conversations(machine, count, steps, depth=OPENING_TOKENS, has_rival=False):
+def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=False):
     """With a draft model, the engine's controller chooses how many of its tokens to verify."""
     sequences = [_context(machine, depth) for _ in range(count)]
     requests = [_generate(machine, sequence, machine.has_draft) for sequence in sequences]
     _take_steps(machine, requests, LEARNING_STEPS if machine.has_draft else UNTIMED_STEPS)
     machine.verified.clear()
     name = _at_depth(f"{count} conversation{'s' * (count > 1)}", depth)
-    name += ", draft" * machine.has_draft + ", beside a busy thread" * has_rival
-    machine.clock.has_rival = has_rival
+    name += ", draft" * machine.has_draft + ", beside a busy thread" * has_busy_thread
+    machine.clock.has_busy_thread = has_busy_thread
     with measured(machine, name) as estimate:
         _take_steps(machine, requests, steps)
-    machine.clock.has_rival = False
+    machine.clock.has_busy_thread = False
     estimate.steps = steps
     # A few steps' luck with the draft would be the largest error.
     estimate.tokens = sum(map(expected_tokens, machine.verified))

@@ -1,7 +1,7 @@
 """Two Strix Halos, which between them hold every expert.
 
 One modelled machine with room for all experts runs each batch, and notes when it passes the cuts.
-Those three programs are then played again on two ranks, with the link between them.
+Those three time spans are then replayed on two ranks, with the link between them.
 """
 
 from collections import defaultdict
