@@ -1,4 +1,4 @@
-"""Opcodes that move values between lanes, and matrix products."""
+"""Opcodes that move values between lanes, and matmuls."""
 
 import numpy as np
 import pytest
@@ -116,7 +116,7 @@ def bfloat16(matrix):
     ],
 )
 def test_wmma(line, encode, sum_type):
-    """The layout is also the one that Triton's products come out right with."""
+    """The layout is also the one that Triton's matmuls come out right with."""
     a, b, c = np.random.default_rng(0).integers(-99, 99, (3, 16, 16))
     sums = c.astype(sum_type).view("u4").reshape(8, 32)  # row 2r, then row 2r + 1
     rows = np.concatenate([sums, as_operand(encode(a)), as_operand(encode(b.T))])

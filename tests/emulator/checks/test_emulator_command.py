@@ -38,7 +38,7 @@ def test_a_program_gets_its_arguments_and_keeps_its_status(tmp_path, words):
 
 
 def test_a_command_is_looked_up():
-    assert emulate("pytest", "--version").stdout.startswith("pytest ")
+    assert emulate("dsv41-stream", "--help").stdout.startswith("usage: dsv41-stream")
     result = emulate("no-such-command")
     assert result.returncode == 1
     assert result.stderr == "There is no script or command named no-such-command.\n"

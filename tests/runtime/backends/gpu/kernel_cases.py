@@ -47,7 +47,7 @@ def tall_float_matmul(rows: int = 11) -> Trial:
     return matmul(DType.F16, True, rows=rows, height=1030, cols=70, groups=1)
 
 
-def joined_matmuls(rows: int = 2, second: DType = DType.Q8_0, decoding: bool = True) -> Trial:
+def fused_matmuls(rows: int = 2, second: DType = DType.Q8_0, decoding: bool = True) -> Trial:
     trial = Trial(decoding=decoding, position=3)
     x = trial.normal(rows, 96)
     kv = trial.result(trial.normal(rows, 32), INT8)
@@ -95,7 +95,7 @@ def routed_ffn(
     out = trial.result(trial.normal(3 * rows, width), 2 * matmul_tolerance(decoding, DType.Q8_0))
     chosen = trial.given(np.sort(np.arange(3 * rows).reshape(rows, 3) % EXPERTS))
     slot_of = trial.given(np.zeros((1, EXPERTS), int))
-    trial.result(slot_of, np.inf)  # each backend's own affair
+    trial.result(slot_of, np.inf)  # each backend's own layout
     gate, up, down = trial.experts(dtypes, width, width)
     x = trial.normal(rows, width)
     trial.ops = [ops.RoutedFfn(out, x, chosen, slot_of, gate, up, down, 2.0)]
@@ -130,8 +130,8 @@ def streams(count: int = 4, width: int = 1100, rows: int = 2) -> Trial:
 
 
 def _angles(trial: Trial, rows: int, pairs: int) -> View:
-    turns = trial.rng.uniform(0, 7, (rows, pairs))
-    return trial.given(np.concatenate([np.cos(turns), np.sin(turns)], 1))
+    angles = trial.rng.uniform(0, 7, (rows, pairs))
+    return trial.given(np.concatenate([np.cos(angles), np.sin(angles)], 1))
 
 
 def _cache(trial: Trial, dtype: DType, rows: int, cols: int, ratio: int = 1) -> View:
@@ -204,7 +204,7 @@ def attend(
 
 
 def attend_and_project(head_dim: int = 96) -> Trial:
-    """A prompt's attention converts its result for the matmul after it."""
+    """Prefill attention converts its result for the matmul after it."""
     trial = attend(DType.F16, DType.F16, head_dim)
     [op] = trial.ops
     out = trial.result(trial.normal(op.q.rows, 40), 2 * HALF)
@@ -300,9 +300,9 @@ CASES: dict[str, Callable[[], Trial]] = {
     "gemm padded F32": partial(padded_matmul, DType.F32, False),
     "gemv thin F16 in a prompt": partial(matmul, DType.F16, False, rows=19, cols=700, groups=1),
     "gemv tall F16": tall_float_matmul,
-    "gemv of two matrices": joined_matmuls,
+    "gemv of two matrices": fused_matmuls,
     "gemv after a norm": normed_matmuls,
-    "gemm of two matrices": partial(joined_matmuls, decoding=False),
+    "gemm of two matrices": partial(fused_matmuls, decoding=False),
     "gemv ffn": partial(ffn, True),
     "gemv ffn routed": partial(routed_ffn, True),
     "gemm gated": partial(ffn, False),

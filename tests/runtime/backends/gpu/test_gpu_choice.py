@@ -130,7 +130,7 @@ def test_only_new_binaries_are_checked(children, narrow_granite):
         ),  # no assembly
     ],
 )
-def test_only_the_bad_kernel_gives_way_and_is_remembered(children, small, found, name, when):
+def test_only_the_bad_kernel_is_replaced_and_is_remembered(children, small, found, name, when):
     children.fault = failing(name, when)
     backend, notes = notes_of(small)
     assert backend == "triton" and f"a slower form that passed: `{name}" in notes
@@ -175,7 +175,7 @@ def test_a_failure_is_remembered_until_linux_changes(children, narrow_granite, m
     assert notes_of(narrow_granite)[0] == "triton"
 
 
-def test_a_passing_trouble_is_not_remembered(children, narrow_granite):
+def test_a_transient_failure_is_not_remembered(children, narrow_granite):
     children.fault = lambda binary: Failure("no space left", lasting=False)
     assert notes_of(narrow_granite)[0] == "cpu"
     children.fault = lambda binary: None

@@ -6,6 +6,7 @@ import pytest
 import triton
 
 from dsv41_stream.runtime.backends.gpu import targets
+from dsv41_stream.runtime.backends.gpu.launch import compile_for, read_probe
 from dsv41_stream.runtime.backends.gpu.profiling import timing
 from dsv41_stream.runtime.backends.gpu.profiling.inspection import inspect, instructions_per_weight
 from dsv41_stream.runtime.graph import ops
@@ -80,6 +81,13 @@ def test_attention_fits_with_the_fp8_step_of_revision_1017():
     assert "prefill_attention" in {variant.kernel.__name__ for variant in variants}
     for variant in variants:
         assert_fits(inspect(target, variant))
+
+
+@pytest.mark.filterwarnings("error")
+def test_fp_fusion_does_not_follow_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    launch, _ = read_probe(0, 0, 4096)
+    assert compile_for(targets.Target.named("gfx1151"), launch.variant).metadata.enable_fp_fusion
 
 
 def test_a_target_that_is_no_gpu_is_refused(cli):

@@ -90,6 +90,7 @@ def test_amds_counters_are_read(tmp_path):
 
 
 def test_only_the_command_asks_for_an_idle_runtime_to_sleep(small, runtime, hip):
+    hip.load().hipSetDeviceFlags(0)  # an earlier test may have run the command
     with mock.patch.dict(os.environ):
         os.environ.pop(discovery.BLOCKING_WAITS, None)
         with Engine.open(small, **OPTIONS):

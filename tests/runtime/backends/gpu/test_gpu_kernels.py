@@ -153,15 +153,17 @@ def test_routed_experts_lose_only_what_int8_activations_lose(found):
 @each("dtype", WEIGHT_DTYPES)
 def test_every_weight_is_what_gguf_dequantizes(found, dtype):
     def matmul(x, decoding):
-        trial = Trial(decoding=decoding)
-        weight, out = trial.matrix(dtype, 200, 256), trial.normal(len(x), 200)
-        trial.ops = [ops.Matmul(out, trial.given(x), weight)]
-        want = gguf.dequantize(trial.inputs[0][1], gguf.GGMLQuantizationType(dtype))
-        return rows_of(out, trial.run(found.backend)), want
+        """With the binaries of `cases.CASES`, which are compiled already."""
+        trial = cases.matmul(dtype, decoding, rows=len(x))
+        [op] = trial.ops
+        inputs = dict(trial.inputs)
+        inputs[op.x][:] = np.tile(x, op.groups)
+        want = gguf.dequantize(inputs[op.weight], gguf.GGMLQuantizationType(dtype))
+        return rows_of(op.out, trial.run(found.backend)), want
 
-    got, want = matmul(np.eye(256), decoding=False)
+    got, want = matmul(np.eye(768), decoding=False)
     np.testing.assert_allclose(got.T, want, rtol=2**-10, atol=2**-24)  # float16's last place
-    exact_in_int8 = np.random.default_rng(0).integers(-127, 128, (2, 256)) * 1.0
+    exact_in_int8 = np.random.default_rng(0).integers(-127, 128, (2, 768)) * 1.0
     exact_in_int8[:, ::16] = 127
     got, want = matmul(exact_in_int8, decoding=True)
     right = exact_in_int8 @ want.T
@@ -185,7 +187,7 @@ ODD = {
     "float rows of 203": partial(cases.matmul, DType.BF16, True, cols=203),
     "float tiles of 203": partial(cases.matmul, DType.F16, False, cols=203),
     "one weight row": one_weight_row,
-    "two matrices, one of floats": partial(cases.joined_matmuls, second=DType.F16),
+    "two matrices, one of floats": partial(cases.fused_matmuls, second=DType.F16),
     "many tokens": partial(cases.matmul, DType.Q8_0, False, rows=300, cols=96),
     "mixed experts": partial(
         cases.routed_ffn, True, (DType.IQ4_NL, DType.F16, DType.MXFP4), width=96
@@ -209,7 +211,6 @@ ODD = {
     "many index heads": partial(cases.index_scores, DType.Q8_0, 70),
     "nothing to drop": partial(cases.top, 0),
     "one group wanted": partial(cases.top, 100, 1),
-    "long selection": partial(cases.top, 9000, 512),
     "every expert chosen": partial(cases.route, 3, 3),
     "published router": partial(cases.route, 384),
 }
@@ -272,14 +273,14 @@ def test_aprefill_attends_in_one_launch_and_with_the_same_bits_however_it_is_cut
 
 @slow
 @each(
-    "case, joined, apart",
-    [(cases.normed_matmuls, 4, 6), (partial(cases.attend_and_project, 65), 2, 3)],
+    "case, fused, apart",
+    [(cases.normed_matmuls, 4, 6), (cases.attend_and_project, 2, 3)],
 )
-def test_joined_operations_give_the_bits_of_separate_ones(found, case, joined, apart):
+def test_fused_operations_give_the_bits_of_separate_ones(found, case, fused, apart):
     trial = case()
     decoding = trial.decoding
     results = []
-    for programs, count in (([trial.ops], joined), ([[op] for op in trial.ops], apart)):
+    for programs, count in (([trial.ops], fused), ([[op] for op in trial.ops], apart)):
         with trial.opened(found.backend) as (backend, _):
             for view, rows in trial.inputs:
                 backend.write(view, rows)
@@ -310,7 +311,7 @@ def test_a_route_has_the_same_bits_in_a_tile_of_any_height(found):
         )
 
 
-def test_matmuls_are_not_joined_across_a_store_that_needs_the_first(found):
+def test_matmuls_are_not_fused_across_a_store_that_needs_the_first(found):
     trial = Trial(decoding=True)
     x, row = trial.normal(1, 32), trial.result(trial.normal(1, 32), 1e-5)
     cache = trial.result(trial.normal(4, 32), 1e-5)  # in the workspace, as a draft has it

@@ -103,7 +103,7 @@ def test_a_busy_thread_gets_5_ms_for_each_release_and_each_5_ms_of_polling(part,
     monkeypatch.setattr(clock, "thread_time", lambda: 0.0)
     releases = [0]
     time = clock.Clock(lambda: releases[0])
-    time.has_rival = True
+    time.has_busy_thread = True
     releases[0] = 3
     assert time.read() == pytest.approx(0.015)
     time.poll_until(0.019)
