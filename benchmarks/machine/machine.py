@@ -32,7 +32,7 @@ def _nothing(*arguments):
 
 
 class Machine:
-    """One to a process, since it patches the engine's modules."""
+    """The engine on the modelled machine. It patches modules, so a process can have one."""
 
     def __init__(self, folder, drives, draft, host_bytes=128 << 30, **options):
         self.clock = Clock(gil.counter())

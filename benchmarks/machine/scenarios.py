@@ -209,7 +209,7 @@ def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=F
 
 
 def agent_turn(machine):
-    """A tool's result is read at depth, then answered. Its rate is of the tokens that come out."""
+    """Prefills a tool's result at depth, then answers. The rate counts output tokens."""
     sequence = _context(machine, TURN_DEPTH)
     name = _at_depth(f"a turn of {TURN_TOKENS_IN:,} in and {TURN_TOKENS_OUT} out", TURN_DEPTH)
     with measured(machine, name) as estimate:

@@ -23,7 +23,7 @@ class Counts(NamedTuple):
 
 
 def count(launch_one, least_groups=2):
-    """`launch_one()` launches a kernel. The sample loads real memory, and stores nothing."""
+    """Counts the kernel that `launch_one()` launches, in a dry run that stores nothing."""
     launch = _caught(launch_one)
     binary = hip.binaries[ctypes.addressof(launch.kernel.contents)]
     rehearse = hip.load().rehearse

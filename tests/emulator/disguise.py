@@ -1,4 +1,4 @@
-"""Makes torch and the backend see a Strix Halo. All that lies below them runs as it is."""
+"""Patches torch and the backend so that they see a Strix Halo. Triton runs unchanged."""
 
 import importlib
 import os
@@ -59,13 +59,13 @@ DISGUISES = {
 
 
 def on_import():
-    """For good, and only as each module is imported: a process that needs no torch gets none."""
+    """Patches each module when it is imported, so a process that needs no torch loads none."""
     for name, disguise in DISGUISES.items():
         register_post_import_hook(partial(disguise, setattr), name)
 
 
 def for_test(monkeypatch, findings):
-    """Until `monkeypatch` is undone."""
+    """Patches the modules now, until `monkeypatch` is undone."""
     for name, value in environment(findings).items():
         monkeypatch.setenv(name, value)
     for name, disguise in DISGUISES.items():

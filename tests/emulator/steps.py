@@ -1,4 +1,4 @@
-"""Any instruction as the steps that `machine/` runs."""
+"""Translates an instruction into steps: the micro-operations that `machine/` runs."""
 
 from functools import lru_cache
 

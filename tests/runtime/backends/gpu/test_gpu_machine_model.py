@@ -36,9 +36,7 @@ def test_the_routing_gives_the_published_hit_rates(part):
     assert routing.fitted_hit_rates() == pytest.approx(routing.PUBLISHED_HIT_RATES, abs=0.02)
 
 
-def test_a_rehearsal_counts_a_matmuls_matrix_instructions_and_stores_nothing(
-    found, hip, monkeypatch
-):
+def test_a_dry_run_counts_a_matmuls_matrix_instructions_and_stores_nothing(found, hip, monkeypatch):
     monkeypatch.setenv("EMULATOR_KERNELS", "skip")
     trial = cases.matmul(DType.Q8_0, decoding=False)
     [op] = trial.ops
