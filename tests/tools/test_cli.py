@@ -1,6 +1,7 @@
 import io
 import json
 import math
+import re
 import subprocess
 import sys
 
@@ -79,7 +80,8 @@ def test_a_prompt_comes_from_a_flag_a_file_or_stdin(verb, small, tmp_path):
     ],
     ids=["file", "stdin", "eval"],
 )
-def test_an_oversized_text_is_refused_inside_the_budget(small, tmp_path, command):
+def test_an_oversized_text_is_refused_inside_the_least_budget(verb, small, tmp_path, command):
+    least = int(re.search(r"(\d+)M$", verb("plan", small, "--mem-budget", "1M").stderr)[1])
     path = tmp_path / "huge.txt"
     with path.open("w", encoding="utf-8") as file:
         file.write("🌍")  # Python then takes four bytes for every character
@@ -91,14 +93,14 @@ def test_an_oversized_text_is_refused_inside_the_budget(small, tmp_path, command
     words = [path if word == "FILE" else word for word in command]
     with path.open("rb") as file:
         done = subprocess.run(
-            [sys.executable, "-c", code, *words, small, "--mem-budget", "170M"],
+            [sys.executable, "-c", code, *words, small, "--mem-budget", f"{least}M"],
             stdin=file,
             capture_output=True,
             text=True,
         )
     path.unlink()
     assert done.returncode == 2 and "long" in done.stderr and "tokens" in done.stderr
-    assert int(done.stdout) < 170 << 20
+    assert int(done.stdout) < least << 20
 
 
 def test_the_answer_goes_to_stdout_and_reasoning_to_stderr(verb, small):
