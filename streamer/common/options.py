@@ -134,7 +134,7 @@ def _kind(annotation: Any) -> tuple[Kind, bool]:
     return _KINDS[annotation], False
 
 
-def check_options(config: object) -> None:
+def check_options(config: Any) -> None:
     """Validate and normalize each option of a dataclass in place. It may be frozen."""
     for each in options_of(config.__class__):
         if (value := getattr(config, each.name)) is not each.default:
