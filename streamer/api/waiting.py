@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Job, Wake, check_cancel
-from dsv41_stream.core.request import BACKLOG_EVENTS
 from dsv41_stream.errors import Cancelled
 
 T = TypeVar("T")
@@ -51,7 +50,7 @@ def outputs_of(thread: EngineThread, job: Job, wake: Wake) -> Stream[Any]:
                 yield job.outputs.popleft()
             if finished:
                 break
-            if num_read >= BACKLOG_EVENTS:
+            if num_read >= job.backlog_limit:
                 thread.wake()  # the job may be waiting for this reader
             if num_read:
                 heard_at = monotonic()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 
+from dsv41_stream.common.options import UNLIMITED
 from dsv41_stream.errors import Cancelled, InputError, StreamError
 from dsv41_stream.executor import Executor
 
@@ -86,6 +87,7 @@ class Job:
         self.wake: Wake = ignore
         self.aborted = False
         self.outputs: deque[Any] = deque()
+        self.backlog_limit = UNLIMITED  # with this many unread outputs, it may wait for its reader
         self.status = Status.WAITING
         self.error: BaseException | None = None
         self.operation: Operation[None] | None = None  # what it does while STARTING

@@ -20,7 +20,7 @@ from .generation import Generation
 from .job import Cancel, Job, Status
 from .sequence import SequenceState
 
-BACKLOG_EVENTS = 32  # a chat may always have this many unread events, whatever others have
+BACKLOG_BYTES = 8192  # of unread events, that a chat may have whatever other chats have
 STALLED_SECONDS = 0.25  # a chat that could not decode for this long may be preempted
 
 # Estimates of the memory that unread events take.
@@ -264,6 +264,7 @@ class ChatRequest(Request):
         self.reuse = params.reuse and not generation.take_prompt_logits
         self.max_tokens = UNLIMITED if params.max_tokens is None else params.max_tokens
         self._event_bytes = EVENT_BYTES + LOGPROB_BYTES * (params.logprobs or 0)
+        self.backlog_limit = max(BACKLOG_BYTES // self._event_bytes, 2)
         self._answer_so_far = array("i")  # empty unless it has been preempted
         self._clock = perf_counter()
 
@@ -277,7 +278,7 @@ class ChatRequest(Request):
 
     @property
     def has_backlog(self) -> bool:
-        return len(self.outputs) >= BACKLOG_EVENTS
+        return len(self.outputs) >= self.backlog_limit
 
     @property
     def unread_bytes(self) -> int:
@@ -296,7 +297,9 @@ class ChatRequest(Request):
         """Called once the pool has taken its context back."""
         if not self.has_ended:  # its last step may have ended it
             self.move_to(Status.PREEMPTED)
-        self.tokens = self.tokens[:]  # the conversation keeps the old array
+        # Any number of chats may be preempted, so each keeps only what it cannot compute again.
+        self.tokens = self.tokens[len(self.generation.prompt.tokens) :]
+        self.last_logits = None
         del self.sequence
         self._release_idle_grammar()
 
@@ -311,7 +314,7 @@ class ChatRequest(Request):
 
     def start(self, sequence: SequenceState, context_length: int) -> None:
         prompt = self.generation.prompt
-        self._answer_so_far = self.tokens[len(prompt.tokens) :]
+        self._answer_so_far = self.tokens  # as `preempt` left them
         self.tokens = array("i", prompt.tokens.tobytes())
         self.images = locate(prompt.images, self.tokens)
         self.requested_checkpoints = prompt.checkpoints

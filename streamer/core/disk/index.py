@@ -97,13 +97,14 @@ class FolderIndex:
         self._table = table.take(order, axis=1)
         self._lengths.clear()
 
-    def lengths(self, version: int, up_to: int) -> list[int]:
-        """The lengths at which any file has a hash, ascending."""
+    def lengths(self, version: int, above: int, up_to: int) -> list[int]:
+        """The lengths in that range at which any file has a hash, ascending."""
         if version not in self._lengths:
             of_version = self._table[_VERSION] == version
             self._lengths[version] = np.unique(self._table[_LENGTH, of_version])
         lengths = self._lengths[version]
-        return list(lengths[: lengths.searchsorted(np.uint64(up_to), "right")].tolist())
+        start, end = lengths.searchsorted(np.array([above + 1, up_to + 1], np.uint64))
+        return list(lengths[start:end].tolist())
 
     def has_version(self, version: int) -> bool:
         return bool((self._table[_VERSION] == version).any())

@@ -106,9 +106,7 @@ class DiskPrefixCache:
         self._match = None
         with contextlib.suppress(OSError):  # what is indexed already may still be there
             self._catch_up()
-        hashes = [
-            prefix for prefix in self._known_hashes(tokens, salt) if prefix.length > longer_than
-        ]
+        hashes = self._known_hashes(tokens, salt, longer_than)
         for _, name in self._index.matches(hashes):
             if name not in self._unusable and name not in self._unreadable:
                 _, its_hashes = parse_name(name) or (0, [])
@@ -144,7 +142,7 @@ class DiskPrefixCache:
             self._unusable.add(name)
             with contextlib.suppress(OSError), self._changing():
                 self._delete(name)
-            self._warn(f"A saved conversation is dropped, and will be read again. {error}")
+            self._warn(f"A saved conversation is dropped, and will be computed again. {error}")
             return
         will_last = isinstance(error, InputError) and not isinstance(error, UnreadableFile)
         (self._unusable if will_last else self._unreadable).add(name)
@@ -282,12 +280,12 @@ class DiskPrefixCache:
             return os.fsencode(f"{file} {settings}")
         return f"{identity} {revision} {settings} {salt.hex()}\n".encode()
 
-    def _known_hashes(self, tokens: Ids, salt: bytes) -> list[PrefixHash]:
+    def _known_hashes(self, tokens: Ids, salt: bytes, longer_than: int = -1) -> list[PrefixHash]:
         """The prefix hashes of `tokens`, at each length where some file has one."""
         versions = (1, VERSION) if self._reads_version_1 and not salt else (VERSION,)
         hashes = []
         for version in versions:
-            lengths = self._index.lengths(version, up_to=len(tokens))
+            lengths = self._index.lengths(version, longer_than, up_to=len(tokens))
             hashes += _prefix_hashes(self._seed(version, salt), tokens, lengths)
         return hashes
 

@@ -221,16 +221,16 @@ def test_more_threads_than_contexts_all_get_their_own_answers(model, cold):
     assert answers == [ask(cold, chat, reuse=False).end.tokens for chat in chats]
 
 
-def shelved(model, folder, cap=1 << 30, **options):
+def open_with_state(model, folder, cap=1 << 30, **options):
     options = {"context_length": 2048, "threads": 1, "contexts": 1} | options
     return Engine.open(model, state_dir=folder, state_size=cap, **options)
 
 
 def test_conversations_beyond_the_contexts_go_on_from_disk(model, checked, tmp_path, caplog):
-    with shelved(model, tmp_path) as engine:
+    with open_with_state(model, tmp_path) as engine:
         chats, read = take_turns(engine, checked, 3, rounds=2, think="high")
     assert len(list(tmp_path.iterdir())) == 3  # earlier turns are replaced
-    with shelved(model, tmp_path) as engine:
+    with open_with_state(model, tmp_path) as engine:
         follow_up = checked(engine, [*chats[0], user("More")], think="high").end
         edit = checked(engine, [*chats[1][:2], user("Other")], think="high").end
     assert follow_up.cached_tokens >= read[0] - 4 and edit.cached_tokens >= read[1] - 60 - 16
@@ -238,16 +238,16 @@ def test_conversations_beyond_the_contexts_go_on_from_disk(model, checked, tmp_p
 
 
 def test_the_oldest_conversations_leave_the_disk_first(small, tmp_path):
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         ask(engine, [user(prose(0, 100))])
     cap = int(next(tmp_path.iterdir()).stat().st_size * 2.5)
     (tmp_path / "mine.context").write_text("not the engine's")
-    with shelved(small, tmp_path, cap) as engine:
+    with open_with_state(small, tmp_path, cap) as engine:
         for seed in (1, 2):
             ask(engine, [user(prose(seed, 100))])
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= cap
     assert (tmp_path / "mine.context").exists()
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         reused = [ask(engine, [user(prose(seed, 100))]).end.cached_tokens for seed in range(3)]
     assert [count > 99 for count in reused] == [False, True, True]
 
@@ -255,14 +255,14 @@ def test_the_oldest_conversations_leave_the_disk_first(small, tmp_path):
 def test_a_bad_state_folder_costs_only_the_reuse(model, checked, tmp_path, caplog):
     chat = [user(prose(0, 60))]
     folder = tmp_path / "state"
-    with shelved(model, folder) as engine:
+    with open_with_state(model, folder) as engine:
         ask(engine, chat)
-    with shelved(model, folder, kv="f32") as engine:  # not its file: left alone
+    with open_with_state(model, folder, kv="f32") as engine:  # not its file: left alone
         assert ask(engine, chat).end.cached_tokens == 0
     assert (len(list(folder.iterdir())), caplog.messages) == (2, [])
     for path in folder.iterdir():
         path.write_bytes(path.read_bytes()[:-9])
-    with shelved(model, folder) as engine:
+    with open_with_state(model, folder) as engine:
         assert checked(engine, chat).end.cached_tokens == 0
         folder.rename(tmp_path / "gone")
         folder.touch()
@@ -272,10 +272,10 @@ def test_a_bad_state_folder_costs_only_the_reuse(model, checked, tmp_path, caplo
 
 def test_a_deleted_state_folder_is_made_again(small, tmp_path):
     chat = [user(prose(0, 60))]
-    with shelved(small, tmp_path / "state") as engine:
+    with open_with_state(small, tmp_path / "state") as engine:
         ask(engine, chat)
         (tmp_path / "state").rmdir()
-    with shelved(small, tmp_path / "state") as engine:
+    with open_with_state(small, tmp_path / "state") as engine:
         assert ask(engine, chat).end.cached_tokens > 60
 
 
@@ -285,12 +285,12 @@ def test_a_drive_smaller_than_the_cap_loses_its_oldest(small, tmp_path, monkeypa
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(atomic, "settle", settle)
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         for seed in range(3):
             ask(engine, [user(prose(seed, 100))])
     assert not caplog.messages
     monkeypatch.undo()
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         reused = [ask(engine, [user(prose(seed, 100))]).end.cached_tokens for seed in range(3)]
     assert [count > 99 for count in reused] == [False, True, True]
 
@@ -298,9 +298,9 @@ def test_a_drive_smaller_than_the_cap_loses_its_oldest(small, tmp_path, monkeypa
 def test_a_shorter_context_deletes_no_conversation(small, tmp_path):
     rules = system(prose(0, 60))
     long = [rules, user(prose(1, 400))]
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         first = ask(engine, long).end
-    with shelved(small, tmp_path, context_length=256) as engine:
+    with open_with_state(small, tmp_path, context_length=256) as engine:
         ask(engine, [rules, user("Short")])
-    with shelved(small, tmp_path) as engine:
+    with open_with_state(small, tmp_path) as engine:
         assert ask(engine, long).end.cached_tokens == first.prompt_tokens - 1

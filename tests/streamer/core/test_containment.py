@@ -161,6 +161,16 @@ def test_unread_chats_wait_for_their_readers_past_one_bound(small, monkeypatch):
         assert [[first, *rest] for first, rest in zip(firsts, chats, strict=True)] == expected
 
 
+def test_each_further_unread_chat_holds_a_few_events(small, monkeypatch):
+    monkeypatch.setattr(request, "STALLED_SECONDS", 0.01)
+    monkeypatch.setattr(job_queue, "UNREAD_EVENT_BYTES", 0)
+    with open_engine(small, contexts=1) as engine:
+        chats = [chat(engine, 1, count=60, logprobs=20) for _ in range(5)]
+        assert all(next(events) for events in chats)
+        assert end_of(chat(engine, 1, count=1))
+        assert engine.stats().decode_tokens <= 4 * len(chats)
+
+
 def test_a_chat_frees_its_grammar_whenever_it_has_no_context(small, monkeypatch):
     monkeypatch.setattr(request, "STALLED_SECONDS", 0.01)
     matchers = weakref.WeakSet()
@@ -298,10 +308,10 @@ def test_conversations_are_reused_only_within_their_salt(small, tmp_path, contex
 
 
 def test_a_cancelled_wave_keeps_its_slots_only_until_another_request_runs(small):
-    loans = []
+    borrowed = []
 
     def on_record(record):
-        loans.append({"lend": 1, "reclaim": -1}.get(record["type"], 0))
+        borrowed.append({"lend": 1, "reclaim": -1}.get(record["type"], 0))
 
     options = {"context_length": 256, "contexts": 2, "wave": 32, "threads": 1}
     with open_borrowing(small, on_record=on_record, **options) as engine:
@@ -310,9 +320,9 @@ def test_a_cancelled_wave_keeps_its_slots_only_until_another_request_runs(small)
         watch = {"cancel": cancel, "progress": lambda done, _: done > 32 and cancel.set()}
         with pytest.raises(Cancelled):
             end_of(engine.chat(messages, **watch))
-        assert sum(loans) == 1
+        assert sum(borrowed) == 1
         engine.context().feed([5])
-        assert sum(loans) == 0
+        assert sum(borrowed) == 0
         retry = end_of(engine.chat(messages, max_tokens=2, **SAMPLING))
         afresh = end_of(engine.chat(messages, max_tokens=2, reuse=False, **SAMPLING))
         assert (retry.cached_tokens, retry.tokens) == (32, afresh.tokens)
