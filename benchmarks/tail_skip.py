@@ -18,7 +18,7 @@ def main() -> None:
     tokens = np.random.default_rng(0).integers(512, size=args.tokens)
     with Engine.open(args.model, context_length=args.tokens) as engine:
         engine.preload()
-        runner = engine._core.executor.runner
+        runner = engine._core.executor.workers[0].runner
         skipping, ratios = runner.tails, []
         for _ in range(args.repeats):
             seconds, logits = [], []

@@ -8,14 +8,12 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from dsv41_stream import Engine, EngineConfig, InputError, Plan
+from dsv41_stream.api.ranks import is_follower, run_follower
 from dsv41_stream.common.sizes import format_size
-from dsv41_stream.core.engine_core import Callbacks
-from dsv41_stream.core.engine_thread import EngineThread
-from dsv41_stream.distributed.member import world_of
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
@@ -130,7 +128,8 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
     config = engine_options(args)  # checked before any download
     engine = load_engine(model_path(args), config)
     try:
-        with closing_undisturbed(engine), _watch_gpu_stalls(engine), ending_with_peers(engine):
+        with_peers = ending_with_peers(engine) if config.distributed else nullcontext()
+        with closing_undisturbed(engine), _watch_gpu_stalls(engine), with_peers:
             print_plan(engine.plan)
             yield engine
     finally:
@@ -141,20 +140,18 @@ def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
 def run_as_rank(args: argparse.Namespace) -> None:
     """Rank 0 runs the verb, and the others run their layers for it."""
     config = engine_options(args)
-    world = world_of(config)
-    if not (world and world.rank):
+    if not is_follower(config):
         args.verb(args)
         return
     path = model_path(args)
-    with Progress("Loading") as progress:
-        thread = EngineThread(path, config, Callbacks(progress, on_record=None, announce=notice))
-    print_plan(thread.core.plan)
-    recorder = thread.core.loaded.recorder
-    try:
-        thread.follow_rank_0()
-    finally:
-        if recorder.error:
-            notice(recorder.error)
+    with ExitStack() as loading:
+        progress = loading.enter_context(Progress("Loading"))
+
+        def on_loaded(plan: Plan) -> None:
+            loading.close()
+            print_plan(plan)
+
+        run_follower(path, config, progress=progress, announce=notice, on_loaded=on_loaded)
 
 
 def preload(engine: Engine) -> None:

@@ -182,6 +182,8 @@ class Network(ABC):
     """
 
     host_parts: Mapping[str, int] = {}  # other bytes for the plan, under its headings
+    # Workspace buffers whose rows are not the wave's. A pipeline stage sends them on whole.
+    packed_buffers: Sequence[str] = ()
     # Only the decode network has these two.
     draft: DraftNetwork | None = None
     encoder: EncoderNetwork | None = None
@@ -242,6 +244,8 @@ class Network(ABC):
         """The forward pass through `layers`, or all. Logits follow the last layer, if included."""
         every_layer = range(len(wave.rows) - 1)
         layers = every_layer if layers is None else layers
+        if not layers:  # a pipeline stage that only embeds, or passes rows on
+            return
         predicted = layers.start
         yield from self.predict_routes(predicted, wave, from_x=False)
         for done, number in enumerate(layers):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +18,7 @@ from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.read_pool import ReadTimeout
+from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
 from dsv41_stream.expert_store.visits import DecodeVisits
 from dsv41_stream.runtime.backends.base import (
@@ -63,7 +64,10 @@ class Step:
     take_logits: TakeLogits = ignore
     save_ring: SaveRing = ignore
     share_done: float = 0.0
-    table_rows: list[Fetched] = field(default_factory=list)  # by Engram table
+    table_rows: dict[int, Fetched] = field(default_factory=dict)  # by Engram table
+    # Between pipeline stages. Each is given the network whose workspace the step runs in.
+    receive: Callable[[Network], object] | None = None  # writes activations in place of embeddings
+    send: Callable[[Network], object] | None = None  # reads them after the last layer
 
     @classmethod
     def of(cls, batch: Batch, states: Sequence[State]) -> Step:
@@ -79,10 +83,19 @@ class Step:
 
 
 class ModelRunner:
-    """Compiles a network's operations for a backend, runs them, and does its `HostOp`s."""
+    """Compiles a network's operations for a backend, runs them, and does its `HostOp`s.
+
+    It runs `layers`, or all. `tables` are then the caches of those layers' Engram tables.
+    """
 
     def __init__(
-        self, networks: Networks, backend: Backend, store: WeightStore, recorder: Recorder
+        self,
+        networks: Networks,
+        backend: Backend,
+        store: WeightStore,
+        recorder: Recorder,
+        layers: range | None = None,
+        tables: Mapping[int, RowCache] | None = None,
     ) -> None:
         self.networks = networks
         self.backend = backend
@@ -90,7 +103,13 @@ class ModelRunner:
         self.tails = networks.prefill.tails()
         self._model = networks.prefill.model
         self._recorder = recorder
-        self._table_rows = TableRows(self._model, backend, store)
+        self._layers = range(len(self.tails)) if layers is None else layers
+        if tables is None:
+            tables = dict(enumerate(store.rows[: len(self._model.engrams)]))
+        self._table_rows = TableRows(self._model, backend, store.reader, tables)
+        self._counted_rows = list(tables.values())  # the caches whose hits its steps record
+        if self._layers.start == 0 and not self._model.tied_embedding:
+            self._counted_rows.append(store.rows[-1])
         self._decode_stages: dict[int, list[Stage | DecodeLoop]] = {}  # by the number of rows
         self._prefetcher = Prefetcher(store.experts)
         self._recorded_bytes = 0
@@ -98,19 +117,23 @@ class ModelRunner:
         self._recorded_row_misses = 0
 
     def forward(self, step: Step) -> Pauses:
-        """Run one step, yielding between programs. Advance it inside `running`, then `finish`."""
+        """Run one step, yielding between programs. Advance it inside `running`, then `release`."""
         batch = step.batch
         if not batch.can_pause:
-            network = self.networks.decode
-            step.table_rows = self._table_rows.fetch(batch)
-            self.write_inputs(step, network)
-            yield from self.run_stages(step, self._stages(batch, network))
+            yield from self._forward(step, self.networks.decode)
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
         with self.borrow(network.work.size), closing(self._prefetcher):
-            step.table_rows = self._table_rows.fetch(batch)  # read while the inputs are written
-            self.write_inputs(step, network)
-            yield from self.run_stages(step, self._stages(batch, network))
+            yield from self._forward(step, network)
+
+    def _forward(self, step: Step, network: Network) -> Pauses:
+        step.table_rows = self._table_rows.fetch(step.batch)  # read while the inputs are written
+        self.write_inputs(step, network)
+        if step.receive:
+            step.receive(network)
+        yield from self.run_stages(step, self._stages(step.batch, network))
+        if step.send:
+            step.send(network)
 
     def start_timers(self) -> Callable[[], OperationTimes]:
         """Time each operation from now on. Returns a function that reads the totals."""
@@ -154,16 +177,20 @@ class ModelRunner:
             self._recorded_bytes = bytes_read
             record.evictions += self.store.experts.evictions - evictions_before
 
-    def finish(self, step: Step) -> None:
-        """Stop a step's reads and record it, however it ended."""
-        for rows in step.table_rows:
+    def release(self, step: Step) -> None:
+        """Stop a step's reads and complete its record, however it ended."""
+        for rows in step.table_rows.values():
             rows.cancel()
-        hits = sum(cache.hits for cache in self.store.rows)
-        misses = sum(cache.misses for cache in self.store.rows)
-        step.record.row_hits = hits - self._recorded_row_hits
-        step.record.row_misses = misses - self._recorded_row_misses
+        hits = sum(cache.hits for cache in self._counted_rows)
+        misses = sum(cache.misses for cache in self._counted_rows)
+        step.record.row_hits += hits - self._recorded_row_hits
+        step.record.row_misses += misses - self._recorded_row_misses
         self._recorded_row_hits = hits
         self._recorded_row_misses = misses
+
+    def finish(self, step: Step) -> None:
+        """Release a step, and give its record to telemetry."""
+        self.release(step)
         self._recorder.step(step.record)
 
     def wave_of(self, batch: Batch) -> Wave:
@@ -174,11 +201,11 @@ class ModelRunner:
 
     def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
         if batch.phase is Phase.PREFILL:
-            steps = network.forward(self.wave_of(batch))
+            steps = network.forward(self.wave_of(batch), self._layers)
             return compile_stages(self.backend, steps, decoding=False)
         size = batch.num_rows
         if size not in self._decode_stages:  # whose rows they are is data, bound at run time
-            steps = network.forward(self.wave_of(batch))
+            steps = network.forward(self.wave_of(batch), self._layers)
             self._decode_stages[size] = self.compile_decoding(steps)
         return self._decode_stages[size]
 
@@ -348,7 +375,7 @@ class ModelRunner:
                 own = slice(tile.at - group.at, tile.end - group.at)
                 embedded = self._model.embedding.decode(raw[own])  # [tile, hidden]
                 for row, token in enumerate(ids[own]):
-                    if token < 0:
+                    if token < 0 and not step.receive:
                         embedded[row] = next(image_rows)
                 for view, rows in network.inputs(tile, embedded):
                     self.backend.write(view, rows)
@@ -357,6 +384,8 @@ class ModelRunner:
 
     def _embedding_rows(self, step: Step, tokens: Sequence[int]) -> Bytes:
         """The tokens' embeddings as the file stores them, [tokens, bytes in a row]."""
+        if step.receive:  # what it receives is written over these
+            return np.zeros((len(tokens), self._model.embedding.row_bytes), np.uint8)
         if tied := self._model.tied_embedding:
             return np.concatenate([self.backend.read(tied.span(token, 1)) for token in tokens])
         began = perf_counter()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
 from time import perf_counter
 
@@ -18,7 +18,6 @@ from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import Batch, Segment
 from dsv41_stream.runtime.graph.wave import Tile
 from dsv41_stream.runtime.models.base import Model
-from dsv41_stream.runtime.weights.store import WeightStore
 
 HOST_ROWS = 32  # tokens whose rows the host decodes at once
 GATHER_ROWS = 4096  # table rows in one call to C, between two checks of whether to stop
@@ -104,22 +103,22 @@ class TableRows:
     no more memory.
     """
 
-    def __init__(self, model: Model, backend: Backend, store: WeightStore) -> None:
+    def __init__(
+        self, model: Model, backend: Backend, reader: FileReader, caches: Mapping[int, RowCache]
+    ) -> None:
         self._engrams = model.engrams
         self._backend = backend
-        self._store = store
-        self._reader = store.reader
+        self._reader = reader
+        self._caches = caches  # by table: those that the runner's layers read
         self._ahead: dict[int, Fetched] = {}  # by table
         self._unfinished: dict[int, int | None] = {}  # by table: the last wave's kv_id, if so
 
-    def fetch(self, batch: Batch, tables: Container[int] | None = None) -> list[Fetched]:
-        """Starts the reads of `tables`, or of all. The list has an entry for every table."""
-        started = []
+    def fetch(self, batch: Batch) -> dict[int, Fetched]:
+        """Start the reads of a batch's rows, and return them by table."""
+        started = {}
         last_table = None
-        for table, cache in enumerate(self._store.rows[: len(self._engrams)]):
-            if tables is not None and table not in tables:
-                fetched = Fetched(cache, self._reader, _NO_IDS)
-            elif batch.can_pause:
+        for table, cache in self._caches.items():
+            if batch.can_pause:
                 fetched = self._fetch_wave(table, *batch.segments)
                 if last_table:  # the first is needed at once, and should have the drive to itself
                     last_table.next_table = fetched
@@ -130,7 +129,7 @@ class TableRows:
                 ids = [self._ids(table, s.earlier_ids, s.token_ids) for s in batch.segments]
                 fetched = Fetched(cache, self._reader, np.concatenate(ids))
                 fetched.start_at_once()
-            started.append(fetched)
+            started[table] = fetched
         return started
 
     def _ids(self, table: int, earlier_ids: Sequence[int], token_ids: Sequence[int]) -> RowIds:
@@ -143,7 +142,7 @@ class TableRows:
         if fetched is None or fetched.stopped or not np.array_equal(fetched.ids, ids):
             if fetched:
                 fetched.cancel()
-            fetched = Fetched(self._store.rows[table], self._reader, ids)
+            fetched = Fetched(self._caches[table], self._reader, ids)
 
         # Where prompts take turns, the next wave is another's and would throw these rows away.
         takes_turns = self._unfinished.get(table) not in (None, segment.kv_id)
@@ -160,7 +159,7 @@ class TableRows:
         if unused := self._ahead.pop(table, None):
             unused.cancel()
         ids = self._ids(table, [*segment.earlier_ids, *segment.token_ids], segment.next_ids)
-        self._ahead[table] = Fetched(self._store.rows[table], self._reader, ids)
+        self._ahead[table] = Fetched(self._caches[table], self._reader, ids)
         with self._reader.background():
             self._ahead[table].start(1)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple, TypeVar
 
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.job import Command
-from dsv41_stream.executor.local import LocalExecutor
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.runtime.backends.base import OperationTimes
 from dsv41_stream.runtime.graph import ops
@@ -87,9 +86,9 @@ class Profiler:
         Returns False, and does nothing, if the layers are split between machines.
         """
         executor = self._thread.core.executor
-        if not isinstance(executor, LocalExecutor):
+        if executor.depth > 1:
             return False
-        self._read_timers = self._between_steps(executor.runner.start_timers)
+        self._read_timers = self._between_steps(executor.workers[0].runner.start_timers)
         return True
 
     def device_read_speed(self) -> float | None:

@@ -15,6 +15,7 @@ from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.world import rank_of_process
 from dsv41_stream.errors import Cancelled, StreamError
+from dsv41_stream.executor.loading import LoadedModel
 from dsv41_stream.expert_store.telemetry import OnRecord
 from dsv41_stream.runtime.backends.base import Announce
 from dsv41_stream.speculative.proposer import Proposer
@@ -30,10 +31,8 @@ from .disk.prefix_cache import DiskPrefixCache, StateFolder, cache_key, prepare_
 from .disk.warm_start import WarmStart
 from .job import Command, Job, Wake
 from .job_queue import JobQueue
-from .loading import LoadedModel
 from .request import Request
 from .sequence import SequenceState
-from .slots import Slots
 from .stepper import Stepper
 
 IDLE_SECONDS = 2.0  # after this long without a step, conversations and hot experts are saved
@@ -98,7 +97,7 @@ class EngineCore:
             if config.draft is not None:
                 proposer = Proposer(executor.draft if config.draft_file else None)
             network = loaded.networks.prefill
-            self.stepper = Stepper(executor, network, proposer, closing, Slots(loaded))
+            self.stepper = Stepper(executor, network, proposer, closing)
 
             folder = None
             if state:
@@ -113,7 +112,7 @@ class EngineCore:
             self.warm_start: WarmStart | None = None
             self._hot_set_drive = Drive(helpers)
             if config.warm_start:
-                experts = loaded.model.experts
+                experts = loaded.experts
                 identity = loaded.model.files.identity
                 self.warm_start = WarmStart(
                     experts, loaded.store.experts, loaded.check_room, wake, identity

@@ -22,7 +22,6 @@ from .context_pool import PartialPrefill
 from .job import Status
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
-from .slots import Slots
 
 
 class _InFlight(NamedTuple):
@@ -41,23 +40,21 @@ class Stepper:
         network: Network,
         proposer: Proposer | None,
         closing: Callable[[], bool],
-        slots: Slots,
     ) -> None:
         self.running: dict[int, Request] = {}  # by kv_id
         self.last_error: str | None = None  # why the latest step could not run, if it could not
         self._executor = executor
         self._proposer = proposer
         self._closing = closing
-        self._slots = slots
         self._model_path = network.model.files.path
         self._tail_window = network.model.tail_window
         self._has_rings = any(cache.window for cache in network.caches)
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
         propose = self._propose if proposer else None
         # With a slot for every expert, nobody needs what a paused wave holds.
-        drop_wave = None if slots.hold_every_expert else executor.drop_paused_wave
+        drop_wave = None if executor.all_experts_fit else executor.drop_paused_wave
         self._scheduler = Scheduler(
-            slots.longest_wave, lookback, propose, executor.depth, drop_wave
+            executor.max_wave_rows, lookback, propose, executor.depth, drop_wave
         )
         self._in_flight: deque[_InFlight] = deque()  # oldest first
 
@@ -126,7 +123,7 @@ class Stepper:
         def poll() -> None:
             # A cancelled wave runs to its next pause, so that a retry can resume it.
             # It stops at once only if a read hangs.
-            may_stop = not can_pause or self._slots.has_stuck_read()
+            may_stop = not can_pause or self._executor.has_stuck_read()
             nobody_left = may_stop and all(each.poll_cancel(is_prefill) for each in requests)
             if nobody_left or self._closing():
                 raise Cancelled("The step was cancelled.")

@@ -1,7 +1,7 @@
 """How ranks prove to each other that they have DSV41_CLUSTER_KEY, without ever sending it.
 
 Two things are signed with HMAC. The addresses that ranks publish, so that nobody can lead a rank
-to a relay of their own. And a fresh challenge on each link, before anything else crosses it.
+to a relay of their own. And a fresh challenge on each link, before anything else is sent on it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from dsv41_stream.errors import InputError
 
 VARIABLE = "DSV41_CLUSTER_KEY"
 TAG_BYTES = 32  # of a signature, and of a challenge
-_STRETCH_ROUNDS = 100_000  # signatures are public, so each guess at the key should be slow
+_PBKDF2_ROUNDS = 100_000  # signatures are public, so each guess at the key should be slow
 
 
 class WrongKey(InputError):
@@ -27,7 +27,7 @@ class WrongKey(InputError):
 
 class ClusterKey:
     def __init__(self, secret: bytes) -> None:
-        self._key = hashlib.pbkdf2_hmac("sha256", secret, VARIABLE.encode(), _STRETCH_ROUNDS)
+        self._key = hashlib.pbkdf2_hmac("sha256", secret, VARIABLE.encode(), _PBKDF2_ROUNDS)
 
     def signed(self, name: str, value: bytes) -> bytes:
         return self._tag(f"entry {name}", value) + value

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import Space, View
 from dsv41_stream.runtime.graph.wave import Tile
-from dsv41_stream.runtime.models.base import Model, Network, Sizes, Steps
+from dsv41_stream.runtime.models.base import Model, Sizes, Steps
+
+from .boundary import Boundary
 
 # An operation writes its first view. These do so without reading it; the rest work in place.
 _OVERWRITING = (
@@ -28,19 +29,14 @@ _OVERWRITING = (
 )
 
 
-class Cut(NamedTuple):
-    """What is written before a layer, and read in it or later."""
-
-    layer: int
-    buffers: tuple[str, ...] = ()  # of the workspace, by their names in the network
-    mirrors: tuple[int, ...] = ()  # append-only caches, by their place in `network.caches`
-
-
-Place = str | int  # a buffer's name, or a cache's place
+Place = str | int  # a buffer's name, or a cache's index
 
 
 class Dataflow:
-    """It looks at a tiny network: who reads what does not depend on the sizes."""
+    """Which weights, tables and buffers each layer uses.
+
+    It traces a tiny network, since that does not depend on the sizes.
+    """
 
     def __init__(self, model: Model, kv: str) -> None:
         self.model = model
@@ -55,13 +51,13 @@ class Dataflow:
             self._places[cache.view] = number
         wave = network.whole_wave(2)
         if model.takes_images:
-            wave = wave._replace(images=(Tile(1, 1),))  # they have a router bias of their own
+            wave = wave._replace(images=(Tile(1, 1),))  # an image has its own router bias
         self._steps = [
             list(_flattened(network.forward(wave, range(layer, layer + 1))))
             for layer in range(self.num_layers)
         ]
         self._place_of = functools.cache(self._find_place)
-        self.cut = functools.cache(self._cut_before)
+        self.boundary = functools.cache(self._boundary_before)
         self.caches_of = functools.cache(self._caches_of)
 
     def _steps_of(self, layers: Iterable[int]) -> Iterator[Any]:
@@ -73,13 +69,14 @@ class Dataflow:
         return {view for view in views if view.space is space}
 
     def weights_of(self, layers: Iterable[int]) -> list[int]:
-        """The offsets of their dense tensors, in ascending order."""
+        """The offsets of these layers' dense tensors, in ascending order."""
         return sorted({view.offset for view in self._views(layers, Space.DENSE)})
 
     def weight_bytes(self, layers: Iterable[int]) -> int:
         return sum(view.rows * view.stride for view in self._views(layers, Space.DENSE))
 
     def tables_of(self, layers: Iterable[int]) -> list[int]:
+        """The indexes of the Engram tables that they read."""
         steps = self._steps_of(layers)
         return sorted({step.table for step in steps if isinstance(step, ops.NeedRows)})
 
@@ -94,37 +91,33 @@ class Dataflow:
                 return place
         return None
 
-    def _cut_before(self, layer: int) -> Cut:
+    def _boundary_before(self, layer: int) -> Boundary:
         written: set[Place | None] = set()
         # Before layer 0 there is only the embedding, which lies in buffers that layer 0 updates.
         for step in self._steps_of(range(max(layer, 1))):
             written.update(map(self._place_of, _accesses(step)[1]))
-        crossing: set[Place | None] = set()
+        live: set[Place | None] = set()
         for step in self._steps_of(range(layer, self.num_layers)):
             reads, writes = _accesses(step)
-            crossing.update(written.intersection(map(self._place_of, reads)))
+            live.update(written.intersection(map(self._place_of, reads)))
             written.difference_update(map(self._place_of, writes))
-        buffers = sorted(place for place in crossing if isinstance(place, str))
-        mirrors = sorted(place for place in crossing if isinstance(place, int))
-        return Cut(layer, tuple(buffers), tuple(mirrors))
+        buffers = sorted(place for place in live if isinstance(place, str))
+        caches = sorted(place for place in live if isinstance(place, int))
+        return Boundary(layer, tuple(buffers), tuple(caches), self._id_buffers(layer))
 
-    def id_limits(self, network: Network, cut: Cut) -> dict[str, int]:
-        """A bound for each buffer of ids that crosses: the rows or blocks that they index."""
-        limits: dict[str, int] = {}
-        for step in self._steps_of(range(cut.layer, self.num_layers)):
+    def _id_buffers(self, layer: int) -> dict[str, tuple[int, int]]:
+        """`Boundary.indexed`, from each buffer's first use in `layer` or later."""
+        indexed: dict[str, tuple[int, int]] = {}
+        for step in self._steps_of(range(layer, self.num_layers)):
             if isinstance(step, ops.Attend) and step.selected.rows:
-                name = self._place_of(step.selected)
-                cache = self._place_of(step.extra)
-                block = 1
+                ids, cache, block = step.selected, step.extra, 1
             elif isinstance(step, ops.IndexScores) and step.candidates.rows:
-                name = self._place_of(step.candidates)
-                cache = self._place_of(step.keys)
-                block = step.block
+                ids, cache, block = step.candidates, step.keys, step.block
             else:
                 continue
-            if name in cut.buffers and isinstance(cache, int):
-                limits.setdefault(str(name), math.ceil(network.caches[cache].view.rows / block))
-        return limits
+            if isinstance(index := self._place_of(cache), int):
+                indexed.setdefault(str(self._place_of(ids)), (index, block))
+        return indexed
 
 
 def _flattened(steps: Steps) -> Iterator[Any]:

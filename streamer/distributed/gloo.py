@@ -1,4 +1,4 @@
-"""All that is asked of `torch.distributed`: find the other ranks, and move bytes between two."""
+"""The only use of `torch.distributed`: find the other ranks, and move bytes between two."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ class Channel:
         self._group.send([torch.from_numpy(data)], self._other, 0).wait()
 
     def receive(self, into: Bytes) -> None:
-        """What was sent may be shorter."""
+        """Receive one send, which may be shorter than `into`."""
         self._group.recv([torch.from_numpy(into)], self._other, 0).wait()
 
     def close(self) -> None:
@@ -95,7 +95,7 @@ class Channel:
 
 
 def connect(world: World, poll: Callable[[], object]) -> dict[int, Channel]:
-    """A channel to each neighbour, once every rank has started. `poll` raises to give up."""
+    """Return a channel to each neighbour, once every rank has started. `poll` raises to give up."""
     deadline = time.monotonic() + JOIN_SECONDS
     key = ClusterKey(world.secret)
 
@@ -115,11 +115,11 @@ def connect(world: World, poll: Callable[[], object]) -> dict[int, Channel]:
         else:
             wait_for(0, world.store_is_up)
             server = TCPStore(world.host, world.port, is_master=False, timeout=_TIMEOUT)
-        store = PrefixStore(_next_meeting(server, world), server)
+        store = PrefixStore(_key_prefix(server, world), server)
         _check_ranks(store, world, key, wait_for)
         channels = {peer: Channel(store, world, key, peer) for peer in world.neighbours}
         store.set(f"linked{world.rank}", "")
-        if world.hosts_store:  # it goes when this function returns
+        if world.hosts_store:  # the store stops when this function returns
             store.wait([f"linked{rank}" for rank in range(world.size)], _TIMEOUT * 2)
         return channels
     except (RuntimeError, OSError) as error:
@@ -149,7 +149,7 @@ def _check_ranks(
 
 
 def _serve_store(world: World) -> TCPStore:
-    """On MASTER_ADDR alone. Left to itself, torch would listen on every interface."""
+    """Start the rendezvous store on MASTER_ADDR alone: torch would listen on every interface."""
     family, address = world.resolved()
     try:
         listener = socket.create_server(address, family=family)
@@ -168,7 +168,7 @@ def _serve_store(world: World) -> TCPStore:
     )
 
 
-def _next_meeting(store: Store, world: World) -> str:
+def _key_prefix(store: Store, world: World) -> str:
     """`torchrun`'s store outlives an engine, so each engine of a process takes keys of its own."""
     if not world.under_torchrun:
         return "dsv41"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import queue
 import struct
 import threading
@@ -15,7 +14,21 @@ import numpy as np
 from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.expert_store.memory import allocate
 
-from .messages import NO_PAYLOAD, BadMessage, Finished, Message, PeerError, require
+from .messages import (
+    BadMessage,
+    Begin,
+    Commit,
+    Finished,
+    Goodbye,
+    Heartbeat,
+    Message,
+    PeerError,
+    decode,
+    encode,
+    payload_of,
+    printable,
+    require,
+)
 from .world import SILENCE_SECONDS
 
 if TYPE_CHECKING:
@@ -25,12 +38,14 @@ HEARTBEAT_SECONDS = 1.0
 MAX_HEADER_BYTES = 16 << 20  # a checkpoint at each of a million positions; most touch one page
 CHUNK_BYTES = 4 << 20  # each has its own timeout, so a slow link is not taken for a silent one
 INLINE_BYTES = 1 << 20  # a decode step's payload goes with its header, which saves a round trip
-MAX_REASON = 2000
-_SIZES = struct.Struct("<QQ")  # of a JSON list of headers, and of the last one's payload
+_HEADER_SIZE = struct.Struct("<Q")
 
 
 class Link:
-    """`deliver` gets each frame's messages, and last the reason why no more will come."""
+    """Sends frames: the size of a header, the header (encoded messages), and the last's payload.
+
+    `deliver` gets each frame's messages, and in the end an error that says why no more will come.
+    """
 
     def __init__(
         self,
@@ -43,9 +58,9 @@ class Link:
         self._channel = channel
         self._deliver = deliver
         self._outbox: queue.SimpleQueue[list[Message]] = queue.SimpleQueue()
-        self._held: list[Message] = []
+        self._unsent: list[Message] = []
         self._goodbye: list[Message] | None = None
-        self._frame = allocate(_SIZES.size + MAX_HEADER_BYTES + INLINE_BYTES, huge=False)
+        self._frame = allocate(_HEADER_SIZE.size + MAX_HEADER_BYTES + INLINE_BYTES, huge=False)
         self._threads = [
             threading.Thread(target=loop, name=f"dsv41-link-{peer}", daemon=True)
             for loop in (self._send_loop, self._receive_loop)
@@ -54,23 +69,23 @@ class Link:
             thread.start()
 
     def send(self, message: Message) -> None:
-        """The message is the link's from here on.
+        """Queue a message, which must not change afterwards.
 
-        Bookkeeping waits for the next other message, or for `flush`: a step then takes one frame.
+        Begin and Commit wait for the next other message or `flush`, so a step takes one frame.
         """
-        self._held.append(message)
-        if message.op not in ("begin", "commit"):
+        self._unsent.append(message)
+        if not isinstance(message, Begin | Commit):
             self.flush()
 
     def flush(self) -> None:
-        if self._held:
-            self._outbox.put(self._held)
-            self._held = []
+        if self._unsent:
+            self._outbox.put(self._unsent)
+            self._unsent = []
 
-    def hang_up(self, reason: str | None = None, bad_input: bool = False) -> None:
-        """Drops what has not been sent. The peer hangs up in turn, which ends both threads."""
+    def hang_up(self, reason: str | None, is_input_error: bool = False) -> None:
+        """Drop what has not been sent. The peer hangs up in turn, which ends both threads."""
         if not self._goodbye:
-            self._goodbye = [Message.of("goodbye", reason=reason, bad_input=bad_input)]
+            self._goodbye = [Goodbye(reason and printable(reason), is_input_error)]
             self._outbox.put(self._goodbye)
 
     def close(self) -> None:
@@ -80,18 +95,19 @@ class Link:
 
     def _send_loop(self) -> None:
         with contextlib.suppress(RuntimeError):  # the receiver meets it too, and reports it
-            while self._send_next():
+            while self._send_frame():
                 pass
 
-    def _send_next(self) -> bool:
+    def _send_frame(self) -> bool:
+        """Return False after the last frame."""
         try:
             messages = self._outbox.get(timeout=HEARTBEAT_SECONDS)
         except queue.Empty:
-            messages = [Message.of("heartbeat")]
+            messages = [Heartbeat()]
         messages = self._goodbye or messages
-        headers = json.dumps([message.header for message in messages]).encode()
-        payload = messages[-1].payload
-        frame = bytearray(_SIZES.pack(len(headers), len(payload)) + headers)
+        header = encode(messages)
+        payload = payload_of(messages[-1])
+        frame = bytearray(_HEADER_SIZE.pack(len(header)) + header)
         frame += payload[:INLINE_BYTES].data
         self._channel.send(np.frombuffer(frame, np.uint8))
         for at in range(INLINE_BYTES, len(payload), CHUNK_BYTES):
@@ -100,10 +116,10 @@ class Link:
 
     def _receive_loop(self) -> None:
         try:
-            while not (end := self._receive_next()):
+            while not (end := self._receive_frame()):
                 pass
         except BadMessage as error:
-            end = error.blaming(self.peer)
+            end = error.sent_by(self.peer)
         except RuntimeError as error:
             silent = "Timed out" in str(error) or "timeout" in str(error)
             cause = f"it has been silent for {SILENCE_SECONDS} s" if silent else "its link closed"
@@ -111,36 +127,23 @@ class Link:
         self._deliver(self.peer, end)
         self.hang_up(str(end))
 
-    def _receive_next(self) -> StreamError | None:
+    def _receive_frame(self) -> StreamError | None:
+        """Return why the peer has hung up, once it has."""
         self._channel.receive(self._frame)
-        header_bytes, payload_bytes = _SIZES.unpack_from(self._frame.data)
-        require(header_bytes <= MAX_HEADER_BYTES and payload_bytes <= self.max_payload, "sizes")
-        try:
-            headers = json.loads(self._frame[_SIZES.size :][:header_bytes].tobytes())
-        except (ValueError, RecursionError) as error:
-            raise BadMessage("JSON") from error
-        require(isinstance(headers, list) and headers, "JSON")
-        require(all(isinstance(header, dict) for header in headers), "JSON")
-        message = Message(headers.pop(), np.empty(payload_bytes, np.uint8))
-        inline = message.payload[:INLINE_BYTES]
-        inline[:] = self._frame[_SIZES.size + header_bytes :][: len(inline)]
-        for at in range(INLINE_BYTES, payload_bytes, CHUNK_BYTES):
-            self._channel.receive(message.payload[at : at + CHUNK_BYTES])
-        if message.op == "goodbye":
-            return _reason_of(message)
-        if message.op != "heartbeat" and not self._goodbye:
-            self._deliver(self.peer, [*(Message(each, NO_PAYLOAD) for each in headers), message])
+        [header_size] = _HEADER_SIZE.unpack_from(self._frame.data)
+        require(header_size <= MAX_HEADER_BYTES, "sizes")
+        body = self._frame[_HEADER_SIZE.size :]
+        messages = decode(body[:header_size].data, self.max_payload)
+        last = messages[-1]
+        payload = payload_of(last)
+        inline = payload[:INLINE_BYTES]
+        inline[:] = body[header_size:][: len(inline)]
+        for at in range(INLINE_BYTES, len(payload), CHUNK_BYTES):
+            self._channel.receive(payload[at : at + CHUNK_BYTES])
+        if isinstance(last, Goodbye):
+            if last.reason is None:
+                return Finished("Rank 0 has closed its engine.")
+            return (InputError if last.is_input_error else PeerError)(printable(last.reason))
+        if not isinstance(last, Heartbeat) and not self._goodbye:
+            self._deliver(self.peer, messages)
         return None
-
-
-def printable(text: object) -> str:
-    """A peer's words end up on a terminal."""
-    return "".join(each if each.isprintable() else " " for each in str(text)[:MAX_REASON])
-
-
-def _reason_of(goodbye: Message) -> StreamError:
-    reason = goodbye.header.get("reason")
-    if reason is None:
-        return Finished("Rank 0 has closed its engine.")
-    kind = InputError if goodbye.header.get("bad_input") else PeerError
-    return kind(printable(reason))

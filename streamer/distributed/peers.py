@@ -7,53 +7,67 @@ import importlib.util
 import queue
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from dsv41_stream.errors import Cancelled, InputError, StreamError
 
 from .link import Link
-from .messages import BadMessage, Finished, Message
+from .messages import BadMessage, Finished, Gather, Message
 from .world import World
 
 WAIT_SECONDS = 0.02  # between two looks at whether to give up
 
+T = TypeVar("T")
+
 
 class Peers:
-    """`poll` raises to stop waiting for the others. `wake` is called when something arrives."""
+    """Connects to the other ranks of `world`. With None, this is the only rank, and has no links.
+
+    `poll` raises to stop waiting for the others. `wake` is called when something arrives.
+    """
 
     def __init__(
-        self, world: World, poll: Callable[[], object], wake: Callable[[], object] = lambda: None
+        self,
+        world: World | None,
+        announce: Callable[[str], object],
+        poll: Callable[[], object] = lambda: None,
+        wake: Callable[[], object] = lambda: None,
     ) -> None:
-        if not importlib.util.find_spec("torch"):
-            raise InputError("Several machines need PyTorch: pip install '.[distributed]'.")
-        from .gloo import connect
-
-        self.rank = world.rank
-        self.size = world.size
+        self.rank = world.rank if world else 0
+        self.size = world.size if world else 1
         self.has_hung_up = False
         self._poll = poll
         self._wake = wake
         self._failure: StreamError | None = None
         self._inbox: deque[tuple[int, Message]] = deque()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        channels = connect(world, poll)
-        self._links = {peer: Link(each, peer, self._deliver) for peer, each in channels.items()}
+        self._arrivals: queue.SimpleQueue[None] = queue.SimpleQueue()  # ends a `wait`
+        self._links: dict[int, Link] = {}
+        if world:
+            if not importlib.util.find_spec("torch"):
+                raise InputError("Several machines need PyTorch: pip install '.[distributed]'.")
+            announce(f"Waiting for all {world.size} ranks at {world.address}.")
+            from .gloo import connect
+
+            for peer, channel in connect(world, poll).items():
+                self._links[peer] = Link(channel, peer, self._deliver)
 
     def _deliver(self, peer: int, item: list[Message] | StreamError) -> None:
         if isinstance(item, list):
             self._inbox.extend([(peer, message) for message in item])
         elif not self._failure:
             self._failure = item
-        if self._bell.empty():
-            self._bell.put(None)
+        if self._arrivals.empty():
+            self._arrivals.put(None)
         self._wake()
 
-    def allow_payloads(self, size: int) -> None:
+    def allow_payloads(self, max_bytes: int) -> None:
         for link in self._links.values():
-            link.max_payload = size
+            link.max_payload = max_bytes
 
     def check(self) -> None:
-        """Raises once any rank has gone."""
+        """Raise if any rank has gone."""
         if self._failure:
             raise self._failure
 
@@ -65,46 +79,51 @@ class Peers:
             link.flush()
 
     def receive(self) -> tuple[int, Message] | None:
-        """The next message that has arrived, and its sender."""
+        """Return the sender and the next message, if one has arrived."""
         self.check()
         return self._inbox.popleft() if self._inbox else None
 
     def wait(self) -> None:
-        """For a message, but only briefly."""
+        """Wait for a message, but only briefly."""
         if not self._inbox:
             with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=WAIT_SECONDS)
+                self._arrivals.get(timeout=WAIT_SECONDS)
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, which is JSON. The list grows going down, and comes back whole."""
-        values = self._gathered(self.rank - 1, self.rank) if self.rank else []
+    def gather(self, value: T, kind: Any) -> list[T]:
+        """All-gather: return every rank's `value`, checked against the type `kind`.
+
+        The list grows on its way down the ranks, and comes back whole.
+        """
+        values = self._receive_values(self.rank - 1, self.rank, kind) if self.rank else []
         values.append(value)
         if self.rank + 1 < self.size:
-            self.send(self.rank + 1, Message.of("gather", values=values))
-            values = self._gathered(self.rank + 1, self.size)
+            self.send(self.rank + 1, Gather(values))
+            values = self._receive_values(self.rank + 1, self.size, kind)
         if self.rank:
-            self.send(self.rank - 1, Message.of("gather", values=values))
+            self.send(self.rank - 1, Gather(values))
         return values
 
-    def _gathered(self, peer: int, count: int) -> list[Any]:
+    def _receive_values(self, peer: int, count: int, kind: Any) -> list[Any]:
         while not (arrived := self.receive()):
             self._poll()
             self.wait()
         sender, message = arrived
-        values = message.header.get("values")
-        if sender != peer or not isinstance(values, list) or len(values) != count:
-            raise BadMessage("greetings").blaming(sender)
-        return values
+        if sender == peer and isinstance(message, Gather) and len(message.values) == count:
+            with contextlib.suppress(msgspec.ValidationError):
+                return [msgspec.convert(value, kind) for value in message.values]
+        raise BadMessage("start-up values").sent_by(sender)
 
     def leave_together(self) -> None:
-        """The other ranks wait for rank 0 to hang up, so that none drops what it has yet to get."""
+        """On a rank other than 0, wait for rank 0 to hang up, so that no message is dropped."""
         with contextlib.suppress(Finished):
             while self.rank:
                 self.check()
                 self.wait()
 
     def hang_up(self, error: BaseException | None = None) -> None:
-        """Tells the others why this rank stops, and does not wait for them."""
+        """Tell the others why this rank stops, and do not wait for them."""
+        if not self._links:
+            return
         self.has_hung_up = True
         error = error or self._failure
         reason: str | None
@@ -117,16 +136,13 @@ class Peers:
         else:
             reason = f"Rank {self.rank} stopped: {str(error) or repr(error)}"
         for link in self._links.values():
-            link.hang_up(reason, bad_input=isinstance(error, InputError))
-
-    def close(self, error: BaseException | None = None) -> None:
-        self.hang_up(error)
-        while self._links:
-            self._links.popitem()[1].close()
-        self._inbox.clear()
+            link.hang_up(reason, isinstance(error, InputError))
 
     def __enter__(self) -> Peers:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close(error)
+        self.hang_up(error)
+        while self._links:
+            self._links.popitem()[1].close()
+        self._inbox.clear()

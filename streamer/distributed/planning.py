@@ -1,4 +1,4 @@
-"""How ranks agree, before any work: on the model and its options, on the cuts, and on sizes."""
+"""How ranks agree before any work: on the model and its options, on their layers, and on sizes."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import importlib.metadata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dsv41_stream.config import EngineConfig
@@ -16,10 +17,9 @@ from dsv41_stream.memory.plan import Plan, make_plan
 from dsv41_stream.runtime.backends.base import BackendSpec
 from dsv41_stream.runtime.models.base import Model
 
-from .cuts import Stages, choose_stages, layer_counts
 from .dataflow import Dataflow
-from .link import printable
-from .messages import MAX_ID, BadMessage, numbers, require
+from .messages import MAX_COUNT, Count, printable
+from .partition import choose_stages, layer_counts
 from .peers import Peers
 from .shard import Shard
 
@@ -28,21 +28,26 @@ TORCH_BYTES = 240 << 20  # what importing it costs a backend that does not use i
 # only pay where each wave reads experts from disk.
 RESIDENT_WAVE = 2048
 _SIZES = ("context_length", "contexts", "wave")
-_SMALL_SIZES = (2048, 1, 32)
-
-Gather = Callable[[list[Any]], list[Any]]  # from a value for each local rank to those of all ranks
+_SAME_COMMAND = "Run the same command, with the same files, on every machine."
 
 
 class Share(NamedTuple):
-    shard: Shard
-    config: EngineConfig  # with the sizes that all have agreed on
+    """One rank's part of the work."""
+
+    model: Model  # a `Shard`, unless there is only one rank
+    config: EngineConfig  # with the sizes that all ranks have agreed on
     plan: Plan
-    all_fit: bool  # every rank has room for all of its experts
+    all_experts_fit: bool  # on every rank
 
 
 def agree_on_options(peers: Peers, model: Model, config: EngineConfig) -> EngineConfig:
-    """Refuses a mismatch. A size that only some ranks give holds for all."""
-    own = {
+    """Return this rank's options. Raises InputError if the ranks' models or options differ.
+
+    A size that only some ranks give holds for all.
+    """
+    if peers.size == 1:
+        return config
+    own: dict[str, str | int | None] = {
         "dsv41-stream version": importlib.metadata.version("dsv41-stream"),
         "model": fingerprint(model)[:16],
         "draft": fingerprint(model.draft)[:16] if model.draft else "none",
@@ -53,90 +58,125 @@ def agree_on_options(peers: Peers, model: Model, config: EngineConfig) -> Engine
         "vision": "on" if config.vision else "off",
     }
     own |= {name: getattr(config, name) for name in _SIZES}
-    greetings = peers.gather(own)
-    sizes: dict[str, Any] = {}
-    for rank, greeting in enumerate(greetings):
-        if not isinstance(greeting, dict):
-            raise BadMessage("greetings").blaming(rank)
+    everyones = peers.gather(own, dict[str, str | int | None])
+    changes: dict[str, Any] = {}
     for name in own:
-        given = [(rank, greeting.get(name)) for rank, greeting in enumerate(greetings)]
+        given = [(rank, options.get(name)) for rank, options in enumerate(everyones)]
         if name in _SIZES:
             given = [(rank, value) for rank, value in given if value is not None]
-            sizes[name] = given[0][1] if given else None
+            changes[name] = given[0][1] if given else None
         for rank, value in given:
             if value != given[0][1]:
                 raise InputError(
                     f"The ranks differ in their {name}: rank {given[0][0]} has "
-                    f"{printable(given[0][1])}, and rank {rank} has {printable(value)}. Run the "
-                    "same command, with the same files, on every machine."
+                    f"{printable(given[0][1])}, and rank {rank} has {printable(value)}. "
+                    f"{_SAME_COMMAND}"
                 )
-    return replace(config, **sizes)
+    if peers.rank:  # conversations and requests are rank 0's
+        changes |= {"state_dir": None, "serving": False, "vision": None}
+        if config.telemetry is not None:  # run.rank1.jsonl, since ranks may share a folder
+            path = Path(config.telemetry)
+            stem, dot, suffixes = path.name.partition(".")
+            changes["telemetry"] = path.parent / f"{stem}.rank{peers.rank}{dot}{suffixes}"
+    return replace(config, **changes)
 
 
-def share_out(
+def check_same_weights(peers: Peers, model: Model) -> None:
+    """Wait until every rank has loaded. Raises InputError if their models' identities differ."""
+    identities = peers.gather(model.files.identity, str)
+    for rank, identity in enumerate(identities):
+        if identity != identities[0]:
+            raise InputError(
+                f"The ranks differ in their model: rank {rank} has other weights than rank 0. "
+                f"{_SAME_COMMAND}"
+            )
+
+
+def plan_own_share(
+    peers: Peers, model: Model, config: EngineConfig, spec: BackendSpec, host: Host
+) -> Share:
+    """Plan this rank's share. Every rank must call it at the same point."""
+
+    def gather(own: list[Any], kind: Any) -> list[Any]:
+        return peers.gather(own[0], kind)
+
+    [share] = _plan_shares(model, config, spec, host, peers.size, [peers.rank], gather)
+    if not isinstance(share.model, Shard):
+        return share
+    layers = share.model.describe_layers()
+    note = f"This is rank {peers.rank} of {peers.size}, with layers {layers}."
+    return share._replace(plan=replace(share.plan, notes=(note, *share.plan.notes)))
+
+
+def plan_all_shares(
+    num_ranks: int, model: Model, config: EngineConfig, spec: BackendSpec, host: Host
+) -> list[Share]:
+    """Plan for `num_ranks` machines like `host`, without talking to any."""
+    return _plan_shares(model, config, spec, host, num_ranks, range(num_ranks), lambda own, _: own)
+
+
+def _plan_shares(
     model: Model,
     config: EngineConfig,
     spec: BackendSpec,
-    machine: Host,
+    host: Host,
     num_ranks: int,
-    local_ranks: Sequence[int],
-    gather: Gather,
+    ranks: Sequence[int],
+    gather: Callable[[list[Any], Any], list[Any]],
 ) -> list[Share]:
-    """The shares of `local_ranks`: this process's rank, or all of them for a plan on paper."""
+    """`gather` takes a value for each of `ranks` and its type, and returns those of all ranks."""
+    if num_ranks == 1:
+        plan = make_plan(model, config, spec, host)
+        return [Share(model, config, plan, _experts_fit(model, plan))]
     flow = Dataflow(model, config.kv)
     if spec.name == "cpu":
         spec = spec._replace(overhead=Counter(spec.overhead) + Counter(process=TORCH_BYTES))
-    last_layers = _last_layers(flow, num_ranks)
+    last_layers = _num_last_layers(flow, num_ranks)
+
+    def shard_of(rank: int, counts: Sequence[int]) -> Shard:
+        return Shard(flow, choose_stages(counts, flow.tails.count(None), last_layers), rank)
 
     def plan_of(shard: Shard, options: EngineConfig) -> Plan:
         try:
-            return make_plan(shard.model, options, spec, machine)
+            return make_plan(shard, options, spec, host)
         except InputError as error:
             raise type(error)(f"On rank {shard.rank}: {error}") from error
 
-    def gather_numbers(values: list[list[int]]) -> list[list[int]]:
-        gathered = gather(values)
-        for rank, value in enumerate(gathered):
-            try:
-                require(len(numbers(value, "plan", 0, MAX_ID)) == len(values[0]), "plan")
-            except BadMessage as error:
-                raise error.blaming(rank) from error
-        return gathered
-
-    # What each has left for layers, judging by the plan for as few as it may hold.
-    smallest = _smallest(config, model)
+    # Split the layers by the room that each rank has when it holds as few as it may.
+    smallest = replace(
+        config,
+        context_length=config.context_length or min(2048, model.max_context),
+        contexts=config.contexts or 1,
+        wave=config.wave or 32,
+    )
     rooms = []
-    for rank in local_ranks:
+    for rank in ranks:
         counts = [last_layers] + [1] * (num_ranks - 1)
         counts[rank - 1] += flow.num_layers - sum(counts)
-        shard = Shard(flow, _stages(flow, counts, last_layers), rank)
-        rooms.append([_room(shard, plan_of(shard, smallest), config.cache_slots)])
+        shard = shard_of(rank, counts)
+        rooms.append(_room_for_layers(shard, plan_of(shard, smallest), config.cache_slots))
     ordinary = range(flow.num_layers - 1)  # the last also counts the output matrix
     layer_bytes = (flow.weight_bytes(ordinary) + _expert_bytes(model, ordinary)) // len(ordinary)
-    all_rooms = [room for [room] in gather_numbers(rooms)]
-    counts = layer_counts(all_rooms, flow.num_layers, layer_bytes, last_layers)
-    stages = _stages(flow, counts, last_layers)
-    shards = [Shard(flow, stages, rank) for rank in local_ranks]
+    counts = layer_counts(gather(rooms, Count), flow.num_layers, layer_bytes, last_layers)
+    shards = [shard_of(rank, counts) for rank in ranks]
 
-    # Each plans alone, and then all take the smallest sizes.
+    # Each rank plans alone, and then all take the smallest sizes.
     offers = []
     for shard in shards:
         plan = plan_of(shard, config)
-        offers.append([plan.context_length, plan.contexts, plan.wave, int(_fits(shard, plan))])
-    context_length, contexts, wave, all_fit = map(min, zip(*gather_numbers(offers), strict=True))
+        offers.append((plan.context_length, plan.contexts, plan.wave, _experts_fit(shard, plan)))
+    offers = gather(offers, tuple[Count, Count, Count, bool])
+    context_length, contexts, wave, all_fit = map(min, zip(*offers, strict=True))
     if all_fit and not config.wave:
         wave = min(wave, RESIDENT_WAVE)
     agreed = replace(config, context_length=context_length, contexts=contexts, wave=wave)
-    plans = [plan_of(shard, agreed) for shard in shards]
-    fitting = gather_numbers([[int(_fits(*pair))] for pair in zip(shards, plans, strict=True)])
-    return [
-        Share(shard, agreed, plan, all(fits for [fits] in fitting))
-        for shard, plan in zip(shards, plans, strict=True)
-    ]
+    plans = {shard: plan_of(shard, agreed) for shard in shards}
+    all_fit = all(gather([_experts_fit(shard, plan) for shard, plan in plans.items()], bool))
+    return [Share(shard, agreed, plan, all_fit) for shard, plan in plans.items()]
 
 
-def _last_layers(flow: Dataflow, num_ranks: int) -> int:
-    """How many rank 0 must end with: the last, and the one that fills a draft's memory."""
+def _num_last_layers(flow: Dataflow, num_ranks: int) -> int:
+    """How many layers rank 0 must end with: from the one that fills a draft's cache, or one."""
     model = flow.model
     first = max(model.draft.taps) if model.draft else flow.num_layers - 1
     if num_ranks > first + 1:
@@ -147,43 +187,22 @@ def _last_layers(flow: Dataflow, num_ranks: int) -> int:
     return flow.num_layers - first
 
 
-def _stages(flow: Dataflow, counts: Sequence[int], last_layers: int) -> Stages:
-    return choose_stages(counts, flow.tails.count(None), last_layers)
-
-
-def _smallest(config: EngineConfig, model: Model) -> EngineConfig:
-    context_length, contexts, wave = _SMALL_SIZES
-    return replace(
-        config,
-        context_length=config.context_length or min(context_length, model.max_context),
-        contexts=config.contexts or contexts,
-        wave=config.wave or wave,
-    )
-
-
 def _expert_bytes(model: Model, layers: Sequence[int]) -> int:
     return sum(model.experts.slot_bytes(layer) * model.experts.counts[layer] for layer in layers)
 
 
-def _room(shard: Shard, plan: Plan, cache_slots: int | None) -> int:
+def _room_for_layers(shard: Shard, plan: Plan, cache_slots: int | None) -> int:
     """The bytes that a rank can give to the weights and experts of layers."""
-    flow = shard.flow
     experts = shard.whole.experts
-    expert_bytes = _expert_bytes(shard.whole, [0])
-    weight_bytes = flow.weight_bytes([0])
+    draft_layers = range(shard.flow.num_layers, len(experts.layers))
+    weight_bytes = shard.flow.weight_bytes([0])
     room = plan.budget_bytes - plan.total_bytes + plan.parts["slots"]
-    room += weight_bytes * len(shard.layers)
-    room -= _expert_bytes(shard.model, range(flow.num_layers, len(experts.layers)))  # the draft's
+    room += weight_bytes * len(shard.own_layers) - _expert_bytes(shard, draft_layers)
     if cache_slots:
-        room = min(room, (expert_bytes + weight_bytes) * cache_slots // experts.counts[0])
-    return min(max(room, 1), MAX_ID)
+        layer_bytes = _expert_bytes(shard.whole, [0]) + weight_bytes
+        room = min(room, layer_bytes * cache_slots // experts.counts[0])
+    return min(max(room, 1), MAX_COUNT)
 
 
-def _fits(shard: Shard, plan: Plan) -> bool:
-    return plan.slots >= shard.model.experts.count
-
-
-def describe_layers(shard: Shard) -> str:
-    """As "0-9 and 30-39"."""
-    ranges = [shard.stages[stage] for stage in shard.own_stages if shard.stages[stage]]
-    return " and ".join(f"{r[0]}-{r[-1]}" if len(r) > 1 else str(r[0]) for r in ranges)
+def _experts_fit(model: Model, plan: Plan) -> bool:
+    return plan.slots >= model.experts.count

@@ -21,6 +21,8 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 @dataclass(frozen=True)
 class World:
+    """This process's rank, and where to find the others."""
+
     rank: int
     size: int
     host: str  # of rank 0
@@ -89,23 +91,30 @@ class World:
         return family, address
 
     def own_address(self) -> str:
-        """Of the interface that leads to rank 0. Connecting a datagram socket sends nothing."""
+        """This machine's address on the way to rank 0. Connecting a UDP socket sends nothing."""
         family, address = self.resolved()
         with socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect(address)
             return str(probe.getsockname()[0])
 
     def store_is_up(self) -> bool:
-        """torch would wait for it too, but loudly, and deaf to Ctrl-C."""
+        """Whether rank 0 listens yet. torch would wait too, but logs errors and ignores Ctrl-C."""
         family, address = self.resolved()
         with socket.socket(family, socket.SOCK_STREAM) as probe:
             probe.settimeout(1)
             return probe.connect_ex(address) == 0
 
 
+def world_of(config: EngineConfig) -> World | None:
+    """Return the ranks that this process is one of, or None for one machine."""
+    world = World.from_environment() if config.distributed else None
+    return world if world and world.size > 1 else None
+
+
 def rank_of_process(config: EngineConfig) -> int:
-    """This process's rank. One machine is rank 0."""
-    return World.from_environment().rank if config.distributed else 0
+    """Return this process's rank. One machine is rank 0."""
+    world = world_of(config)
+    return world.rank if world else 0
 
 
 def _number(name: str, low: int, high: int) -> int:

@@ -28,7 +28,7 @@ BYTES_PER_CONTEXT_TOKEN = 40  # a Python integer in a list
 BYTES_PER_ROW_ID = 64  # while a wave's table rows are hashed and sorted
 UNREAD_EVENT_BYTES = 4 * MIB  # of all chats together: past that, they wait for their readers
 STATE_INDEX_BYTES = 8 * MIB  # the names of a state folder's files
-ROW_ROOM = 16 * MIB  # for each table: rows are cheap to read again
+ROW_CACHE_BYTES = 16 * MIB  # for each table: rows are cheap to read again
 
 
 class Shape(NamedTuple):
@@ -63,7 +63,7 @@ class Parts:
         prefill, decode = self.networks(shape)
         parts = Counter({"dense weights": model.weights.dense_bytes, "slots": 0})
         for table in streamed_tables(model):
-            parts["rows"] += row_capacity(table, ROW_ROOM) * (table.row_bytes + TAG_BYTES)
+            parts["rows"] += row_capacity(table, ROW_CACHE_BYTES) * (table.row_bytes + TAG_BYTES)
             parts["rows"] += BATCH_BYTES
         for engram in model.engrams:
             rows = prefill.sizes.wave * engram.columns

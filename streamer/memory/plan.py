@@ -14,7 +14,6 @@ from dsv41_stream.runtime.models.base import Model, Sizes
 
 from .host import FREE_THE_GPU, GPU_LIMITS, GPU_MEMORY, Host, Limit
 from .parts import MIB
-from .parts import ROW_ROOM as ROW_ROOM
 from .tiers import PAGE_TABLE_RATIO, Ladder
 
 DEFAULT_SHARE = 0.75  # of the host, where no budget is given

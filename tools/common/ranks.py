@@ -9,12 +9,12 @@ from contextlib import contextmanager
 
 from dsv41_stream import Engine, StreamError
 
-LAST_WORDS_SECONDS = 1.0  # for failed requests to be answered, before the verb is interrupted
+GRACE_SECONDS = 1.0  # for failed requests to be answered, before the verb is interrupted
 _WATCH_SECONDS = 0.2
 
 
 class _Interrupted(SystemExit):
-    """Of this kind, so that it passes through an event loop and a chat's own handlers."""
+    """A SystemExit, so that neither an event loop nor a chat's own handlers catch it."""
 
 
 def _interrupt(number: int, frame: object) -> None:
@@ -23,20 +23,16 @@ def _interrupt(number: int, frame: object) -> None:
 
 @contextmanager
 def ending_with_peers(engine: Engine) -> Iterator[None]:
-    """Once a rank is lost, ends the verb and raises the cause.
+    """Once a rank is lost, interrupt the verb and raise the cause.
 
     Otherwise a server or a chat would wait on, with nothing to answer with.
     """
-    core = engine._core
-    if not core.loaded.member:
-        yield
-        return
     ended = threading.Event()
     verb_thread = threading.get_ident()
 
     def watch() -> None:
         while not ended.wait(_WATCH_SECONDS):
-            if core.stopped.is_set() and not ended.wait(LAST_WORDS_SECONDS):
+            if engine.failure and not ended.wait(GRACE_SECONDS):
                 signal.pthread_kill(verb_thread, signal.SIGUSR1)
 
     previous = signal.signal(signal.SIGUSR1, _interrupt)
@@ -45,11 +41,11 @@ def ending_with_peers(engine: Engine) -> Iterator[None]:
     try:
         yield
     except (_Interrupted, StreamError):
-        if not core.stopped.is_set():
+        if not engine.failure:
             raise
     finally:
         ended.set()
         watcher.join()
         signal.signal(signal.SIGUSR1, previous)
-    if core.stopped.is_set():
-        raise StreamError(str(core.stopped_by)) from core.stopped_by
+    if failure := engine.failure:
+        raise StreamError(failure)

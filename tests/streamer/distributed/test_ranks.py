@@ -1,5 +1,6 @@
 """What each rank holds, how they overlap, and what they refuse."""
 
+import copy
 import json
 import os
 import shutil
@@ -18,8 +19,9 @@ from model_edits import flip_bit
 from ranks import variables
 
 from dsv41_stream import Engine, InputError, StreamError
-from dsv41_stream.distributed.cuts import choose_stages, layer_counts, stages_of
 from dsv41_stream.distributed.link import Link
+from dsv41_stream.distributed.messages import Begin, Run, Truncate
+from dsv41_stream.distributed.partition import choose_stages, layer_counts, stages_of
 from dsv41_stream.errors import BudgetError, ReadError
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.synth import PROFILES
@@ -154,20 +156,20 @@ def test_rank_0_runs_the_next_wave_and_the_next_batch_while_rank_1_has_one(follo
 def test_a_read_error_on_another_rank_fails_one_step(followers, small, tmp_path):
     with Engine.open(small, **SIZES) as engine:
         expected = engine.context().feed(PROMPT)
-    copy = shutil.copy(small, tmp_path / "copy.gguf")
-    with followers.engine(2, small, {1: {"path": copy}}, **SIZES) as engine:
+    own = shutil.copy(small, tmp_path / "copy.gguf")
+    with followers.engine(2, small, {1: {"path": own}}, **SIZES) as engine:
         context = engine.context()
-        os.truncate(copy, 1 << 20)
+        os.truncate(own, 1 << 20)
         for prompt in (PROMPT, PROMPT[:3]):  # in a wave that nobody waits for, and in a short one
             with pytest.raises(ReadError, match=r"Rank 1: .*copy\.gguf was truncated"):
                 context.feed(prompt)
             assert context.tokens == []
-        shutil.copyfile(small, copy)
+        shutil.copyfile(small, own)
         assert np.array_equal(context.feed(PROMPT), expected)
 
 
-def _segment(message):
-    return message.header["segments"][0]
+def _change_segment(begin, **changes):
+    begin.batch = begin.batch._replace(segments=(begin.batch.segments[0]._replace(**changes),))
 
 
 def _spoil_selection(message):
@@ -177,17 +179,19 @@ def _spoil_selection(message):
 @pytest.mark.slow
 def test_a_bad_message_stops_the_ranks_and_is_named(followers, deep, monkeypatch):
     send = Link.send
-    for op, spoil, said in [
-        ("begin", lambda m: _segment(m).update(position=250), "position"),
-        ("begin", lambda m: _segment(m).update(token_ids=[1 << 20]), "token_ids"),
-        ("begin", lambda m: m.header.update(kv=[77]), "contexts"),
-        ("run", lambda m: setattr(m, "payload", m.payload[:-4]), "sizes"),
-        ("run", _spoil_selection, "ids of selected"),
-        ("truncate", lambda m: m.header.update(length=99), "length"),
+    for kind, spoil, said in [
+        (Begin, partial(_change_segment, position=250), "position"),
+        (Begin, partial(_change_segment, token_ids=[1 << 20]), "token ids"),
+        (Begin, lambda m: setattr(m, "kv_ids", [77]), "contexts"),
+        (Run, lambda m: setattr(m, "payload", m.payload[:-4]), "sizes"),
+        (Run, _spoil_selection, "ids of selected"),
+        (Truncate, lambda m: setattr(m, "length", 99), "length"),
+        (Truncate, lambda m: setattr(m, "length", "all"), r"fields .*\.length"),
     ]:
 
-        def spoiling(link, message, op=op, spoil=spoil):
-            if message.op == op:
+        def spoiling(link, message, kind=kind, spoil=spoil):
+            if isinstance(message, kind):
+                message = copy.copy(message)
                 spoil(message)
             send(link, message)
 

@@ -9,7 +9,7 @@ import pytest
 import sparse_files
 
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.core.loading import open_configured
+from dsv41_stream.executor.loading import open_configured
 from dsv41_stream.runtime.backends.gpu.selfcheck.unit_trials import unit_trial
 from dsv41_stream.runtime.backends.gpu.workload import Workload
 from dsv41_stream.runtime.models.base import MAX_TILE, Sizes

@@ -9,7 +9,7 @@ Stages = list[range]  # the layers of each stage, in the order that a batch visi
 
 
 def stages_of(rank: int, num_ranks: int) -> list[int]:
-    """One on the way down, and one on the way back. The last rank has just the turn."""
+    """Return a rank's stages: one on the way down and one back up, but one on the last rank."""
     return sorted({rank, 2 * (num_ranks - 1) - rank})
 
 
@@ -18,9 +18,10 @@ def rank_of(stage: int, num_ranks: int) -> int:
 
 
 def layer_counts(rooms: Sequence[int], layers: int, layer_bytes: int, least: int) -> list[int]:
-    """As even as the ranks' rooms allow. What fits nowhere overfills them all in proportion.
+    """Return how many layers each rank runs: as even as `rooms`, their free bytes, allow.
 
-    Rank 0 gets at least `least` layers, and the others one.
+    Layers that fit nowhere are shared in proportion to the rooms. Rank 0 gets at least `least`
+    layers, and the others one.
     """
     counts = [least] + [1] * (len(rooms) - 1)
 
@@ -34,9 +35,10 @@ def layer_counts(rooms: Sequence[int], layers: int, layer_bytes: int, least: int
 
 
 def choose_stages(counts: Sequence[int], early_layers: int, last_layers: int) -> Stages:
-    """A prompt runs whole only through the early layers, so each rank gets its share of those.
+    """Split each rank's count of layers between its two stages.
 
-    The last stage has at least `last_layers`.
+    Prefill runs every token through only the first `early_layers`, so each rank gets its share of
+    those. The last stage has at least `last_layers`.
     """
     layers = sum(counts)
     down = [0]  # where each stage on the way down begins

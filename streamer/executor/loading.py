@@ -1,0 +1,230 @@
+"""From a path to a running executor: validate, plan, allocate, and read the dense weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+
+from dsv41_stream.common.types import FilePath, Progress
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.distributed.peers import Peers
+from dsv41_stream.distributed.planning import (
+    Share,
+    agree_on_options,
+    check_same_weights,
+    plan_own_share,
+)
+from dsv41_stream.distributed.shard import Shard
+from dsv41_stream.distributed.world import rank_of_process, world_of
+from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
+from dsv41_stream.memory import host
+from dsv41_stream.memory.parts import ROW_CACHE_BYTES
+from dsv41_stream.memory.plan import Plan
+from dsv41_stream.runtime.backends import choose_backend
+from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
+from dsv41_stream.runtime.models.base import Model
+from dsv41_stream.runtime.models.registry import open_model
+from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll, ignore
+from dsv41_stream.runtime.weights.mirror_check import mirrored
+from dsv41_stream.runtime.weights.store import WeightStore
+
+from . import recording
+from .executor import Executor
+from .pipeline import Pipeline
+from .worker import Worker
+
+
+def open_configured(
+    path: FilePath,
+    config: EngineConfig,
+    *,
+    with_encoder: bool = True,
+    allow_truncated: bool = False,
+) -> Model:
+    """Open a model's files, with the draft and encoder that `config` names. Close it after use."""
+    return open_model(
+        path,
+        config.draft_file,
+        config.revision,
+        config.tail,
+        config.dense,
+        vision=config.vision if with_encoder else None,
+        allow_truncated=allow_truncated,
+    )
+
+
+class LoadedModel:
+    """Holds every file, link, thread and buffer of an engine, until `close`.
+
+    `model` and `networks` describe the whole model. Only this rank's share of it is in memory.
+    `poll` raises to stop waiting for other ranks, and `wake` is called when one sends something.
+    """
+
+    def __init__(
+        self,
+        path: FilePath,
+        config: EngineConfig,
+        progress: Progress,
+        on_record: OnRecord | None = None,
+        announce: Announce = ignore,
+        poll: Poll = ignore,
+        wake: Callable[[], object] = ignore,
+    ) -> None:
+        with ExitStack() as stack:
+            self.model = open_configured(path, config, with_encoder=rank_of_process(config) == 0)
+            stack.callback(self.model.close)
+            for files in self.model.weights.sources:
+                files.check_no_holes()  # before any long wait
+            spec = choose_backend(config.backend, config.thread_count, announce, config.slot_memory)
+            self._peers = peers = stack.enter_context(Peers(world_of(config), announce, poll, wake))
+            config = agree_on_options(peers, self.model, config)
+            spec, machine, share = self._plan_and_check(config, spec)
+            self.experts = share.model.experts  # of this rank's layers
+            self.all_experts_fit = share.all_experts_fit
+
+            self.recorder = Recorder(share.config.telemetry, on_record)
+            stack.callback(self.recorder.close)
+            if self.recorder.recording:
+                self.recorder.begin(recording.header(share.model, share.config, spec, share.plan))
+
+            self._load_weights(stack, share, spec, machine, progress, announce)
+            if isinstance(share.model, Shard):
+                peers.allow_payloads(share.model.max_payload(self.networks.prefill))
+            check_same_weights(peers, self.model)
+
+            def preload() -> None:
+                self.store.load_experts(self.guarded(lambda done, total: poll()))
+
+            workers = self._make_workers(share.model)
+            pipeline = Pipeline(workers, peers, self.recorder, self.plan.contexts, preload)
+            self.executor = Executor(pipeline, share.all_experts_fit)
+            stack.callback(self.executor.close)
+            # It takes the whole model's addresses, wherever this rank has put those bytes.
+            self.mapped_backend = self.executor.workers[0].runner.backend
+            self._stack = stack.pop_all()
+
+    def _plan_and_check(
+        self, config: EngineConfig, spec: BackendSpec
+    ) -> tuple[BackendSpec, host.Host, Share]:
+        """Plan, and run the backend's self-check while the whole budget is still free for it.
+
+        The check also measures what the backend's runtime takes. If that differs from the estimate
+        on any rank, or a rank falls back to another backend, all of them plan again.
+        """
+        check = spec.check
+        checked_sizes = None
+        while True:
+            machine = host.probe(gpu=spec.name == "triton")
+            share = plan_own_share(self._peers, self.model, config, spec, machine)
+            plan = share.plan
+            planned_for = _planning_inputs(spec)
+            self.networks = self.model.networks(plan._sizes)
+            if check and plan._sizes != checked_sizes:  # other sizes may run other binaries
+                checked_sizes = plan._sizes
+                spec = check(self.networks)._replace(check=None)
+                if spec.name != plan.backend:
+                    check = None
+                plan = replace(plan, notes=tuple(dict.fromkeys(plan.notes + spec.notes)))
+            if not any(self._peers.gather(_planning_inputs(spec) != planned_for, bool)):
+                return spec, machine, share._replace(plan=plan)
+
+    def _load_weights(
+        self,
+        stack: ExitStack,
+        share: Share,
+        spec: BackendSpec,
+        machine: host.Host,
+        progress: Progress,
+        announce: Announce,
+    ) -> None:
+        """Allocate all that the plan lists, and read the dense weights. `stack` undoes it."""
+        model, config, plan, _ = share
+        self._in_host_memory = spec.name != "triton"
+        self.reader = FileReader(config.io)
+        mirrors = mirrored(self.reader, model.files.files, config.mirrors, progress, announce)
+        notes = plan.notes + stack.enter_context(mirrors)
+        spaces = Spaces(
+            work=self.networks.decode.work.size,
+            dense=model.weights.dense_bytes,
+            state=model.networks(plan._sizes).prefill.state.size,
+            slots=plan._layout,
+            experts=model.experts,
+            slot_memory=_allowed_slot_memory(config, plan, machine),
+        )
+        if not self._in_host_memory and spec.device_bytes is None:
+            host.check_still_free(spaces.dense + spaces.slots.bytes)  # an APU pins it at once
+        self.backend = backend = spec.open(spaces, self.reader)
+        stack.callback(backend.close)
+        stack.callback(self.reader.close)  # first: reads write to the backend's memory
+        self.plan = replace(plan, slot_memory=backend.slot_memory, notes=notes + backend.notes)
+
+        note = self.recorder.note
+        self.store = WeightStore(
+            model, backend, self.reader, plan._layout, config.policy, ROW_CACHE_BYTES, note
+        )
+        self.store.load_dense(self.guarded(progress))
+        if self._in_host_memory:
+            self.reader.watch(plan._layout.bytes, host.check_still_free)
+        self._evicted_at_start = host.evicted_ms() or 0
+
+    def _make_workers(self, model: Model) -> dict[int, Worker]:
+        """Return this rank's workers, by their stage's number."""
+        whole = self.networks.prefill
+        if not isinstance(model, Shard):
+            runner = ModelRunner(self.networks, self.backend, self.store, self.recorder)
+            return {0: Worker(runner, whole)}
+        row_caches = dict(
+            zip(model.flow.tables_of(model.own_layers), self.store.rows, strict=False)
+        )
+        workers = {}
+        for stage in model.own_stages:
+            layers = model.stages[stage]
+            tables = {table: row_caches[table] for table in model.flow.tables_of(layers)}
+            backend = model.mapped(self.backend, stage, whole)
+            runner = ModelRunner(self.networks, backend, self.store, self.recorder, layers, tables)
+            network = model.with_caches_of([stage], whole)
+            workers[stage] = Worker(runner, network, *model.boundaries(stage))
+        return workers
+
+    def evicted_ms(self) -> int:
+        """How long the GPU's driver has stalled this process since the load. For any thread."""
+        if self._in_host_memory:
+            return 0
+        return max((host.evicted_ms() or 0) - self._evicted_at_start, 0)
+
+    def check_room(self, size: int) -> None:
+        """Raise if the host can no longer spare `size` bytes that have yet to be touched."""
+        if self._in_host_memory:
+            host.check_still_free(size)
+
+    def guarded(self, progress: Progress) -> Progress:
+        """Wrap a load's `progress`, to stop it if memory runs short or a rank is lost."""
+
+        def report(done: int, total: int) -> None:
+            self.check_room(total - done)
+            self._peers.check()
+            progress(done, total)
+
+        return report
+
+    def hang_up(self, error: BaseException) -> None:
+        """Tell the other ranks, if there are any, why this one has stopped."""
+        self._peers.hang_up(error)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _planning_inputs(spec: BackendSpec) -> tuple[object, ...]:
+    """All that a self-check may change and a plan depends on."""
+    return spec.name, dict(spec.overhead), spec.graph_bytes
+
+
+def _allowed_slot_memory(config: EngineConfig, plan: Plan, machine: host.Host) -> str:
+    """`auto` lets the backend move the slots to the device, so it stays only if they fit there."""
+    gpu_limits = [limit.bytes for limit in machine.limits if limit.name in host.GPU_LIMITS]
+    if config.slot_memory == "auto" and all(plan.total_bytes <= size for size in gpu_limits):
+        return "auto"
+    return plan.slot_memory
