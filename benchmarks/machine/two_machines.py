@@ -10,9 +10,8 @@ from typing import NamedTuple
 import constants
 import scenarios
 
-from dsv41_stream.distributed.crossing import row_bytes
-from dsv41_stream.distributed.cuts import choose_stages
 from dsv41_stream.distributed.dataflow import Dataflow
+from dsv41_stream.distributed.partition import choose_stages
 from dsv41_stream.distributed.planning import RESIDENT_WAVE
 
 OPTIONS = {"host_bytes": 256 << 30, "mem_budget": "192G", "wave": RESIDENT_WAVE}
@@ -36,7 +35,8 @@ class Trips:
         half = flow.num_layers // 2
         self.stages = choose_stages([half, flow.num_layers - half], flow.tails.count(None), 1)
         self._cuts = [stage.start for stage in self.stages[1:]]
-        self._row_bytes = [row_bytes(loaded.networks.prefill, flow.cut(at)) for at in self._cuts]
+        network = loaded.networks.prefill
+        self._row_bytes = [flow.boundary(at).row_bytes(network) for at in self._cuts]
         self._machine = machine
         self._layers = {}  # of the batch that is running: when each ended, and its rows
         self._ends = []  # of every batch

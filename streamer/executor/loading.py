@@ -175,9 +175,8 @@ class LoadedModel:
         if not isinstance(model, Shard):
             runner = ModelRunner(self.networks, self.backend, self.store, self.recorder)
             return {0: Worker(runner, whole)}
-        row_caches = dict(
-            zip(model.flow.tables_of(model.own_layers), self.store.rows, strict=False)
-        )
+        own_tables = model.flow.tables_of(model.own_layers)
+        row_caches = dict(zip(own_tables, self.store.rows, strict=False))  # the embedding is last
         workers = {}
         for stage in model.own_stages:
             layers = model.stages[stage]
