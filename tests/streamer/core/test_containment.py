@@ -20,7 +20,7 @@ from dsv41_stream.core import engine_core, job, job_queue, request
 from dsv41_stream.core.background import callbacks, threads
 from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.errors import DeviceError
-from dsv41_stream.executor.local import LocalExecutor
+from dsv41_stream.executor import Executor
 from dsv41_stream.grammar.matcher import Matcher
 from dsv41_stream.tokenizer import Tokenizer
 
@@ -83,7 +83,7 @@ def test_an_error_below_the_engine_fails_one_call(engine, monkeypatch, method):
     expected = end_of(chat(engine, 1)).tokens
     for error in [MemoryError(), OSError(24, "Too many open files")] * 3:  # more than contexts
         with monkeypatch.context() as patch, pytest.raises(type(error)):
-            patch.setattr(LocalExecutor, method, raising(error))
+            patch.setattr(Executor, method, raising(error))
             end_of(chat(engine, 1, reuse=False))
     assert end_of(chat(engine, 1)).tokens == expected
 
@@ -98,7 +98,7 @@ def test_a_host_learns_that_the_engine_has_died(small, monkeypatch, error):
 
     with open_engine(small) as engine:
         assert engine.wait_until_stopped(0.01) is None
-        monkeypatch.setattr(LocalExecutor, "execute", raising(error))
+        monkeypatch.setattr(Executor, "execute", raising(error))
         assert "fell off" in asyncio.run(main(engine))
     assert "fell off" in engine.failure
 
