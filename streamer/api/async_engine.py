@@ -6,11 +6,14 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, Self, Unpack
 
 from dsv41_stream.chat.events import Event
 from dsv41_stream.common.types import Floats, Progress
+from dsv41_stream.config import EngineConfig
+from dsv41_stream.memory.image_limits import ImageLimits
+from dsv41_stream.memory.requests import RequestLimits
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel
 from dsv41_stream.core.request import ChatRequest
@@ -42,7 +45,6 @@ class AsyncEngine:
     """An `Engine` whose slow methods are awaited. `Engine` documents them.
 
     Make one with `await AsyncEngine.open(...)`, or wrap an open engine with `AsyncEngine(engine)`.
-    Its `engine` attribute has the members that are not repeated here.
     """
 
     open = staticmethod(_in_a_thread(Engine.open))
@@ -54,6 +56,13 @@ class AsyncEngine:
     @property
     def name(self) -> str:
         return self.engine.name
+
+    @property
+    def config(self) -> EngineConfig:
+        return self.engine.config
+
+    def request_limits(self, **options: Any) -> RequestLimits:
+        return self.engine.request_limits(**options)
 
     def request_counts(self) -> RequestCounts:
         return self.engine.request_counts()
@@ -83,6 +92,20 @@ class AsyncEngine:
     @property
     def prefix(self) -> list[int]:
         return self.engine.prefix
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        return self.engine.end_tokens
+
+    @property
+    def image_limits(self) -> ImageLimits | None:
+        return self.engine.image_limits
+
+    def iter_tokens(self, prompt: str | Conversation, *, special: bool = True) -> Iterator[int]:
+        return self.engine.iter_tokens(prompt, special=special)
+
+    def render(self, conversation: Conversation) -> str:
+        return self.engine.render(conversation)
 
     def encode(self, text: str) -> list[int]:
         return self.engine.encode(text)
@@ -148,6 +171,9 @@ class AsyncEngine:
     ) -> AsyncGenerator[Event, None]:
         request = ChatRequest(generation, cancel, progress)
         return awaiting(functools.partial(outputs_of, self._thread, request))
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self.engine.on_close(callback)
 
     async def close(self) -> None:
         await asyncio.to_thread(self.engine.close)

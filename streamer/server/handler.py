@@ -43,13 +43,13 @@ class RequestHandler:
         self.num_active = 0  # requests whose bodies have arrived: running or waiting
         self.cancel = threading.Event()  # once set, it ends every request
         self._max_active = engine.plan.contexts + limits.queue
-        self._bodies = BodyPool(limits, keeps_images=engine.engine.image_limits is not None)
+        self._bodies = BodyPool(limits, keeps_images=engine.image_limits is not None)
         self._responses = ResponsePool(limits)
         # On the event loop, parsing would stall every stream. One at a time bounds its memory.
         self._parser = ThreadPoolExecutor(1, "dsv41-request", initializer=lower_gil_priority)
         self._is_closed = False
         close = weakref.WeakMethod(self._close)  # an app that its host drops is freed
-        engine.engine.on_close(lambda: (method := close()) and method())
+        engine.on_close(lambda: (method := close()) and method())
 
     async def generate(self, reply_class: type[Reply], request: Request, send: Send) -> None:
         """Handle a request that runs the model. It raises only while nothing has been sent."""
