@@ -6,19 +6,27 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, ParamSpec, Self, Unpack
 
 from dsv41_stream.chat.events import Event
 from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.memory.image_limits import ImageLimits
-from dsv41_stream.memory.requests import RequestLimits
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.expert_store.telemetry import Stats
+from dsv41_stream.memory.image_limits import ImageLimits
 from dsv41_stream.memory.plan import Plan
+from dsv41_stream.memory.requests import RequestLimits
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.vision.images import Image
 
@@ -133,7 +141,7 @@ class AsyncEngine:
         return AsyncContext(self.engine._context_jobs())
 
     async def preload(self, progress: Progress | None = None) -> bool:
-        command = self.engine._preload_command(progress)
+        command = self._thread.core.preload_command(progress)
         if command:
             await run_async(self._thread, command)
         return command is not None

@@ -19,7 +19,7 @@ from dsv41_stream.config import EngineConfig, checked_tokens
 from dsv41_stream.core.engine_core import Callbacks, EngineCore
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
-from dsv41_stream.core.job import Cancel, Command
+from dsv41_stream.core.job import Cancel
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.telemetry import Stats
@@ -107,10 +107,11 @@ class Engine:
         """The limits that keep a server's memory bounded.
 
         The options are `max_body` and `queue`, and default to the engine's. If it was opened with
-        `serving=True`, limits that need more memory than it planned raise BudgetError.
+        `serving=True`, limits that do not fit in its budget raise BudgetError.
         """
-        asked = replace(self._config, **options)
-        return request_limits(asked, self._config, self._plan.context_length, self._plan.contexts)
+        asked, plan = replace(self._config, **options), self._plan
+        spare_bytes = plan.budget_bytes - plan.total_bytes
+        return request_limits(asked, self._config, plan.context_length, plan.contexts, spare_bytes)
 
     def request_counts(self) -> RequestCounts:
         """How many requests are running and waiting now."""
@@ -163,7 +164,7 @@ class Engine:
 
     def preload(self, progress: Progress | None = None) -> bool:
         """Load every expert now, if all of them fit in memory. Returns whether they fit."""
-        command = self._preload_command(progress)
+        command = self._core.preload_command(progress)
         if command:
             run(self._thread, command)
         return command is not None
@@ -356,9 +357,6 @@ class Engine:
         with self._lock:
             sequence = self._core.pool.reserve()
             return ContextJobs(self._thread, sequence, self._context_jobs)
-
-    def _preload_command(self, progress: Progress | None) -> Command | None:
-        return self._core.preload_command(progress)
 
     def _last_problem(self) -> str | None:
         """Why the engine has stopped, which read hangs, or why its latest step failed."""

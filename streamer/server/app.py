@@ -44,17 +44,21 @@ def create_app(engine: Engine | AsyncEngine, **options: Any) -> App:
     """Return the whole server as an ASGI application, to run or to mount under any prefix.
 
     The options are `ServerConfig`'s, and `max_body` and `queue`, which default to the engine's.
-    Those two bound the memory of requests. It is a part of the engine's budget if the engine was
-    opened with `serving=True`.
+    Those two bound the memory of requests. Open the engine with `serving=True` to set that memory
+    aside. Otherwise it comes from what the plan leaves unused, or, with a warning, from the host.
 
     The app needs no lifespan events. It never closes the engine, and its one thread ends when the
     engine closes. It logs to the logger `dsv41_stream.server`.
     """
     engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
-    limits = {name: options.pop(name) for name in ("max_body", "queue") if name in options}
-    return App(
-        RequestHandler(engine, ServerConfig(**options), engine.engine.request_limits(**limits))
-    )
+    asked = {name: options.pop(name) for name in ("max_body", "queue") if name in options}
+    limits = engine.request_limits(**asked)
+    if not limits.in_budget:
+        log.warning(
+            "The engine's budget has no room for the server's requests, so they use the host's "
+            "memory. Open the engine with serving=True."
+        )
+    return App(RequestHandler(engine, ServerConfig(**options), limits))
 
 
 class App(Starlette):

@@ -106,15 +106,17 @@ def test_a_host_names_the_sites_that_it_answers_to(engine):
     assert status("other.test", allowed_hosts=["*"]) == 200
 
 
-def test_limits_follow_the_engines_plan(small, engine):
+def test_limits_follow_the_engines_plan(small, engine, caplog):
     body = ASK | {"padding": "x" * 5000}
     with TestClient(create_app(engine, max_body=4096)) as alone:  # with lifespan events
         assert alone.post(COMPLETIONS, json=body).status_code == 413
+    assert "serving=True" not in caplog.text
+    create_app(engine, max_body=engine.plan.budget_bytes)
+    assert "serving=True" in caplog.text
     with Engine.open(small, serving=True, max_body=2 << 20, queue=2, **OPTIONS) as planned:
         assert create_app(planned).limits[:2] == (2 << 20, 2)
-        for more in ({"max_body": 3 << 20}, {"queue": 3}):
-            with pytest.raises(BudgetError, match=r"Engine\.open"):
-                create_app(planned, **more)
+        with pytest.raises(BudgetError, match=r"Engine\.open"):
+            create_app(planned, max_body=planned.plan.budget_bytes)
     for bad in ({"queue": -1}, {"keep_alive": 0}, {"api_keys": [""]}, {"think": "hard"}):
         with pytest.raises(InputError):
             create_app(engine, **bad)
