@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
 from dsv41_stream.chat.events import Event
+from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.common.options import whole_number
 from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig, checked_tokens
@@ -71,7 +72,7 @@ class Engine:
         self._evicted_ms = 0
         self._lock = threading.RLock()
         self._config = config
-        self._name = loaded.model.files.path.stem
+        self._name = well_formed(loaded.model.files.path.stem)  # the file name may not be UTF-8
         self._cached_frontend: Frontend | None = None
         self._health_check = HealthCheck()
         self._close_callbacks = contextlib.ExitStack()
