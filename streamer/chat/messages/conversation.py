@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import deepseek_recipe as recipe
-from msgspec import Struct
 
+from dsv41_stream.common.response_format import ResponseFormat
 from dsv41_stream.common.validation import Json, parse, unknown_keys
-from dsv41_stream.errors import InputError
 from dsv41_stream.vision.images import Image
 
 from .history import History
@@ -35,38 +34,6 @@ class RequestFields(ThinkingFields, kw_only=True):
 
     tool_choice: Any = None
     continue_final_message: bool | None = None
-
-
-class _NamedSchema(Struct):
-    schema: Json | bool | None = None
-
-
-class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema", "regex"] = "text"
-    json_schema: _NamedSchema | None = None  # Chat Completions nests it
-    schema: Json | bool | None = None
-    regex: str | None = None
-    pattern: str | None = None  # another name for it
-
-    @property
-    def given_regex(self) -> str | None:
-        if self.type != "regex":
-            return None
-        given = {self.regex, self.pattern} - {None}
-        if len(given) != 1:
-            raise InputError(
-                'A regex format needs one regex. Send {"type": "regex", "regex": ...}.'
-            )
-        return given.pop()
-
-    @property
-    def given_schema(self) -> Json | None:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        if schema is False and self.type != "text":
-            raise InputError(
-                "The response's schema is false, which no value satisfies. Send another."
-            )
-        return schema if isinstance(schema, dict) and self.type != "text" else None
 
 
 def make_request(

@@ -15,6 +15,7 @@ from dsv41_stream.errors import InputError
 MAX_NAME_LENGTH = 256
 MAX_REPEATED_CHARACTERS = 1 << 20  # a namespace's description is repeated for each of its tools
 _BAD_IN_NAME = re.compile(r'["\x00-\x1f]')
+_MODES = ("auto", "none", "required", "any")
 _NOT_OBJECTS = ("array", "string", "number", "integer", "boolean", "null")
 
 Kind = Literal["function", "custom", "tool_search"]
@@ -149,6 +150,8 @@ class ToolSet:
 
     def choose(self, choice: Any) -> tuple[dict[str, recipe.ToolDefinition], Mode]:
         """Apply `tool_choice`. Returns the tools that the model sees, and the mode."""
+        if isinstance(choice, str) and choice in self._definitions and choice not in _MODES:
+            choice = {"name": choice}
         mode, names = _read_choice(choice)
         if mode == "none":
             return {}, "none"

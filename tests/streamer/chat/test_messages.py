@@ -216,6 +216,29 @@ def tool_with(**function):
     return {"tools": [{"type": "function", "function": {"name": "f", **function}}]}
 
 
+def test_a_bare_name_as_tool_choice_forces_that_tool():
+    tools = [{"function": {"name": name}} for name in ("ebb", "web_search")]
+    request = read_chat({"messages": [user("?")], "tools": tools, "tool_choice": "web_search"})
+    conversation = request.conversation
+    assert conversation.tool_choice == "required"
+    assert [tool.name for tool in conversation.tools] == ["web_search"]
+
+
+@pytest.mark.parametrize(
+    ("nested", "schema"),
+    [
+        ({"name": "x", "schema": {"enum": [1]}}, {"enum": [1]}),
+        ({"type": "object", "required": ["a"]}, {"type": "object", "required": ["a"]}),
+        ({"schema": True}, {}),
+        ({"name": "x"}, None),
+    ],
+)
+def test_a_response_formats_schema_is_found(nested, schema):
+    response_format = {"type": "json_schema", "json_schema": nested}
+    request = read_chat({"messages": [user("?")], "response_format": response_format})
+    assert request.conversation.response_schema == schema
+
+
 def test_schemas_may_be_deep_and_hold_any_number():
     schema = nested(100) | {"maximum": 2**70, "title": "\ud800"}
     prompt = prompt_of(read_chat, messages=[user("?")], **tool_with(parameters=schema))
@@ -244,6 +267,7 @@ WORDY = {"name": "n", "description": "x" * 100_000}
         ),
         ({"messages": [assistant("") | {"tool_calls": [DENSE_CALL]}]}, "JSON values"),
         ({"messages": [user([PICTURE]), system("Mind.")]}, "not images"),
+        ({"tools": TOOLS, "tool_choice": "x"}, "name one of the tools"),
         ({"continue_final_message": True}, "last message of the assistant"),
         ({"reasoning_effort": "very"}, "minimal, low"),
     ],
