@@ -69,7 +69,8 @@ def fill(path, options):
         first.save(Path(folder, "context"))
         first.reset()
         first.load(Path(folder, "context"))
-        print(json.dumps([plan.budget_bytes, plan.total_bytes, plan.slots]))
+        in_use = plan.total_bytes - plan.parts.get("grammars", 0)  # no chat here has one
+        print(json.dumps([plan.budget_bytes, in_use, plan.slots]))
 
 
 def run_case(model, **options):

@@ -337,9 +337,7 @@ class Engine:
     def _frontend(self) -> Frontend:
         with self._lock:
             core = self._core
-            frontend = self._cached_frontend or Frontend(
-                core.loaded.model, self.plan.context_length, core.images
-            )
+            frontend = self._cached_frontend or Frontend(core.loaded.model, self.plan, core.images)
             self._cached_frontend = frontend
             return frontend
 

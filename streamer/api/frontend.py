@@ -25,6 +25,7 @@ from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
 from dsv41_stream.errors import InputError
 from dsv41_stream.grammar.matcher import MaskVocabulary
+from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
@@ -41,17 +42,15 @@ TOKENS_PER_CHUNK = 8192  # of a long text, before another caller gets to tokeniz
 class Frontend:
     """Any thread may call it. Bad input raises `InputError` here, before any work is done."""
 
-    def __init__(
-        self, model: Model, context_length: int, images: ImageReader | None = None
-    ) -> None:
+    def __init__(self, model: Model, plan: Plan, images: ImageReader | None = None) -> None:
         self.tokenizer = Tokenizer(model)
         self.vocab_size = model.vocab_size
         self.image_reader = images
         self._model = model
-        self._context_length = context_length
+        self._context_length = plan.context_length
         self.end_tokens = end_tokens(model)
         self._vocabulary = MaskVocabulary(self.tokenizer, self.end_tokens)
-        self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary)
+        self._rule_maker = RuleMaker(self.tokenizer, self._vocabulary, "grammars" in plan.parts)
         self._tokenizing = threading.Lock()
         self._helpers = HelperPool()
         self.close = weakref.finalize(self, self._helpers.close)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import deepseek_recipe as recipe
 
-from dsv41_stream.errors import InputError
+from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.grammar.context import CompileContext
 from dsv41_stream.grammar.guidance import compile_lock, lark_grammar
 from dsv41_stream.grammar.json_schema.normalize import Schema, normalize
@@ -58,13 +58,15 @@ class Rules:
 class RuleMaker:
     """Builds `Rules`, and compiles them once, so that a bad grammar is refused before any work."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: MaskVocabulary) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: MaskVocabulary, has_memory: bool) -> None:
+        self._has_memory = has_memory  # the plan has a `grammars` part
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
 
     def for_completion(self, grammar: Grammar | None) -> Rules:
         if grammar is None:
             return Rules()
+        self._check_memory()
         context = CompileContext()
         with compile_lock:
             lark, schema = to_lark(grammar, context, in_prompt=False)
@@ -76,6 +78,8 @@ class RuleMaker:
     def for_chat(
         self, conversation: recipe.Conversation, form: Format, grammar: Grammar | None
     ) -> Rules:
+        if grammar or offered_tools(conversation) or _response_format(conversation):
+            self._check_memory()
         has_schema = forces_call(conversation) or any(t.strict for t in offered_tools(conversation))
         if not (has_schema or grammar or _response_format(conversation)):
             return self._for_chat(conversation, form, grammar)  # cheap, so it needs no lock
@@ -116,6 +120,13 @@ class RuleMaker:
         rules.checks.calls = {t.name: _as_text(t.schema) for t in tools if t.schema is not None}
         rules.notices = tuple(context.notices)
         return rules
+
+    def _check_memory(self) -> None:
+        if not self._has_memory:
+            raise BudgetError(
+                "The memory budget is too small for tools, response formats and grammars. "
+                "Raise --mem-budget, or use fewer contexts."
+            )
 
     def _prefix_tokens(self, conversation: recipe.Conversation) -> list[int]:
         last = conversation.messages[-1]

@@ -13,10 +13,10 @@ from dsv41_stream.errors import StreamError
 
 GIB = 1 << 30
 STRIX_HALO = "0x1586"  # the PCI id of its GPU
-LEAST_CARVE_OUT = 512 << 20  # that a Strix Halo's BIOS offers
+LEAST_CARVE_OUT = 512 << 20  # the least video memory that a Strix Halo's BIOS offers
 _TTM_PAGE = 4096
 GPU_MEMORY = "GPU memory"
-GTT = "GTT limit"
+GTT = "GTT limit"  # how much system memory AMD's driver lets the GPU use
 GPU_LIMITS = (GPU_MEMORY, GTT)
 FREE_THE_GPU = "Close other programs that use the GPU."
 _CLOSE_PROGRAMS = "Close other programs."
@@ -24,6 +24,8 @@ _CLOSE_PROGRAMS = "Close other programs."
 
 @dataclass(frozen=True)
 class Limit:
+    """One ceiling on the memory, and what the user can do to raise it."""
+
     name: str
     bytes: int  # what this process may take beyond what it holds now
     remedy: str
@@ -31,21 +33,24 @@ class Limit:
 
 @dataclass(frozen=True)
 class Host:
+    """A machine, as the planner sees it."""
+
     total: int  # installed memory, or a cgroup's share of it: what `80%` is a part of
     limits: tuple[Limit, ...]
 
     @property
     def binding(self) -> Limit:
+        """The lowest limit."""
         return min(self.limits, key=lambda limit: limit.bytes)
 
 
 def desktop_reserve(total: int) -> int:
-    """Left free, so that the desktop and the kernel's own caches never fight for memory."""
+    """The bytes that are left free for the desktop and the kernel's own caches."""
     return max(256 << 20, total // 24)
 
 
 def probe(root: Path = Path("/"), *, gpu: bool) -> Host:
-    """Reads `/proc` and `/sys` under `root`. With `gpu`, what the GPU can address counts too."""
+    """Read this machine's limits from `/proc` and `/sys`. With `gpu`, the GPU's counts too."""
     memory = _meminfo(root)
     total = memory["MemTotal"]
     card = amd_card(root)
@@ -75,7 +80,7 @@ def probe(root: Path = Path("/"), *, gpu: bool) -> Host:
 
 
 def of_size(size: int, *, gpu: bool = False) -> Host:
-    """Another machine, on which the system and a desktop already use as much as the reserve.
+    """Describe another machine, whose system and desktop already use as much as the reserve.
 
     With `gpu`, it has an integrated one with the stock GTT limit.
     """
@@ -93,7 +98,7 @@ def evicted_ms(root: Path = Path("/")) -> int | None:
 
 
 def check_still_free(needed: int, root: Path = Path("/")) -> None:
-    """Stops a load while there is still time, if `needed` more bytes are no longer to be had."""
+    """Raise StreamError if `needed` more bytes are no longer free, before the machine runs out."""
     memory = _meminfo(root)
     free = _available(memory) - desktop_reserve(memory["MemTotal"]) // 4  # usage always drifts
     free = min([free, *(limit.bytes for _, limit in _cgroup_limits(root))])
@@ -153,7 +158,7 @@ def cgroup_folders(root: Path = Path("/")) -> Iterator[Path]:
 
 
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, Limit]]:
-    """Each ceiling, and what is left under it. Cached files give way, so they count as free."""
+    """Yield each cgroup's ceiling, and what is left under it. Page cache counts as free."""
     for folder in cgroup_folders(root):
         stat = _fields(folder / "memory.stat")
         if (usage := _number(folder / "memory.current")) is not None:

@@ -1,4 +1,4 @@
-"""What images may cost, and the plan's room for them."""
+"""The limits on images, and the memory that the plan sets aside for them."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ MAX_COUNT = 600
 MAX_FILE_BYTES = 32 * MIB
 LEAST_TOTAL_BYTES = 4 * MIB
 MOST_TOTAL_BYTES = 64 * MIB
-# A share is the room for one conversation's files. Each context has one, and these are the others.
-DECODING_SHARES = 6
-COPY_SHARES = 3  # for a chat's files as base64, and while they are taken from it
+# A share is the memory for one conversation's image files. Each context has one. These are extra.
+DECODING_SHARES = 6  # for the pixels of the image that is being decoded
+COPY_SHARES = 3  # for a chat's files as base64, and their copies while that is decoded
 PILLOW_BYTES = 24 * MIB  # the library, and the strips that an image is converted in
 
 
@@ -30,20 +30,21 @@ class ImageLimits:
 
     @classmethod
     def within(cls, room: int, contexts: int) -> ImageLimits:
-        """`room` is the plan's FILES_PART."""
+        """Return the limits that fit `room`, the bytes of the plan's FILES_PART."""
         total = room // (contexts + DECODING_SHARES + COPY_SHARES)
         return cls(MAX_COUNT, min(total, MAX_FILE_BYTES), total, DECODING_SHARES * total)
 
 
 def file_room(contexts: int) -> int:
-    """The least of the plan's FILES_PART. The plan multiplies it as the budget allows."""
+    """The smallest size of the plan's FILES_PART. The plan multiplies it as the budget allows."""
     return (contexts + DECODING_SHARES + COPY_SHARES) * LEAST_TOTAL_BYTES
 
 
 def held_rows(max_positions: int, wave: int, contexts: int) -> int:
-    """Enough for every prompt's next rows, and the rest of the images that those begin and end in.
+    """How many image embeddings are kept at once.
 
-    One prompt at a time has a whole wave.
+    One prompt has a whole wave. Each has its next few rows, and the rest of the two images that
+    those begin and end in.
     """
     return wave + contexts * (MAX_DECODE_ROWS + 2 * max_positions)
 

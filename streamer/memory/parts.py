@@ -32,16 +32,19 @@ ROW_CACHE_BYTES = 16 * MIB  # for each table: rows are cheap to read again
 
 
 class Shape(NamedTuple):
-    """What the planner chooses, apart from the slots."""
+    """The sizes that the planner chooses, apart from the number of slots."""
 
     context_length: int
     contexts: int
     wave: int
-    borrowed: bool = False  # a wave's workspace comes out of the slots, while it runs
-    image_room: int = 1  # for image files, in multiples of the least
+    borrowed: bool = False  # prefill uses part of the expert cache as its workspace
+    image_room: int = 1  # memory for image files, in multiples of the least
+    grammars: bool = True  # there is memory for constrained decoding
 
 
 class Parts:
+    """Counts the bytes of one model's plan, for any `Shape`."""
+
     def __init__(self, model: Model, config: EngineConfig, spec: BackendSpec) -> None:
         self._model = model
         self._config = config
@@ -59,6 +62,7 @@ class Parts:
         return self._networks[sizes]
 
     def of(self, shape: Shape) -> Counter[str]:
+        """Return the bytes under each heading. The slots are listed, but left at 0."""
         model = self._model
         prefill, decode = self.networks(shape)
         parts = Counter({"dense weights": model.weights.dense_bytes, "slots": 0})
@@ -90,8 +94,9 @@ class Parts:
             parts["requests"] = request_bytes(
                 shape.context_length, shape.contexts, self._config.max_body, self._config.queue
             )
-        serving = self._config.serving
-        parts["grammars"] = grammar_bytes(shape.context_length, shape.contexts, serving)
+        if shape.grammars:
+            serving = self._config.serving
+            parts["grammars"] = grammar_bytes(shape.context_length, shape.contexts, serving)
         if model.encoder:
             parts.update(image_parts(model.encoder, prefill.sizes.wave, shape.contexts))
             parts[FILES_PART] *= shape.image_room
@@ -100,7 +105,7 @@ class Parts:
         return parts
 
     def beside_device(self, shape: Shape) -> int:
-        """What stays in the host's memory when a discrete GPU holds the rest."""
+        """The bytes that stay in the host's memory when a discrete GPU holds the rest."""
         decode = self.networks(shape).decode
         states = shape.contexts * decode.state.size
         parts = self.of(shape)

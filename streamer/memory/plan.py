@@ -23,21 +23,23 @@ DEFAULT = "default budget"
 
 @dataclass(frozen=True)
 class Plan:
+    """The sizes that an engine runs with, and the bytes of each part of its memory."""
+
     budget_bytes: int
     parts: dict[str, int]
-    slots: int
+    slots: int  # how many experts stay in memory
     context_length: int
     contexts: int
     kv: str
     dense: str
     tail: str
-    wave: int
+    wave: int  # the prefill batch size, in tokens
     backend: str
     revision: str | None  # "1017" or "september"; None for a model that is not V4.1
     device: str  # "CPU", or the name of the GPU
     slot_memory: str  # "host" or "device"
     notes: tuple[str, ...]  # what the user should hear, such as a budget cut to fit the host
-    _limits: tuple[Limit, ...] = field(repr=False)  # the first one binds
+    _limits: tuple[Limit, ...] = field(repr=False)  # the lowest first
     _layout: SlotLayout = field(repr=False)
     _sizes: Sizes = field(repr=False)
 
@@ -47,6 +49,7 @@ class Plan:
 
 
 def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host) -> Plan:
+    """Return the best plan within the budget and the host. Raises BudgetError if none fits."""
     _check_options(model, config)
     ladder = Ladder(model, config, spec)
     limits = _limits(ladder, config, spec, host)
@@ -66,7 +69,7 @@ def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host)
         notes.append(f"The slots are in host memory: the {spec.name} backend has no other.")
     wanted_more = config.mem_budget is not None or layout.slots < model.experts.count
     if wanted_more and limits[0].name not in (REQUEST, DEFAULT):
-        notes.append(_fitted(limits))
+        notes.append(_fitted_note(limits))
     return Plan(
         budget_bytes=budget,
         parts=dict(parts),
@@ -112,12 +115,12 @@ def _slot_memory(config: EngineConfig, spec: BackendSpec) -> str:
 
 
 def _limits(ladder: Ladder, config: EngineConfig, spec: BackendSpec, host: Host) -> list[Limit]:
-    """Every ceiling on the plan's total, the lowest first. The request wins a tie."""
+    """Return every ceiling on the plan's total, the lowest first. `mem_budget` wins a tie."""
     limits = list(host.limits)
     if spec.device_bytes is not None:
         limits = _limits_of_discrete_gpu(ladder, spec.device_bytes, host)
     elif spec.shares_memory and _slot_memory(config, spec) == "host":
-        # Registered memory is not the GPU's, whose limit need only hold the other parts.
+        # Slots in pinned host memory do not count against the GPU's limit. The other parts do.
         others = max(tier.fixed_bytes for tier in ladder.tiers)
         limits = [each for each in limits if each.name not in GPU_LIMITS or each.bytes < others]
 
@@ -131,7 +134,7 @@ def _limits(ladder: Ladder, config: EngineConfig, spec: BackendSpec, host: Host)
 
 
 def _limits_of_discrete_gpu(ladder: Ladder, device_bytes: int, host: Host) -> list[Limit]:
-    """It holds most of the plan, and the host only the rest."""
+    """Such a GPU holds most of the plan, so the host's limits apply only to the rest."""
     on_host = [ladder.parts.beside_device(tier.shape) for tier in ladder.tiers]
     limits = [Limit(GPU_MEMORY, device_bytes + min(on_host), FREE_THE_GPU)]
     for limit in host.limits:
@@ -142,7 +145,7 @@ def _limits_of_discrete_gpu(ladder: Ladder, device_bytes: int, host: Host) -> li
     return limits
 
 
-def _fitted(limits: list[Limit]) -> str:
+def _fitted_note(limits: list[Limit]) -> str:
     binding = limits[0]
     size = format_size(binding.bytes)
     for limit in limits:

@@ -1,4 +1,4 @@
-"""What a server's requests and connections may hold. The plan and the server both go by this."""
+"""The memory limits of a server's requests and connections, for the plan and the server."""
 
 from __future__ import annotations
 

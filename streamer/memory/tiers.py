@@ -1,7 +1,8 @@
-"""What each budget buys: a ladder of longer waves and more context, with slots in between.
+"""Chooses the context length, the number of contexts and the wave for a budget.
 
-A tier never starts with fewer slots than the one below it ends with. Just below a tier the slots
-stop growing, and the budget saves up for it. So more memory never holds fewer experts.
+A tier is one choice of those sizes, with the least budget that gets it. The `Ladder` lists the
+tiers from the smallest up. Within a tier, more budget means more slots. Just below the next tier
+the slots stop growing, so that it starts with as many: more memory never holds fewer experts.
 """
 
 from __future__ import annotations
@@ -30,10 +31,11 @@ SMALLEST_WAVE = 32
 LARGEST_WAVE = CHECKPOINT_SPACING
 LARGEST_RESIDENT_WAVE = 4096  # with every expert in memory, a longer one saves no reads
 
-# Something is bought once the budget, beyond its least, has this many times its cost.
+# An upgrade is made once the budget exceeds the least possible by this many times its cost.
 MULTIPLE = 8
 ORDINARY_MULTIPLE = 3  # room for one ordinary conversation comes before more slots
-IDLE_MULTIPLE = 2  # of memory that the slots cannot use
+GRAMMARS_MULTIPLE = 2  # only a budget near the least goes without constrained decoding
+IDLE_MULTIPLE = 2  # for memory that is left once every expert has a slot
 LENDING_MULTIPLE = 3  # a wave borrows at most a third of the slots
 
 
@@ -50,7 +52,7 @@ class Tier(NamedTuple):
 
 
 class _Upgrade(NamedTuple):
-    spare_bytes: int  # how far above the lowest tier it is due
+    spare_bytes: int  # the budget above the lowest tier from which it is made
     changes: dict[str, Any]  # to the shape
     fewest_slots: int = 0
 
@@ -69,6 +71,8 @@ def _doublings(least: int, most: int) -> list[int]:
 
 
 class Ladder:
+    """The tiers for one model and its options, the smallest first."""
+
     def __init__(self, model: Model, config: EngineConfig, spec: BackendSpec) -> None:
         self.parts = Parts(model, config, spec)
         self._config = config
@@ -81,12 +85,13 @@ class Ladder:
         self._lengths = _doublings(SHORTEST_CONTEXT, min(model.max_context, LONGEST_CONTEXT))
         if config.context_length:
             self._lengths = [config.context_length]
-        self._smallest = Shape(self._lengths[0], config.contexts or 1, config.wave or SMALLEST_WAVE)
+        smallest = Shape(self._lengths[0], config.contexts or 1, config.wave or SMALLEST_WAVE)
+        self._smallest = smallest._replace(grammars=config.serving)
         self._smallest_bytes = self.parts.of(self._smallest).total()
-        self.tiers = self._climb()
+        self.tiers = self._build_tiers()
 
     def choose(self, budget: int) -> tuple[Tier, SlotLayout]:
-        """`budget` is at least the lowest tier's."""
+        """Return the highest tier within `budget`, which the lowest must fit, and its slots."""
         tier = [tier for tier in self.tiers if tier.least_budget <= budget][-1]
         room = budget * PAGE_TABLE_RATIO // (PAGE_TABLE_RATIO + 1) - tier.fixed_bytes
         return tier, self._layout(min(self._slots_within(room), tier.most_slots))
@@ -100,7 +105,7 @@ class Ladder:
         files = self._files
         return SlotLayout.within(self._slot_bytes, files.counts, files.per_token, room).slots
 
-    def _climb(self) -> list[Tier]:
+    def _build_tiers(self) -> list[Tier]:
         lowest_bytes = self._smallest_bytes + self._fewest.bytes
         wanted = self._wanted.slots
         tiers = [
@@ -115,7 +120,7 @@ class Ladder:
             fixed = self.parts.of(shape).total()
             slots = self._layout(max(below.fewest_slots, upgrade.fewest_slots))
             least = max(below.least_bytes, lowest_bytes + upgrade.spare_bytes, fixed + slots.bytes)
-            # A cache that holds every expert never lends: no prompt may cost it one.
+            # A cache that holds every expert lends no slots, or each prompt would evict some.
             most_slots = wanted - 1 if shape.borrowed else wanted
             fewest_slots = min(max(self._slots_within(least - fixed), slots.slots), most_slots)
             tiers[-1] = below._replace(most_slots=min(below.most_slots, fewest_slots))
@@ -125,35 +130,38 @@ class Ladder:
     def _cost(self, changes: dict[str, Any]) -> int:
         return self.parts.of(self._smallest._replace(**changes)).total() - self._smallest_bytes
 
-    def _bought(self, multiple: int = MULTIPLE, **changes: Any) -> _Upgrade:
+    def _upgrade(self, multiple: int = MULTIPLE, **changes: Any) -> _Upgrade:
+        """An upgrade that is made once the spare budget is `multiple` times its cost."""
         cost = self._cost(changes)
         to_fill_slots = self._wanted.bytes - self._fewest.bytes
         return _Upgrade(min(multiple * cost, to_fill_slots + IDLE_MULTIPLE * cost), changes)
 
     def _with_slots(self, slots: int, multiple: int = 1, **changes: Any) -> _Upgrade:
+        """An upgrade that also needs that many slots."""
         to_fill_slots = self._layout(slots).bytes - self._fewest.bytes
         return _Upgrade(to_fill_slots + multiple * self._cost(changes), changes, slots)
 
     def _context_upgrades(self) -> Iterator[_Upgrade]:
-        """One ordinary context, then several, then longer ones, and last more for a server."""
+        """Grammars and one ordinary context, then several, longer ones, and more for a server."""
         config = self._config
         length = self._lengths[0]
         contexts = self._smallest.contexts
+        yield self._upgrade(GRAMMARS_MULTIPLE, grammars=True)
         for length in (n for n in self._lengths[1:] if n <= ORDINARY_CONTEXT):
-            yield self._bought(ORDINARY_MULTIPLE, context_length=length, contexts=contexts)
+            yield self._upgrade(ORDINARY_MULTIPLE, context_length=length, contexts=contexts)
         while not config.contexts and contexts < CONTEXTS:
             contexts += 1
-            yield self._bought(context_length=length, contexts=contexts)
+            yield self._upgrade(context_length=length, contexts=contexts, grammars=True)
         for length in (n for n in self._lengths[1:] if n > ORDINARY_CONTEXT):
-            yield self._bought(context_length=length, contexts=contexts)
+            yield self._upgrade(context_length=length, contexts=contexts, grammars=True)
         while not config.contexts and config.serving and contexts < SERVER_CONTEXTS:
             contexts += 1
-            yield self._bought(context_length=length, contexts=contexts)
+            yield self._upgrade(context_length=length, contexts=contexts, grammars=True)
 
     def _image_upgrades(self) -> Iterator[_Upgrade]:
         if self._takes_images:
             for room in _doublings(2, MOST_TOTAL_BYTES // LEAST_TOTAL_BYTES):
-                yield self._bought(image_room=room)
+                yield self._upgrade(image_room=room)
 
     def _waves(self, least: int, most: int) -> list[int]:
         if self._config.wave:
@@ -165,7 +173,7 @@ class Ladder:
         upgrades = [] if self._config.cache_slots else list(self._borrowed_waves())
         if not upgrades:
             largest = LARGEST_RESIDENT_WAVE if wanted == self._files.count else LARGEST_WAVE
-            return [self._bought(wave=wave) for wave in self._waves(SMALLEST_WAVE, largest)]
+            return [self._upgrade(wave=wave) for wave in self._waves(SMALLEST_WAVE, largest)]
         first, *longer = self._waves(MAX_TILE, LARGEST_RESIDENT_WAVE)
         upgrades.append(self._with_slots(wanted, wave=first, borrowed=False))
         for wave in longer:
@@ -183,7 +191,7 @@ class Ladder:
                 yield self._with_slots(slots, wave=wave, borrowed=True)
 
     def _slots_to_lend(self, workspace: int, multiple: int) -> int:
-        """From this many on, the slots can lend `workspace` bytes and have `multiple` times it."""
+        """The fewest slots that can lend `workspace` bytes, and hold `multiple` times as many."""
         classes = len(self._wanted.counts)
 
         def can_lend(slots: int) -> bool:

@@ -21,6 +21,7 @@ from .tensors import Layer, Site
 MIN_SCORE_ROWS = 8
 MAX_SCORE_ROWS = 128
 TOKENS_PER_SCORE_ROW = 32
+MAX_SCORES = 8 << 20  # in all the rows together, so a long context has fewer of them
 CACHE_DTYPES = {  # window, compressed rows, index keys, index queries
     "native": (DType.FP8, DType.FP4_16, DType.FP4_32, DType.FP4_32),
     "q8_0": (DType.Q8_0, DType.Q8_0, DType.Q8_0, DType.F32),
@@ -107,7 +108,8 @@ class V41Network(Network):
         self.candidates = add(wave, top_blocks, DType.I32, "candidates")
 
         # What each tile uses and leaves.
-        score_rows = min(max(wave // TOKENS_PER_SCORE_ROW, MIN_SCORE_ROWS), MAX_SCORE_ROWS)
+        score_rows = min(wave // TOKENS_PER_SCORE_ROW, MAX_SCORES // context, MAX_SCORE_ROWS)
+        score_rows = max(score_rows, MIN_SCORE_ROWS)
         self.scores = add(min(tile, score_rows), context, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)

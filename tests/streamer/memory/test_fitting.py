@@ -10,7 +10,7 @@ from hosts import GIB, HOSTS, linux, write_tree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dsv41_stream import Engine, InputError, StreamError
+from dsv41_stream import BudgetError, Engine, InputError, StreamError
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
@@ -130,8 +130,25 @@ def test_workspace_does_not_grow_with_context_times_wave(published):
         plan = make_plan(published, options, CPU, LARGE_HOST)
         return published.networks(plan._sizes).prefill.work.size
 
-    assert work(1 << 20, 4096) - work(32768, 4096) == work(1 << 20, 256) - work(32768, 256)
+    assert work(1 << 20, 4096) - work(32768, 4096) <= work(1 << 20, 256) - work(32768, 256)
     assert work(1 << 20, 4096) - work(32768, 4096) < 32 << 20
+
+
+def test_the_least_budget_chats_and_refuses_only_grammars(small):
+    options = {"backend": "cpu", "context_length": 512, "contexts": 1}
+    with pytest.raises(BudgetError) as refused:
+        Engine.open(small, mem_budget="10M", **options)
+    least = int(re.search(r"--mem-budget (\d+)M", str(refused.value))[1])
+    messages = [{"role": "user", "content": "Hello, in JSON"}]
+    as_json = {"max_tokens": 2, "response_format": {"type": "json_object"}}
+    with Engine.open(small, mem_budget=f"{least}M", **options) as engine:
+        assert "grammars" not in engine.plan.parts
+        with pytest.raises(BudgetError, match="too small for tools"):
+            list(engine.chat(messages, **as_json))
+        assert list(engine.chat(messages, max_tokens=2))
+    with Engine.open(small, mem_budget=f"{least + 100}M", **options) as engine:
+        assert engine.plan.parts["grammars"] > 0
+        assert list(engine.chat(messages, **as_json))
 
 
 def test_going_past_the_context_is_refused_before_any_work(small):
