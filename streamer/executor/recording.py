@@ -1,4 +1,4 @@
-"""The first record of a recording: all that a replay needs to know of the model and the plan."""
+"""The header of a telemetry file: all that a replay needs to know of the model and the plan."""
 
 from __future__ import annotations
 

@@ -31,7 +31,7 @@ PROMPT = list(range(3, 103))
 
 
 @given(st.lists(st.integers(1, 10**4), min_size=2, max_size=6), st.integers(8, 60), st.data())
-def test_the_cuts_give_every_layer_to_one_rank(rooms, layers, data):
+def test_the_partition_gives_every_layer_to_one_rank(rooms, layers, data):
     last_layers = data.draw(st.integers(1, 3))
     counts = layer_counts(rooms, layers, 100, last_layers)
     stages = choose_stages(counts, data.draw(st.integers(0, layers)), last_layers)

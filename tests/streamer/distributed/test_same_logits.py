@@ -37,7 +37,7 @@ def decoded(context, count, seed=0):
     return np.array(seen[:count])
 
 
-def story(engine, saved, to_load, prompt=150, steps=10):
+def scenario(engine, saved, to_load, prompt=150, steps=10):
     """All that a context can do. It saves to `saved`, and loads `to_load`."""
     context = engine.context()
     yield context.feed(ids(0, prompt), checkpoints=[prompt // 3, prompt // 2])
@@ -63,12 +63,12 @@ def story(engine, saved, to_load, prompt=150, steps=10):
         yield loaded.feed(ids(2, 3))
 
 
-def assert_same_story(followers, size, path, folder, others=None, lengths=(), **options):
+def assert_same_logits(followers, size, path, folder, others=None, lengths=(), **options):
     options = SIZES | options
     with Engine.open(path, **options) as engine:
-        expected = list(story(engine, folder / "one", folder / "one", *lengths))
+        expected = list(scenario(engine, folder / "one", folder / "one", *lengths))
     with followers.engine(size, path, others, **options) as engine:
-        got = list(story(engine, folder / "several", folder / "one", *lengths))
+        got = list(scenario(engine, folder / "several", folder / "one", *lengths))
         stats = engine.stats()
     for step, (ours, theirs) in enumerate(zip(got, expected, strict=True)):
         assert np.array_equal(ours, theirs), f"step {step}"
@@ -77,40 +77,40 @@ def assert_same_story(followers, size, path, folder, others=None, lengths=(), **
     return stats
 
 
-def test_two_ranks_tell_the_story_of_one(followers, small, tmp_path):
-    assert_same_story(followers, 2, small, tmp_path)
+def test_two_ranks_give_the_logits_of_one(followers, small, tmp_path):
+    assert_same_logits(followers, 2, small, tmp_path)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("model", ["small", "deep", "narrow_granite"])
 def test_any_model_on_any_ranks(followers, request, model, size, tmp_path):
-    others = {1: {"cache_slots": 7}}  # which also moves the cuts
-    assert_same_story(followers, size, request.getfixturevalue(model), tmp_path, others)
+    others = {1: {"cache_slots": 7}}  # which also changes the partition
+    assert_same_logits(followers, size, request.getfixturevalue(model), tmp_path, others)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_the_demo(followers, demo, size, tmp_path):
-    assert_same_story(followers, size, demo, tmp_path, lengths=(70, 3), mem_budget="1G")
+    assert_same_logits(followers, size, demo, tmp_path, lengths=(70, 3), mem_budget="1G")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 def test_drafts(followers, small, draft, size, tmp_path, monkeypatch):
     always_verify(monkeypatch)
-    stats = assert_same_story(followers, size, small, tmp_path, draft=draft)
+    stats = assert_same_logits(followers, size, small, tmp_path, draft=draft)
     assert stats.drafted_tokens > 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{"tail": "bounded"}, {"dense": "q5_k", "kv": "f16"}], ids=str)
 def test_options_that_change_the_logits(followers, deep, options, tmp_path):
-    assert_same_story(followers, 3, deep, tmp_path, **options)
+    assert_same_logits(followers, 3, deep, tmp_path, **options)
 
 
 @pytest.mark.slow
-def test_a_wave_that_crosses_in_several_chunks(followers, small):
+def test_a_wave_that_is_sent_in_several_chunks(followers, small):
     options = SIZES | {"context_length": 2048, "wave": 1400}  # over 5 MB
     with Engine.open(small, **options) as engine:
         expected = engine.context().feed(ids(0, 1400))
