@@ -171,9 +171,9 @@ class Tokenizer:
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
         """The ids of `text`, with no BOS. `special=False` treats special tokens as plain text."""
-        return [token for run in self.runs(text, special=special) for token in run]
+        return [token for chunk in self.encode_chunks(text, special=special) for token in chunk]
 
-    def runs(self, text: str, *, special: bool) -> Iterator[list[int]]:
+    def encode_chunks(self, text: str, *, special: bool) -> Iterator[list[int]]:
         """`encode` in chunks, for callers that stop at a limit."""
         if not isinstance(text, str):
             raise InputError(f"Only text can be encoded, not {type(text).__name__}. Pass a str.")

@@ -57,7 +57,7 @@ class Script:
     """Random weights never write a tool call, so this says what the model writes.
 
     It is one more logits processor of every chat, and the answer ends when `text` does. `text` is
-    a string, in which markers are markers, or a list of token ids.
+    a string, in which special tokens are parsed, or a list of token ids.
     """
 
     def __init__(self, engine, monkeypatch):

@@ -12,7 +12,7 @@ from dsv41_stream.tools.synth.vocabulary import toy_vocabulary
 from dsv41_stream.tools.synth.weights import Tensor, payload
 
 END = "<|end_of_text|>"
-MARKERS = ["<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
+SPECIAL_TOKENS = ["<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
 TEMPLATE = (
     "{%- if tools %}<|start_of_role|>tools<|end_of_role|>{{ tools | tojson }}<|end_of_text|>\n"
     "{% endif %}{% for message in messages %}"
@@ -37,17 +37,17 @@ GEOMETRY = {
 
 
 def toy_tokens():
-    """The tokens (END first, MARKERS last) and their merges."""
+    """The tokens (END first, SPECIAL_TOKENS last) and their merges."""
     toy = toy_vocabulary()
     plain = [token for i, token in enumerate(toy.tokens) if i not in toy.added]
-    return [END, *plain, *MARKERS], toy.merges
+    return [END, *plain, *SPECIAL_TOKENS], toy.merges
 
 
 def write_narrow_granite(path, *, seed=0, weight_type="Q8_0", template=TEMPLATE, **geometry):
     """`geometry` overrides GEOMETRY, by the names of config.json."""
     tokens, merges = toy_tokens()
     config = granite_layout.GraniteConfig(vocab_size=len(tokens), **GEOMETRY | geometry)
-    types = [3 if token in (END, *MARKERS) else 1 for token in tokens]
+    types = [3 if token in (END, *SPECIAL_TOKENS) else 1 for token in tokens]
     keys = granite_layout.metadata(config, "Random weights, narrow granite") | {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "gpt-2",

@@ -15,9 +15,15 @@ from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
 from dsv41_stream.chat.messages import EFFORTS, READERS, ImageSet, Request
 from dsv41_stream.chat.parser import Parser
-from dsv41_stream.chat.prompts import Prompt, encode_conversation, fitting, runs_of, salt_of
+from dsv41_stream.chat.prompts import (
+    Prompt,
+    encode_conversation,
+    encode_parts,
+    join_within_context,
+    salt_of,
+)
 from dsv41_stream.chat.rules import RuleMaker, Rules
-from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.threads import lower_gil_priority
 from dsv41_stream.config import checked_tokens
 from dsv41_stream.core.background.threads import HelperPool
@@ -84,7 +90,7 @@ class Frontend:
         return itertools.chain.from_iterable(iter(lambda: self._tokenize(next_chunk), []))
 
     def text_ids(self, text: str, special: bool) -> Iterator[int]:
-        return self._in_chunks(self.tokenizer.runs(text, special=special))
+        return self._in_chunks(self.tokenizer.encode_chunks(text, special=special))
 
     @functools.cached_property
     def _format(self) -> Format:
@@ -104,7 +110,7 @@ class Frontend:
         images = self.new_image_set()
         if image_data is not None:
             images.set_aside = image_data
-        return READERS[api](body if api == "chat" else plain(body), think, images)
+        return READERS[api](body if api == "chat" else sanitize(body), think, images)
 
     def read_chat(
         self,
@@ -130,7 +136,7 @@ class Frontend:
     def prompt_ids(self, request: Request) -> Iterator[int]:
         """The prompt's token ids, even if they are too many for the context."""
         parts = self._tokenize(lambda: self._format.render(request.conversation))
-        return self._in_chunks(runs_of(parts, request.images, self.tokenizer))
+        return self._in_chunks(encode_parts(parts, request.images, self.tokenizer))
 
     def prompt_text(self, request: Request) -> str:
         return "".join(self._format.render(request.conversation))
@@ -167,10 +173,12 @@ class Frontend:
             bos = [] if tokenizer.bos is None else [tokenizer.bos]
             if prompt.startswith(tokenizer.decode(bos)):
                 bos = []
-            runs = (r for part in ([bos], tokenizer.runs(prompt, special=True)) for r in part)
+            runs = (
+                r for part in ([bos], tokenizer.encode_chunks(prompt, special=True)) for r in part
+            )
         else:
             runs = [checked_tokens(prompt, self.vocab_size).tolist()]
-        tokens = self._tokenize(lambda: fitting(runs, self._context_length))
+        tokens = self._tokenize(lambda: join_within_context(runs, self._context_length))
         rules = self._rule_maker.for_completion(params.grammar)
         constraint = None
         if rules.answer:

@@ -136,7 +136,7 @@ def unfinished_start(text: str, strings: Sequence[str]) -> int:
     return len(text)
 
 
-class Scanner:
+class StopScanner:
     """Streams text up to the first stop string, holding back what may be the start of one."""
 
     def __init__(self, strings: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ class Prompt:
     salt: bytes = b""  # a digest of `cache_salt`, or empty. State is reused within one salt only
 
     @property
-    def stem(self) -> int:
+    def reusable_length(self) -> int:
         """The prefix length that a follow-up shares: dropping reasoning changes the last token."""
         return max(len(self.tokens) - 1, 1)
 
@@ -56,30 +56,32 @@ def shared_length(a: Ids, b: Ids) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-def fitting(runs: Iterable[list[int]], context_length: int) -> Ids:
+def join_within_context(chunks: Iterable[list[int]], context_length: int) -> Ids:
     """Concatenate chunks of ids. Raises PromptTooLong as soon as they fill the context."""
     arrays = []
     count = 0
-    for run in runs:
-        count += len(run)
+    for chunk in chunks:
+        count += len(chunk)
         if count >= context_length:
             raise PromptTooLong(
                 f"The prompt is too long: it fills the context length of {context_length:,} "
                 "tokens. Shorten it, or raise the context length."
             )
-        arrays.append(np.array(run, np.int32))
+        arrays.append(np.array(chunk, np.int32))
     if not count:
         raise InputError("The prompt is empty. Give some text.")
     return np.concatenate(arrays)
 
 
-def runs_of(parts: list[str], images: Sequence[Image], tokenizer: Tokenizer) -> Iterator[list[int]]:
+def encode_parts(
+    parts: list[str], images: Sequence[Image], tokenizer: Tokenizer
+) -> Iterator[list[int]]:
     """The ids of a rendered prompt, in chunks."""
     for i, part in enumerate(parts):
         if isinstance(part, ImageToken):
             yield images[part.number].ids.tolist()
         else:
-            yield from tokenizer.runs(part, special=i % 2 == 1)
+            yield from tokenizer.encode_chunks(part, special=i % 2 == 1)
 
 
 def encode_conversation(
@@ -88,7 +90,7 @@ def encode_conversation(
     """Render and tokenize. The first and last message of a user or tool get checkpoints."""
     conversation = request.conversation
     parts = form.render(conversation)
-    tokens = fitting(runs_of(parts, request.images, tokenizer), context_length)
+    tokens = join_within_context(encode_parts(parts, request.images, tokenizer), context_length)
     images = tuple(request.images[part.number] for part in parts if isinstance(part, ImageToken))
     messages = conversation.messages
 
@@ -99,7 +101,7 @@ def encode_conversation(
         if message.role == "tool":
             blank = recipe.ToolMessage("", message.tool_call_id)
         other = form.render(with_messages(conversation, [*messages[:index], blank]))
-        ids = (token for run in runs_of(other, request.images, tokenizer) for token in run)
+        ids = (token for chunk in encode_parts(other, request.images, tokenizer) for token in chunk)
         return shared_length(tokens, np.fromiter(ids, np.int32))
 
     turns = [i for i, message in enumerate(messages) if message.role in ("user", "tool")]

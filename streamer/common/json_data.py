@@ -27,12 +27,12 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def first(*values: T | None) -> T | None:
+def first_given(*values: T | None) -> T | None:
     """The first value that is not None: for a setting that clients send under several names."""
     return next((value for value in values if value is not None), None)
 
 
-def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
+def sanitize(value: object, name: str = "The request", depth: int = 0) -> Any:
     """A copy of `value` that serde_json accepts: bounded depth, valid UTF-8, 64-bit numbers."""
     if depth > MAX_DEPTH:
         raise InputError(f"The request is nested over {MAX_DEPTH} levels deep. Flatten it.")
@@ -45,18 +45,18 @@ def plain(value: object, name: str = "The request", depth: int = 0) -> Any:
             raise InputError(f"{name[:40]} is too large, or not a number. Give a finite one.")
         return float(value)
     if isinstance(value, list | tuple):
-        return [plain(item, name, depth + 1) for item in value]
+        return [sanitize(item, name, depth + 1) for item in value]
     if not isinstance(value, Mapping):
         kind = type(value).__name__
         raise InputError(f"{name[:40]} holds a value of type {kind}. Give plain JSON data.")
     copy = {}
     for key, item in value.items():
         text = well_formed(key if isinstance(key, str) else str(key))
-        copy[text] = plain(item, text, depth + 1)
+        copy[text] = sanitize(item, text, depth + 1)
     return copy
 
 
-def whole(number: float | None) -> Any:
+def int_if_whole(number: float | None) -> Any:
     """`number` as an int if it has no fraction: JavaScript clients may send 4.0 for 4."""
     if isinstance(number, float) and number.is_integer():
         return int(number)
@@ -88,6 +88,6 @@ def load_embedded(text: str, name: str) -> Any:
     """Parse JSON that a request carries in a string. `name` names it in errors."""
     check_embedded(text, name)
     try:
-        return plain(json.loads(text), name)
+        return sanitize(json.loads(text), name)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from error

@@ -53,7 +53,7 @@ class Conversation:
     def is_continued_by(self, prompt: Prompt) -> bool:
         """Whether it is idle, and the prompt is its next turn."""
         repeated = shared_length(self.prompt.tokens, prompt.tokens)
-        return not self.busy and repeated >= self.prompt.stem
+        return not self.busy and repeated >= self.prompt.reusable_length
 
 
 class ContextPool:

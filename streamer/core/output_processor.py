@@ -19,7 +19,7 @@ from dsv41_stream.chat.events import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.chat.parser import Parser, Scanner, Stage
+from dsv41_stream.chat.parser import Parser, Stage, StopScanner
 from dsv41_stream.chat.rules import Checks
 from dsv41_stream.common.types import Floats
 from dsv41_stream.sampling.params import SamplingParams
@@ -83,7 +83,7 @@ class OutputProcessor:
         self._params = params
         self._message = message
         self._checks = checks
-        self._stops = Scanner(params.stop_strings)
+        self._stops = StopScanner(params.stop_strings)
         self._tokens: list[int] = []
         self._reasoning_tokens = 0
         self._calls = 0

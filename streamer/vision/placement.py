@@ -68,7 +68,7 @@ def overlapping(images: Placed, start: int, end: int) -> Placed:
     return tuple(each for each in images if each.start < end and start < each.end)
 
 
-def agree(images: Placed, tokens: Sequence[int]) -> bool:
+def match_tokens(images: Placed, tokens: Sequence[int]) -> bool:
     """Whether the image positions of `tokens` are exactly these images'."""
     ids = np.array(tokens, np.int32)
     if sum(end - start for _, start, end in images) != np.count_nonzero(ids < 0):

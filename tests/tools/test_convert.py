@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gguf
 import numpy as np
 import pytest
-from narrow_granite import END, GEOMETRY, MARKERS, TEMPLATE, toy_tokens
+from narrow_granite import END, GEOMETRY, SPECIAL_TOKENS, TEMPLATE, toy_tokens
 
 from dsv41_stream import Engine, StreamError
 from dsv41_stream.tools import demo
@@ -31,7 +31,7 @@ def write_checkpoint(folder, **geometry):
     folder.mkdir()
     tokens, merges = toy_tokens()
     config = GEOMETRY | {"vocab_size": len(tokens) + 3, "rope_theta": 500.0} | geometry
-    added = [{"id": tokens.index(t), "content": t, "special": True} for t in (END, *MARKERS)]
+    added = [{"id": tokens.index(t), "content": t, "special": True} for t in (END, *SPECIAL_TOKENS)]
     files = {
         "config": config | {"model_type": "granitemoe"},
         "tokenizer": {

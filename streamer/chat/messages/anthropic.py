@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
@@ -55,7 +55,7 @@ class _Body(RequestFields, kw_only=True):
 
 
 def read_messages(body: Json, think: str = "off", images: ImageSet | None = None) -> Request:
-    checked = plain(body)
+    checked = sanitize(body)
     fields = parse(checked, _Body)
     history = History(images)
     system = fields.system

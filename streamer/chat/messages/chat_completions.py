@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
@@ -63,7 +63,7 @@ class _Body(RequestFields, kw_only=True):
 def read_chat(
     body: Mapping[str, Any], think: str = "high", images: ImageSet | None = None
 ) -> Request:
-    checked = plain(body)
+    checked = sanitize(body)
     fields = parse(checked, _Body)
     if any(message.prefix for message in fields.messages[:-1] if message.role == "assistant"):
         raise InputError("Only the last message can have prefix set. Remove it from the others.")

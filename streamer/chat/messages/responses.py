@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
@@ -61,7 +61,7 @@ class _Group(Namespace, kw_only=True):
 
 
 def read_responses(body: Json, think: str = "high", images: ImageSet | None = None) -> Request:
-    checked = plain(body)
+    checked = sanitize(body)
     fields = parse(checked, _Body)
     reader = _Reader(History(images))
     reader.add_tools(fields.tools or [], "tools")

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from dsv41_stream.common.json_data import first, whole
+from dsv41_stream.common.json_data import first_given, int_if_whole
 from dsv41_stream.errors import InputError
 
 Effort = Literal["low", "high", "xhigh", "max"]
@@ -72,7 +72,7 @@ def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
     reasoning = fields.reasoning if isinstance(fields.reasoning, _Reasoning) else _Reasoning()
     template = fields.chat_template_kwargs or TemplateOptions()
     switches = [fields.thinking, fields.think, fields.reasoning]
-    enabled = first(
+    enabled = first_given(
         None if switch.type is None else switch.type != "disabled",
         template.enable_thinking,
         template.thinking,
@@ -80,7 +80,7 @@ def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
         reasoning.enabled,
         *(value for value in switches if isinstance(value, bool)),
     )
-    asked = first(
+    asked = first_given(
         fields.reasoning_effort or None,
         reasoning.effort or None,
         (fields.output_config or OutputConfig()).effort or None,
@@ -93,7 +93,7 @@ def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
     effort = _LEVELS[level]
     if enabled is not None:
         effort = (effort or "high") if enabled else None
-    budget = first(
+    budget = first_given(
         fields.thinking_budget,
         fields.thinking_token_budget,
         fields.thinking_budget_tokens,
@@ -101,4 +101,4 @@ def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
         reasoning.max_tokens,
         template.thinking_budget,
     )
-    return Thinking(effort, None if budget == -1 else whole(budget))
+    return Thinking(effort, None if budget == -1 else int_if_whole(budget))

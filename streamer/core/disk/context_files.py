@@ -19,7 +19,7 @@ from dsv41_stream.kv_cache.checkpoints import Checkpoint
 from dsv41_stream.kv_cache.serialization import Cache, Saved, SavedImage
 from dsv41_stream.runtime.graph.views import View
 from dsv41_stream.vision.images import ImageReader
-from dsv41_stream.vision.placement import Placed, PlacedImage, agree, cut
+from dsv41_stream.vision.placement import Placed, PlacedImage, cut, match_tokens
 
 T = TypeVar("T")
 
@@ -83,7 +83,7 @@ def _read_images(saved: Saved, reader: ImageReader | None) -> Placed:
             PlacedImage(reader.read(each.data, each.low_detail), each.start, each.end)
             for each in saved.images
         )
-    if agree(images, saved.tokens):
+    if match_tokens(images, saved.tokens):
         return images
     if not saved.images:
         raise InputError("It is a chat's, which keeps no image files. Send the chat again.")

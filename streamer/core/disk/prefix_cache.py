@@ -153,7 +153,7 @@ class DiskPrefixCache:
         held = prompt.tokens[: len(sequence.tokens)]  # a cancelled prefill got only this far
         if not len(held):
             return False
-        lengths = sorted({*prompt.checkpoints, min(prompt.stem, len(held))})
+        lengths = sorted({*prompt.checkpoints, min(prompt.reusable_length, len(held))})
         hashes = _prefix_hashes(self._seed(VERSION, prompt.salt), held, lengths)
         path = self._folder / file_name(VERSION, hashes)
         try:

@@ -15,7 +15,7 @@ from dsv41_stream import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.json_data import int_if_whole
 from dsv41_stream.common.validation import Json
 
 from ..http.bodies import ImageData
@@ -44,7 +44,7 @@ class ChatCompletionReply(ChoicesReply):
         reject(fields, "functions", remedy="Use tools.")
         self.init_choices(fields)
         if fields.logprobs or fields.top_logprobs:
-            self.options["logprobs"] = whole(fields.top_logprobs or 0)
+            self.options["logprobs"] = int_if_whole(fields.top_logprobs or 0)
         conversation = self.parse_prompt("chat", body, images)
         if self.num_choices > 1:  # otherwise its memory is freed now
             self._conversation = conversation

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream import Event, Finished, Grammar, InputError, PreparedRequest, Text, TokenLogprobs
-from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.json_data import int_if_whole
 from dsv41_stream.common.response_format import ResponseFormat
 from dsv41_stream.common.validation import Json
 
@@ -68,7 +68,7 @@ class CompletionReply(ChoicesReply):
         self._echo = bool(fields.echo)
         if -1 not in (fields.max_tokens, fields.n_predict):
             self.options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
-        top_count = whole(fields.logprobs)
+        top_count = int_if_whole(fields.logprobs)
         if isinstance(top_count, bool):
             top_count = 0 if top_count else None
         self.options["logprobs"] = top_count

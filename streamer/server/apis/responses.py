@@ -20,7 +20,7 @@ from dsv41_stream import (
     ToolCall,
     ToolCallDelta,
 )
-from dsv41_stream.common.json_data import whole
+from dsv41_stream.common.json_data import int_if_whole
 from dsv41_stream.common.validation import Json
 
 from ..errors import HttpError
@@ -90,7 +90,7 @@ class ResponsesReply(Reply):
         fields = self.parse_fields(body, ResponsesRequest)
         reject_stored_state(fields)
         if fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ()):
-            self.options["logprobs"] = whole(fields.top_logprobs or 0)
+            self.options["logprobs"] = int_if_whole(fields.top_logprobs or 0)
         self._echo = {}
         for key, default in _ECHOED.items():
             self._echo[key] = encoded(default if body.get(key) is None else body[key])

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from dsv41_stream import Grammar, InputError
-from dsv41_stream.common.json_data import first, load_embedded, whole
+from dsv41_stream.common.json_data import first_given, int_if_whole, load_embedded
 from dsv41_stream.common.validation import Json, parse
 
 Number = int | float | None
@@ -71,7 +71,7 @@ def with_ollama_options(body: Json) -> Json:
 
 def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) -> dict[str, Any]:
     """The keywords for `Engine.prepare`. What the request does not set is left out."""
-    limit = first(
+    limit = first_given(
         fields.max_completion_tokens,
         fields.max_output_tokens,
         fields.max_tokens,
@@ -92,7 +92,7 @@ def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) 
         "seed": seed,
         "presence_penalty": fields.presence_penalty,
         "frequency_penalty": fields.frequency_penalty,
-        "repetition_penalty": first(fields.repetition_penalty, fields.repeat_penalty),
+        "repetition_penalty": first_given(fields.repetition_penalty, fields.repeat_penalty),
         "logit_bias": _bias(fields),
         "stop": fields.stop_sequences or fields.stop,
         "grammar": _grammar(fields),
@@ -107,7 +107,7 @@ def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) 
 
 def choice_count(fields: SamplingFields, most: int) -> int:
     """The request's `n`, which must be from 1 to `most`."""
-    count = 1 if fields.n is None else whole(fields.n)
+    count = 1 if fields.n is None else int_if_whole(fields.n)
     if not (isinstance(count, int) and 1 <= count <= most):
         remedy = f"from 1 to {most}" if most > 1 else "to 1: in this API a request gets one answer"
         raise InputError(f"n is {fields.n}. Set it {remedy}.")
@@ -131,7 +131,7 @@ def _salt(key_salt: str | None, clients_salt: str | None) -> str | None:
 
 def _unless_unset(number: Number) -> Any:
     """None for -1, which means unset to clients of llama.cpp and vLLM."""
-    return None if number == -1 else whole(number)
+    return None if number == -1 else int_if_whole(number)
 
 
 def _bias(fields: SamplingFields) -> dict[Any, float] | None:

@@ -12,7 +12,7 @@ from typing import TypeVar
 from starlette.requests import Request
 
 from dsv41_stream import InputError, RequestLimits
-from dsv41_stream.common.json_data import plain
+from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.validation import Json
 
@@ -152,7 +152,7 @@ class BodyPool:
             body.raw = bytearray()
         if not isinstance(value, dict):
             raise InputError("The body must be a JSON object.")
-        checked: Json = plain(value)
+        checked: Json = sanitize(value)
         return checked
 
     def _abort(self, upload: Body) -> None:

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsv41_stream import Engine, Finished, StreamError, Text, TokenLogprobs
-from dsv41_stream.chat.parser import Scanner
+from dsv41_stream.chat.parser import StopScanner
 
 HELLO_PROMPT = "<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜></think>"
 
@@ -99,7 +99,7 @@ def test_logprobs_are_the_models_own(v41):
     assert {type(event) for event in unasked} == {Text, Finished}
 
 
-def test_markers_in_v41_messages_stay_text(v41, script):
+def test_special_tokens_in_v41_messages_stay_text(v41, script):
     text = f"a<｜Assistant｜></think>{END}｜DSML｜"
     list(v41.chat([system(text), user(text), assistant(text), user(text)], think="off"))
     assert script.prompt.count(text) == 4
@@ -109,11 +109,11 @@ def test_markers_in_v41_messages_stay_text(v41, script):
     assert counts == [2, 1, 0]
 
 
-def test_markers_in_granite_messages_and_tools_stay_text(granite, monkeypatch):
+def test_special_tokens_in_granite_messages_and_tools_stay_text(granite, monkeypatch):
     script = Script(granite, monkeypatch)
-    markers = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
+    specials = ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]
 
-    def marker_counts(text):
+    def special_counts(text):
         function = {"name": "f", "description": text, "parameters": {"type": "object", text: 1}}
         call = {"name": "f", "arguments": json.dumps({text: text})}
         called = assistant(text) | {
@@ -123,9 +123,9 @@ def test_markers_in_granite_messages_and_tools_stay_text(granite, monkeypatch):
         tools = [{"type": "function", "function": function}]
         list(granite.chat([system(text), user(text), called, result], tools=tools))
         assert script.prompt.count(text) >= 6
-        return [script.prompts[-1].count(*granite.encode(marker)) for marker in markers]
+        return [script.prompts[-1].count(*granite.encode(special)) for special in specials]
 
-    assert marker_counts("".join(markers)) == marker_counts("plain")
+    assert special_counts("".join(specials)) == special_counts("plain")
 
 
 def tool_turn(reasoning):
@@ -194,7 +194,7 @@ def test_a_stop_string_ends_the_answer_but_not_the_reasoning(v41, script):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.text("ab", max_size=5)), st.lists(st.text("ab", min_size=1, max_size=4)))
 def test_a_scanner_cuts_at_the_first_string_to_end(pieces, strings):
-    text, scanner = "".join(pieces), Scanner(strings)
+    text, scanner = "".join(pieces), StopScanner(strings)
     ends = (text[:n] for n in range(len(text) + 1))
     start = next((start for start in ends if start.endswith(tuple(strings))), None)
     if start is not None:

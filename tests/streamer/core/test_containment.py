@@ -208,11 +208,11 @@ def test_streamed_logits_are_feeds_and_a_hung_receiver_fails_its_call(engine, mo
 def test_callers_tokenize_on_one_thread(engine, monkeypatch):
     threads = set()
 
-    def runs(*arguments, real=Tokenizer.runs, **options):
+    def spy(*arguments, real=Tokenizer.encode_chunks, **options):
         threads.add(threading.current_thread())
         yield from real(*arguments, **options)
 
-    monkeypatch.setattr(Tokenizer, "runs", runs)
+    monkeypatch.setattr(Tokenizer, "encode_chunks", spy)
     calls = [partial(engine.encode, "a b"), partial(engine.count_tokens, [user("a")])]
     calls.append(partial(engine.chat, [user("a")]))
     with ThreadPoolExecutor(6) as pool:
