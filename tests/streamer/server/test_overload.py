@@ -106,7 +106,7 @@ def test_cors_lets_in_the_origins_that_it_names(engine):
         assert allowed(page, HELLO) == (401, page)
 
 
-def test_health_fails_while_the_model_cannot_be_read_and_mends_itself(small, tmp_path):
+def test_health_fails_while_the_model_cannot_be_read_and_recovers(small, tmp_path):
     copy = shutil.copy(small, tmp_path)
     with Engine.open(copy, context_length=256, threads=1) as engine, serving(engine) as clients:
         assert clients.get("/health")[0] == 200
@@ -219,7 +219,7 @@ def test_an_image_in_a_result_does_not_count_towards_the_body(clients):
     assert clients.fetch(HELLO | {"messages": [assistant([call])]}, MESSAGES)[0] == 413
 
 
-def test_a_reply_that_outgrows_its_room_is_refused(engine):
+def test_a_reply_that_outgrows_its_buffer_is_refused(engine):
     ask = HELLO | {"max_tokens": 40, "ignore_eos": True, "top_logprobs": 20}
     with serving(engine, max_body=4096) as clients:
         status, reply = clients.fetch(ask)
@@ -284,7 +284,7 @@ def test_bad_flags_are_refused_before_the_model_is_opened(cli, clients, tmp_path
 
 @pytest.mark.slow
 @pytest.mark.parametrize("effort", ["none", "high"])
-def test_follow_ups_to_a_long_document_read_only_what_is_new(small, effort):
+def test_follow_ups_to_a_long_document_prefill_only_what_is_new(small, effort):
     options = {"seed": 1, "max_tokens": 40, "reasoning_effort": effort}
     options["extra_body"] = {"ignore_eos": True}
     flags = ("--context-length", 16384, "--backend", "cpu")

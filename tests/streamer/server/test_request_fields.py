@@ -102,7 +102,7 @@ def test_responses_give_logprobs_for_the_text_alone(clients, script):
     assert b"".join(bytes(entry.bytes) for entry in logprobs).decode() == "Yes 潮."
 
 
-def test_n_answers_differ_and_read_the_prompt_once(engine, clients):
+def test_n_answers_differ_and_prefill_the_prompt_once(engine, clients):
     ask = ASK | {"messages": [user(prose(5, 100))], "ignore_eos": True}
     before = engine.stats().prefill_tokens
     reply = clients.post(CHAT, **ask, n=3, seed=10)

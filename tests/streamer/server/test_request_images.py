@@ -112,7 +112,7 @@ def test_every_api_shows_a_tools_image(engine, clients):
     assert answers(clients, chat, responses, messages) == {expected}
 
 
-def test_images_follow_the_order_of_the_calls_and_a_spelled_marker_is_text(
+def test_images_follow_the_order_of_the_calls_and_a_spelled_token_is_text(
     engine, clients, monkeypatch
 ):
     script = Script(engine, monkeypatch)
@@ -201,7 +201,7 @@ def test_only_images_may_pass_the_body_limit(clients):
         assert clients.fetch(GREEDY | {"messages": messages}, MESSAGES)[0] == 413
 
 
-def test_open_requests_share_the_room_for_images(engine, clients, monkeypatch):
+def test_open_requests_share_the_memory_for_images(engine, clients, monkeypatch):
     ask = ASK | {"messages": [user([image_part(png())])]}
     monkeypatch.setattr(bodies, "IMAGE_BYTES", len(json.dumps(ask)) - LIMIT + 100)
     assert clients.fetch(ASK | {"messages": ask["messages"] * 2})[0] == 413
