@@ -94,7 +94,7 @@ def test_the_reference_backend_gets_the_same_weights(tmp_path, dense):
 
 def test_the_freed_memory_becomes_slots(deep, capsys):
     def parts(dense):
-        flags = f"--dense {dense} --mem-budget 200M --context-length 64 --contexts 1 --wave 32"
+        flags = f"--dense {dense} --mem-budget 170M --context-length 64 --contexts 1 --wave 32"
         assert main(["plan", str(deep), "--json", *flags.split()]) == 0
         plan = json.loads(capsys.readouterr().out)
         assert plan["dense"] == dense
