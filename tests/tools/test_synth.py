@@ -67,3 +67,9 @@ def test_only_its_own_earlier_output_is_replaced(tmp_path, narrow_granite):
     (tmp_path / "m-00003-of-00003.gguf").write_bytes(narrow_granite.read_bytes())
     before = digests(tmp_path)
     assert (synth("--shards", "3", "--revision", "1017"), digests(tmp_path)) == (2, before)
+
+
+def test_an_earlier_encoder_is_replaced_in_either_dialect(tmp_path):
+    path = write_model(tmp_path / "encoder.gguf", "small", vision=True)
+    before = path.read_bytes()
+    assert write_model(path, "small", vision=True, dialect="mainline").read_bytes() != before

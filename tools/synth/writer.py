@@ -12,6 +12,10 @@ import numpy as np
 from dsv41_stream.common.atomic import settle
 from dsv41_stream.common.outputs import OutputKind, check_output, writing_output
 from dsv41_stream.errors import InputError
+from dsv41_stream.runtime.models.deepseek_v41.vision.config import (
+    DS4_ARCHITECTURE,
+    MMPROJ_ARCHITECTURE,
+)
 from dsv41_stream.tools.common.gguf_writer import Entry, metadata_of, write_gguf
 
 from .draft import draft_metadata, draft_tensors
@@ -23,6 +27,11 @@ from .vocabulary import real_vocabulary, toy_vocabulary
 from .weights import Tensor, payload
 
 MAX_SHARDS = 256
+_ARCHITECTURES = {
+    "model": ("deepseek41",),
+    "draft": ("dflash",),
+    "encoder": (DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE),
+}
 _LAYOUTS = {
     "ds4": (tensors, metadata),
     "mainline": (mainline_tensors, mainline_metadata),
@@ -84,7 +93,7 @@ def write_model(
     whole = _File(Path(path), list_keys(geometry, name, vocab), entries)
     files = _split(whole, shards) if shards > 1 else [whole]
     role = "draft" if draft else "encoder" if vision else "model"
-    kind = _earlier_output(role, whole.keys["general.architecture"], files[0].path)
+    kind = _earlier_output(role, files[0].path)
     inputs = [tokenizer] if tokenizer else []
     for file in files:
         check_output(file.path, kind, force=force, inputs=inputs)
@@ -96,7 +105,7 @@ def write_model(
     return files[0].path
 
 
-def _earlier_output(role: str, architecture: str, first: Path) -> OutputKind:
+def _earlier_output(role: str, first: Path) -> OutputKind:
     """Recognizes a random-weight file of the same role: a draft must not replace a model."""
 
     def recognizes(path: Path) -> bool:
@@ -104,7 +113,7 @@ def _earlier_output(role: str, architecture: str, first: Path) -> OutputKind:
         if "general.name" not in keys and "split.no" in keys:  # only the first shard has a name
             keys = metadata_of(first)
         is_random = str(keys.get("general.name")).startswith("Random weights")
-        return is_random and str(keys.get("general.architecture")) == architecture
+        return is_random and str(keys.get("general.architecture")) in _ARCHITECTURES[role]
 
     return OutputKind(f"an earlier {role} with random weights", recognizes)
 
