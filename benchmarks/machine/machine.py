@@ -20,6 +20,7 @@ from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
 from dsv41_stream.runtime.backends.gpu import selfcheck
 from dsv41_stream.runtime.backends.gpu.device import driver, footprint
+from dsv41_stream.runtime.backends.gpu.device.graphs import LARGEST_GRAPH_BUDGET
 from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder
 from dsv41_stream.runtime.graph.batch import Phase
 from dsv41_stream.runtime.weights.store import WeightStore
@@ -77,7 +78,8 @@ class Machine:
         host.probe = partial(host.of_size, host_bytes)
         host.check_still_free = _nothing
         selfcheck.check = lambda found, *_: found
-        footprint.Meter.footprint = lambda *_: footprint.ALLOWANCE
+        costly_graphs = footprint.ALLOWANCE._replace(graphs=LARGEST_GRAPH_BUDGET)  # as on ROCm 10
+        footprint.Meter.footprint = lambda *_: costly_graphs
         WeightStore.load_dense = _nothing
         readers.ReadPool = lambda on_timeout: pool
         readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)

@@ -13,9 +13,8 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from dsv41_stream import EngineConfig, InputError, StreamError
 from dsv41_stream.common.sizes import format_size
-from dsv41_stream.config import EngineConfig
-from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend

@@ -86,7 +86,7 @@ def _checked(
     notes = [] if found.target.intrinsics else [_PLAIN_KERNELS]
     if names := selfcheck.simplified(found.target, load):
         notes.append(_simplified_note(names))
-    footprint = meter.footprint(found, load.variants(found.target))
+    footprint = meter.footprint(partial(found.open, found.target), load.variants(found.target))
     opener = partial(found.backend, announce=announce, graph_budget=footprint.graphs)
     return _with_footprint(spec, footprint)._replace(open=opener, notes=tuple(notes))
 

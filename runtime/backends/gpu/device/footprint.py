@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from dsv41_stream.expert_store.memory import round_up
 
-from .graphs import DEFAULT_GRAPH_BUDGET, GraphBudget, graphs_are_on
+from .graphs import DEFAULT_GRAPH_BUDGET, LARGEST_GRAPH_BUDGET, GraphBudget, graphs_are_on
 
 if TYPE_CHECKING:
-    from dsv41_stream.runtime.backends.gpu.discovery import Found
     from dsv41_stream.runtime.backends.gpu.launch import Launch, Variant
 
     from .base import Device
@@ -61,17 +60,19 @@ class Meter:
         yield
         self._bytes += max(resident_bytes() - before, 0)
 
-    def footprint(self, found: Found, variants: Sequence[Variant]) -> Footprint:
+    def footprint(
+        self, open_device: Callable[[], Device], variants: Sequence[Variant]
+    ) -> Footprint:
         """Starts the device, loads these binaries and captures some graphs. It measures once."""
         if not self._footprint:
-            self._footprint = self._measure(found, variants)
+            self._footprint = self._measure(open_device, variants)
         return self._footprint
 
-    def _measure(self, found: Found, variants: Sequence[Variant]) -> Footprint:
+    def _measure(self, open_device: Callable[[], Device], variants: Sequence[Variant]) -> Footprint:
         from dsv41_stream.runtime.backends.gpu.launch import read_probe
 
         resident = resident_bytes()
-        with closing(found.open(found.target)) as device, ExitStack() as stack:
+        with closing(open_device()) as device, ExitStack() as stack:
             words = device.allocate(8192)
             stack.callback(words.free)
             stack.callback(device.wait)
@@ -88,7 +89,7 @@ class Meter:
 
 
 def _graph_budget(device: Device, launches: Sequence[Launch]) -> GraphBudget:
-    """Measures a graph's cost. Cheap graphs get a smaller budget; of costly ones, fewer fit."""
+    """Measures a graph's cost, and makes room for every batch size or as many as may fit."""
     if not graphs_are_on():
         return DEFAULT_GRAPH_BUDGET._replace(per_layer=0)
     held = []  # or the second round would reuse the memory of the first
@@ -108,4 +109,4 @@ def _graph_budget(device: Device, launches: Sequence[Launch]) -> GraphBudget:
             grown = resident_bytes() + device.grown_bytes() - before
         cost = max(cost, grown // count)
     cost = round_up(cost, LEAST_GRAPH_BYTES)
-    return GraphBudget(min(DEFAULT_GRAPH_BUDGET.per_layer, MOST_GRAPHS_PER_LAYER * cost), cost)
+    return GraphBudget(min(LARGEST_GRAPH_BUDGET.per_layer, MOST_GRAPHS_PER_LAYER * cost), cost)

@@ -27,9 +27,11 @@ class GraphBudget(NamedTuple):
         return self.per_layer * layers // self.per_graph
 
 
-# A graph holds 4 MiB in some releases of ROCm. A batch size needs two for each layer and a few
-# more, so this is room for the five sizes that are most in use.
-DEFAULT_GRAPH_BUDGET = GraphBudget(per_layer=44 << 20, per_graph=4 << 20)
+# A graph holds 4 MiB in some releases of ROCm, and a batch size needs two for each layer and a few
+# more. Until graphs are measured, the plan has room for three such batch sizes.
+DEFAULT_GRAPH_BUDGET = GraphBudget(per_layer=30 << 20, per_graph=4 << 20)
+# Once measured they may take this much: six batch sizes, as a draft of five tokens needs.
+LARGEST_GRAPH_BUDGET = DEFAULT_GRAPH_BUDGET._replace(per_layer=52 << 20)
 
 
 def graphs_are_on() -> bool:

@@ -7,7 +7,6 @@ shapes. The bytes and the rule are the same.
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from typing import NamedTuple
@@ -69,6 +68,7 @@ def _work(target: Target, launch: DescribedLaunch, reserved: Reserved, position:
     assembly = compile_for(target, launch.variant).asm["amdgcn"]
     text = _instructions(assembly, has_choices=cost_model.is_routed(launch))
     flops = _matrix_flops(launch, weights, position) if text.matrix else 0
+    rounds: float
     if flops:  # the loops run until the matrix unit has done its work
         rounds = flops / FLOPS_PER_WMMA / text.matrix / work.waves
     else:
@@ -111,12 +111,12 @@ def _matrix_flops(launch: DescribedLaunch, weights: int, position: int) -> int:
     return int(2 * matmuls * keys * values["q"].rows * values["q"].cols)
 
 
-def _rounds(launch: DescribedLaunch, position: int) -> float:
+def _rounds(launch: DescribedLaunch, position: int) -> int:
     """The loop iterations of a kernel that walks along a row, a tile at a time."""
     values = launch.values
     if "block" in values:
-        return math.ceil(cost_model.scored_keys(launch, position) / values.get("n", 1))
+        return divide_up(cost_model.scored_keys(launch, position), values.get("n", 1))
     row = values.get("x", values.get("out"))
     if isinstance(row, View) and "k" in values and launch.grid[1] == 1:
-        return math.ceil(row.cols / values["k"])
+        return divide_up(row.cols, values["k"])
     return 1

@@ -1,6 +1,7 @@
 """What the GPU's runtime takes: its memory and graphs in the plan, and the processor while idle."""
 
 import os
+from contextlib import closing
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ from ranks import Followers
 from dsv41_stream import BudgetError, Engine
 from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
 from dsv41_stream.runtime.backends.gpu.device import driver, footprint
+from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools import cli
 
 pytestmark = pytest.mark.usefixtures("hip")
@@ -76,6 +78,8 @@ def test_the_growth_of_the_process_counts_too(small, runtime):
 
 def test_graphs_are_planned_by_what_they_cost(small, runtime, monkeypatch):
     costly = plan_of(small).parts["graphs"]
+    with closing(open_model(small)) as model:
+        assert costly > 6 * 2 * len(model.layers) * 4 * MIB  # six batch sizes, at 4 MiB a graph
     monkeypatch.setenv("EMULATOR_GRAPH_KIB", "100")
     assert 0 < plan_of(small).parts["graphs"] < costly / 2
     monkeypatch.setenv("DSV41_GRAPHS", "0")
