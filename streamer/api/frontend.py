@@ -110,7 +110,7 @@ class Frontend:
         images = self.new_image_set()
         if image_data is not None:
             images.set_aside = image_data
-        return READERS[api](body if api == "chat" else sanitize(body), think, images)
+        return READERS[api](dict(body) if api == "chat" else sanitize(body), think, images)
 
     def read_chat(
         self,

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dsv41_stream import InputError
-from dsv41_stream.common.options import FilePath
 from dsv41_stream.common.text_files import read_text
+from dsv41_stream.common.types import FilePath
 from dsv41_stream.server.config import NO_KEY
 
 MAX_KEY_FILE_CHARACTERS = 1 << 20

@@ -14,7 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dsv41_stream import Engine, EngineConfig, InputError, StreamError
-from dsv41_stream.common.options import FilePath, check_options, option
+from dsv41_stream.common.options import check_options, option
+from dsv41_stream.common.types import FilePath
 from dsv41_stream.server import ServerConfig, create_app
 from dsv41_stream.tools.common.console import notice
 from dsv41_stream.tools.common.flags import add_flags, from_flags, values_of
