@@ -32,6 +32,11 @@ def _nothing(*arguments):
     pass
 
 
+def _skip_loading(store, progress):
+    for files in store._model.weights.sources:
+        files.identity = "sparse"
+
+
 class Machine:
     """The engine on the modelled machine. It patches modules, so a process can have one."""
 
@@ -80,7 +85,7 @@ class Machine:
         selfcheck.check = lambda found, *_: found
         costly_graphs = footprint.ALLOWANCE._replace(graphs=LARGEST_GRAPH_BUDGET)  # as on ROCm 10
         footprint.Meter.footprint = lambda *_: costly_graphs
-        WeightStore.load_dense = _nothing
+        WeightStore.load_dense = _skip_loading
         readers.ReadPool = lambda on_timeout: pool
         readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)
         RowCache.gather_into = gather_rows
