@@ -52,7 +52,7 @@ def span_of(engine, data):
     image = engine.encode_image(data)
     with engine.context() as context:
         context.feed([image])
-    return engine._core.vision._spans[image.digest]
+    return engine._core.vision._embeddings[image.digest]
 
 
 def assert_conforms(shared, model, encoder_file, backend, kv):
