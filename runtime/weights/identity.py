@@ -33,7 +33,7 @@ BLOCK = 32 << 10  # dense tensors are hashed in blocks, so that reads may end in
 TABLE_SAMPLES = 256
 TABLE_SAMPLE_BYTES = 4 * PAGE
 READ_AHEAD = 64  # pieces that the kernel fetches at once: at most 8 MiB of page cache
-ZERO_EXPERTS = 4  # this many in a row that are all zeros were never downloaded
+ZERO_SAMPLES = 4  # this many in a row that are all zeros were never downloaded
 _NOT_SETTINGS = ("general.", "split.", "quantize.", "tokenizer.")
 
 
@@ -192,7 +192,8 @@ def _hash_samples(files: ModelFiles, tensor: Tensor, refuse_zeros: bool = True) 
 
     # Some downloaders and file systems fill a file with zeros first, and leave no holes to find.
     longest = max((len(list(run)) for zero, run in groupby(is_zero) if zero), default=0)
-    suspect = len(starts) if is_table else min(ZERO_EXPERTS, len(starts))
+    has_unused_rows = tensor.name == "token_embd.weight"  # reserved tokens may really be zeros
+    suspect = len(starts) if has_unused_rows else min(ZERO_SAMPLES, len(starts))
     if refuse_zeros and longest >= suspect and not files.may_have_zeros(extent.file):
         raise InputError(describe_zeros(extent.file, tensor.name))
     return digest.intdigest()

@@ -48,6 +48,7 @@ def model(small, tmp_path):
         ("blk.1.attn_q_b.weight", {"start": PAGE, "size": PAGE}),
         ("token_embd.weight", {"start": 4 * PAGE, "size": 4 * PAGE}),
         ("blk.2.ffn_up_exps.weight", {"written": True}),
+        ("blk.1.engram_embd.weight", {"start": 300 * PAGE, "size": 40 * PAGE, "written": True}),
     ],
 )
 def test_missing_weights_are_refused(model, name, how):

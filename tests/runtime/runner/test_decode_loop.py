@@ -1,10 +1,12 @@
 """The decode step that runs in C, against the same step in Python."""
 
+import math
 from collections import Counter
 
 import pytest
 
 from dsv41_stream import Engine
+from dsv41_stream.expert_store.policies import Frequency
 from dsv41_stream.runtime.backends import _kernels
 from dsv41_stream.runtime.backends.cpu import CpuBackend
 
@@ -41,6 +43,14 @@ def test_c_evicts_reads_and_answers_as_python_does(model, options, request, monk
     assert sum(record.get("evictions", 0) for record in in_c[2]) > 30
     monkeypatch.setattr(CpuBackend, "compile_loop", lambda backend, stages: None)
     assert in_c == converse(path, **options)
+
+
+def test_a_miss_never_evicts_an_expert_that_its_layer_is_about_to_use(narrow_granite, monkeypatch):
+    expected = converse(narrow_granite)[:2]
+    # Uses now count for nothing, so the policy's first choice is always in the running layer.
+    monkeypatch.setattr(Frequency, "RECENT_HALF_LIFE", math.inf)
+    monkeypatch.setattr(Frequency, "LASTING_HALF_LIFE", math.inf)
+    assert converse(narrow_granite, cache_slots=14)[:2] == expected
 
 
 def test_a_step_is_one_call_however_much_it_misses(narrow_granite, monkeypatch):
