@@ -11,6 +11,7 @@ from dsv41_stream.tools.cli import VERBS, verb_parser
 
 FOLDERS = "streamer runtime expert_store engram tools tests benchmarks examples scripts docs .ci"
 _PATH = re.compile(rf"(?<![\w/.-])(?:{FOLDERS.replace(' ', '|')})/[\w./*-]*")
+_PAGE = re.compile(r"(?<![\w/])(?<!'s )(docs/[\w/-]+\.md)#?([\w-]*)")  # not another project's
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
@@ -62,6 +63,6 @@ def test_pages_that_the_code_names_exist():
     for folder in set(FOLDERS.split()) - {"docs"}:
         for file in (ROOT / folder).rglob("*"):
             if file.is_file() and file.suffix in ("", ".py", ".sh", ".c", ".h", ".html"):
-                named = re.findall(r"(?<![\w/])(docs/[\w/-]+\.md)#?([\w-]*)", file.read_text())
+                named = _PAGE.findall(file.read_text())
                 dead += [(file, path) for path, anchor in named if is_dead(ROOT / path, anchor)]
     assert dead == []
