@@ -240,6 +240,8 @@ class ResponsesReply(Reply):
 
     def _finish(self, end: Finished) -> Iterator[Json]:
         status = "incomplete" if end.reason == "length" else "completed"
+        if status == "completed" and not (self._items or self._open):  # clients read output[0]
+            yield from self._write("output_text", "", [])
         yield from self._close_item(status)
         usage = {
             "input_tokens": end.prompt_tokens,

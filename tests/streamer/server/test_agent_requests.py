@@ -57,6 +57,12 @@ def test_the_items_of_a_response_have_ids_of_their_kinds(engine, clients, monkey
     assert all(e["item_id"] == ids[e["output_index"]] for e in events if "item_id" in e)
 
 
+def test_an_empty_answer_is_still_a_message(engine, clients, monkeypatch):
+    Script(engine, monkeypatch).text = END
+    [item] = clients.post(RESPONSES, input="?", reasoning={"effort": "none"})["output"]
+    assert item["id"].startswith("msg_") and item["content"][0]["text"] == ""
+
+
 def test_message_start_has_the_figures_of_the_cache(clients):
     for more, is_reused in [("", False), ("", True), (prose(1, 300), True)]:
         start, *_, end, _ = clients.events(
