@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -54,7 +55,9 @@ class _Body(RequestFields, kw_only=True):
     output_format: Json | None = None  # the older place of `output_config.format`
 
 
-def read_messages(body: Json, think: str = "off", images: ImageSet | None = None) -> Request:
+def read_messages(
+    body: Mapping[str, Any], think: str = "off", images: ImageSet | None = None
+) -> Request:
     checked = sanitize(body)
     fields = parse(checked, _Body)
     history = History(images)

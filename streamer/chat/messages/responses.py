@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -60,7 +61,9 @@ class _Group(Namespace, kw_only=True):
     tools: list[Json]
 
 
-def read_responses(body: Json, think: str = "high", images: ImageSet | None = None) -> Request:
+def read_responses(
+    body: Mapping[str, Any], think: str = "high", images: ImageSet | None = None
+) -> Request:
     checked = sanitize(body)
     fields = parse(checked, _Body)
     reader = _Reader(History(images))
