@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dsv41_stream import Engine, EngineConfig, InputError, Plan
 from dsv41_stream.api.ranks import is_follower, run_follower
+from dsv41_stream.common.published import locate
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
@@ -32,8 +33,8 @@ def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True)
         "model",
         nargs="?",
         metavar="MODEL",
-        help="a GGUF file, or any of its shards (default: $DSV41_MODEL, then the model that "
-        "`pull` fetched, then the demo)",
+        help="a GGUF file, any of its shards, or a pulled name such as q2 (default: $DSV41_MODEL, "
+        "then the model that `pull` fetched, then the demo)",
     )
     add_flags(parser, "engine", EngineConfig)
     parser.set_defaults(warm_start=warm_start)
@@ -52,7 +53,7 @@ def model_path(args: argparse.Namespace, unfinished: bool = False) -> Path:
     if args.model == "":
         raise InputError("MODEL is empty. Give the path of a GGUF file, or leave it out.")
     if named := args.model or os.environ.get("DSV41_MODEL"):
-        return Path(os.path.expanduser(named))
+        return locate(named, unfinished)
     if pulled := pulled_model(unfinished):
         notice(f"Using {pulled}.")
         return pulled

@@ -2,8 +2,8 @@
 
 import os
 from contextlib import ExitStack, closing
-from pathlib import Path
 
+from dsv41_stream.common.published import locate
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
 
@@ -28,12 +28,12 @@ def open_model(
 ) -> Model:
     """Open a model with its draft and image encoder, if any. The caller closes it.
 
-    One that may be truncated is good for planning only.
+    Each is a path or a pulled name. One that may be truncated is good for planning only.
     """
     with ExitStack() as on_failure:
 
         def open_files(path: FilePath) -> ModelFiles:
-            files = ModelFiles(Path(os.path.expanduser(path)), allow_truncated)
+            files = ModelFiles(locate(path, allow_truncated), allow_truncated)
             return on_failure.enter_context(closing(files))
 
         files = open_files(path)

@@ -14,6 +14,7 @@ from time import perf_counter
 import numpy as np
 
 from dsv41_stream.common.folders import cache_folder
+from dsv41_stream.common.published import locate
 from dsv41_stream.common.types import Bytes, Progress
 from dsv41_stream.errors import InputError, ReadError
 from dsv41_stream.expert_store.files import Extent, ModelFile
@@ -56,7 +57,7 @@ def mirrored(
             name = os.fspath(path)
             try:
                 with ExitStack() as trial:
-                    copies = _open_copies(Path(os.path.expanduser(name)), files, trial)
+                    copies = _open_copies(name, files, trial)
                     _refuse_repeats(copies, drives)
                     _verify(name, copies, reader.kind, progress, notice)
                     drives.append(Drive(name, copies, _speed(copies.values(), reader.kind)))
@@ -77,7 +78,7 @@ def unfit_mirrors(files: Sequence[ModelFile], paths: Sequence[str | os.PathLike[
         for path in paths:
             name = os.fspath(path)
             try:
-                copies = _open_copies(Path(os.path.expanduser(name)), files, opened)
+                copies = _open_copies(name, files, opened)
                 _refuse_repeats(copies, drives)
                 drives.append(Drive(name, copies, speed=0))
             except Unfit as why:
@@ -85,10 +86,10 @@ def unfit_mirrors(files: Sequence[ModelFile], paths: Sequence[str | os.PathLike[
     return notes
 
 
-def _open_copies(path: Path, files: Sequence[ModelFile], opened: ExitStack) -> Copies:
+def _open_copies(name: str, files: Sequence[ModelFile], opened: ExitStack) -> Copies:
     copies: Copies = {}
     try:
-        for file, copy_path in _find_copies(path, files):
+        for file, copy_path in _find_copies(locate(name), files):
             copy = copies[file] = opened.enter_context(closing(MirrorFile(copy_path)))
             if copy.size != file.size:
                 raise Unfit(
@@ -98,7 +99,7 @@ def _open_copies(path: Path, files: Sequence[ModelFile], opened: ExitStack) -> C
     except InputError as error:
         raise Unfit(error) from error
     except OSError as error:
-        raise Unfit(f"{path}: {error.strerror}. Check the path.") from error
+        raise Unfit(f"{name}: {error.strerror}. Check the path.") from error
     return copies
 
 

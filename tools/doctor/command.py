@@ -12,6 +12,7 @@ from typing import Any
 
 from dsv41_stream import InputError
 from dsv41_stream.common.outputs import check_output
+from dsv41_stream.common.published import locate
 from dsv41_stream.common.sizes import format_size, parse_size
 from dsv41_stream.expert_store.files import ModelFile
 from dsv41_stream.memory import host
@@ -87,7 +88,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     named = args.model if args.model is not None else os.environ.get("DSV41_MODEL") or None
-    model = pulled_model() if named is None else Path(os.path.expanduser(named))
+    model = pulled_model() if named is None else locate(named)
     if args.mem_budget is not None:
         parse_size(args.mem_budget, host.probe(gpu=False).total)  # refuse it before the long part
     if args.target is not None:

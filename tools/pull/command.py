@@ -15,17 +15,17 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dsv41_stream.common.atomic import settle
-from dsv41_stream.common.sizes import format_size
-from dsv41_stream.errors import InputError, StreamError
-from dsv41_stream.tools.common.console import Progress, notice
-from dsv41_stream.tools.published import (
+from dsv41_stream.common.published import (
     PUBLISHED,
     Published,
     default_path,
     partial_path,
-    pulled_model,
     pulled_path,
 )
+from dsv41_stream.common.sizes import format_size
+from dsv41_stream.errors import InputError, StreamError
+from dsv41_stream.tools.common.console import Progress, notice
+from dsv41_stream.tools.published import pulled_model
 
 HASH_BYTES = 16 << 20  # read at once
 SAMPLES = 16  # places at which another tool's partial file is compared with the published one

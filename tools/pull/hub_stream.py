@@ -14,8 +14,8 @@ import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
+from dsv41_stream.common.published import Published
 from dsv41_stream.errors import StreamError
-from dsv41_stream.tools.published import Published
 
 RANGE_BYTES = 32 << 20
 CONNECTIONS = 4

@@ -2,6 +2,7 @@
 
 import re
 
+from dsv41_stream.common.published import pulled_revision
 from dsv41_stream.runtime.gguf.files import ModelFiles
 
 SEPTEMBER = "september"
@@ -16,11 +17,13 @@ _FILE_NAME_SAYS_1017 = re.compile(r"flash-1017(?!\d)", re.IGNORECASE)  # a bare 
 
 
 def marked_revision(files: ModelFiles) -> str | None:
-    """The revision that a file's metadata or name shows, or None. Its source commit wins."""
+    """The revision that a file's source commit, `pull`, or its names show, in that order."""
     source = files.metadata.get("general.source.revision")
     for revision, commit in SOURCE_COMMITS.items():
         if isinstance(source, str) and source.lower() == commit:
             return revision
+    if pulled := pulled_revision(files.path):
+        return pulled
 
     names = [files.metadata.get(f"general.{key}") for key in _NAMING_KEYS]
     if any(isinstance(name, str | int) and _SAYS_1017.search(str(name)) for name in names):
