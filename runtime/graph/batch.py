@@ -50,7 +50,10 @@ class Batch(NamedTuple):
 
     @property
     def num_rows(self) -> int:
-        return sum(len(segment.token_ids) for segment in self.segments)
+        rows = 0
+        for segment in self.segments:  # quicker than `sum`, and a step asks a dozen times
+            rows += len(segment.token_ids)
+        return rows
 
     def is_same(self, other: Batch) -> bool:
         """Equality without the image rows, which their token ids already identify."""

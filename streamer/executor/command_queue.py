@@ -32,7 +32,8 @@ class CommandQueue:
 
     def next(self, wave: bool) -> Command | None:
         """Return the first prefill wave that may run, or else the first of all other commands."""
-        for command in self._unblocked():
+        is_alone = len(self.commands) == 1  # always, in a decode step on one machine
+        for command in self.commands if is_alone else self._unblocked():
             if not isinstance(command, Run) or command.skipped:
                 if not wave:
                     return command

@@ -98,7 +98,8 @@ class Executor:
         A batch that can pause returns early, and goes on when it is given again. It is dropped if
         another such batch comes first, or if its cache is changed. An error leaves no trace.
         """
-        flight = self._wave_for(batch) if batch.can_pause else self._flight_for(batch)
+        can_pause = batch.can_pause
+        flight = self._wave_for(batch) if can_pause else self._flight_for(batch)
         if flight is None:
             self._take_turn()
             return 0.0
@@ -107,7 +108,7 @@ class Executor:
         flight.poll = poll
         flight.take_logits = take_logits
         try:
-            if batch.can_pause:
+            if can_pause:
                 self._take_turn()
             else:
                 self._wait_until(lambda: self._is_over(flight), poll)
