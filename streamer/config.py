@@ -61,6 +61,7 @@ class EngineConfig:
         "the most tokens in a context, such as 32768 or 32K (default: chosen by the budget)",
         low=1,
         high=1 << 30,
+        units=True,
     )
     contexts: int | None = option(
         None,
@@ -77,6 +78,7 @@ class EngineConfig:
         "the budget)",
         low=1,
         high=1 << 16,
+        units=True,
     )
     slot_memory: str = option(
         "auto",
@@ -150,6 +152,7 @@ class EngineConfig:
         "the size limit of a request (default: chosen by the context length)",
         low=1,
         metavar="SIZE",
+        units=True,
         group="server",
     )
 

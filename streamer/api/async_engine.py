@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import (
     AsyncGenerator,
     Callable,
@@ -17,11 +18,11 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, Unpack
 
-from dsv41_stream.chat.events import Event
+from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.generation import Generation
-from dsv41_stream.core.job import Cancel
+from dsv41_stream.core.job import Cancel, check_cancel
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.image_limits import ImageLimits
@@ -31,7 +32,8 @@ from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.vision.images import Image
 
 from .context_jobs import ContextJobs
-from .engine import Engine, Messages, RequestCounts
+from .engine import Engine, RequestCounts
+from .offline import Messages, Result
 from .options import ChatOptions, GenerateOptions, PromptOptions
 from .prepared import Conversation, PreparedRequest
 from .waiting import awaiting, outputs_of, run_async
@@ -160,6 +162,40 @@ class AsyncEngine:
             del generation  # an iterator that nobody reads keeps only its events
             async for event in events:
                 yield event
+
+    async def complete(
+        self,
+        messages: Messages,
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Finished:
+        async for event in self.chat(messages, cancel=cancel, progress=progress, **options):
+            last = event
+        assert isinstance(last, Finished)
+        return last
+
+    async def complete_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Runs in a thread, since it tokenizes as it goes. `progress` is called on that thread."""
+        task_ended = threading.Event()
+
+        def is_cancelled() -> bool:
+            check_cancel(cancel)
+            return task_ended.is_set()
+
+        complete = functools.partial(self.engine.complete_batch, conversations, **options)
+        try:
+            return await asyncio.to_thread(complete, cancel=is_cancelled, progress=progress)
+        finally:
+            task_ended.set()
 
     async def parse_chat(self, body: Mapping[str, Any], **options: Any) -> Conversation:
         return await asyncio.to_thread(self.engine.parse_chat, body, **options)

@@ -7,12 +7,13 @@ import logging
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
-from dsv41_stream.chat.events import Event
+from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.common.options import whole_number
 from dsv41_stream.common.types import Progress
@@ -34,6 +35,7 @@ from .context import Context
 from .context_jobs import ContextJobs
 from .frontend import Api, Frontend, ImageData
 from .health import HealthCheck
+from .offline import Messages, OfflineBatch, Result, list_of_conversations
 from .options import ChatOptions, EngineArgs, PromptOptions, split_chat_options, takes_arguments_of
 from .prepared import Conversation, PreparedRequest
 from .profiler import Profiler
@@ -41,8 +43,6 @@ from .waiting import blocking, outputs_of, run
 
 _log = logging.getLogger("dsv41_stream")
 _log.addHandler(logging.NullHandler())  # the library prints nothing unless its host asks
-
-Messages = Sequence[Mapping[str, Any]]
 
 
 class RequestCounts(NamedTuple):
@@ -240,6 +240,42 @@ class Engine:
     ) -> Generator[Event, None, None]:
         """Answer a conversation, as a stream of events. A cached prefix is not prefilled again."""
         return self._answer(self._chat_generation(messages, options), cancel, progress)
+
+    def complete(
+        self,
+        messages: Messages,
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Finished:
+        """Run `chat` to its end. The answer is the result's `message`."""
+        events = self.chat(messages, cancel=cancel, progress=progress, **options)
+        [finished] = deque(events, maxlen=1)
+        assert isinstance(finished, Finished)
+        return finished
+
+    def complete_batch(
+        self,
+        conversations: Iterable[Messages],
+        *,
+        cancel: Cancel = None,
+        progress: Progress | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Answer any number of conversations, in order. One that fails has its error in its place.
+
+        `progress` is called with (conversations that have ended, all of them).
+        """
+        self._thread.check_open()
+        split_chat_options(options)  # a bad option is no one conversation's error
+        batch = OfflineBatch(
+            self._thread,
+            list_of_conversations(conversations),
+            partial(self._chat_generation, options=options),
+            max_tokens=2 * self.plan.contexts * self.plan.context_length,
+        )
+        return list(blocking(self._thread, partial(batch.run, cancel, progress)))
 
     def count_tokens(self, messages: Messages, **options: Unpack[PromptOptions]) -> int:
         """The length of `chat`'s prompt for these messages, whether or not it fits the context."""

@@ -118,12 +118,15 @@ class Frontend:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
-        response_format: Mapping[str, Any] | None = None,
+        response_format: Any = None,
         think: str | None = None,
     ) -> Request:
         """Validate the arguments of `Engine.chat`, as the body of a Chat Completions request."""
         if think is not None and not (isinstance(think, str) and think in EFFORTS):
             raise InputError(f"think is {think!r}. Use off, low or high.")
+        if hasattr(response_format, "model_json_schema"):
+            described = {"name": "response", "schema": response_format.model_json_schema()}
+            response_format = {"type": "json_schema", "json_schema": described}
         body = {
             "messages": messages,
             "tools": tools,

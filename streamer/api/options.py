@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypedDict, TypeVar
 
 from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
@@ -71,12 +71,18 @@ class GenerateOptions(TypedDict, total=False):
     ignore_eos: bool
 
 
+class HasJsonSchema(Protocol):
+    """A class that describes its own JSON, as a pydantic model does."""
+
+    def model_json_schema(self) -> Mapping[str, Any]: ...
+
+
 class PromptOptions(TypedDict, total=False):
     """The options that change a chat's prompt."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
-    response_format: Mapping[str, Any] | None
+    response_format: Mapping[str, Any] | HasJsonSchema | None
     think: str | None
 
 

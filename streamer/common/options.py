@@ -28,7 +28,7 @@ import numpy as np
 
 from dsv41_stream.errors import InputError
 
-from .sizes import parse_size
+from .sizes import parse_count, parse_size
 from .types import FilePath
 
 T = TypeVar("T")
@@ -56,6 +56,7 @@ class Details(TypedDict, total=False):
     flags: Sequence[str]
     metavar: str
     group: str
+    units: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Option:
     high: float = math.inf
     metavar: str | None = None  # what --help calls the value
     group: str | None = None  # for options that only some commands offer
+    units: bool = False  # a whole number that may also be text, as in its flag: "32K"
 
     def check(self, value: Any) -> Any:
         """Return `value` in normal form, or raise InputError. None stands for the default."""
@@ -89,6 +91,9 @@ class Option:
                 return choice
             remedy = f"Choose one of {', '.join(self.choices)}"
         elif self.kind == "int":
+            if self.units and isinstance(value, str):
+                is_size = self.metavar == "SIZE"
+                value = parse_size(value, total=0) if is_size else parse_count(value) or value
             high = UNLIMITED if self.high == math.inf else int(self.high)
             return whole_number(self.name, value, int(self.low), high)
         elif self.kind == "float":

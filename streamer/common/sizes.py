@@ -34,6 +34,13 @@ def _parse_text(text: str, total: int) -> int:
     return int(number * (1 << 10 * (_PREFIXES.find(unit[0]) + 1)))
 
 
+def parse_count(text: str) -> int | None:
+    """Return a whole number as people type it: 32768, 32,768 or 32K. None if it is not one."""
+    digits = re.sub(r"[,_](?=\d{3})", "", text.strip().lower())
+    match = re.fullmatch(r"(\d{1,20})\s*([km]?)", digits)
+    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]] if match else None
+
+
 def format_size(size: float) -> str:
     """Format bytes as `1.25 GiB`, which `parse_size` reads back."""
     unit = "B"

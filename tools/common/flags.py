@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import re
 from typing import Any, TypeVar
 
 from dsv41_stream import InputError
 from dsv41_stream.common.options import Option, options_of
-from dsv41_stream.common.sizes import parse_size
+from dsv41_stream.common.sizes import parse_count, parse_size
 
 T = TypeVar("T")
 _METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "FILE", "size": "SIZE"}
@@ -16,11 +15,9 @@ _METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "FILE", "size": "S
 
 def count(text: str) -> int:
     """Parse a whole number as people type it: 32768, 32,768 or 32K."""
-    digits = re.sub(r"[,_](?=\d{3})", "", text.strip().lower())
-    match = re.fullmatch(r"(\d{1,20})\s*([km]?)", digits)
-    if not match:
+    if (number := parse_count(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count, such as 4096 or 32K")
-    return int(match[1]) << {"": 0, "k": 10, "m": 20}[match[2]]
+    return number
 
 
 def _byte_count(text: str) -> int:
