@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from math import ceil, inf
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .arena import ExpertId, SlotId, SlotLayout
 from .policies import Policy, zeros
 from .read_pool import Poll, Read, ReadTimeout, timeouts_of, wait_all
@@ -122,6 +125,18 @@ class ExpertCache:
     def resident(self, layer: int, experts: Sequence[ExpertId]) -> list[ExpertId]:
         base = layer * self.per_layer
         return [expert for expert in experts if self._slot_of[base + expert] != EMPTY]
+
+    def heat_map(self) -> NDArray[np.uint8]:
+        """[layers, experts]: 0 without a slot, else 1 to 9 by the rank of the expert's heat.
+
+        Any thread may call it. It takes no lock, so a step may show half done.
+        """
+        resident = np.frombuffer(self._slot_of, np.int32) != EMPTY
+        levels = resident.astype(np.uint8)
+        if len(heat := self.policy.heat()[resident]):
+            bounds = np.sort(heat)[np.arange(1, 9) * len(heat) // 9]
+            levels[resident] += (heat > bounds[:, None]).sum(0, np.uint8)
+        return levels.reshape(-1, self.per_layer)
 
     def use_if_resident(self, layer: int, experts: list[ExpertId]) -> Lease | None:
         """The fast path of a decode step: a lease if all of `experts` are loaded, or else None.

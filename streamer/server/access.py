@@ -63,7 +63,8 @@ class Access:
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
             return None if self._key_of(headers) else HttpError(401, message, "invalid_api_key")
         origin = headers.get("origin", "http://localhost")  # any web page can post to loopback
-        if _LOCAL_ORIGIN.fullmatch(origin) or {origin, "*"} & set(self._config.cors):
+        is_own_page = origin.partition("://")[2] == headers.get("host", "localhost")
+        if is_own_page or _LOCAL_ORIGIN.fullmatch(origin) or {origin, "*"} & set(self._config.cors):
             return None
         return HttpError(
             403, "Web pages of other sites need --cors (`cors=`) or an API key on the server."

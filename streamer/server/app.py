@@ -28,6 +28,7 @@ from .config import ServerConfig
 from .errors import HttpError, as_http_error
 from .handler import RequestHandler
 from .http.response import NOTICE_HEADER, json_response
+from .page import FILE_ROUTES, LiveRoute, is_public
 from .status import StatusRoutes
 from .streaming import log
 
@@ -107,6 +108,8 @@ def _routes(handler: RequestHandler) -> list[Route]:
         "/health": status.health,
         "/metrics": status.metrics,
         "/tokenizer_info": status.tokenizer_info,
+        "/live": LiveRoute(handler).get,
+        **FILE_ROUTES,
     }
     routes = []
     for prefix in ("/v1", ""):
@@ -149,7 +152,7 @@ class _Guard:
         try:
             self._handler.access.check_host(scope)
             denial = self._handler.access.denial(headers)
-            if denial and path != "/health":
+            if denial and path != "/health" and not is_public(path):
                 raise denial
             await self._app(scope, receive, send)
         except ClientDisconnect:
