@@ -13,6 +13,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.common.options import whole_number
@@ -125,6 +128,13 @@ class Engine:
             self._evicted_ms = self._core.loaded.evicted_ms()
         bytes_read = self._reader.bytes_read + self._recorder.stats.bytes_read  # other ranks'
         return replace(self._recorder.stats, bytes_read=bytes_read, evicted_ms=self._evicted_ms)
+
+    def cache_map(self) -> NDArray[np.uint8] | None:
+        """[layers, experts]: 0 for an expert on disk, and 1 to 9 in memory, the hottest last.
+
+        It is None while the engine sleeps. It never waits for a step.
+        """
+        return self._core.loaded.store.experts.heat_map()
 
     def profiler(self) -> Profiler:
         """A `Profiler`, which splits the engine's time between kernels, the disk and Python."""
