@@ -21,6 +21,7 @@ from .errors import InputError
 MAX_THREADS = 256
 DEFAULT_QUEUE = 16
 MAX_QUEUE = 1024
+DRAFT_MODES = ("auto", "copy", "off")  # any other value of `draft` names a file
 
 
 def checked_tokens(tokens: Iterable[Any], vocab_size: int) -> array[int]:
@@ -92,9 +93,9 @@ class EngineConfig:
         None, "threads of the cpu backend (default: one for each core)", low=1, high=MAX_THREADS
     )
     draft: FilePath | None = option(
-        None,
-        "speculative decoding with this DSpark draft file, or `copy` for n-gram lookup in the "
-        "context",
+        "auto",
+        "speculative decoding: a DSpark draft file, `copy` for n-gram lookup in the context, `off`,"
+        " or `auto` for the pulled draft where it pays, and else copy",
     )
     policy: str = option(DEFAULT_POLICY, "eviction policy of the expert cache", choices=POLICIES)
     io: str = option("auto", "how the model file is read", choices=READERS)
@@ -159,13 +160,16 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.backend in (None, "auto"):
             self.backend = os.environ.get("DSV41_BACKEND") or "auto"
+        if self.draft is None:
+            self.draft = "off"
+        elif isinstance(self.draft, str) and self.draft.strip().lower() in DRAFT_MODES:
+            self.draft = self.draft.strip().lower()
         check_options(self)
 
     @property
     def draft_file(self) -> FilePath | None:
-        """The draft model's path. None without a draft, or with n-gram lookup (`copy`)."""
-        copies = isinstance(self.draft, str) and self.draft.lower() == "copy"
-        return None if copies else self.draft
+        """The draft model that was asked for, if any. `Plan.draft` says what `auto` chose."""
+        return None if self.draft in DRAFT_MODES else self.draft
 
     @property
     def thread_count(self) -> int:

@@ -63,6 +63,7 @@ class Spaces(NamedTuple):
     slots: SlotLayout
     experts: ExpertFiles
     slot_memory: str = "auto"  # where a GPU keeps the slots: host, device, or whichever works
+    graphs: int | None = None  # the most for captured graphs; None leaves it to the backend
 
 
 class BackendSpec(NamedTuple):
@@ -78,6 +79,7 @@ class BackendSpec(NamedTuple):
     # Tests the GPU kernels that these networks will run, and returns the spec to open.
     check: Callable[[Sequence[Network]], BackendSpec] | None = None
     graph_bytes: int = 0  # that captured graphs may take, for each layer
+    graphs_give_way: bool = False  # a plan that would not fit may give them less
 
 
 class Backend(ABC):

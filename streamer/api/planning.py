@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dsv41_stream.common.sizes import parse_size
 from dsv41_stream.common.types import FilePath
@@ -19,6 +20,7 @@ from dsv41_stream.distributed.planning import (
 from dsv41_stream.distributed.shard import Shard
 from dsv41_stream.distributed.world import world_of
 from dsv41_stream.errors import InputError
+from dsv41_stream.executor.auto_draft import with_auto_draft
 from dsv41_stream.executor.loading import open_configured
 from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import Plan
@@ -60,16 +62,21 @@ def plan_memory(
     """
     world = None if ranks else world_of(config)
     spec, machine = _describe_machine(config, host_memory, announce)
-    with closing(open_configured(path, config, allow_truncated=True)) as model:
+    reopen = partial(open_configured, path, allow_truncated=True)
+    num_ranks = world.size if world else ranks or 1
+    plan_ranks = partial(plan_all_shares, num_ranks, config=config, spec=spec, host=machine)
+    with ExitStack() as stack:
+        model = stack.enter_context(closing(reopen(config)))
         mirror_notes = unfit_mirrors(model.files.files, config.mirrors)
+        peers = stack.enter_context(Peers(world, announce))
+        model = stack.enter_context(with_auto_draft(model, config, reopen, plan_ranks, peers))
         if world:
-            with Peers(world, announce) as peers:
-                config = agree_on_options(peers, model, config)
-                own = _rank_plan(plan_own_share(peers, model, config, spec, machine))
-                plans = peers.gather(own, RankPlan)
-                peers.leave_together()
+            config = agree_on_options(peers, model, config)
+            own = _rank_plan(plan_own_share(peers, model, config, spec, machine))
+            plans = peers.gather(own, RankPlan)
+            peers.leave_together()
         else:
-            plans = list(map(_rank_plan, plan_all_shares(ranks or 1, model, config, spec, machine)))
+            plans = list(map(_rank_plan, plan_ranks(model)))
     if world and world.rank:
         for note in mirror_notes:  # they are about this machine's drives
             announce(printable(note))

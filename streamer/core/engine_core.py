@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from time import monotonic
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.world import rank_of_process
 from dsv41_stream.errors import Cancelled, StreamError
+from dsv41_stream.executor.auto_draft import DraftFailed
 from dsv41_stream.executor.loading import LoadedModel
 from dsv41_stream.expert_store.telemetry import OnRecord
 from dsv41_stream.runtime.backends.base import Announce
@@ -80,7 +82,12 @@ class EngineCore:
             if callbacks.on_record:
                 on_record = RecordCallback(callbacks.on_record, helpers, closing)
                 callbacks = callbacks._replace(on_record=on_record)
-            self.loaded = loaded = LoadedModel(path, config, *callbacks, poll, wake)
+            try:
+                loaded = LoadedModel(path, config, *callbacks, poll, wake)
+            except DraftFailed as error:
+                callbacks.announce(str(error))
+                loaded = LoadedModel(path, replace(config, draft="copy"), *callbacks, poll, wake)
+            self.loaded = loaded
             stack.callback(loaded.close)
             self.plan = plan = loaded.plan
             self.end_tokens = end_tokens(loaded.model)
@@ -94,8 +101,8 @@ class EngineCore:
                 stack.callback(self.vision.close)
 
             proposer = None
-            if config.draft is not None:
-                proposer = Proposer(executor.draft if config.draft_file else None)
+            if plan.draft != "off":
+                proposer = Proposer(executor.draft if loaded.model.draft else None)
             network = loaded.networks.prefill
             self.stepper = Stepper(executor, network, proposer, closing)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
@@ -13,6 +14,7 @@ from dsv41_stream.distributed.planning import (
     Share,
     agree_on_options,
     check_same_weights,
+    plan_all_shares,
     plan_own_share,
 )
 from dsv41_stream.distributed.shard import Shard
@@ -31,6 +33,7 @@ from dsv41_stream.runtime.weights.mirror_check import mirrored
 from dsv41_stream.runtime.weights.store import WeightStore
 
 from . import recording
+from .auto_draft import with_auto_draft
 from .executor import Executor
 from .pipeline import Pipeline
 from .worker import Worker
@@ -73,12 +76,17 @@ class LoadedModel:
         wake: Callable[[], object] = ignore,
     ) -> None:
         with ExitStack() as stack:
-            self.model = open_configured(path, config, with_encoder=rank_of_process(config) == 0)
+            reopen = partial(open_configured, path, with_encoder=rank_of_process(config) == 0)
+            self.model = reopen(config)
             stack.callback(self.model.close)
             for files in self.model.weights.sources:
                 files.check_no_holes()  # before any long wait
             spec = choose_backend(config.backend, config.thread_count, announce, config.slot_memory)
             self._peers = peers = stack.enter_context(Peers(world_of(config), announce, poll, wake))
+            machine = host.probe(gpu=spec.name == "triton")
+            plan = partial(plan_all_shares, peers.size, config=config, spec=spec, host=machine)
+            drafted = with_auto_draft(self.model, config, reopen, plan, peers)
+            self.model = stack.enter_context(drafted)
             config = agree_on_options(peers, self.model, config)
             spec, machine, share = self._plan_and_check(config, spec)
             self.experts = share.model.experts  # of this rank's layers
@@ -152,6 +160,7 @@ class LoadedModel:
             slots=plan._layout,
             experts=model.experts,
             slot_memory=_allowed_slot_memory(config, plan, machine),
+            graphs=plan.parts.get("graphs", 0),
         )
         if not self._in_host_memory and spec.device_bytes is None:
             host.check_still_free(spaces.dense + spaces.slots.bytes)  # an APU pins it at once

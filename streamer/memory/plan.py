@@ -33,6 +33,7 @@ class Plan:
     kv: str
     dense: str
     tail: str
+    draft: str  # the draft model's path, "copy" or "off"
     wave: int  # the prefill batch size, in tokens
     backend: str
     revision: str | None  # "1017" or "september"; None for a model that is not V4.1
@@ -55,6 +56,10 @@ def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host)
     limits = _limits(ladder, config, spec, host)
     budget = limits[0].bytes
     least = ladder.tiers[0].least_budget
+    if budget < least and spec.graphs_give_way and spec.graph_bytes:
+        layers = sum(map(bool, model.experts.counts))
+        fewer = max(spec.graph_bytes - math.ceil((least - budget) / layers), 0)
+        return make_plan(model, config, spec._replace(graph_bytes=fewer), host)
     if budget < least:
         raise _refusal(model, least, limits)
 
@@ -79,6 +84,7 @@ def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host)
         kv=config.kv,
         dense=config.dense,
         tail=config.tail,
+        draft=_draft(model, config),
         wave=sizes.wave,
         backend=spec.name,
         revision=model.revision,
@@ -101,6 +107,12 @@ def _check_options(model: Model, config: EngineConfig) -> None:
             f"Each token uses {model.experts.per_token} experts of a layer. Give at least that "
             "many cache slots."
         )
+
+
+def _draft(model: Model, config: EngineConfig) -> str:
+    if model.draft:
+        return str(model.draft.files.path)
+    return "off" if config.draft == "off" else "copy"
 
 
 def _slot_memory(config: EngineConfig, spec: BackendSpec) -> str:

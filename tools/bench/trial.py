@@ -29,7 +29,7 @@ def measure(job: Json) -> Json:
     config.contexts = max(config.contexts or 1, job["parallel"] or 1)
     if text is None and not config.context_length:
         config.context_length = job["prompt_tokens"] + job["max_tokens"] + 3
-    if config.draft is None or config.distributed:  # the other machines follow one engine only
+    if config.draft == "off" or config.distributed:  # the other machines follow one engine only
         return _measure_engine(job, config, text)
 
     report = _measure_engine(job | {"profile": False}, config, text)
@@ -66,7 +66,7 @@ def _measure_engine(job: Json, config: EngineConfig, text: str | None) -> Json:
         report["prefill"] = _summary(prefills, workload.prompt_length)
         report["decode"] = _summary(decodes, job["max_tokens"])
         report["decode"]["rows_per_step"] = statistics.mean(run.rows_per_step for run in decodes)
-        if config.draft is not None:
+        if config.draft != "off":
             stats = engine.stats()
             report["draft"] = {
                 "drafted_tokens": stats.drafted_tokens,

@@ -95,9 +95,10 @@ class TritonBackend(Backend):
         self.device = device
         self._reader = reader
         self._state_bytes = spaces.state
-        self._graphs = Graphs(
-            device, graph_budget.graphs(layers=sum(map(bool, spaces.experts.counts)))
-        )
+        most_graphs = graph_budget.graphs(layers=sum(map(bool, spaces.experts.counts)))
+        if spaces.graphs is not None:
+            most_graphs = min(most_graphs, spaces.graphs // graph_budget.per_graph)
+        self._graphs = Graphs(device, most_graphs)
         self.leased = np.zeros((0, 3), np.int64)  # each expert's offsets in the arena, or -1
         self._buffers: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._states: list[Buffer] = []  # held while they are bound

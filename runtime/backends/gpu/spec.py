@@ -88,7 +88,9 @@ def _checked(
         notes.append(_simplified_note(names))
     footprint = meter.footprint(partial(found.open, found.target), load.variants(found.target))
     opener = partial(found.backend, announce=announce, graph_budget=footprint.graphs)
-    return _with_footprint(spec, footprint)._replace(open=opener, notes=tuple(notes))
+    # The measurements may exceed the allowances, on which `dsv41-stream plan` accepted the budget.
+    spec = _with_footprint(spec, footprint)._replace(graphs_give_way=True)
+    return spec._replace(open=opener, notes=tuple(notes))
 
 
 def _simplified_note(names: Sequence[str]) -> str:
