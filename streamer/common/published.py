@@ -145,6 +145,7 @@ PUBLISHED = {  # of several pulled models, the first one here runs
         "3dac4c54893ad7aa89103c0028500eadc78e74112cef3a2930a97e67dc9fb4f3",
     ),
 }
+_DRAFTS = ("draft-small", "draft", "draft-unsloth")  # smaller experts take fewer slots and reads
 
 
 def default_path(published: Published) -> Path:
@@ -212,9 +213,7 @@ def locate(given: FilePath, unfinished: bool = False) -> Path:
 
 def drafts_of(revision: str | None) -> list[str]:
     """The names of the published drafts for a model of this revision, the best first."""
-    drafts = [name for name, file in PUBLISHED.items() if file.role == "draft"]
-    drafts.sort(key=lambda name: PUBLISHED[name].size)  # its experts take slots and reads
-    return [name for name in drafts if PUBLISHED[name].revision == revision]
+    return [name for name in _DRAFTS if PUBLISHED[name].revision == revision]
 
 
 def pulled_drafts(revision: str | None) -> list[Path]:

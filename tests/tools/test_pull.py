@@ -56,8 +56,9 @@ def start(hub, content, tmp_path):
         environment["HF_HOME"] = str(tmp_path / "no login")
         environment["HF_HUB_DISABLE_TELEMETRY"] = "1"
         environment["no_proxy"] = "127.0.0.1"
+        arguments = ["--no-draft", *map(str, arguments)]
         return subprocess.Popen(
-            [sys.executable, "-c", COMMAND, json.dumps(setup), "pull", *map(str, arguments)],
+            [sys.executable, "-c", COMMAND, json.dumps(setup), "pull", *arguments],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -176,7 +177,7 @@ def test_the_list_has_every_name(capsys):
     listing = capsys.readouterr().out
     for name, published in PUBLISHED.items():
         assert f"\n{name} " in f"\n{listing}" and published.file_name in listing
-    assert "341 GiB" in listing and "pulled" not in listing
+    assert "341 GiB" in listing and "pulled:" not in listing
 
 
 @pytest.mark.slow

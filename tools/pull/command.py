@@ -1,37 +1,29 @@
-"""`dsv41-stream pull`: download a published file, resumably, and verify its hash."""
-
-from __future__ import annotations
+"""`dsv41-stream pull`: list the published files, download one, or remove it."""
 
 import argparse
-import contextlib
-import errno
-import fcntl
-import hashlib
 import os
 import shlex
-import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
-from dsv41_stream.common.atomic import settle
 from dsv41_stream.common.published import (
     PUBLISHED,
     Published,
     default_path,
+    is_pulled,
     partial_path,
+    pulled_drafts,
     pulled_path,
+    shard_paths,
+    why_not_pulled,
 )
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.errors import InputError, StreamError
-from dsv41_stream.tools.common.console import Progress, notice
+from dsv41_stream.tools.common.console import notice
 from dsv41_stream.tools.published import pulled_model
 
-HASH_BYTES = 16 << 20  # read at once
-SAMPLES = 16  # places at which another tool's partial file is compared with the published one
-SAMPLE_BYTES = 16 << 10
-_LEFT_ALONE = "It is left as it is. Move it away, or name another folder with --dir."
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+from . import records
+
+DRAFT = "draft"  # the one that comes with a model of its revision
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,192 +40,108 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FOLDER",
         help="where to download to (default: the last folder, or ~/.cache/dsv41-stream/models)",
     )
+    parser.add_argument("--no-draft", action="store_true", help="fetch a model without its draft")
+    parser.add_argument(
+        "--remove", action="store_true", help="delete what `pull` downloaded under this name"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.name is None:
+    if args.remove:
+        _remove(args.name, args.dir)
+    elif args.name is None:
         _list_files()
-        return
-    published = PUBLISHED[args.name]
-    path = _destination(published, args.dir)
-    try:
-        if path.exists() and path.stat().st_size >= published.size:
-            _verify_existing(published, path)
-        else:
-            _download(published, path)
-        _remember(published, path)
-        _mark_verified(path)
-    except OSError as error:
-        remedy = "Name a folder that you can write to with --dir."
-        if error.errno in _NO_ROOM:
-            remedy = "What has arrived is kept: make room, and the same command continues."
-        raise StreamError(f"{error.filename or path}: {error.strerror}. {remedy}") from error
-
-    print(path)
-    if published.role == "model":
-        named = "" if pulled_model() == path else f" {shlex.quote(str(path))}"
-        notice(f"The sha256 matches. Now: dsv41-stream run{named}")
-    elif published.role == "draft":
-        notice(f"The sha256 matches. Now: dsv41-stream run --draft {shlex.quote(str(path))}")
     else:
-        notice("The sha256 matches.")
+        _pull(args.name, args.dir, with_draft=not args.no_draft)
 
 
-def _list_files() -> None:
-    for name, published in PUBLISHED.items():
-        path = pulled_path(published)
-        partial = partial_path(path)
-        print(f"{name:<15}{format_size(published.size):>10}  {published.summary}")
-        print(f"{'':<27}{published.repository.name}: {published.file_name}")
-        if path.is_file():
-            print(f"{'':<27}pulled: {path}")
-        elif partial.is_file():
-            print(f"{'':<27}{100 * partial.stat().st_size // published.size}% pulled: {partial}")
-    print("\nTo fetch one: dsv41-stream pull NAME [--dir FOLDER]")
+def _pull(name: str, folder: str | None, with_draft: bool) -> None:
+    published = PUBLISHED[name]
+    if published.trade:
+        notice(published.trade)
+    path = _fetch(published, folder)
+    print(path, flush=True)
+    has_draft = published.role == "model" and published.revision == PUBLISHED[DRAFT].revision
+    if with_draft and has_draft and not pulled_drafts(published.revision):
+        _pull_draft(path.parent)
+
+    given = name if is_pulled(published) and pulled_path(published) == path else str(path)
+    arguments = {
+        "model": [] if pulled_model() == path else [given],
+        "draft": [] if pulled_drafts(published.revision)[:1] == [path] else ["--draft", given],
+        "encoder": ["--vision", given],
+    }.get(published.role)
+    then = "" if arguments is None else f" Now: {shlex.join(['dsv41-stream', 'run', *arguments])}"
+    notice(f"The sha256 matches.{then}")
 
 
-def _destination(published: Published, folder: str | None) -> Path:
-    """The path to download to, given --dir."""
-    if folder == "":
-        raise InputError("--dir is empty. Name a folder, or leave it out.")
-    if folder is not None:
-        path = Path(os.path.expanduser(folder)).absolute() / published.file_name
-        if path.parent.resolve() != default_path(published).parent.resolve():
-            return path
-        if path.is_symlink():  # the user wants the file itself here now
-            path.unlink()
-    path = pulled_path(published)
-    if default_path(published).is_symlink() and not path.parent.is_dir():
+def _pull_draft(models_folder: Path) -> None:
+    """Fetch the draft to the model's folder. If that fails, the model is still good."""
+    notice("The model is ready. Its draft, which speeds up decoding, comes next (see --no-draft).")
+    begun = pulled_path(PUBLISHED[DRAFT])
+    folder = begun.parent if os.path.isfile(partial_path(begun)) else models_folder
+    try:
+        _fetch(PUBLISHED[DRAFT], str(folder))
+    except StreamError as error:
+        again = shlex.join(["dsv41-stream", "pull", DRAFT, "--dir", str(folder)])
+        notice(f"{error}\nThe model runs without its draft. To fetch just that: {again}")
+
+
+def _fetch(published: Published, folder: str | None) -> Path:
+    from .download import fetch  # the hub's library takes long to import
+
+    path = _location(published, folder)
+    link = default_path(published)
+    if path == link and link.is_symlink():  # the user wants the file itself here now
+        link.unlink()
+    if folder is None and link.is_symlink() and not path.parent.is_dir():
         raise InputError(
             f"This file was pulled to {path.parent}, which is not there now. Mount its drive, or "
             "name another folder with --dir."
         )
+    fetch(published, path)
     return path
 
 
-def _remember(published: Published, path: Path) -> None:
-    """Link a file in another folder into the cache folder, so that commands find it."""
-    link = default_path(published)
-    if path == pulled_path(published):
-        return
-    if os.path.exists(link) and not (link.is_symlink() and path.exists()):
-        return  # keep a complete copy, unless it is only a link and this one is complete too
+def _location(published: Published, folder: str | None) -> Path:
+    """The path of the file, or of its first shard, given --dir."""
+    if folder is None:
+        return pulled_path(published)
+    if folder == "":
+        raise InputError("--dir is empty. Name a folder, or leave it out.")
+    path = Path(os.path.expanduser(folder)).absolute() / published.file_name
+    default = default_path(published)
+    return default if path.parent.resolve() == default.parent.resolve() else path
+
+
+def _remove(name: str | None, folder: str | None) -> None:
+    if name is None:
+        raise InputError("--remove needs a name. `dsv41-stream pull` lists what is pulled.")
+    published = PUBLISHED[name]
+    path = _location(published, folder)
+    if not path.parent.is_dir() and why_not_pulled(name):
+        notice(f"{path.parent} is not there now, so nothing in it is deleted.")
     try:
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(path)
+        removed = records.remove(published, path)
     except OSError as error:
-        notice(f"{link.parent}: {error.strerror}. Commands will find the file only if you name it.")
+        raise StreamError(f"{error.filename} could not be removed: {error.strerror}.") from error
+    if not removed:
+        raise InputError(f"`pull` has no record of downloading {name} to {path.parent}.")
+    if published.role == "model" and is_pulled(PUBLISHED[DRAFT]):
+        notice(f"The draft is still there. To delete it too: dsv41-stream pull --remove {DRAFT}")
 
 
-def _mark_verified(path: Path) -> None:
-    """Mark a verified file that has holes, so that the engine accepts it.
-
-    ZFS stores real zeros as holes, which otherwise mean an unfinished download.
-    """
-    with path.open("rb") as file:
-        has_holes = os.lseek(file.fileno(), 0, os.SEEK_HOLE) < os.fstat(file.fileno()).st_size
-    if has_holes:
-        with contextlib.suppress(OSError):  # then the engine's refusal says what to do
-            Path(f"{path}.verified").touch()
-
-
-def _verify_existing(published: Published, path: Path) -> None:
-    notice(f"{path} is there already. Checking it.")
-    with path.open("rb") as file:
-        found = _hash(file).hexdigest()
-    if found != published.sha256:
-        raise StreamError(f"{_wrong_hash(published, path, found)} {_LEFT_ALONE}")
-
-
-def _download(published: Published, path: Path) -> None:
-    """Download or resume `path`. It has a `.partial` name until its hash is right."""
-    from .hub_stream import HubStream
-
-    partial = partial_path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if path.exists() and partial.exists():
-        raise InputError(f"{path} and {partial.name} are both unfinished. Delete the shorter one.")
-    begun = path if path.exists() else partial  # another tool may have begun it, under its own name
-    have = begun.stat().st_size if begun.exists() else 0
-    _check_room(path, published.size - have)
-    stream = HubStream(published, warn=notice)
-    if have < published.size:
-        stream.check()
-
-    with begun.open("a+b") as file:
-        _lock(file, begun)
-        if begun == path:
-            if not _is_prefix(file, have, stream.read):
-                raise InputError(
-                    f"{path} exists and is not a part of the published file. {_LEFT_ALONE}"
-                )
-            path.rename(partial)
-        _remember(published, path)
-        notice(
-            f"{'Continuing' if have else 'Downloading'} {published.file_name} "
-            f"({format_size(published.size)}) from {published.repository.name} to {path.parent}."
-        )
-        digest = _hash(file)
-        start = file.tell()
-        with Progress("Downloading") as bar:
-            ranges = stream.ranges(start, lambda done: bar(done - start, published.size - start))
-            with contextlib.closing(ranges):
-                for data in ranges:
-                    file.write(data)  # in order, so the file is always a prefix of the whole
-                    settle(file)
-                    digest.update(data)
-
-        if path.exists():
-            raise InputError(f"{path} has appeared during the download. {_LEFT_ALONE}")
-        if digest.hexdigest() != published.sha256:
-            if begun == path and have:  # it differs between the samples: restore it
-                file.truncate(have)
-                partial.rename(path)
-                raise StreamError(f"Continuing {path} gave the wrong sha256. {_LEFT_ALONE}")
-            damaged = partial.rename(path.with_name(f"{path.name}.damaged"))
-            wrong = _wrong_hash(published, damaged, digest.hexdigest())
-            raise StreamError(f"{wrong} It will not be used. Delete it, and pull again.")
-        partial.rename(path)
-
-
-def _is_prefix(file: BinaryIO, size: int, read: Callable[[int, int], bytearray]) -> bool:
-    """Whether the file is a prefix of the published one, judging by `SAMPLES` places."""
-    length = min(SAMPLE_BYTES, size)
-    starts = sorted({(size - length) * i // (SAMPLES - 1) for i in range(SAMPLES)})
-    return all(os.pread(file.fileno(), length, at) == read(at, length) for at in starts)
-
-
-def _check_room(path: Path, needed: int) -> None:
-    free = shutil.disk_usage(path.parent).free
-    if free < needed:
-        raise InputError(
-            f"{path.name} needs {format_size(needed)} more, and {path.parent} has "
-            f"{format_size(free)} free. Make room, or name a folder on another drive with --dir."
-        )
-
-
-def _lock(file: BinaryIO, path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise InputError(f"Another `pull` is writing {path}. Wait for it, or stop it.") from None
-    except OSError:
-        pass  # a file system without locks: the hash check still catches two writers
-
-
-def _hash(file: BinaryIO) -> hashlib._Hash:
-    """Hash the whole file, leaving nothing in the page cache."""
-    digest = hashlib.sha256()
-    size = os.fstat(file.fileno()).st_size
-    file.seek(0)
-    with Progress("Checking") as progress:
-        while data := file.read(HASH_BYTES):
-            digest.update(data)
-            os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
-            progress(file.tell(), size)
-    return digest
-
-
-def _wrong_hash(published: Published, path: Path, found: str) -> str:
-    return f"{path} has the sha256 {found}, and the published file has {published.sha256}."
+def _list_files() -> None:
+    for name, published in PUBLISHED.items():
+        first = pulled_path(published)
+        paths = shard_paths(published, first)
+        begun = list(filter(os.path.isfile, [*paths, *map(partial_path, paths)]))
+        print(f"{name:<15}{format_size(published.total_size):>10}  {published.summary}")
+        print(f"{'':<27}{published.repository.name}: {published.file_name}")
+        if is_pulled(published):
+            print(f"{'':<27}pulled: {first}")
+        elif begun:
+            percent = 100 * sum(map(os.path.getsize, begun)) // published.total_size
+            print(f"{'':<27}{percent}% pulled: {begun[0]}")
+    print("\nTo fetch one: dsv41-stream pull NAME [--dir FOLDER]")
+    print("To delete it: dsv41-stream pull --remove NAME")

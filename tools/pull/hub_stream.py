@@ -5,6 +5,7 @@ Without Xet it also refuses files over 50 GB, which the hub serves over HTTP onl
 sends range requests, using that library's URLs, login, proxy settings and errors.
 """
 
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Generator
@@ -24,6 +25,28 @@ FIRST_TRIES = 3  # of the first request, if its signed URL has expired
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
 
 
+def _url_of(published: Published) -> str:
+    name, commit = published.repository
+    folder = published.hub_folder
+    return hub.hf_hub_url(name, published.file_name, subfolder=folder, revision=commit)
+
+
+def pinned_by_hub(published: Published) -> Published:
+    """A file that has no pin, with the commit, size and sha256 that the hub gives for it now."""
+    url = _url_of(published)
+    try:
+        found = hub.get_hf_file_metadata(url, library_name="dsv41-stream")
+    except Exception as error:
+        raise _failure(url, error) from error
+    if not (found.commit_hash and found.size and re.fullmatch("[0-9a-f]{64}", found.etag or "")):
+        raise StreamError(
+            f"The hub gives no sha256 for {url}, so a download could not be verified. Check "
+            "HF_ENDPOINT if you set it."
+        )
+    repository = published.repository._replace(commit=found.commit_hash)
+    return published._replace(repository=repository, size=found.size, sha256=str(found.etag))
+
+
 class _Range:
     def __init__(self, start: int, size: int) -> None:
         self.start = start
@@ -38,8 +61,7 @@ class HubStream:
         self._size = published.size
         self._warn = warn
         self._stopping = threading.Event()
-        repository = published.repository
-        self._url = hub.hf_hub_url(repository.name, published.file_name, revision=repository.commit)
+        self._url = _url_of(published)
 
     def check(self) -> None:
         """Raise at once if the hub cannot be reached, or does not have this file."""
@@ -49,7 +71,7 @@ class HubStream:
                 return
             except Exception as error:  # the hub's and its HTTP client's errors share no base
                 if not (tries_left and _is_expired_url(error)):
-                    raise self._failure(error) from error
+                    raise _failure(self._url, error) from error
 
     def read(self, start: int, size: int) -> bytearray:
         """Fetch `size` bytes at the offset `start`."""
@@ -93,7 +115,7 @@ class HubStream:
                 if len(wanted.data) > before:
                     failures = 0
                 if failures == len(RETRY_SECONDS) or _is_final(error):
-                    raise self._failure(error) from error
+                    raise _failure(self._url, error) from error
                 if failures == 3:
                     self._warn(f"The download has stalled: {_cause(error)}. Still trying.")
                 self._stopping.wait(RETRY_SECONDS[failures])
@@ -118,13 +140,14 @@ class HubStream:
         if len(wanted.data) < wanted.size:
             raise ConnectionError("the response ended early")
 
-    def _failure(self, error: Exception) -> StreamError:
-        problem = egress_limit(error) or (
-            f"{_cause(error)}. Check the network, and HF_TOKEN and HF_ENDPOINT if you set them."
-        )
-        return StreamError(
-            f"{self._url} could not be fetched: {problem} The same command continues the download."
-        )
+
+def _failure(url: str, error: Exception) -> StreamError:
+    problem = egress_limit(error) or (
+        f"{_cause(error)}. Check the network, and HF_TOKEN and HF_ENDPOINT if you set them."
+    )
+    return StreamError(
+        f"{url} could not be fetched: {problem} The same command continues the download."
+    )
 
 
 def egress_limit(error: BaseException | None) -> str | None:
