@@ -106,14 +106,15 @@ def publish(home, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
 
         def publish(name):
-            hub.content = (home / FILES[name]).read_bytes()
-            digest = hashlib.sha256(hub.content).hexdigest()
-            file = PUBLISHED[name]._replace(size=len(hub.content), sha256=digest)
-            monkeypatch.setitem(PUBLISHED, name, file)
-            repository, commit = file.repository
-            url = huggingface_hub.hf_hub_url(repository, file.file_name, revision=commit)
-            assert url.startswith(hub.endpoint)
-            hub.resolve_path = url.removeprefix(hub.endpoint)
+            for each in (name, "draft"):  # a model brings its draft
+                content = (home / FILES[each]).read_bytes()
+                digest = hashlib.sha256(content).hexdigest()
+                file = PUBLISHED[each]._replace(size=len(content), sha256=digest)
+                monkeypatch.setitem(PUBLISHED, each, file)
+                repository, commit = file.repository
+                url = huggingface_hub.hf_hub_url(repository, file.file_name, revision=commit)
+                assert url.startswith(hub.endpoint)
+                hub.others[url.removeprefix(hub.endpoint)] = content
 
         yield publish
 

@@ -128,20 +128,20 @@ def test_a_pulled_name_is_a_path(small, encoder, tmp_path, monkeypatch, capsys):
         Engine.open(small, draft="draft")
     write_model(tmp_path / "draft.gguf", "small", draft=True)
     default_path(PUBLISHED["q2"]).parent.mkdir(parents=True)
-    files = {"q2-september": small, "draft": tmp_path / "draft.gguf", "vision": encoder}
+    files = {"q2": small, "draft": tmp_path / "draft.gguf", "vision": encoder}
     for name, path in files.items():  # as every release's `pull --dir` leaves them
         default_path(PUBLISHED[name]).symlink_to(path)
     (tmp_path / "vision").mkdir()  # a folder that holds no model does not hide the name
 
-    with Engine.open("Q2-September", draft="draft", vision="vision", context_length=256) as engine:
+    with Engine.open("Q2", draft="draft", vision="vision", revision="1017") as engine:
         assert engine.name == small.stem
     copy = shutil.copy(small, tmp_path / "copy.gguf")
-    assert main(["plan", str(copy), "--mirror", "q2-september", "--mirror", "q2"]) == 0
+    assert main(["plan", str(copy), "--mirror", "q2", "--mirror", "iq1m"]) == 0
     [note] = [line for line in capsys.readouterr().err.splitlines() if "mirror" in line.lower()]
-    assert "pull q2`" in note
+    assert "pull iq1m`" in note
 
-    shutil.move(copy, "q2-september")
-    assert locate("q2-september") == Path("q2-september")
+    shutil.move(copy, "q2")
+    assert locate("q2") == Path("q2")
 
 
 def test_the_engine_takes_the_revision_from_pull(tmp_path, capsys):
