@@ -46,7 +46,7 @@ class Batch(NamedTuple):
     """The work of one step."""
 
     phase: Phase
-    segments: tuple[Segment, ...]  # PREFILL has one
+    segments: tuple[Segment, ...]
 
     @property
     def num_rows(self) -> int:

@@ -1,10 +1,11 @@
-"""A wave is the rows that go through the layers together: a decode batch, or a prefill chunk.
+"""A wave is the rows that go through the layers together: a decode batch, or chunks of prompts.
 
 A layer works through its wave in tiles, so that scratch buffers need only a tile's rows.
 """
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from .batch import Segment
 from .views import View
 
 SPARE_ROWS = 8  # how far a context can roll back at once, and its most rows in a decode step
-MAX_WAVE_CHECKPOINTS = 3  # inside one wave, apart from its end
+MAX_WAVE_CHECKPOINTS = 3  # inside one segment, apart from its end
 
 
 class Tile(NamedTuple):
@@ -66,17 +67,44 @@ def _image_ranges(token_ids: Sequence[int]) -> Ranges:
     return ranges_within(spans, len(token_ids))
 
 
+def _prompt_rows(segment: Segment, tails: Sequence[int | None]) -> list[Ranges]:
+    """`Wave.rows` of one prompt's chunk: each layer skips the rows that nothing depends on.
+
+    What counts is the wanted logits and the checkpoints. A checkpoint gets a row of logits, so that
+    a NaN is seen before it is kept.
+    """
+    size = len(segment.token_ids)
+    first = segment.position  # the spans below count from it, and may lie beyond the chunk
+    checkpoints = [length - first for length in segment.checkpoints]
+    wanted = [(end - 1, end) for end in checkpoints if segment.is_whole(first + end)]
+    wanted.append((segment.logits_from - first, checkpoints[-1]))
+    # From a checkpoint, a context can go back by SPARE_ROWS and run its last token again.
+    exact = [(min(start, end - 1 - SPARE_ROWS), end) for start, end in wanted]
+    rows = []
+    for tail in tails:
+        if tail is None:
+            spans = [(0, size)]
+        elif segment.tail_start:
+            spans = [(segment.tail_start - first, size)]
+        else:
+            spans = [(start - tail, end) for start, end in exact]
+        rows.append(ranges_within(spans, size))
+    return [*rows, ranges_within(wanted, size)]
+
+
 class Wave(NamedTuple):
     """Which rows each layer runs. Layer `l` takes `rows[l]`, and outputs `rows[l + 1]`.
 
-    The last entry is the rows that get logits.
+    The last entry is the rows that get logits. In prefill, the segments of several prompts may lie
+    end to end. An operation that uses a row's context or position must then stay inside one.
     """
 
     size: int
     rows: tuple[Ranges, ...]
     checkpoints: tuple[int, ...] = ()  # after this many rows, the window caches are copied
     images: Ranges = ()  # the image positions
-    tail_start: int = 0  # the position before which the late layers see nothing
+    starts: tuple[int, ...] = (0,)  # each prompt's first row
+    tail_starts: tuple[int, ...] = (0,)  # each prompt's `Segment.tail_start`
 
     @classmethod
     def whole(cls, size: int, layers: int) -> Wave:
@@ -84,31 +112,37 @@ class Wave(NamedTuple):
         return cls(size, ((Tile(0, size),),) * (layers + 1))
 
     @classmethod
-    def of_prompt(cls, segment: Segment, tails: Sequence[int | None]) -> Wave:
-        """A prefill chunk, in which each layer skips the rows that nothing depends on.
+    def of_prompts(cls, segments: Sequence[Segment], tails: Sequence[int | None]) -> Wave:
+        """A prefill batch. Each segment runs the rows that it would run alone."""
+        *starts, size = itertools.accumulate((len(s.token_ids) for s in segments), initial=0)
+        spans: list[list[tuple[int, int]]] = [[] for _ in range(len(tails) + 1)]  # by layer
+        checkpoints = []
+        for start, segment in zip(starts, segments, strict=True):
+            for layer, ranges in enumerate(_prompt_rows(segment, tails)):
+                spans[layer] += [(start + rows.at, start + rows.end) for rows in ranges]
+            inside = [end for end in segment.checkpoints if segment.position < end < segment.end]
+            checkpoints += [start + end - segment.position for end in inside]
+        return cls(
+            size,
+            tuple(ranges_within(each, size) for each in spans),
+            tuple(checkpoints),
+            _image_ranges([token for segment in segments for token in segment.token_ids]),
+            tuple(starts),
+            tuple(segment.tail_start for segment in segments),
+        )
 
-        What counts is the wanted logits and the checkpoints. A checkpoint gets a row of logits,
-        so that a NaN is seen before it is kept.
-        """
-        size = len(segment.token_ids)
-        first = segment.position  # the spans below count from it, and may lie beyond the wave
-        checkpoints = [length - first for length in segment.checkpoints]
-        wanted = [(end - 1, end) for end in checkpoints if segment.is_whole(first + end)]
-        wanted.append((segment.logits_from - first, checkpoints[-1]))
-        # From a checkpoint, a context can go back by SPARE_ROWS and run its last token again.
-        exact = [(min(start, end - 1 - SPARE_ROWS), end) for start, end in wanted]
-        rows = []
-        for tail in tails:
-            if tail is None:
-                spans = [(0, size)]
-            elif segment.tail_start:
-                spans = [(segment.tail_start - first, size)]
-            else:
-                spans = [(start - tail, end) for start, end in exact]
-            rows.append(ranges_within(spans, size))
-        rows.append(ranges_within(wanted, size))
-        inside = tuple(end for end in checkpoints if 0 < end < size)
-        return cls(size, tuple(rows), inside, _image_ranges(segment.token_ids), segment.tail_start)
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        """The rows that no tile may cross: checkpoints, and where a prompt starts."""
+        return (*self.checkpoints, *self.starts)
+
+    def segment_of(self, row: int) -> int:
+        """The number of the prompt that a row belongs to."""
+        return bisect.bisect_right(self.starts, row) - 1
+
+    def tail_start(self, tile: Tile) -> int:
+        """The position before which the tile's late layers see nothing."""
+        return self.tail_starts[self.segment_of(tile.at)]
 
     def is_image(self, tile: Tile) -> bool:
         return any(rows.at <= tile.at < rows.end for rows in self.images)
@@ -123,7 +157,7 @@ class Wave(NamedTuple):
     def tiles(self, layer: int, size: int) -> Iterator[tuple[Tile, bool]]:
         """A layer's input as tiles, each with whether the layer must also output it."""
         given = self.rows[layer + 1]
-        cuts = [*self.checkpoints, *_edges(given), *_edges(self.images)]
+        cuts = [*self.cuts, *_edges(given), *_edges(self.images)]
         for taken in self.rows[layer]:
             for tile in taken.split(size, cuts):
                 yield tile, any(rows.at <= tile.at < rows.end for rows in given)

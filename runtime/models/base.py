@@ -23,7 +23,7 @@ from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.expert_store.prefetch import MIN_PREFETCH_ROWS, layers_ahead
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
-from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Segment
 from dsv41_stream.runtime.graph.device import Device
 from dsv41_stream.runtime.graph.ops import (
     HostOp,
@@ -289,6 +289,10 @@ class Network(ABC):
         if not self.sizes.borrowed or wave >= self.sizes.wave:
             return self
         return self.model.network(self.sizes._replace(wave=wave))
+
+    def fits(self, segments: Sequence[Segment]) -> bool:
+        """Whether `packed_buffers` have room for these prompts in one wave. One always fits."""
+        return True
 
     def whole_wave(self, size: int) -> Wave:
         return Wave.whole(size, len(self.tails()))

@@ -38,12 +38,12 @@ from dsv41_stream.runtime.models.base import Network, Networks, Steps
 from dsv41_stream.runtime.weights.store import WeightStore
 
 from .decode_loop import DecodeLoop, join_stages
-from .stages import Stage, compile_stages
+from .stages import Bind, Stage, by_segment, compile_stages
 from .table_rows import HOST_ROWS, Fetched, TableRows
 
 Poll = Callable[[], object]  # raises to cancel
 TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
-SaveRing = Callable[[View, int], object]  # a ring, and the length of its checkpoint
+SaveRing = Callable[[int, View, int], object]  # a segment's number, a ring, a checkpoint's length
 Pauses = Generator[None, None, None]  # work that yields wherever it can be paused
 
 EMBEDDED_AT_ONCE = 128  # tokens in one read of embedding rows, which queues behind Engram's reads
@@ -64,6 +64,7 @@ class Step:
     take_logits: TakeLogits = ignore
     save_ring: SaveRing = ignore
     share_done: float = 0.0
+    segment: int = 0  # in prefill, the one that is bound
     table_rows: dict[int, Fetched] = field(default_factory=dict)  # by Engram table
     # Between pipeline stages. Each is given the network whose workspace the step runs in.
     receive: Callable[[Network], object] | None = None  # writes activations in place of embeddings
@@ -131,6 +132,7 @@ class ModelRunner:
         self.write_inputs(step, network)
         if step.receive:
             step.receive(network)
+            self._bind(step)
         yield from self.run_stages(step, self._stages(step.batch, network))
         if step.send:
             step.send(network)
@@ -167,7 +169,7 @@ class ModelRunner:
         began = record.lap = perf_counter()
         try:
             self.store.experts.poll = step.poll
-            self.backend.bind(step.bound)
+            self._bind(step)
             yield
         finally:
             self.store.experts.poll = None
@@ -176,6 +178,10 @@ class ModelRunner:
             record.bytes_read += bytes_read - self._recorded_bytes
             self._recorded_bytes = bytes_read
             record.evictions += self.store.experts.evictions - evictions_before
+
+    def _bind(self, step: Step) -> None:
+        is_prefill = step.batch.phase is Phase.PREFILL
+        self.backend.bind([step.bound[step.segment]] if is_prefill else step.bound)
 
     def release(self, step: Step) -> None:
         """Stop a step's reads and complete its record, however it ended."""
@@ -195,14 +201,14 @@ class ModelRunner:
 
     def wave_of(self, batch: Batch) -> Wave:
         if batch.phase is Phase.PREFILL:
-            [segment] = batch.segments
-            return Wave.of_prompt(segment, self.tails)
+            return Wave.of_prompts(batch.segments, self.tails)
         return Wave.whole(batch.num_rows, len(self.tails))
 
     def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
         if batch.phase is Phase.PREFILL:
-            steps = network.forward(self.wave_of(batch), self._layers)
-            return compile_stages(self.backend, steps, decoding=False)
+            wave = self.wave_of(batch)
+            steps = network.forward(wave, self._layers)
+            return compile_stages(self.backend, by_segment(steps, wave), decoding=False)
         size = batch.num_rows
         if size not in self._decode_stages:  # whose rows they are is data, bound at run time
             steps = network.forward(self.wave_of(batch), self._layers)
@@ -227,12 +233,16 @@ class ModelRunner:
                 with self.store.reader.background():  # decoding's reads go first
                     self._run_moe(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
+            elif isinstance(stage, Bind):
+                step.segment = stage.segment
+                self._bind(step)
             elif isinstance(stage, ops.PrefetchExperts):
                 self._prefetch(stage)
             elif isinstance(stage, ops.NeedRows):
                 yield from self._table_rows.write(stage, step.table_rows[stage.table], step.record)
             elif isinstance(stage, ops.SaveRing):
-                step.save_ring(stage.ring, step.bound[0].position + stage.end)
+                length = step.bound[step.segment].position + stage.end
+                step.save_ring(step.segment, stage.ring, length)
             else:
                 logits = self.backend.read(stage.rows).view(np.float32)  # [rows, vocab]
                 if self._model.logit_scale != 1:
@@ -367,7 +377,7 @@ class ModelRunner:
         segments = step.batch.segments
         tokens = [token for segment in segments for token in segment.token_ids]
         positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
-        image_rows = iter(segments[0].image_rows)
+        image_rows = (row for segment in segments for row in segment.image_rows)
         for group in Tile(0, len(tokens)).split(EMBEDDED_AT_ONCE):
             ids = tokens[group.at : group.end]
             raw = self._embedding_rows(step, [max(token, 0) for token in ids])

@@ -119,15 +119,14 @@ class TableRows:
         last_table = None
         for table, cache in self._caches.items():
             if batch.can_pause:
-                fetched = self._fetch_wave(table, *batch.segments)
+                fetched = self._fetch_wave(table, batch)
                 if last_table:  # the first is needed at once, and should have the drive to itself
                     last_table.next_table = fetched
                 else:
                     self._start_wave(fetched)
                 last_table = fetched
             else:
-                ids = [self._ids(table, s.earlier_ids, s.token_ids) for s in batch.segments]
-                fetched = Fetched(cache, self._reader, np.concatenate(ids))
+                fetched = Fetched(cache, self._reader, self._batch_ids(table, batch))
                 fetched.start_at_once()
             started[table] = fetched
         return started
@@ -136,8 +135,12 @@ class TableRows:
         tokens = [*earlier_ids, *token_ids]
         return self._engrams[table].hash.rows(tokens, len(earlier_ids), len(tokens)).reshape(-1)
 
-    def _fetch_wave(self, table: int, segment: Segment) -> Fetched:
-        ids = self._ids(table, segment.earlier_ids, segment.token_ids)
+    def _batch_ids(self, table: int, batch: Batch) -> RowIds:
+        ids = [self._ids(table, each.earlier_ids, each.token_ids) for each in batch.segments]
+        return np.concatenate(ids)
+
+    def _fetch_wave(self, table: int, batch: Batch) -> Fetched:
+        ids = self._batch_ids(table, batch)
         fetched = self._ahead.pop(table, None)
         if fetched is None or fetched.stopped or not np.array_equal(fetched.ids, ids):
             if fetched:
@@ -145,7 +148,8 @@ class TableRows:
             fetched = Fetched(self._caches[table], self._reader, ids)
 
         # Where prompts take turns, the next wave is another's and would throw these rows away.
-        takes_turns = self._unfinished.get(table) not in (None, segment.kv_id)
+        segment, *others = batch.segments
+        takes_turns = others or self._unfinished.get(table) not in (None, segment.kv_id)
         self._unfinished[table] = segment.kv_id if segment.next_ids else None
         if segment.next_ids and not takes_turns:
             fetched.followed_by = segment

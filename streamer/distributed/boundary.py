@@ -67,7 +67,6 @@ class Boundary:
                 is_inside = int(ids.max()) * block < network.caches[cache].view.rows
                 require(ids.min() >= -1 and is_inside, f"ids of {owner}")
             backend.write(view, rows)
-        backend.bind(segments)
 
     def _pieces(
         self, network: Network, wave: Wave, segments: Sequence[BoundSegment]

@@ -174,7 +174,7 @@ class Worker:
         caches = self._caches_of(command)
         step = Step.of(batch, [cache.memory for cache in caches])
         step.record = flight.record = flight.record or step.record
-        step.save_ring = caches[0].save_ring
+        step.save_ring = lambda segment, ring, length: caches[segment].save_ring(ring, length)
         bound = step.bound
 
         def receive(network: Network) -> None:

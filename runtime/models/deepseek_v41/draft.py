@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph import ops
-from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Segment
 from dsv41_stream.runtime.graph.device import Device
 from dsv41_stream.runtime.graph.views import NOTHING, DType, View
 from dsv41_stream.runtime.graph.wave import (
@@ -28,6 +28,8 @@ from dsv41_stream.runtime.models.base import Block, DraftModel, DraftNetwork, Ne
 from .draft_config import MAINLINE_ARCHITECTURE, another_models_draft, read_draft_config
 from .forward import V41Layers, V41Network
 from .tensors import Layer
+
+MAX_TAPPED_RANGES = 4 * (MAX_WAVE_CHECKPOINTS + 1)  # in a wave: room for four long prompts, or more
 
 
 class DSpark(V41Layers, DraftModel):
@@ -87,9 +89,9 @@ class TargetNetwork(V41Network):
             for _ in config.ratios
         ]
         self.memory_angles = self.angles(config.rope(0))
-        # The memory needs only this many rows before each checkpoint, and before the wave's end.
+        # The memory needs only this many rows before each checkpoint, and each segment's end.
         self._kept = max(config.window + SPARE_ROWS + 1, MAX_DECODE_ROWS)
-        rows = min(sizes.wave, (MAX_WAVE_CHECKPOINTS + 1) * self._kept)
+        rows = min(sizes.wave, MAX_TAPPED_RANGES * self._kept)
         self.features = self.work.add(rows, len(draft.taps) * config.width)  # [rows, taps * hidden]
         self.context = self.work.add(self.tile, config.width)  # [tile, hidden]
         self.memory_row = self.work.add(self.tile, config.head_dim)  # [tile, head_dim]
@@ -104,6 +106,13 @@ class TargetNetwork(V41Network):
         longer = max(self.dspark.config.window - (self.config.window - 1), 0)
         return [None if tail is None else tail + longer for tail in super().tails()]
 
+    def fits(self, segments: Sequence[Segment]) -> bool:
+        tapped = 0
+        for segment in segments:
+            ranges = 1 + sum(length < segment.end for length in segment.checkpoints)
+            tapped += min(ranges * self._kept, len(segment.token_ids))
+        return tapped <= max(self.features.rows, MAX_DECODE_ROWS)
+
     def enter(self, layer: Layer, wave: Wave) -> Steps:
         yield from super().enter(layer, wave)
         taps = self.dspark.taps
@@ -111,7 +120,7 @@ class TargetNetwork(V41Network):
             return
         packed = 0  # the ranges lie end to end in `features`
         for rows in self._tapped_rows(wave):
-            for tile in rows.split(self.tile, wave.checkpoints):
+            for tile in rows.split(self.tile, wave.cuts):
                 features = self.features.span(packed, tile.size)
                 packed += tile.size
                 yield from self._tap(layer, tile, features)
@@ -121,11 +130,11 @@ class TargetNetwork(V41Network):
                         yield from (ops.SaveRing(memory, tile.end) for memory in self.memories)
 
     def _tapped_rows(self, wave: Wave) -> Ranges:
-        spans = [
-            (max(end - self._kept, rows.at), min(end, rows.end))
-            for end in (*wave.checkpoints, wave.size)
-            for rows in wave.rows[max(self.dspark.taps)]
-        ]
+        spans = []
+        for end in (*wave.checkpoints, *wave.starts[1:], wave.size):
+            start = max(end - self._kept, wave.starts[wave.segment_of(end - 1)])
+            for rows in wave.rows[max(self.dspark.taps)]:
+                spans.append((max(start, rows.at), min(end, rows.end)))
         return ranges_within(spans, wave.size)
 
     def _tap(self, layer: Layer, tile: Tile, features: View) -> Steps:

@@ -139,12 +139,12 @@ class V41Network(Network):
 
     def attend_and_route(self, number: int, wave: Wave) -> Steps:
         layer = self.model.layers[number]
-        oldest = wave.tail_start if self.is_late(number) else 0
         yield from self.enter(layer, wave)
         for tile, given in wave.tiles(number, self.tile):
             yield from self.read_streams(layer.attn_site, tile)
             yield from self.write_kv(layer, tile)
             if given:
+                oldest = wave.tail_start(tile) if self.is_late(number) else 0
                 yield from self.attention(layer, tile, oldest)
                 yield self.write_streams(tile)
                 yield from self.read_streams(layer.ffn_site, tile)
