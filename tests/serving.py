@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -19,7 +18,8 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dsv41_stream.server import create_app
+from dsv41_stream.server import ServerConfig, create_app
+from dsv41_stream.server.loading import LoadingApp
 from dsv41_stream.tools.serve.connections import listen, url_of
 from dsv41_stream.tools.serve.http_server import HttpServer
 
@@ -100,18 +100,14 @@ def serving(engine, **options):
     """The real server on a real socket, in a thread, so that a Script can stand behind it."""
     app = create_app(engine, **{"queue": 4, "max_body": 1 << 20, **options})
     with listen("127.0.0.1", 0) as listener, server_log() as log:
-        server = HttpServer(app, engine, drain=5)
-        thread = threading.Thread(target=server.run, args=([listener],))
+        server = HttpServer(LoadingApp(ServerConfig(), engine.config), drain=5)
+        server.attach(app, engine)
         keys = options.get("api_keys", ())
-        with contextlib.closing(Clients(url_of(listener), *keys[:1])) as clients:
-            clients.log = log
-            clients.engine = engine
-            thread.start()
-            try:
-                yield clients
-            finally:
-                server.handle_exit(signal.SIGTERM, None)
-                thread.join()
+        clients = Clients(url_of(listener), *keys[:1])
+        clients.log = log
+        clients.engine = engine
+        with contextlib.closing(clients), server.running([listener]):
+            yield clients
 
 
 @contextlib.contextmanager

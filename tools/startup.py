@@ -15,6 +15,7 @@ from dsv41_stream import Engine, EngineConfig, InputError, Plan
 from dsv41_stream.api.ranks import is_follower, run_follower
 from dsv41_stream.common.published import locate
 from dsv41_stream.common.sizes import format_size
+from dsv41_stream.common.types import Progress as OnProgress
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
@@ -116,18 +117,20 @@ class _NoticeHandler(logging.Handler):
 _NOTICES = _NoticeHandler(logging.WARNING)
 
 
-def load_engine(path: Path, config: EngineConfig) -> Engine:
+def load_engine(path: Path, config: EngineConfig, on_progress: OnProgress | None = None) -> Engine:
     """`Engine.open` with a progress bar. From here on, the library's warnings go to stderr."""
     logging.getLogger("dsv41_stream").addHandler(_NOTICES)
-    with Progress("Loading") as progress:
+    with Progress("Loading", also=on_progress) as progress:
         return Engine.open(path, **vars(config), progress=progress)
 
 
 @contextmanager
-def open_engine(args: argparse.Namespace) -> Iterator[Engine]:
+def open_engine(
+    args: argparse.Namespace, on_progress: OnProgress | None = None
+) -> Iterator[Engine]:
     """Open the engine that the flags describe, and close it afterwards, even at a signal."""
     config = engine_options(args)  # checked before any download
-    engine = load_engine(model_path(args), config)
+    engine = load_engine(model_path(args), config, on_progress)
     try:
         with_peers = ending_with_peers(engine) if config.distributed else nullcontext()
         with closing_undisturbed(engine), _watch_gpu_stalls(engine), with_peers:
@@ -155,9 +158,9 @@ def run_as_rank(args: argparse.Namespace) -> None:
         run_follower(path, config, progress=progress, announce=notice, on_loaded=on_loaded)
 
 
-def preload(engine: Engine) -> None:
+def preload(engine: Engine, on_progress: OnProgress | None = None) -> None:
     """Load all experts now if they fit, with a progress bar."""
-    with Progress("Loading experts") as progress:
+    with Progress("Loading experts", also=on_progress) as progress:
         engine.preload(progress)
 
 

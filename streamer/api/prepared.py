@@ -52,6 +52,7 @@ class PreparedRequest:
     def __init__(self, generation: Generation, prompt_logprobs: int | None = None) -> None:
         self.prompt_ids: Ids = generation.prompt.tokens  # int32; image positions are negative
         self.notices = generation.notices  # the parts of its schemas that are not enforced
+        self.params = generation.params  # with the model's default temperature filled in
         self.timings = generation.timings  # the engine updates these while the request runs
         self._generation: Generation | None = generation
         self._scores = None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-from dsv41_stream import InputError
-from dsv41_stream.common.options import check_options, option
+from dsv41_stream import InputError, SamplingParams
+from dsv41_stream.common.json_data import well_formed
+from dsv41_stream.common.options import check_options, option, options_of
 
 NO_KEY = ""  # stands for the callers of a server that has no API keys
 _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
@@ -17,6 +19,12 @@ _ORIGIN = re.compile(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+")
 class ServerConfig:
     """`max_body` and `queue` are in `EngineConfig`, since the memory plan depends on them."""
 
+    alias: str | None = option(
+        None,
+        "the model's name in replies and in /v1/models (default: the file's name)",
+        flags=["-a", "--alias"],
+        metavar="NAME",
+    )
     api_keys: Sequence[str] = option(
         (), "a key that clients must send", flags=["--api-key"], metavar="KEY"
     )
@@ -44,9 +52,21 @@ class ServerConfig:
     )
     # Each API key has a cache salt of its own, except this one. See `tools/serve/api_keys.py`.
     unsalted_key: str | None = NO_KEY
+    # Sampling options for the requests that do not set them.
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, **options: Any) -> Self:
+        """Build one from keywords among which are the sampling defaults, such as `temperature`."""
+        sampling = dict(options.pop("sampling", {}))
+        for each in options_of(SamplingParams):
+            if each.flags and (value := each.check(options.pop(each.name, None))) != each.default:
+                sampling[each.name] = value
+        return cls(**options, sampling=sampling)
 
     def __post_init__(self) -> None:
         check_options(self)
+        self.alias = well_formed(self.alias or "").strip() or None
         self.api_keys = tuple(key.strip() for key in self.api_keys)
         if not all(key and key.isascii() and key.isprintable() for key in self.api_keys):
             raise InputError("An API key is empty or not plain ASCII. Give another, or none.")

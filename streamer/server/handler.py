@@ -26,6 +26,7 @@ from .http.bodies import BodyPool, ImageData
 from .http.json_writer import append_json
 from .http.response import ResponsePool
 from .metrics import Metrics
+from .request_log import SCOPE_KEY
 from .streaming import ReplyRunner
 
 T = TypeVar("T")
@@ -60,7 +61,8 @@ class RequestHandler:
 
         async with self._admit(request, reply_class.bytes_per_value, parse) as reply:
             with self._responses.open(send, reply.streamed, reply.notices) as response:
-                await ReplyRunner(self, reply, response).run(request.receive)
+                entry = request.scope[SCOPE_KEY]
+                await ReplyRunner(self, reply, response, entry).run(request.receive)
 
     async def convert(
         self,

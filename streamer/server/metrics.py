@@ -1,4 +1,4 @@
-"""`/metrics`: the engine's counters and memory plan, and request latencies, for Prometheus."""
+"""`/metrics`: the engine's counters and plan, request latencies and the process, for Prometheus."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from prometheus_client import (
     Gauge,
     Histogram,
     Metric,
+    ProcessCollector,
     generate_latest,
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -71,6 +72,7 @@ class Metrics:
     def __init__(self, engine: Engine) -> None:
         self._registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(engine))
+        ProcessCollector(registry=registry)  # memory, processor time and descriptors
 
         def histogram(name: str, meaning: str) -> Histogram:
             return Histogram(f"dsv41_{name}_seconds", meaning, buckets=_SECONDS, registry=registry)

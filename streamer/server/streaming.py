@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,8 +20,8 @@ from .errors import HttpError, as_http_error
 from .http.json_writer import append_json
 from .http.response import ResponseWriter
 from .metrics import Metrics
+from .request_log import RequestLog
 
-log = logging.getLogger("dsv41_stream.server")
 _MAX_LOGGED = 12  # of a request's ignored fields, and of its notices
 
 
@@ -40,31 +39,32 @@ class Handler(Protocol):
 class ReplyRunner:
     """One task turns events into bytes, and another sends them, so a slow client is noticed."""
 
-    def __init__(self, handler: Handler, reply: Reply, response: ResponseWriter) -> None:
+    def __init__(
+        self, handler: Handler, reply: Reply, response: ResponseWriter, entry: RequestLog
+    ) -> None:
+        self._entry = entry
         self._handler = handler
         self._reply = reply
         self._response = response
         self._wake = asyncio.Event()  # there are bytes to send, or generation has ended
         self._is_generating = False  # a choice has started, and not finished
         self._finished_choices = 0
-        self._prompt_tokens = 0
-        self._cached_tokens = 0
-        self._generated_tokens = 0
 
     async def run(self, receive: Receive) -> None:
-        """Send the whole reply, and log how it went. It raises only while nothing has been sent."""
-        reply = self._reply
-        if reply.ignored_fields:
-            names = ", ".join(name[:40] for name in reply.ignored_fields[:_MAX_LOGGED])
-            log.info("%s: ignored %a", reply.id, names)
-        for notice in reply.notices[:_MAX_LOGGED]:
-            log.info("%s: %s", reply.id, notice)
-        began = time.monotonic()
-        outcome = await self._run(receive)
-        log.info("%s: %s, %.1f s", reply.id, outcome, time.monotonic() - began)
+        """Send the whole reply, and note how it went. It raises only if nothing has been sent."""
+        reply, entry, engine = self._reply, self._entry, self._handler.engine
+        before = engine.stats()
+        try:
+            await self._run(receive)
+        finally:
+            entry.add_hit_rate(before, engine.stats())
+            entry.fields["reply"] = reply.id
+            if names := reply.ignored_fields[:_MAX_LOGGED]:
+                entry.fields["ignored"] = ",".join(name[:40] for name in names)
+            if reply.notices:
+                entry.fields["notices"] = "; ".join(reply.notices[:_MAX_LOGGED])
 
-    async def _run(self, receive: Receive) -> str:
-        """Returns the outcome, in words."""
+    async def _run(self, receive: Receive) -> None:
         metrics = self._handler.metrics
         self._start_choice()
         generating = asyncio.create_task(self._generate())
@@ -78,19 +78,17 @@ class ReplyRunner:
                 await self._finish()
             elif self._finished_choices < self._reply.num_choices:  # Codex leaves at the last event
                 metrics.count("hung_up")
-                return "the client hung up"
+                self._entry.fields["finish_reason"] = "hung_up"
+                return
         except TimeoutError:
             metrics.count("hung_up")
-            return "the client stopped reading"
+            self._entry.fields["finish_reason"] = "stopped_reading"
+            return
         finally:
             self._is_generating = False
             generating.cancel()
             watching.cancel()
         metrics.count("answered")
-        return (
-            f"{self._prompt_tokens:,} prompt tokens ({self._cached_tokens:,} reused), "
-            f"{self._generated_tokens:,} generated"
-        )
 
     # The generating task
 
@@ -134,9 +132,7 @@ class ReplyRunner:
     def _finish_choice(self, end: Finished) -> None:
         self._is_generating = False
         self._finished_choices += 1
-        self._prompt_tokens += end.prompt_tokens
-        self._cached_tokens += end.cached_tokens
-        self._generated_tokens += len(end.tokens)
+        self._entry.add_answer(self._reply.request, end)
         self._handler.metrics.observe(self._reply.request, end)
 
     # The sending task
@@ -164,16 +160,16 @@ class ReplyRunner:
             append_json(self._response.unsent, self._reply.body())
         await self._response.flush(last=True)
 
-    async def _fail(self, error: HttpError) -> str:
+    async def _fail(self, error: HttpError) -> None:
         if not self._response.started:
             raise error
         self._handler.metrics.count_error(error)
+        self._entry.add_error(error)
         if self._reply.streamed:
             self._emit([self._reply.error_event(error)])
         else:  # status 200 has gone out, so only an unfinished body can say that it failed
             append_json(self._response.unsent, self._reply.error_body(error))
         await self._response.flush(last=self._reply.streamed)
-        return error.message
 
 
 async def _cancel_at_disconnect(receive: Receive, task: asyncio.Task[None]) -> None:

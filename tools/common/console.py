@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import NoReturn, Self
 
 from tqdm import tqdm
@@ -16,12 +17,17 @@ def notice(text: str) -> None:
 class Progress:
     """A progress bar, called with (done, total). It shows only on a terminal, after 0.5 s."""
 
-    def __init__(self, label: str, unit: str = "B") -> None:
+    def __init__(
+        self, label: str, unit: str = "B", also: Callable[[int, int], object] | None = None
+    ) -> None:
+        self._also = also  # another listener
         self._label = label
         self._unit = unit
         self._bar: tqdm[NoReturn] | None = None
 
     def __call__(self, done: int, total: int) -> None:
+        if self._also:
+            self._also(done, total)
         if self._bar is None:
             self._bar = tqdm(
                 desc=self._label,

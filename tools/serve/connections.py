@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ipaddress
 import math
 import os
 import resource
 import socket
 import time
 from collections.abc import Callable
+from email.utils import formatdate
 from typing import Any
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -38,16 +40,37 @@ def listen(host: str, port: int) -> socket.socket:
             f"Cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
             "Choose another --host or --port."
         ) from error
-    # Connections inherit the first two. With the third, one is accepted only when it has sent data.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * WRITE_SECONDS)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, WRITE_SECONDS)
     return listener
 
 
+def is_local(listener: socket.socket) -> bool:
+    """Whether only programs of this machine can connect to it."""
+    if listener.family == socket.AF_UNIX:
+        return True
+    is_ip = listener.family in (socket.AF_INET, socket.AF_INET6)
+    return is_ip and ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def address_of(listener: socket.socket) -> str:
+    """The address in words. It is not a URL, since scripts take a URL to mean "ready"."""
+    address = listener.getsockname()
+    return f"{address[0]}, port {address[1]}" if isinstance(address, tuple) else ascii(address)
+
+
 def url_of(listener: socket.socket) -> str:
+    if listener.family == socket.AF_UNIX:
+        return "http://localhost"  # as curl --unix-socket takes it
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _tune(listener: socket.socket) -> None:
+    listener.setblocking(False)
+    if listener.family in (socket.AF_INET, socket.AF_INET6):
+        # Connections inherit the first two. With the third, one is accepted once it has sent data.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * WRITE_SECONDS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, WRITE_SECONDS)
 
 
 class Connection(H11Protocol, asyncio.BufferedProtocol):
@@ -100,18 +123,23 @@ class Acceptor:
 
     def __init__(self, limit: int) -> None:
         self.connections: set[Any] = set()  # each `Connection` adds and removes itself
-        self._limit = limit
         self._last_full = -math.inf  # when a client last had to wait
+        self.set_limit(limit)
+
+    def set_limit(self, limit: int) -> None:
+        """Call it again once the engine has opened its files."""
+        self._limit = limit
+        in_use = len(os.listdir("/proc/self/fd")) - len(self.connections)
+        self._other_descriptors = in_use + RESERVED_DESCRIPTORS
 
     async def run(self, listener: socket.socket, connect: Callable[[], Connection]) -> None:
         """Accepts until it is cancelled."""
         loop = asyncio.get_running_loop()
-        listener.setblocking(False)
-        descriptors = len(os.listdir("/proc/self/fd")) + RESERVED_DESCRIPTORS
+        _tune(listener)
         while True:
             await _client_waiting(listener)
             allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-            if len(self.connections) >= max(min(self._limit, allowed - descriptors), 1):
+            if len(self.connections) >= max(min(self._limit, allowed - self._other_descriptors), 1):
                 self._last_full = time.monotonic()
                 await asyncio.sleep(0 if self._drop_an_idle_one() else _RETRY_SECONDS)
                 continue
@@ -123,17 +151,19 @@ class Acceptor:
             with contextlib.suppress(OSError):
                 await loop.connect_accepted_socket(connect, client)
 
-    def closing_when_full(self, app: ASGIApp) -> ASGIApp:
-        """Wrap `app`, so that a reply closes its connection while other clients wait for one."""
+    def with_headers(self, app: ASGIApp) -> ASGIApp:
+        """Wrap `app`, so that a reply has a date, and closes its connection if others wait."""
 
         async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
-            async def send_closing(message: Message) -> None:
-                crowded = time.monotonic() - self._last_full < IDLE_SECONDS
-                if crowded and message["type"] == "http.response.start":
-                    message["headers"] = [*message["headers"], (b"connection", b"close")]
+            async def send_more(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    date = (b"date", formatdate(usegmt=True).encode())  # uvicorn's needs a timer
+                    message["headers"] = [*message["headers"], date]
+                    if time.monotonic() - self._last_full < IDLE_SECONDS:
+                        message["headers"].append((b"connection", b"close"))
                 await send(message)
 
-            await app(scope, receive, send_closing)
+            await app(scope, receive, send_more)
 
         return wrapped
 

@@ -1,4 +1,4 @@
-"""`Reply`: the base class of the four APIs that run the model."""
+"""`Reply`: the base class of the APIs that run the model."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ class Reply(ABC):
         self.id = self.id_prefix + secrets.token_hex(12)
         self.created = int(time.time())
         self.engine = engine
+        self.model_name = config.alias or engine.name
         self.config = config
         self.limits = limits
         self._key_salt = key_salt
@@ -133,7 +134,7 @@ class Reply(ABC):
         fields = parse(body, struct)
         self.streamed = bool(fields.stream)
         self.num_choices = choice_count(fields, self.max_choices)
-        self.options = sampling_options(fields, self.config.reuse, self._key_salt)
+        self.options = sampling_options(fields, self.config, self._key_salt)
         self._field_names = struct.__struct_fields__
         return fields
 

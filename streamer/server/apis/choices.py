@@ -15,6 +15,7 @@ from dsv41_stream.common.validation import Json
 
 from ..http.json_writer import JsonList
 from .base import Reply
+from .llama_cpp import phase_timings
 from .sampling import SamplingFields
 
 
@@ -35,16 +36,6 @@ class _Totals:
     reasoning_tokens: int = 0
     prefill_seconds: float = 0
     decode_seconds: float = 0
-
-
-def _speed(name: str, tokens: int, seconds: float) -> Json:
-    """One phase's part of llama.cpp's `timings`."""
-    return {
-        f"{name}_n": tokens,
-        f"{name}_ms": 1000 * seconds,
-        f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
-        f"{name}_per_second": tokens / seconds if seconds else 0.0,
-    }
 
 
 class ChoicesReply(Reply):
@@ -112,7 +103,7 @@ class ChoicesReply(Reply):
         return self._finished.size
 
     def _head(self, kind: str) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.engine.name}
+        return {"id": self.id, "object": kind, "created": self.created, "model": self.model_name}
 
     def _choice(self, fields: Json) -> Json:
         return {"index": self.index, "logprobs": None, "finish_reason": None, **fields}
@@ -131,8 +122,10 @@ class ChoicesReply(Reply):
         totals = self._totals
         return {
             "cache_n": totals.cached_tokens,
-            **_speed("prompt", totals.prompt_tokens - totals.cached_tokens, totals.prefill_seconds),
-            **_speed("predicted", totals.completion_tokens, totals.decode_seconds),
+            **phase_timings(
+                "prompt", totals.prompt_tokens - totals.cached_tokens, totals.prefill_seconds
+            ),
+            **phase_timings("predicted", totals.completion_tokens, totals.decode_seconds),
         }
 
     def _summary(self) -> Json:

@@ -92,7 +92,7 @@ class MessagesReply(Reply):
                 yield {"type": "message_stop"}
 
     def body(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.engine.name}
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.model_name}
         return {**head, "content": self._blocks.take(), **self._ending, "usage": self._usage}
 
     @property

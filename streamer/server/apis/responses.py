@@ -133,7 +133,7 @@ class ResponsesReply(Reply):
     def body(self) -> Json:
         head = {"id": self.id, "object": "response", "created_at": self.created}
         unset = dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage"))
-        body = {"model": self.engine.name, "output": self._items, "store": False}
+        body = {"model": self.model_name, "output": self._items, "store": False}
         return {**head, **unset, **body, **self._echo, **self._status_fields}
 
     @property

@@ -12,6 +12,8 @@ from dsv41_stream import Grammar, InputError
 from dsv41_stream.common.json_data import first_given, int_if_whole, load_embedded
 from dsv41_stream.common.validation import Json, parse
 
+from ..config import ServerConfig
+
 Number = int | float | None
 
 
@@ -69,8 +71,10 @@ def with_ollama_options(body: Json) -> Json:
     return options | {key: body[key] for key in body if key != "options" and body[key] is not None}
 
 
-def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) -> dict[str, Any]:
-    """The keywords for `Engine.prepare`. What the request does not set is left out."""
+def sampling_options(
+    fields: SamplingFields, config: ServerConfig, key_salt: str | None
+) -> dict[str, Any]:
+    """The keywords for `Engine.prepare`. What neither request nor server sets is left out."""
     limit = first_given(
         fields.max_completion_tokens,
         fields.max_output_tokens,
@@ -99,10 +103,12 @@ def sampling_options(fields: SamplingFields, reuse: bool, key_salt: str | None) 
         "ignore_eos": fields.ignore_eos,
         "parallel_tool_calls": fields.parallel_tool_calls is not False and not one_call,
         "call_deltas": True,
-        "reuse": reuse and fields.cache_prompt is not False,
+        "reuse": config.reuse and fields.cache_prompt is not False,
         "cache_salt": _salt(key_salt, fields.cache_salt or None),
     }
-    return {name: value for name, value in options.items() if value is not None}
+    unset = {"max_tokens": limit, "top_k": fields.top_k, "seed": fields.seed}  # where they are -1
+    defaults = {name: value for name, value in config.sampling.items() if unset.get(name) != -1}
+    return defaults | {name: value for name, value in options.items() if value is not None}
 
 
 def choice_count(fields: SamplingFields, most: int) -> int:

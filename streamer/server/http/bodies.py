@@ -31,6 +31,10 @@ IMAGE_BYTES = 32 << 20
 _CONNECTIONS_PER_BODY = 16  # an upload counts as at least this fraction of a full body
 
 
+def stalled() -> HttpError:
+    return HttpError(408, "The body stopped arriving. Send the request again.")
+
+
 class Body:
     def __init__(self) -> None:
         self.raw = bytearray()
@@ -83,7 +87,7 @@ class BodyPool:
                     body.image_cost = max(len(body.raw) - limit, 0)
                     self._resize(body, max(body.cost, len(body.raw) - body.image_cost))
         except TimeoutError:
-            raise HttpError(408, "The body stopped arriving. Send the request again.") from None
+            raise stalled() from None
         finally:
             body.upload = None
         self._resize(body, len(body.raw) - body.image_cost)

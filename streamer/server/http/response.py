@@ -30,6 +30,16 @@ def json_response(
     return Response(to_json(value), status, headers, "application/json")
 
 
+def response_headers(streamed: bool) -> list[tuple[bytes, bytes]]:
+    """The headers of a response that is sent as it is made."""
+    content_type = b"text/event-stream; charset=utf-8" if streamed else b"application/json"
+    return [
+        (b"content-type", content_type),
+        (b"cache-control", b"no-store"),
+        (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+    ]
+
+
 class ResponsePool:
     """The open responses, which share `limits.buffer_bytes` of memory."""
 
@@ -74,12 +84,7 @@ class ResponseWriter:
         self.last_written = time.monotonic()
         self._pool = pool
         self._send = send
-        content_type = b"text/event-stream; charset=utf-8" if streamed else b"application/json"
-        self._headers = [
-            (b"content-type", content_type),
-            (b"cache-control", b"no-store"),
-            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
-        ]
+        self._headers = response_headers(streamed)
         if notices:
             text = "; ".join(notices).encode("unicode_escape")[:_MAX_NOTICE_BYTES].strip()
             self._headers.append((NOTICE_HEADER.encode(), text))

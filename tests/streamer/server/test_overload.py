@@ -183,7 +183,7 @@ def test_a_hang_up_ends_an_answer_within_a_step(engine, monkeypatch, stream):
                 HELLO | {"max_tokens": None, "stream": stream, "cache_prompt": False}
             ):
                 wait_for(lambda: engine.stats().prefill_tokens > before.prefill_tokens)
-            wait_for(lambda: any("hung up" in line for line in clients.log))
+            wait_for(lambda: any("finish_reason=hung_up" in line for line in clients.log))
         finally:
             script.gate.set()
         assert clients.fetch(HELLO | {"max_tokens": 0})[0] == 200

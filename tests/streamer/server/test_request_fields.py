@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from chatting import END, SCHEMA, TOOLS, Answer, Script, assistant, prose, user
+from chatting import END, SCHEMA, TOOLS, Answer, Script, assistant, prose, user, wait_for
 from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving
 
 from dsv41_stream import Engine
@@ -223,7 +223,7 @@ def test_custom_tools_take_free_text(clients, script):
         (call,) = json.load(response)["choices"][0]["message"]["tool_calls"]
     assert (call["type"], call["custom"]) == ("custom", {"name": "query", "input": TEXT})
     assert "'query' is not enforced" in response.getheader("x-dsv41-notice")
-    assert any("'query' is not enforced" in line for line in clients.log)
+    wait_for(lambda: any("'query' is not enforced" in line for line in clients.log))
 
 
 @pytest.mark.parametrize("escaped", [False, True])
@@ -244,7 +244,8 @@ def test_a_namespace_comes_back_apart_from_the_name(clients, script):
 def test_fields_without_effect_are_logged(clients):
     template = {"thinking": False, "colour": 1}
     reply = clients.post(CHAT, **ASK, model="x", mirostat=2, top_k=3, chat_template_kwargs=template)
-    assert f"{reply['id']}: ignored 'mirostat, chat_template_kwargs.colour'" in clients.log
+    logged = f"reply={reply['id']} ignored=mirostat,chat_template_kwargs.colour"
+    wait_for(lambda: any(line.endswith(logged) for line in clients.log))
 
 
 def test_text_and_tokens_convert_for_clients_of_llama_cpp_and_vllm(engine, clients, script):

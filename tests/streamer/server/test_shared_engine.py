@@ -60,7 +60,7 @@ def test_a_retry_after_a_hang_up_resumes_the_prompt(small, length, wave):
     def hold_at_three_quarters(record):
         """Until the server has seen the socket close, however fast the engine is."""
         if engine.stats().prefill_tokens > 0.75 * length + wave:
-            wait_for(lambda: any("hung up" in line for line in clients.log))
+            wait_for(lambda: any("finish_reason=hung_up" in line for line in clients.log))
 
     options = {"context_length": 2 * length, "wave": wave, "on_record": hold_at_three_quarters}
     with Engine.open(small, threads=1, **options) as engine, serving(engine) as clients:
@@ -80,7 +80,7 @@ def test_a_client_that_leaves_at_the_last_event_was_answered(small, monkeypatch)
     finish = ChatRequest.finish
 
     def finish_late(request, error=None):
-        wait_for(lambda: any(line.startswith("resp_") for line in clients.log))
+        wait_for(lambda: any("reply=resp_" in line for line in clients.log))
         finish(request, error)
 
     monkeypatch.setattr(ChatRequest, "finish", finish_late)
@@ -88,7 +88,7 @@ def test_a_client_that_leaves_at_the_last_event_was_answered(small, monkeypatch)
         ask = {"input": "?", "max_output_tokens": 2, "ignore_eos": True, "stream": True}
         with clients.sent(ask, RESPONSES) as link, link.getresponse() as response:
             assert any(b"response.incomplete" in line for line in response)
-    assert "2 generated" in clients.log[-1]
+    assert "generated_tokens=2 " in clients.log[-1]
 
 
 def test_thousands_of_chained_refs_are_answered_or_refused(small):
