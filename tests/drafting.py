@@ -9,7 +9,7 @@ from dsv41_stream.speculative.controller import DraftController
 def always_verify(monkeypatch):
     """Else timings decide whether a draft is used."""
     monkeypatch.setattr(DraftController, "should_draft", lambda self: True)
-    monkeypatch.setattr(DraftController, "choose", lambda self, draft: len(draft))
+    monkeypatch.setattr(DraftController, "choose", lambda self, chances: len(chances))
 
 
 def blocks_after(engine, contexts, tokens):

@@ -296,7 +296,8 @@ class Stepper:
                     self._decode(Batch(Phase.DECODE, (segment,)), perf_counter())
             return
         if self._proposer:
-            self._proposer.observe(batch, perf_counter() - began, sampled)
+            waited = self._executor.expert_wait_seconds()
+            self._proposer.observe(batch, sampled, perf_counter() - began, waited)
 
         lengths: list[int | None] = []
         for segment, request in zip(batch.segments, requests, strict=True):

@@ -130,6 +130,11 @@ class Executor:
         self._done = flight
         return 1.0
 
+    def expert_wait_seconds(self) -> float:
+        """How long this machine waited for the missed experts of the batch that is done."""
+        assert self._done and self._done.record
+        return self._done.record.expert_wait_seconds
+
     def commit(self, lengths: Sequence[int | None]) -> None:
         """End the batch that is done: each segment's new length, or None to keep none of it."""
         flight, self._done = self._done, None

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import functools
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 
+from dsv41_stream.errors import ReadError
 from dsv41_stream.runtime.graph.batch import Batch
 from dsv41_stream.runtime.models.base import Block
 from dsv41_stream.runtime.runner.draft_runner import Anchor
 
-from .controller import DraftController, DraftToken
+from .controller import Acceptance, DraftController, DraftToken
 from .dspark import draft_tokens
-from .ngram import copied
+from .ngram import Copier
 
 RunDraft = Callable[[Sequence[Anchor]], list[Block]]
 SURE_COPY = 0.9  # a copy whose first token is this likely saves the draft model's pass
 AGREEMENT_LEVELS = 32
+WARMING_PASSES = 24  # these fill the cache with the draft's experts, so their time says little
 
 
 class Proposer:
@@ -25,9 +28,11 @@ class Proposer:
 
     def __init__(self, run_draft: RunDraft | None) -> None:
         self._run_draft = run_draft
+        self._acceptance = Acceptance()
         self._controller = functools.cache(DraftController)  # one for each batch size
+        self._copiers: dict[int, Copier] = defaultdict(Copier)  # by kv_id
         self._drafts: dict[int, list[DraftToken]] = {}  # by kv_id
-        self._seconds = 0.0
+        self._num_passes = 0
 
     def propose(
         self,
@@ -38,62 +43,75 @@ class Proposer:
     ) -> dict[int, list[int]]:
         """Returns draft tokens by `kv_id`. The likeliest to be accepted get the spare rows."""
         controller = self._controller(batch_size)
-        if not controller.should_draft():
-            return {}
-        began = perf_counter()
         drafts = {kv_id: self.guess(kv_id, tokens) for kv_id, tokens in contexts.items()}
-        self._add_model_drafts(drafts, contexts, spare_rows, controller)
+        anchors = self._anchors(drafts, contexts)[:spare_rows]
+        runs_model = bool(anchors) and controller.should_draft()
+        seconds = self._add_model_drafts(drafts, anchors) if runs_model else 0.0
         self._drafts.update(drafts)
-        self._seconds += perf_counter() - began
 
         ranked = []
         for kv_id, draft in drafts.items():
-            worth_verifying = draft[: min(controller.choose(draft), max_drafted[kv_id])]
-            for index, chance in enumerate(controller.chances(worth_verifying)):
+            chances = self._acceptance.chances(draft[: max_drafted[kv_id]])
+            for index, chance in enumerate(chances[: controller.choose(chances)]):
                 ranked.append((-chance, index, kv_id))
+        ranked = sorted(ranked)[:spare_rows]
+        if runs_model:
+            controller.account_pass(seconds, [-negated for negated, _, _ in ranked])
         proposed: dict[int, list[int]] = {}
-        for _, index, kv_id in sorted(ranked)[:spare_rows]:
+        for _, index, kv_id in ranked:
             proposed.setdefault(kv_id, []).append(drafts[kv_id][index].token)
         return proposed
 
     def guess(self, kv_id: int, tokens: array[int]) -> list[DraftToken]:
         """The draft that needs no model: a copy from the context."""
-        return copied(tokens)
+        return self._copiers[kv_id].guess(tokens)
 
-    def _add_model_drafts(
-        self,
-        drafts: dict[int, list[DraftToken]],
-        contexts: Mapping[int, array[int]],
-        spare_rows: int,
-        controller: DraftController,
-    ) -> None:
+    def _anchors(
+        self, copies: Mapping[int, list[DraftToken]], contexts: Mapping[int, array[int]]
+    ) -> list[Anchor]:
+        """The contexts for which the draft model, if there is one, might do better than a copy."""
         if self._run_draft is None:
-            return
-        anchors = [
+            return []
+        return [
             Anchor(kv_id, len(tokens) - 1, tokens[-1])
             for kv_id, tokens in contexts.items()
-            if len(tokens) > 1 and max(controller.chances(drafts[kv_id]), default=0) < SURE_COPY
-        ][:spare_rows]
-        blocks = self._run_draft(anchors) if anchors else []
-        for anchor, block in zip(anchors, blocks, strict=True):
-            drafts[anchor.kv_id] = merged(drafts[anchor.kv_id], draft_tokens(block), controller)
+            if len(tokens) > 1 and sum(self._acceptance.chances(copies[kv_id][:1])) < SURE_COPY
+        ]
 
-    def observe(self, batch: Batch, seconds: float, sampled: Mapping[int, Sequence[int]]) -> None:
-        """Learn from a step that took `seconds`. `sampled` has each `kv_id`'s new tokens."""
-        controller = self._controller(len(batch.segments))
+    def _add_model_drafts(
+        self, drafts: dict[int, list[DraftToken]], anchors: Sequence[Anchor]
+    ) -> float:
+        """Run the draft model, and return the seconds that count against it."""
+        assert self._run_draft
+        began = perf_counter()
+        try:
+            blocks = self._run_draft(anchors)
+        except ReadError:  # its file may have been damaged, or its drive unplugged
+            return perf_counter() - began
+        for anchor, block in zip(anchors, blocks, strict=True):
+            copy = drafts[anchor.kv_id]
+            drafts[anchor.kv_id] = merged(copy, draft_tokens(block), self._acceptance)
+        self._num_passes += 1
+        return perf_counter() - began if self._num_passes > WARMING_PASSES else 0.0
+
+    def observe(
+        self, batch: Batch, sampled: Mapping[int, Sequence[int]], seconds: float, waited: float
+    ) -> None:
+        """Learn from a step's new tokens, by `kv_id`. Of its `seconds`, it `waited` for experts."""
         for kv_id, tokens in sampled.items():
-            controller.judge(self._drafts.pop(kv_id, ()), tokens)
-        verified = sum(segment.num_draft_tokens for segment in batch.segments)
-        accepted = sum(max(len(tokens) - 1, 0) for tokens in sampled.values())
-        controller.account(self._seconds, seconds, verified, accepted)
-        self._seconds = 0.0
+            self._acceptance.judge(self._drafts.pop(kv_id, ()), tokens)
+        num_tokens = sum(map(len, sampled.values()))
+        controller = self._controller(len(batch.segments))
+        controller.account_step(batch.num_rows, num_tokens, seconds, waited)
 
     def forget(self, kv_id: int) -> None:
+        """The request has stopped running, so its context's tokens may change."""
         self._drafts.pop(kv_id, None)
+        self._copiers.pop(kv_id, None)
 
 
 def merged(
-    one: Sequence[DraftToken], other: Sequence[DraftToken], controller: DraftController
+    one: Sequence[DraftToken], other: Sequence[DraftToken], acceptance: Acceptance
 ) -> list[DraftToken]:
     """Combine two drafts: their common prefix, with higher chances, then the better rest."""
     draft = []
@@ -104,4 +122,4 @@ def merged(
         level = int((1 - both_wrong) * AGREEMENT_LEVELS)
         draft.append(DraftToken(ours.token, chance=level / AGREEMENT_LEVELS))
     rests = [one[len(draft) :], other[len(draft) :]]
-    return [*draft, *max(rests, key=lambda rest: sum(controller.chances(rest)))]
+    return [*draft, *max(rests, key=lambda rest: sum(acceptance.chances(rest)))]

@@ -6,8 +6,8 @@ from drafting import always_verify, block_after, blocks_after
 from paths import SAMPLES
 
 from dsv41_stream import Engine, InputError
-from dsv41_stream.speculative.controller import DraftController, DraftToken
-from dsv41_stream.speculative.ngram import copied
+from dsv41_stream.speculative.controller import Acceptance, DraftToken
+from dsv41_stream.speculative.ngram import Copier
 from dsv41_stream.speculative.proposer import Proposer, merged
 from dsv41_stream.tools.synth import write_model
 
@@ -61,10 +61,10 @@ def guesses_of(tokens, chance):
 
 
 def test_a_copy_and_the_draft_model_work_together():
-    controller = DraftController()
-    longer = merged(guesses_of([1, 2, 3, 4], 0.5), guesses_of([1, 2], 0.5), controller)
+    acceptance = Acceptance()
+    longer = merged(guesses_of([1, 2, 3, 4], 0.5), guesses_of([1, 2], 0.5), acceptance)
     assert longer == [*guesses_of([1, 2], 0.75), *guesses_of([3, 4], 0.5)]
-    parted = merged(guesses_of([1, 2, 3], 0.5), guesses_of([1, 8, 9], 0.9), controller)
+    parted = merged(guesses_of([1, 2, 3], 0.5), guesses_of([1, 8, 9], 0.9), acceptance)
     assert [guess.token for guess in parted] == [1, 8, 9]
 
 
@@ -125,7 +125,7 @@ def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(
     request, monkeypatch, model, sampling
 ):
     path = request.getfixturevalue(model)
-    with Engine.open(path, context_length=128) as engine:
+    with Engine.open(path, draft="off", context_length=128) as engine:
         want = generated(engine, **sampling)
     text = PROMPT + want[0]
     with Engine.open(path, draft="copy", context_length=128, cache_slots=9) as engine:
@@ -148,7 +148,7 @@ def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(
 
 def test_a_draft_file_changes_no_text_and_is_in_the_plan(small, draft, monkeypatch):
     with (
-        Engine.open(small, context_length=128) as plain,
+        Engine.open(small, draft="off", context_length=128) as plain,
         Engine.open(small, draft=draft, context_length=128) as drafted,
     ):
         always_verify(monkeypatch)
@@ -161,35 +161,23 @@ def test_a_draft_file_changes_no_text_and_is_in_the_plan(small, draft, monkeypat
 
 def test_copies_follow_the_longest_and_latest_match():
     def guesses(*tokens):
-        return [guess.token for guess in copied(array("i", tokens))]
+        return [guess.token for guess in Copier().guess(array("i", tokens))]
 
     assert guesses(1, 2, 3, 9, 1, 2, 4, 8, 1, 2) == [4, 8, 1, 2]
     assert guesses(5, 6, 1, 2, 3, 0, 1, 2, 4, 5, 6, 1, 2)[0] == 3
     assert guesses(1, 2, 3) == guesses(7) == []
-    assert guesses(256, 512, 0, 9, 1, 2) == []  # these bytes match too, between two tokens
+    assert guesses(256, 512, 0, 9, 1, 2) == []  # their bytes match, between two tokens
+    assert guesses(0xD800, -5, 0xDC00, 129279, 1, 2, 0xDFFF, 3, -7, 1, 2) == [0xDFFF, 3]
 
 
-@pytest.mark.parametrize(
-    "right, extra, verified", [(True, 0.2, 5), (False, 0.2, 0), (True, 1.0, 0)]
-)
-def test_the_controller_verifies_only_what_pays(right, extra, verified):
-    controller, guesses, seconds, tokens, counts = (
-        DraftController(),
-        [DraftToken(1, 0.7)] * 5,
-        0,
-        0,
-        [],
-    )
-    for _ in range(1000):
-        drafts = controller.should_draft()
-        count = controller.choose(guesses) if drafts else 0
-        chosen = [1] * (count + 1) if right else [2]
-        controller.judge(guesses * drafts, chosen)
-        controller.account(0.3 * drafts, 1 + extra * count, count, len(chosen) - 1)
-        seconds, tokens = seconds + 0.3 * drafts + 1 + extra * count, tokens + len(chosen)
-        counts.append(count)
-    assert np.median(counts) == verified
-    assert seconds / tokens < (0.45 if verified else 1.03)
+def test_a_copier_follows_its_tokens_past_what_it_searches(monkeypatch):
+    monkeypatch.setattr("dsv41_stream.speculative.ngram.SEARCHED_TOKENS", 20)
+    copier, tokens, found = Copier(), array("i"), 0
+    for piece in np.random.default_rng(0).integers(4, size=(100, 3)).tolist():
+        tokens.extend(piece)
+        assert copier.guess(tokens) == Copier().guess(tokens[-20:])
+        found += bool(copier.guess(tokens))
+    assert found > 30
 
 
 def test_a_wrong_draft_is_refused_by_name(small, deep, narrow_granite, draft, tmp_path):

@@ -1,0 +1,61 @@
+"""The controller on made-up machines, against the best fixed number of tokens to verify."""
+
+import random
+
+import pytest
+
+from dsv41_stream.speculative.controller import Acceptance, DraftController, DraftToken
+
+BLOCK = [DraftToken(1, 0.55)] * 5
+
+
+def simulate(right, row, wait, draft, stalls=(), steps=2000):
+    """Returns tokens a second. A plain step computes for 1, and each row waits for about `wait`."""
+    controller, acceptance, luck = DraftController(), Acceptance(), random.Random(0)
+    total_seconds = total_tokens = 0
+    for step in range(steps):
+        block = BLOCK * controller.should_draft()
+        chances = acceptance.chances(block)
+        count = controller.choose(chances)
+        if block:
+            controller.account_pass(draft, chances[:count])
+        sampled = []
+        while len(sampled) <= count and 0 not in sampled:
+            sampled.append(int(luck.random() < right))
+        acceptance.judge(block, sampled)
+        waited = sum(wait * luck.expovariate(1) for _ in range(1 + count))
+        seconds = (1 + row * count) * luck.uniform(0.97, 1.03) + waited
+        controller.account_step(1 + count, len(sampled), seconds + 9 * (step in stalls), waited)
+        total_seconds += seconds + draft * bool(block)
+        total_tokens += len(sampled)
+    return total_tokens / total_seconds
+
+
+def best_speed(right, row, wait, draft):
+    return max(
+        sum(right**n for n in range(count + 1))
+        / (1 + wait + (row + wait) * count + draft * bool(count))
+        for count in range(6)
+    )
+
+
+@pytest.mark.parametrize(
+    "right, row, wait, draft, share",
+    [
+        (0.65, 0.1, 0, 0.15, 0.95),
+        (0.65, 0.1, 0.2, 0.15, 0.95),  # misses make the last rows too dear
+        (0.65, 0.1, 4, 0.15, 0.95),  # and here all of them
+        (0.98, 0.3, 0, 0.15, 0.95),
+        (0.98, 1.0, 0, 0.15, 0.98),
+        (0, 0.2, 0, 0.3, 0.98),
+        (0.25, 0.5, 0, 0, 0.99),  # copies in prose
+    ],
+)
+def test_it_verifies_what_pays(right, row, wait, draft, share):
+    assert simulate(right, row, wait, draft) >= share * best_speed(right, row, wait, draft)
+
+
+@pytest.mark.parametrize("stalls", [range(0, 40, 2), range(1, 40, 2), range(30)])
+def test_it_recovers_from_slow_steps(stalls):
+    machine = (0.65, 0.1, 0.1, 0.15)
+    assert simulate(*machine, stalls) >= 0.9 * best_speed(*machine)
