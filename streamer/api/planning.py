@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +28,20 @@ from dsv41_stream.memory.plan import Plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, BackendSpec
 from dsv41_stream.runtime.backends.gpu.spec import strix_halo_spec
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.weights.mirror_check import unfit_mirrors
+
+
+@dataclass(frozen=True)
+class TokenCost:
+    """What one decoded token reads and multiplies in a rank's layers. A draft is not counted."""
+
+    layers: int
+    dense_bytes: float
+    dense_weights: float
+    expert_bytes: float
+    expert_weights: float
+    share_of_experts: float  # of a layer's, that one token uses
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class RankPlan:
 
     plan: Plan
     num_experts: int  # in its layers
+    token_cost: TokenCost
     layers: tuple[int, ...] = ()
     layer_ranges: str = ""  # such as "0-10 and 31-39"
     bytes_sent_per_token: int = 0
@@ -105,8 +120,31 @@ def _describe_machine(
 def _rank_plan(share: Share) -> RankPlan:
     model = share.model
     plan = replace(share.plan, notes=tuple(map(printable, share.plan.notes)))
+    cost = _token_cost(model)
     if not isinstance(model, Shard):
-        return RankPlan(plan, model.experts.count)
+        return RankPlan(plan, model.experts.count, cost)
     sent = model.bytes_sent_per_token(plan._sizes)
     layers = tuple(model.own_layers)
-    return RankPlan(plan, model.experts.count, layers, model.describe_layers(), sent)
+    return RankPlan(plan, model.experts.count, cost, layers, model.describe_layers(), sent)
+
+
+def _token_cost(model: Model) -> TokenCost:
+    weights_in = {each.extent: math.prod(each.shape) for each in model.files.tensors.values()}
+    loaded = [(extent, extent.size) for extent, _ in model.weights.dense]
+    loaded += [(matrix.source, matrix.size) for matrix in model.weights.converted]
+    dense = [(size, weights_in[extent]) for extent, size in loaded if extent in weights_in]
+    experts = model.experts
+    layers = [
+        tensors
+        for tensors, count in zip(experts.layers, experts.counts, strict=True)
+        if count and tensors[0] in weights_in
+    ]
+    share = experts.per_token / experts.per_layer
+    return TokenCost(
+        layers=len(layers),
+        dense_bytes=sum(size for size, _ in dense),
+        dense_weights=sum(weights for _, weights in dense),
+        expert_bytes=share * sum(tensor.size for tensors in layers for tensor in tensors),
+        expert_weights=share * sum(weights_in[tensor] for tensors in layers for tensor in tensors),
+        share_of_experts=share,
+    )

@@ -1,6 +1,7 @@
 """Sizes as people type and read them. Every unit is binary: `96G`, `96gb` and `96 GiB` agree."""
 
 import re
+from collections.abc import Callable
 from fractions import Fraction
 
 from dsv41_stream.errors import InputError
@@ -51,3 +52,10 @@ def format_size(size: float) -> str:
         unit = f"{prefix}iB"
     decimals = 0 if unit == "B" or abs(size) >= 100 else 1 if abs(size) >= 10 else 2
     return f"{size:.{decimals}f} {unit}"
+
+
+def budget_text(size: int, rounding: Callable[[float], int]) -> str:
+    """A round size for --mem-budget, such as 112G or 900M. `rounding` is `math.floor` or `ceil`."""
+    if size >= 16 << 30:
+        return f"{rounding(size / (1 << 30))}G"
+    return f"{rounding(size / (10 << 20)) * 10}M"

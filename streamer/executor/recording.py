@@ -7,6 +7,7 @@ from typing import Any
 
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.expert_store.memory import round_up
+from dsv41_stream.memory.hardware import processor_name
 from dsv41_stream.memory.parts import MIB
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.tiers import PAGE_TABLE_RATIO, Ladder
@@ -30,6 +31,7 @@ def header(model: Model, config: EngineConfig, spec: BackendSpec, plan: Plan) ->
             "slot_bytes": [files.slot_bytes(layer) for layer in range(len(files.layers))],
         },
         "plan": public | {"total_bytes": plan.total_bytes, "layout": asdict(plan._layout)},
+        "host": {"processor": processor_name(), "most_budget_bytes": plan.most_budget_bytes},
         "policy": config.policy,
         "threads": config.thread_count,
         "io": config.io,

@@ -48,6 +48,11 @@ class Plan:
     def total_bytes(self) -> int:
         return sum(self.parts.values())
 
+    @property
+    def most_budget_bytes(self) -> int:
+        """The largest budget that the host has room for."""
+        return min(limit.bytes for limit in self._limits if limit.name not in (REQUEST, DEFAULT))
+
 
 def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host) -> Plan:
     """Return the best plan within the budget and the host. Raises BudgetError if none fits."""

@@ -12,6 +12,8 @@ CHARACTERS_PER_TOKEN = 16  # prose and code have about 4
 MIN_CHARACTER_LIMIT = 1 << 18  # however short the context is
 
 _TO_LAST_WORD_END = re.compile(r".*[^\W_](?=[ \n])", re.DOTALL)  # no token spans this
+_HELD_TOKENS = 1024  # at the end of a text with no such place. What follows may change them
+_CUTS_TRIED = 16
 
 
 def tokenized(engine: Engine, chunks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
@@ -21,14 +23,25 @@ def tokenized(engine: Engine, chunks: Iterable[str]) -> Iterator[tuple[str, list
         for start in range(0, len(chunk), CHUNK_BYTES):
             pending += chunk[start : start + CHUNK_BYTES]
             if words := _TO_LAST_WORD_END.match(pending):
-                cut = words.end()
+                cut, ids = words.end(), engine.encode(words[0])
             elif len(pending) > 4 * CHUNK_BYTES:
-                cut = len(pending)
+                cut, ids = _cut_inside_word(engine, pending)
             else:
                 continue
-            yield pending[:cut], engine.encode(pending[:cut])
+            yield pending[:cut], ids
             pending = pending[cut:]
     yield pending, engine.encode(pending)
+
+
+def _cut_inside_word(engine: Engine, text: str) -> tuple[int, list[int]]:
+    """A place to cut `text`, and the ids before it. The rest has the same ids when it is alone."""
+    ids = engine.encode(text)
+    first_held = len(ids) - min(_HELD_TOKENS, len(ids) // 2)
+    for count in range(first_held, max(first_held - _CUTS_TRIED, 0), -1):
+        rest = engine.decode(ids[count:])
+        if text.endswith(rest) and engine.encode(rest) == ids[count:]:
+            return len(text) - len(rest), ids[:count]
+    return len(text), ids
 
 
 def read_prompt(engine: Engine, chunks: Iterable[str], name: object = "The prompt") -> str:

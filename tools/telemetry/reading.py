@@ -71,6 +71,9 @@ class Recording:
         model, plan = header["model"], header["plan"]
         self.name, self.policy = str(model["name"]), str(header["policy"])
         self.backend, self.budget = str(plan["backend"]), _whole(plan["budget_bytes"], 1)
+        host = dict(header.get("host", {}))  # earlier releases did not record it
+        self.hardware = str(plan.get("device")), str(host.get("processor"))
+        self.most_budget = _whole(host["most_budget_bytes"]) if host else None
         self.per_token = _whole(model["experts_per_token"], 1)
         self.per_layer = [_whole(count) for count in model["experts_per_layer"]]  # 0: elsewhere
         self.expert_bytes = [_whole(size) for size in model["expert_bytes"]]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import queue
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -44,9 +45,27 @@ class Totals:
         return Totals(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
+class TokenIds:
+    """Finds a token by its bytes. A dict of V4.1's would take 15 MB, which no plan has room for."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._bytes_of = engine.token_bytes
+        spellings = map(engine.token_bytes, range(engine.vocab_size))
+        hashes = np.fromiter(map(zlib.crc32, spellings), np.uint32, engine.vocab_size)
+        self._tokens = hashes.argsort(kind="stable").astype(np.int32)
+        self._hashes = hashes[self._tokens]
+
+    def find(self, spelling: bytes) -> int | None:
+        """The lowest id with these bytes, or None."""
+        wanted = np.uint32(zlib.crc32(spelling))
+        start, end = self._hashes.searchsorted(wanted), self._hashes.searchsorted(wanted, "right")
+        candidates: list[int] = self._tokens[start:end].tolist()
+        return next((token for token in candidates if self._bytes_of(token) == spelling), None)
+
+
 def score(engine: Engine, cases: Sequence[Case], progress: Callable[[int, int], object]) -> Totals:
     """Score all cases, running as many at once as the plan has contexts."""
-    ids = {engine.token_bytes(token): token for token in reversed(range(engine.vocab_size))}
+    ids = TokenIds(engine)
     workers = min(engine.plan.contexts, len(cases))
     idle: queue.SimpleQueue[Context] = queue.SimpleQueue()
     for _ in range(workers):
@@ -74,7 +93,7 @@ def score(engine: Engine, cases: Sequence[Case], progress: Callable[[int, int], 
 
 
 def _score_case(
-    engine: Engine, context: Context, case: Case, ids: dict[bytes, int], cancel: threading.Event
+    engine: Engine, context: Context, case: Case, ids: TokenIds, cancel: threading.Event
 ) -> Totals:
     response = case.response()
     positions = response.positions
@@ -83,9 +102,9 @@ def _score_case(
         return Totals(too_long_cases=1)
     forced: list[int] = []
     for position in positions:
-        if position.spelling not in ids:
+        if (token := ids.find(position.spelling)) is None:
             break
-        forced.append(ids[position.spelling])
+        forced.append(token)
     counted = response.usage and response.usage.prompt_tokens
     totals = Totals(
         cases=1,
@@ -98,7 +117,7 @@ def _score_case(
 
     def compare_and_force(generated: NDArray[np.int32], logits: Floats) -> Floats:
         index = len(generated)
-        scores[index] = _compare(log_softmax(logits), positions[index], ids)
+        scores[index] = _compare(log_softmax(logits), forced[index], positions[index], ids)
         only = np.full_like(logits, -np.inf)
         only[forced[index]] = 0
         return only
@@ -115,13 +134,12 @@ def _score_case(
     return sum((scores[index] for index, _ in enumerate(tokens)), totals)
 
 
-def _compare(ours: Floats, position: Position, ids: dict[bytes, int]) -> Totals:
-    """Score one position. `ours` is the engine's log probabilities, [vocab]."""
-    theirs = {
-        ids[each.spelling]: each.logprob for each in position.top_logprobs if each.spelling in ids
-    }
-    top = ids.get(max(position.top_logprobs, key=lambda each: each.logprob).spelling)
-    nll = -float(ours[ids[position.spelling]])
+def _compare(ours: Floats, chosen: int, position: Position, ids: TokenIds) -> Totals:
+    """Score the position of the token `chosen`. `ours` is the engine's logprobs, [vocab]."""
+    found = {ids.find(each.spelling): each.logprob for each in position.top_logprobs}
+    theirs = {token: logprob for token, logprob in found.items() if token is not None}
+    top = ids.find(max(position.top_logprobs, key=lambda each: each.logprob).spelling)
+    nll = -float(ours[chosen])
     # For a token outside its alternatives, the service gives -9999.
     has_logprob = position.logprob > -9999
     service_mass = sum(map(math.exp, theirs.values()))
