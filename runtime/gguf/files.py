@@ -129,9 +129,19 @@ def _brief(value: object) -> str:
 
 
 class Keys:
-    """Metadata under a prefix. `renamed` gives this file's spelling of the names asked for."""
+    """Metadata under a prefix. `renamed` gives this file's spelling of the names asked for.
 
-    def __init__(self, files: ModelFiles, prefix: str, renamed: dict[str, str] | None = None):
+    A key that the file lacks is taken from `fallback`, if that has it.
+    """
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        prefix: str,
+        renamed: dict[str, str] | None = None,
+        fallback: Keys | None = None,
+    ) -> None:
+        self._fallback = fallback
         self._files = files
         self._prefix = prefix
         self._renamed = renamed or {}
@@ -143,6 +153,8 @@ class Keys:
         return self.name(key) in self._files.metadata
 
     def _get(self, key: str, default: Any = None) -> Any:
+        if self._fallback and key not in self and key in self._fallback:
+            return self._fallback._get(key)
         value = self._files.metadata.get(self.name(key), default)
         self._files.require(value is not None, f"the key {self.name(key)} is missing")
         return value

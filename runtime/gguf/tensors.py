@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from dsv41_stream.engram.tables import MXFP8, RowTable
@@ -62,6 +62,7 @@ class Weights:
         self._files = files
         self._unclaimed = dict(files.tensors)
         self.dense_format = dense_format
+        self.bare_names: Collection[str] = ()  # tensors whose names do not end in `.weight`
         self.sources: list[ModelFiles] = [*after.sources, files] if after else [files]
         # Each tensor that is loaded as it is, with the page-aligned offset of its room.
         self.dense: list[tuple[Extent, int]] = list(after.dense) if after else []
@@ -71,7 +72,7 @@ class Weights:
 
     def claim(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:
         """Take the tensor `name.weight`, checking its type and shape. A `.bias` keeps its name."""
-        name = name if name.endswith(".bias") else f"{name}.weight"
+        name = name if name.endswith(".bias") or name in self.bare_names else f"{name}.weight"
         return self.claim_exactly(name, types, *shapes)
 
     def claim_exactly(self, name: str, types: tuple[str, ...], *shapes: tuple[int, ...]) -> Tensor:

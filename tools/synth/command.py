@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dialect",
         type=str.lower,
-        choices=("ds4", "mainline"),
+        choices=("ds4", "mainline", "lucebox"),
         default="ds4",
-        help="whose tensor names and metadata to use; mainline is llama.cpp's (default: ds4)",
+        help="whose tensor names and metadata to use; mainline is llama.cpp's, and lucebox is for "
+        "drafts (default: ds4)",
     )
     add("--shards", type=int, default=1, metavar="N", help="split the model into this many files")
     add("--draft", action="store_true", help="write the profile's DSpark draft model")

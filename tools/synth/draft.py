@@ -1,4 +1,4 @@
-"""A profile's DSpark draft model."""
+"""A profile's DSpark draft model, in llama.cpp's layout or in Lucebox's smaller one."""
 
 import math
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dsv41_stream.runtime.models.deepseek_v41.draft_config import LUCEBOX_ARCHITECTURE
+
 from .ds4 import metadata, tensors
 from .mainline import DRAFT_STAGES, block_keys, mainline_header
 from .profiles import Profile
@@ -16,6 +18,14 @@ from .weights import Tensor, payload
 
 DRAFT_TAPS = 3
 NOISE_TOKEN = 128799
+LUCEBOX_NAMES = {
+    "fc.weight": "dflash.fc.weight",
+    "enc.output_norm.weight": "dflash.hidden_norm.weight",
+    "markov_w1.weight": "dflash.dspark.markov.w1",
+    "markov_w2.weight": "dflash.dspark.markov.w2",
+    "conf_proj.weight": "dflash.dspark.confidence.weight",
+}
+LUCEBOX_TYPES = {"MXFP4": "Q2_K", "Q8_0": "Q4_K"}  # for rows that are whole blocks of 256
 
 
 def _draft_profile(target: Profile) -> Profile:
@@ -62,3 +72,30 @@ def draft_metadata(target: Profile, name: str, vocab: Vocabulary) -> dict[str, A
     }
     keys = mainline_header("dflash", model_keys, metadata(target, name, vocab), vocab)
     return keys | {"tokenizer.ggml.mask_token_id": NOISE_TOKEN % len(vocab.tokens)}
+
+
+def lucebox_tensors(target: Profile, vocab_size: int) -> Iterator[Tensor]:
+    for tensor in draft_tensors(target, vocab_size):
+        smaller = None if tensor.shape[-1] % 256 else LUCEBOX_TYPES.get(tensor.type)
+        name = LUCEBOX_NAMES.get(tensor.name, tensor.name)
+        tensor = replace(tensor, name=name, type=smaller or tensor.type)
+        yield replace(tensor, derive=partial(payload, tensor, target.seed + 1))
+    yield Tensor("dflash.dspark.confidence.bias", (1,), "F32")
+
+
+def lucebox_metadata(target: Profile, name: str, vocab: Vocabulary) -> dict[str, Any]:
+    """It has no tokenizer, context length or compression ratios."""
+    mainline = draft_metadata(target, name, vocab)
+    model_keys = block_keys(_draft_profile(target)) | {
+        "expert_gating_func": "sqrtsoftplus",
+        "dflash.target_layer_ids": mainline["dflash.target_layers"],
+        "dflash.capture_layer_ids": mainline["dflash.target_layers"] - 1,
+        "dflash.block_size": mainline["dflash.block_size"],
+        "dflash.mask_token_id": mainline["tokenizer.ggml.mask_token_id"],
+        "dflash.dspark.confidence.enabled": True,
+        "dflash.head_hc_enabled": False,
+    }
+    del model_keys["context_length"]
+    keys = {key: value for key, value in mainline.items() if key.startswith("general.")}
+    keys["general.architecture"] = LUCEBOX_ARCHITECTURE
+    return keys | {f"{LUCEBOX_ARCHITECTURE}.{key}": value for key, value in model_keys.items()}

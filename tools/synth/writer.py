@@ -12,13 +12,14 @@ import numpy as np
 from dsv41_stream.common.atomic import settle
 from dsv41_stream.common.outputs import OutputKind, check_output, writing_output
 from dsv41_stream.errors import InputError
+from dsv41_stream.runtime.models.deepseek_v41.draft_config import DRAFT_ARCHITECTURES
 from dsv41_stream.runtime.models.deepseek_v41.vision.config import (
     DS4_ARCHITECTURE,
     MMPROJ_ARCHITECTURE,
 )
 from dsv41_stream.tools.common.gguf_writer import Entry, metadata_of, write_gguf
 
-from .draft import draft_metadata, draft_tensors
+from .draft import draft_metadata, draft_tensors, lucebox_metadata, lucebox_tensors
 from .ds4 import metadata, tensors
 from .mainline import mainline_metadata, mainline_tensors
 from .profiles import PROFILES, Profile
@@ -29,13 +30,14 @@ from .weights import Tensor, payload
 MAX_SHARDS = 256
 _ARCHITECTURES = {
     "model": ("deepseek41",),
-    "draft": ("dflash",),
+    "draft": DRAFT_ARCHITECTURES,
     "encoder": (DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE),
 }
 _LAYOUTS = {
     "ds4": (tensors, metadata),
     "mainline": (mainline_tensors, mainline_metadata),
     "draft": (draft_tensors, draft_metadata),
+    "lucebox": (lucebox_tensors, lucebox_metadata),
     "ds4 encoder": (encoder_tensors, encoder_metadata),
     "mainline encoder": (mmproj_tensors, mmproj_metadata),
 }
@@ -65,13 +67,15 @@ def write_model(
         raise InputError(f"--shards takes 1 to {MAX_SHARDS}, and does not split a draft.")
     if vision and (draft or shards > 1):
         raise InputError("--vision writes the encoder as one file. Leave out --draft and --shards.")
+    if dialect == "lucebox" and not draft:
+        raise InputError("Only drafts have Lucebox's layout. Add --draft.")
     name = profile if isinstance(profile, str) else "custom"
     geometry = PROFILES[profile] if isinstance(profile, str) else profile
     if revision:
         geometry = replace(geometry, revision=revision)
     vocab = real_vocabulary(Path(tokenizer)) if tokenizer else toy_vocabulary()
     layout = f"{dialect} encoder" if vision else dialect
-    list_tensors, list_keys = _LAYOUTS["draft" if draft else layout]
+    list_tensors, list_keys = _LAYOUTS["draft" if draft and dialect != "lucebox" else layout]
     done = 0
     total = 0
 

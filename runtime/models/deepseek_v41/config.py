@@ -106,10 +106,11 @@ class BlockConfig:
     top_blocks = 1  # candidate blocks that later layers select among
     block = 1  # compressed rows in a candidate block
 
-    def __init__(self, files: ModelFiles, keys: Keys) -> None:
+    def __init__(self, files: ModelFiles, keys: Keys, vocab_size: int | None = None) -> None:
+        """`vocab_size` is for a file that has no tokenizer."""
         self._require = files.require
-        self._keys = keys
-        self.vocab_size = len(Keys(files, "tokenizer.ggml.").strings("tokens"))
+        self.keys = keys
+        self.vocab_size = vocab_size or len(Keys(files, "tokenizer.ggml.").strings("tokens"))
         self.layers = keys.integer("num_hidden_layers", high=1024)
         self.ratios = [0] * self.layers
         self.max_context = keys.integer("max_position_embeddings")
@@ -194,13 +195,13 @@ class Config(BlockConfig):
         self._read_engram()
 
     def _layer_list(self, key: str) -> list[int]:
-        layers: list[int] = self._keys.integers(key, self.layers - 1).tolist()
+        layers: list[int] = self.keys.integers(key, self.layers - 1).tolist()
         ascending = all(before < after for before, after in itertools.pairwise(layers))
-        self._require(ascending, f"{self._keys.name(key)} is not in ascending order")
+        self._require(ascending, f"{self.keys.name(key)} is not in ascending order")
         return layers
 
     def _read_compression(self) -> None:
-        keys = self._keys
+        keys = self.keys
         ratios: list[int] = keys.integers("compress_ratios", 1024).tolist()
         self._require(  # mainline files append their draft's layers
             len(ratios) == self.layers or (self.mainline and len(ratios) > self.layers),
@@ -235,7 +236,7 @@ class Config(BlockConfig):
             self.block = keys.integer("candidate_block_size")
 
     def _read_yarn(self) -> None:
-        keys = self._keys
+        keys = self.keys
         channels = self._rope_dim
         keys.expect("rope.scaling.type", "yarn")
         theta = keys.real("compress_rope_theta", above=1)
@@ -253,7 +254,7 @@ class Config(BlockConfig):
         self._yarn = base * (1 - ramp) + base * ramp / keys.real("rope_scaling.factor")
 
     def _read_engram(self) -> None:
-        keys = self._keys
+        keys = self.keys
         require = self._require
         self.engram_layers = self._layer_list("engram.layer_ids")
         tables = len(self.engram_layers)

@@ -56,6 +56,7 @@ class DSpark(V41Layers, DraftModel):
         self.noise = draft.noise
 
         names = draft.names
+        weights.bare_names = names.bare
         self.output = target.output
         self.layers = [Layer(weights, config, stage, names.stage) for stage in range(config.layers)]
         self.output_norm = weights.vector(names.output_norm, config.width)
@@ -67,6 +68,9 @@ class DSpark(V41Layers, DraftModel):
         if names.confidence:
             inputs = config.width + draft.markov_rank
             self.confidence = weights.matrix(names.confidence, 1, inputs, exact=True)
+        self.confidence_bias = NOTHING
+        if names.confidence_bias and names.confidence_bias in files.tensors:
+            self.confidence_bias = weights.matrix(names.confidence_bias, 1, 1, exact=True)
         self.experts = ExpertFiles(weights.expert_tensors, config.experts, config.routes)
         weights.finish()
 
@@ -250,6 +254,8 @@ class DSparkNetwork(V41Network, DraftNetwork):
         hidden = (carry * streams).sum(2)  # [count, block, hidden]
         inputs = np.concatenate([hidden, markov_rows], 2)
         confidence: Floats = (inputs * _values(device, self.model.confidence)).sum(2)
+        if self.model.confidence_bias.rows:
+            confidence += _values(device, self.model.confidence_bias)
         return confidence
 
 

@@ -1,6 +1,8 @@
-"""A DSpark draft's metadata and tensor names, in llama.cpp's layout or in ds4's."""
+"""A DSpark draft's metadata and tensor names, in the layout of llama.cpp, ds4 or Lucebox."""
 
 from typing import NamedTuple
+
+import numpy as np
 
 from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
@@ -10,7 +12,8 @@ from .config import MAINLINE_NAMES, BlockConfig
 
 MAINLINE_ARCHITECTURE = "dflash"
 DS4_ARCHITECTURES = ("deepseek41-dspark", "deepseek4-dspark")
-DRAFT_ARCHITECTURES = (MAINLINE_ARCHITECTURE, *DS4_ARCHITECTURES)
+LUCEBOX_ARCHITECTURE = "deepseek41-dflash-draft"
+DRAFT_ARCHITECTURES = (MAINLINE_ARCHITECTURE, *DS4_ARCHITECTURES, LUCEBOX_ARCHITECTURE)
 MAX_BLOCK = SPARE_ROWS - 1  # the anchor is verified with the guesses
 
 
@@ -22,6 +25,8 @@ class TensorNames(NamedTuple):
     markov_in: str
     markov_out: str
     confidence: str | None
+    confidence_bias: str | None = None
+    bare: tuple[str, ...] = ()  # those of them that the file spells without `.weight`
 
 
 class DraftConfig(NamedTuple):
@@ -34,8 +39,11 @@ class DraftConfig(NamedTuple):
 
 
 def read_draft_config(files: ModelFiles, target: BlockConfig) -> DraftConfig:
-    if Keys(files, "general.").text("architecture", "") in DS4_ARCHITECTURES:
+    architecture = Keys(files, "general.").text("architecture", "")
+    if architecture in DS4_ARCHITECTURES:
         return _read_ds4(files, target)
+    if architecture == LUCEBOX_ARCHITECTURE:
+        return _read_lucebox(files, target)
     return _read_mainline(files)
 
 
@@ -113,6 +121,56 @@ def _read_ds4(files: ModelFiles, target: BlockConfig) -> DraftConfig:
         taps=keys.integers("target_layer_ids").tolist(),
         block=keys.integer("block_size", high=MAX_BLOCK),
         noise=keys.integer("noise_token_id", 0, target.vocab_size - 1),
+        markov_rank=markov.shape[-1],
+    )
+
+
+def _read_lucebox(files: ModelFiles, target: BlockConfig) -> DraftConfig:
+    """Its keys are spelled as llama.cpp's. Any geometry that it leaves out is the target's."""
+    markov_names = ("dflash.dspark.markov.w1", "dflash.dspark.markov.w2")
+    markov = files.tensors.get(markov_names[0]) or files.tensors.get(f"{markov_names[0]}.weight")
+    if markov is None:
+        raise _not_a_draft(files)
+    if markov.shape[0] != target.vocab_size:  # [vocab_size, markov_rank]
+        raise another_models_draft(files)
+
+    prefix = f"{LUCEBOX_ARCHITECTURE}."
+    own = Keys(files, prefix, MAINLINE_NAMES)
+    for key in ("num_hidden_layers", "n_routed_experts", "num_experts_per_tok"):
+        own.integer(key)  # the target's would be wrong
+    stages = BlockConfig(files, Keys(files, prefix, MAINLINE_NAMES, target.keys), target.vocab_size)
+    if "compress_ratios" in own:
+        files.require(not own.integers("compress_ratios").any(), "its layers are compressed")
+
+    keys = Keys(files, f"{prefix}dflash.")
+    keys.expect("head_hc_enabled", False)
+    keys.expect("dspark.confidence.enabled", True, False)
+    taps = keys.integers("target_layer_ids").tolist()
+    if "capture_layer_ids" in keys:  # the layers whose outputs those are
+        captured = files.metadata[keys.name("capture_layer_ids")]
+        agree = np.array_equal(captured, np.subtract(taps, 1))
+        files.require(agree, f"{keys.name('capture_layer_ids')} is not its target layers less one")
+    confidence = "dflash.dspark.confidence"
+    has_confidence = files.metadata.get(
+        keys.name("dspark.confidence.enabled"), f"{confidence}.weight" in files.tensors
+    )
+    names = TensorNames(
+        stage="blk",
+        fc="dflash.fc",
+        fc_norm="dflash.hidden_norm",
+        output_norm="output_norm",
+        markov_in=markov_names[0],
+        markov_out=markov_names[1],
+        confidence=confidence if has_confidence else None,
+        confidence_bias=f"{confidence}.bias" if has_confidence else None,
+        bare=tuple(name for name in markov_names if name in files.tensors),
+    )
+    return DraftConfig(
+        stages,
+        names,
+        taps,
+        block=keys.integer("block_size", high=MAX_BLOCK),
+        noise=keys.integer("mask_token_id", 0, target.vocab_size - 1),
         markov_rank=markov.shape[-1],
     )
 
