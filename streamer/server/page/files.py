@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from ..errors import HttpError
 
-_FILES = {path.name: path for path in Path(__file__).with_name("static").rglob("*.*")}
+_STATIC = Path(__file__).with_name("static")
+_FILES = {str(path.relative_to(_STATIC)): path for path in _STATIC.rglob("*.*")}
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -44,7 +45,7 @@ async def _file(request: Request) -> Response:
     return Response(body, headers=headers, media_type=_TYPES.get(path.suffix, "text/plain"))
 
 
-FILE_ROUTES = {"/": _file, "/page/{name}": _file}
+FILE_ROUTES = {"/": _file, "/page/{name:path}": _file}
 
 
 def is_public(path: str) -> bool:

@@ -29,7 +29,7 @@ class LiveRoute:
         if rows and plan.backend == "triton":  # allocated at once, and not all in the process
             memory = plan.total_bytes
         body = {
-            "model": engine.name,
+            "model": self._handler.config.alias or engine.name,
             "images": engine.config.vision is not None,
             "seconds": time.monotonic(),
             "requests": engine.request_counts()._asdict(),

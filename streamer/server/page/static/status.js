@@ -7,12 +7,13 @@ import { server, unlock } from "./server.js";
 const WORDS = {
   connecting: ["Connecting", ""],
   ok: ["Ready", ""],
-  loading: ["Loading", "The model is loading. A message sent now waits for it."],
+  loading: ["Loading", "The model is loading."],
   sleeping: ["Asleep", "The model is asleep, and has given its memory back. A message wakes it."],
   locked: ["Locked", "This server needs an API key."],
   error: ["Failing", "The server cannot run the model."],
   offline: ["Offline", "The server does not answer. The page keeps trying."],
 };
+const STAGES = { weights: "Reading the dense weights…", experts: "Reading the experts…" };
 const banner = $("#state");
 $("button", banner).onclick = unlock;
 
@@ -26,7 +27,8 @@ server.addEventListener("change", () => {
     announce(sentence || label);
   }
   banner.hidden = !sentence;
-  $("span", banner).textContent = state === "error" ? `${sentence} ${health.error ?? ""}` : sentence;
+  const detail = { error: health?.error, loading: STAGES[health?.stage] }[state] ?? "";
+  $("span", banner).textContent = `${sentence} ${detail}`;
   $("button", banner).hidden = state !== "locked";
   $("progress", banner).hidden = state !== "loading";
   $("progress", banner).value = health?.progress ?? 0;
