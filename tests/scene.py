@@ -15,7 +15,15 @@ from dsv41_stream.expert_store.read_pool import wait_all
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import BoundSegment, Spaces
 from dsv41_stream.runtime.backends.reference_formats import pack
-from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import (
+    BLOCKS,
+    DType,
+    Layout,
+    Space,
+    View,
+    cache_row_bytes,
+    row_bytes,
+)
 
 # Where each block keeps its float16 scales.
 _SCALES = {
@@ -68,7 +76,8 @@ class Scene:
 
     def put(self, raw, dtype=DType.F32, cols=None, space=Space.WORK):
         raw = np.ascontiguousarray(raw)
-        view = self.layouts[space].add(len(raw), cols or raw.shape[1], dtype)
+        stride = raw.shape[1] * raw.itemsize
+        view = self.layouts[space].add(len(raw), cols or raw.shape[1], dtype, stride=stride)
         self.contents.append((view, raw))
         return view
 
@@ -92,7 +101,8 @@ class Scene:
         return self.put(random_weights(self.rng, dtype, rows, cols), dtype, cols, Space.DENSE)
 
     def cache(self, dtype, rows, cols, ratio=1):
-        raw = pack(dtype, torch.from_numpy(self.normal(rows, cols))).numpy()
+        size = cache_row_bytes(dtype, cols, rope_channels=cols % 64)
+        raw = pack(dtype, torch.from_numpy(self.normal(rows, cols)), size).numpy()
         return self.put(raw, dtype, cols, Space.STATE)._replace(ratio=ratio)
 
     def experts(self, dtypes, count, width, hidden):

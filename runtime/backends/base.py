@@ -17,7 +17,7 @@ from dsv41_stream.expert_store.memory import allocate
 from dsv41_stream.expert_store.read_pool import Read
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.graph.ops import Op
-from dsv41_stream.runtime.graph.views import Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import Space, View
 from dsv41_stream.runtime.models.base import Network
 
 Program = Callable[[], None]  # compiled operations; calling it runs or queues them
@@ -184,7 +184,7 @@ class HostBackend(Backend):
 
     def bytes_of(self, view: View) -> Bytes:
         """The view's own memory, `[rows, bytes in a row]`."""
-        shape = view.rows, row_bytes(view.dtype, view.cols)
+        shape = view.rows, view.row_bytes
         return np.ndarray(shape, np.uint8, self.memory[view.space], view.offset, (view.stride, 1))
 
     def read(self, view: View) -> Bytes:

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from operator import itemgetter
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
 import gguf.quants
@@ -34,13 +35,15 @@ class _Packer(NamedTuple):
     code: int
     layout: struct.Struct
     views: int
+    fields: Callable[[Any], Sequence[Any]]  # of an operation, with its views first
 
 
 def _packer(code: int, op: type) -> _Packer:
     formats = {View: "7q", float: "d"}
     field_types = list(get_type_hints(op).values())
-    layout = "=q" + "".join(formats.get(field_type, "q") for field_type in field_types)
-    return _Packer(code, struct.Struct(layout), field_types.count(View))
+    order = sorted(range(len(field_types)), key=lambda field: field_types[field] is not View)
+    layout = "=q" + "".join(formats.get(field_types[field], "q") for field in order)
+    return _Packer(code, struct.Struct(layout), field_types.count(View), itemgetter(*order))
 
 
 _PACKERS = {op: _packer(code, op) for code, op in enumerate(get_args(Op))}
@@ -48,7 +51,7 @@ _PACKERS = {op: _packer(code, op) for code, op in enumerate(get_args(Op))}
 
 def _pack(op: Op) -> bytes:
     packer = _PACKERS[type(op)]
-    fields: Sequence[Any] = op
+    fields = packer.fields(op)
     view_numbers = [number for view in fields[: packer.views] for number in view]
     return packer.layout.pack(packer.code, *view_numbers, *fields[packer.views :])
 

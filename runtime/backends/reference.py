@@ -36,6 +36,15 @@ def _rope(heads: Tensor, angles: Tensor, direction: int = 1) -> Tensor:
     )
 
 
+def _hadamard(heads: Tensor) -> Tensor:
+    """The Walsh-Hadamard rotation of the last dimension, which is a power of two."""
+    width = heads.shape[-1]
+    for _ in range(width.bit_length() - 1):
+        even, odd = heads[..., 0::2], heads[..., 1::2]
+        heads = torch.cat([even + odd, even - odd], -1)
+    return heads * (1 / math.sqrt(width))
+
+
 def _round_as_cached(heads: Tensor, dtype: DType) -> Tensor:
     rows = heads.flatten(0, 1)  # [tokens * heads, head_dim]
     return unpack(dtype, pack(dtype, rows), rows.shape[1]).view(heads.shape)
@@ -145,18 +154,24 @@ class ReferenceBackend(HostBackend):
 
     @_run.register
     def _(self, op: ops.ReadStreams) -> None:
-        flat, mixing = self._at(op.streams), self._at(op.mixing)
-        streams = flat.unflatten(1, (-1, op.out.cols))
+        streams = self._at(op.streams).unflatten(1, (-1, op.out.cols))
         count = streams.shape[1]
-        summed = (mixing[:, None, :count] @ streams)[:, 0]
+        if op.logits.rows and op.mix_first:
+            self._update_mixing(op, count)
+        summed = (self._at(op.mixing)[:, None, :count] @ streams)[:, 0]
         self._at(op.out)[:] = self._norm(summed, op.norm, op.eps)
-        if op.logits.rows:
-            scales = self._at(op.scale)[0, (_positions(0, op.mixing.cols) // count).clamp(max=2)]
-            z = self._at(op.logits) / _rms(flat, op.eps) * scales + self._at(op.base)
-            pre, post, matrix = z.tensor_split([count, 2 * count], dim=1)
+        if op.logits.rows and not op.mix_first:
+            self._update_mixing(op, count)
+
+    def _update_mixing(self, op: ops.ReadStreams, count: int) -> None:
+        scales = self._at(op.scale)[0, (_positions(0, op.logits.cols) // count).clamp(max=2)]
+        z = self._at(op.logits) / _rms(self._at(op.streams), op.eps) * scales + self._at(op.base)
+        pre, post, matrix = z.tensor_split([count, 2 * count], dim=1)
+        parts = [pre.sigmoid() + op.mixing_eps]
+        if op.logits.cols > count:
             matrix = _sinkhorn(matrix.unflatten(1, (count, count)), op.iterations, op.mixing_eps)
-            parts = [pre.sigmoid() + op.mixing_eps, 2 * post.sigmoid(), matrix.flatten(1)]
-            mixing[:] = torch.cat(parts, 1)
+            parts += [2 * post.sigmoid(), matrix.flatten(1)]
+        self._at(op.mixing)[:, : op.logits.cols] = torch.cat(parts, 1)
 
     @_run.register
     def _(self, op: ops.WriteStreams) -> None:
@@ -181,27 +196,40 @@ class ReferenceBackend(HostBackend):
     def _(self, op: ops.WriteCache) -> None:
         x, cache = self._at(op.x), op.cache
         x = self._norm(x, op.norm, op.eps) if op.norm.rows else x
-        x = _rope(x.unflatten(1, (-1, op.head_dim)), self._at(op.angles)).flatten(1)
+        x = _rope(x.unflatten(1, (-1, op.head_dim)), self._at(op.angles))
+        x = (_hadamard(x) if op.hadamard else x).flatten(1)
         positions = _positions(0, len(x)) + self.position + op.at
         ends = (positions + 1) % cache.ratio == 0
         if ends.any():
             self._raw(cache)[positions[ends] // cache.ratio % cache.rows] = pack(
-                cache.dtype, x[ends]
+                cache.dtype, x[ends], cache.row_bytes
             )
 
     @_run.register
     def _(self, op: ops.CompressGroup) -> None:
-        ends = _positions(0, op.out.rows)[:, None] + self.position + op.at + 1
-        groups = self._at(op.inputs)[(ends + _positions(-op.ratio, 0)) % op.inputs.rows]
-        values, gates = groups.chunk(2, -1)
-        self._at(op.out)[:] = torch.where(
-            ends % op.ratio == 0, (gates.softmax(1) * values).sum(1), 0
-        )
+        out = self._at(op.out)
+        ends = _positions(0, len(out)) + self.position + op.at + 1
+        is_end = ends % op.ratio == 0
+        groups = op.inputs.cols // (2 * op.out.cols)  # that give members
+        members = ends[is_end, None] + _positions(-groups * op.ratio, 0)  # [ends, members]
+        values, gates = self._at(op.inputs)[members % op.inputs.rows].chunk(2, -1)
+        if op.gate_bias.rows:
+            gates = gates + self._at(op.gate_bias)[members % op.ratio]
+        if groups == 2:
+            values, gates = (
+                torch.cat([x[:, : op.ratio, : op.out.cols], x[:, op.ratio :, op.out.cols :]], 1)
+                for x in (values, gates)
+            )
+            exists = members[..., None] >= 0
+            values, gates = values.where(exists, 0), gates.where(exists, -math.inf)
+        out[:] = 0
+        out[is_end] = (gates.softmax(1) * values).sum(1)
 
     @_run.register
     def _(self, op: ops.Attend) -> None:
         heads, angles = self._at(op.q).unflatten(1, (-1, op.head_dim)), self._at(op.angles)
-        for row, q in enumerate(_rope(heads, angles) * op.scale):
+        queries = heads / _rms(heads, op.q_eps) if op.q_eps else heads
+        for row, q in enumerate(_rope(queries, angles) * op.scale):
             heads[row] = self._attend(op, row, q)
         if op.inverse_rope:
             heads[:] = _rope(heads, angles, -1)
@@ -218,6 +246,8 @@ class ReferenceBackend(HostBackend):
             if op.selected.rows:
                 selected = self._at(op.selected)[row].long()
                 sources.append((op.extra, selected[selected >= 0]))
+            elif op.extra.rows:
+                sources.append((op.extra, _positions(0, min(end // op.extra.ratio, op.extra.rows))))
             for cache, rows in sources:
                 for chunk in self._chunks(cache, rows):
                     yield chunk.unflatten(1, (-1, op.head_dim)).transpose(0, 1)
@@ -235,7 +265,8 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.IndexQuery) -> None:
         heads = self._at(op.q).unflatten(1, (-1, op.head_dim))
-        heads[:] = _round_as_cached(_rope(heads, self._at(op.angles)), op.rounding)
+        turned = _rope(heads, self._at(op.angles))
+        heads[:] = _round_as_cached(_hadamard(turned) if op.hadamard else turned, op.rounding)
 
     @_run.register
     def _(self, op: ops.IndexScores) -> None:
@@ -266,10 +297,12 @@ class ReferenceBackend(HostBackend):
     @_run.register
     def _(self, op: ops.Route) -> None:
         ranked = logits = self._at(op.logits)
-        scores = functional.softplus(logits).sqrt() if op.bias.rows else logits.softmax(1)
+        is_softmax = not op.bias.rows and not op.given.rows
+        scores = logits.softmax(1) if is_softmax else functional.softplus(logits).sqrt()
         if op.bias.rows:
             ranked = scores + self._at(op.bias)
-        self._at(op.experts)[:] = chosen = _best(ranked, op.experts.cols)
+        chosen = self._at(op.given).long() if op.given.rows else _best(ranked, op.experts.cols)
+        self._at(op.experts)[:] = chosen
         kept = scores.gather(1, chosen)
         self._at(op.weights)[:] = op.scale * kept / (kept.sum(1, keepdim=True) + 1e-20)
 

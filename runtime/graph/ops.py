@@ -3,7 +3,7 @@
 Rows are tokens. `at` is the index of an operation's first row in the batch. A row's context and
 position are bound later, so one compiled program serves any batch of its size. A row of `angles`
 holds cosines, then sines: RoPE rotates the last channels of each head, as adjacent pairs. NOTHING
-leaves an input out. Views come first, and `csrc/kernels.h` lists the same fields in the same order.
+leaves an input out. `csrc/kernels.h` lists the same fields: the views in order, and then the rest.
 """
 
 from typing import Any, NamedTuple
@@ -44,6 +44,8 @@ class ReadStreams(NamedTuple):
 
     The weights are the first columns of `mixing`, which the previous sublayer left. Given `logits`,
     `mixing` then becomes this sublayer's pre and post weights, and its Sinkhorn matrix `C`.
+    With `mix_first` that comes first, so the sum has this sublayer's own weights. Logits for the
+    pre weights alone, with one scale, change only those.
     """
 
     out: View
@@ -56,6 +58,7 @@ class ReadStreams(NamedTuple):
     iterations: int
     eps: float
     mixing_eps: float
+    mix_first: bool = False
 
 
 class WriteStreams(NamedTuple):
@@ -86,20 +89,27 @@ class WriteCache(NamedTuple):
     at: int
     head_dim: int
     eps: float
+    hadamard: bool = False  # rotate each head after RoPE, which spreads outliers over its channels
 
 
 class CompressGroup(NamedTuple):
-    """Softmax-pool the group that ends at each row, or give zeros. `inputs`: values, gates."""
+    """Softmax-pool the group that ends at each row, or give zeros. `inputs`: values, gates.
+
+    If those are each twice as wide as `out`, groups overlap: the members are the second halves of
+    the group's own rows, and the first halves of the group before it.
+    """
 
     out: View
     inputs: View
     at: int
     ratio: int
+    gate_bias: View = NOTHING  # [ratio, gates]: added to the gates, by their place in the group
 
 
 class Attend(NamedTuple):
     """Replace each head of `q` by one softmax over the window, selected extra rows and a sink.
 
+    With `extra` but no `selected`, every extra row counts whose group has ended.
     Last, after any inverse RoPE, the result is rounded as a cache of type `rounding` (F32 or FP8).
     """
 
@@ -117,6 +127,7 @@ class Attend(NamedTuple):
     scale: float
     rounding: DType = DType.F32
     oldest: int = 0  # no window reaches back beyond this position. Only prompts set it
+    q_eps: float = 0.0  # unless it is 0, each head of `q` first gets an RMSNorm without weights
 
 
 class IndexQuery(NamedTuple):
@@ -126,6 +137,7 @@ class IndexQuery(NamedTuple):
     angles: View
     head_dim: int
     rounding: DType
+    hadamard: bool = False  # as in `WriteCache`
 
 
 class IndexScores(NamedTuple):
@@ -169,6 +181,7 @@ class Route(NamedTuple):
     """Choose experts (ascending; ties to the lower id) and weights that sum to `scale`.
 
     Scores are `sqrt(softplus(logits))`, ranked with `bias`; with no bias they are a softmax.
+    Experts that are `given` need no ranking, and have the first kind of score.
     """
 
     experts: View
@@ -176,6 +189,7 @@ class Route(NamedTuple):
     logits: View
     bias: View
     scale: float
+    given: View = NOTHING  # [rows, top_k], ascending
 
 
 class Ffn(NamedTuple):

@@ -53,9 +53,16 @@ class DType(IntEnum):
     FP8 = 61
     FP4_16 = 62
     FP4_32 = 63
+    # One head: FP8 codes, the RoPE channels as bfloat16, and a scale byte for each 64 codes.
+    FP8_ROPE = 64
 
 
-_CACHE_BLOCKS = {DType.FP8: (32, 33), DType.FP4_16: (32, 18), DType.FP4_32: (32, 17)}
+_CACHE_BLOCKS = {
+    DType.FP8: (32, 33),
+    DType.FP4_16: (32, 18),
+    DType.FP4_32: (32, 17),
+    DType.FP8_ROPE: (64, 65),  # before the RoPE channels
+}
 BLOCKS: dict[DType, tuple[int, int]] = {  # values and bytes
     dtype: _CACHE_BLOCKS.get(dtype) or GGML_QUANT_SIZES[GGMLQuantizationType(dtype)]
     for dtype in DType
@@ -66,6 +73,18 @@ WEIGHT_DTYPES = tuple(dtype for dtype in DType if dtype not in (DType.I32, *_CAC
 def row_bytes(dtype: DType, cols: int) -> int:
     values, size = BLOCKS[dtype]
     return cols // values * size
+
+
+def cache_row_bytes(dtype: DType, cols: int, rope_channels: int) -> int:
+    """Like `row_bytes`, for FP8_ROPE too. That is padded, so that a GPU loads whole words."""
+    if dtype is not DType.FP8_ROPE:
+        return row_bytes(dtype, cols)
+    return round_up(row_bytes(dtype, cols - rope_channels) + 2 * rope_channels, 8)
+
+
+def fp8_channels(cols: int, size: int) -> int:
+    """How many channels of an FP8_ROPE row of `size` bytes are FP8. Each run saves 63 bytes."""
+    return (2 * cols - size + 62) // 63 * 64
 
 
 class View(NamedTuple):
@@ -81,6 +100,11 @@ class View(NamedTuple):
     cols: int
     stride: int
     ratio: int = 1
+
+    @property
+    def row_bytes(self) -> int:
+        """Without the gap between rows. An FP8_ROPE cache has none."""
+        return self.stride if self.dtype is DType.FP8_ROPE else row_bytes(self.dtype, self.cols)
 
     def span(self, start: int, count: int) -> View:
         space, dtype, offset, _, cols, stride, ratio = self
@@ -109,8 +133,15 @@ class Layout:
         self.size = 0
         self.parts: Counter[str] = Counter()
 
-    def add(self, rows: int, cols: int, dtype: DType = DType.F32, part: str = "workspace") -> View:
-        view = View(self.space, dtype, self.size, rows, cols, row_bytes(dtype, cols))
+    def add(
+        self,
+        rows: int,
+        cols: int,
+        dtype: DType = DType.F32,
+        part: str = "workspace",
+        stride: int = 0,
+    ) -> View:
+        view = View(self.space, dtype, self.size, rows, cols, stride or row_bytes(dtype, cols))
         size = round_up(rows * view.stride, 64)
         self.size += size
         self.parts[part] += size

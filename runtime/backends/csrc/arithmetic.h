@@ -55,6 +55,19 @@ static void rope(float *head, i64 head_dim, const View *angles, i64 row, float d
     }
 }
 
+INLINE bool is_power_of_two(i64 n) { return n > 0 && !(n & (n - 1)); }
+
+/* The Walsh-Hadamard rotation of one head. */
+static void hadamard(float *head, i64 head_dim) {
+    for (i64 step = 1; step < head_dim; step *= 2)
+        for (float *low = head; low < head + head_dim; low += 2 * step)
+            for (i64 i = 0; i < step; i++) {
+                float a = low[i], b = low[i + step];
+                low[i] = a + b, low[i + step] = a - b;
+            }
+    scale_into(head, head, 1 / sqrt(head_dim), head_dim);
+}
+
 static void norm_row(const Machine *machine, const void *job, i64 row, void *scratch) {
     const Norm *op = job;
     normalize(floats_at(&op->out, row), floats_at(&op->x, row), floats_at(&op->weight, 0), op->x.cols, op->eps);

@@ -47,6 +47,7 @@ INLINE void unpack_rows(const Chunk *chunk, const View *cache, i64 dtype, const 
     for (int i = 0; i < CHUNK; i++) {
         float *row = chunk->rows + i * chunk->pitch;
         if (index[i] < 0) memset(row, 0, chunk->width * sizeof *row);
+        else if (dtype == FP8_ROPE) unpack_fp8_rope(row, bytes_at(cache, index[i]), cache->cols, fp8_channels(cache));
         else unpack_row(row, bytes_at(cache, index[i]), dtype, cache->cols, head * chunk->width, chunk->width);
     }
 }
@@ -55,7 +56,7 @@ INLINE void unpack_rows(const Chunk *chunk, const View *cache, i64 dtype, const 
 static void unpack_chunk(const Chunk *chunk, const View *cache, const int32_t index[CHUNK], i64 head) {
     switch (cache->dtype) {
 #define X(dtype) case dtype: return unpack_rows(chunk, cache, dtype, index, head);
-        X(F32) X(F16) X(Q8_0) X(FP8) X(FP4_16) X(FP4_32)
+        X(F32) X(F16) X(Q8_0) X(FP8) X(FP4_16) X(FP4_32) X(FP8_ROPE)
 #undef X
     }
 }
@@ -157,6 +158,22 @@ static void attend_selected(const Attend *op, Softmax *s, const int32_t *selecte
     }
 }
 
+/* Every extra row whose group has ended. Neighbouring tokens share nearly all of them. */
+static void attend_visible(const Attend *op, Softmax *s, i64 position, i64 tokens, i64 key_head) {
+    i64 ratio = op->extra.ratio, count = least((position + tokens) / ratio, op->extra.rows), heads = s->count / tokens;
+    for (i64 first = 0; first < count; first += CHUNK) {
+        int32_t index[CHUNK];
+        for (int i = 0; i < CHUNK; i++) index[i] = first + i < count ? first + i : -1;
+        unpack_chunk(&s->chunk, &op->extra, index, key_head);
+        score_chunk(&s->chunk, s->weights[0], s->queries, s->chunk.pitch, s->count, true);
+        for (i64 t = 0; t < tokens; t++) {
+            i64 seen = least((position + t + 1) / ratio, count) - first;
+            for (i64 h = 0; h < heads; h++) weigh(s, t * heads + h, 0, seen);
+        }
+        add_values(s, 0, least(count - first, CHUNK));
+    }
+}
+
 static void attend_task(const Machine *machine, const void *argument, i64 index, void *scratch) {
     const AttendJob *job = argument;
     const Attend *op = job->op;
@@ -172,13 +189,15 @@ static void attend_task(const Machine *machine, const void *argument, i64 index,
     s->queries = (float *)carve(&free, bytes), s->sums = memset(carve(&free, bytes), 0, bytes);
     for (i64 query = 0; query < s->count; query++) {
         i64 row = token + query / heads, own = head + query % heads;
-        scale_into(s->queries + query * pitch, floats_at(&op->q, row) + own * width, op->scale, width);
+        const float *q = floats_at(&op->q, row) + own * width;
+        scale_into(s->queries + query * pitch, q, op->q_eps ? op->scale * inverse_rms(q, width, op->q_eps) : op->scale, width);
         rope(s->queries + query * pitch, width, &op->angles, row, 1);
         s->tops[query] = given(&op->sinks) ? floats_at(&op->sinks, 0)[own] : -1e30f;
         s->totals[query] = (vf){given(&op->sinks)};
     }
     attend_window(op, s, machine->position + op->at + token, tokens, key_head);
     if (given(&op->selected)) attend_selected(op, s, ints_at(&op->selected, token), key_head);
+    else if (given(&op->extra)) attend_visible(op, s, machine->position + op->at + token, tokens, key_head);
     for (i64 query = 0; query < s->count; query++) {
         i64 row = token + query / heads;
         float *out = floats_at(&op->q, row) + (head + query % heads) * width;
@@ -197,8 +216,9 @@ static const char *run_Attend(const Machine *machine, const Attend *op) {
     REQUIRE(op->rounding == F32 || (op->rounding == FP8 && is_head(width, cols, FP8)));
     REQUIRE(is_position(op->at) && is_position(op->window - 1));
     REQUIRE(is_position(op->oldest) && op->oldest <= machine->position + op->at);
+    if (given(&op->extra)) REQUIRE(is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.dtype));
     if (given(&op->selected)) {
-        REQUIRE(is_ints(&op->selected, rows) && is_cache(&op->extra) && op->extra.cols == cols && is_head(width, cols, op->extra.dtype));
+        REQUIRE(is_ints(&op->selected, rows) && given(&op->extra));
         for (i64 row = 0; row < rows; row++)
             for (i64 i = 0; i < op->selected.cols; i++) REQUIRE(ints_at(&op->selected, row)[i] < op->extra.rows);
     }

@@ -57,6 +57,32 @@ static void pack_fp4_run(uint8_t *codes, uint8_t *scales, const float *x, i64 dt
         store_bytes(codes + at, (vi)(to_e2m1(load(x + at) / scale[0]) | to_e2m1(load(x + 16 + at) / scale[1]) << 4));
 }
 
+/* Returns the scale's byte. */
+INLINE uint8_t pack_fp8_run(uint8_t *codes, const float *x, int count) {
+    uint8_t power = power_above(largest_of(x, count, 1e-4f) / 448);
+    UNROLL for (int at = 0; at < count; at += LANES) store_bytes(codes + at, (vi)to_e4m3(load(x + at) / from_power(power)));
+    return power;
+}
+
+INLINE void unpack_fp8_run(float *x, const uint8_t *codes, uint8_t power, int count) {
+    UNROLL for (int at = 0; at < count; at += LANES) store(x + at, from_e4m3(load_bytes(codes + at)) * from_power(power));
+}
+
+/* An FP8_ROPE row of `cols` channels, of which the first `split` are FP8. */
+static void pack_fp8_rope(uint8_t *row, const float *x, i64 cols, i64 split) {
+    for (i64 at = 0; at < split; at += 64) row[2 * cols - split + at / 64] = pack_fp8_run(row + at, x + at, 64);
+    for (i64 at = split; at < cols; at++) {
+        uint32_t bits = ((vu)splat(x[at]))[0];
+        uint16_t nearest_even = isnan(x[at]) ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+        memcpy(row + 2 * at - split, &nearest_even, 2);
+    }
+}
+
+INLINE void unpack_fp8_rope(float *x, const uint8_t *row, i64 cols, i64 split) {
+    for (i64 at = 0; at < split; at += 64) unpack_fp8_run(x + at, row + at, row[2 * cols - split + at / 64], 64);
+    EACH_VECTOR(at, cols - split) store(x + split + at, load_widened(row + split, BF16, at, cols - split - at));
+}
+
 /* Pack `count` values as columns `first ..` of a row that has `cols`. */
 static void pack_row(uint8_t *row, i64 dtype, i64 cols, i64 first, const float *x, i64 count) {
     if (dtype == F32) {
@@ -73,8 +99,7 @@ static void pack_row(uint8_t *row, i64 dtype, i64 cols, i64 first, const float *
             if (dtype == Q8_0) {
                 pack_q8_run(row + 34 * run, x);
             } else if (dtype == FP8) {
-                vf scale = from_power(row[cols + run] = power_above(largest_of(x, 32, 1e-4f) / 448));
-                UNROLL for (int at = 0; at < 32; at += LANES) store_bytes(row + 32 * run + at, (vi)to_e4m3(load(x + at) / scale));
+                row[cols + run] = pack_fp8_run(row + 32 * run, x, 32);
             } else {
                 pack_fp4_run(row + 16 * run, row + cols / 2 + (dtype == FP4_16 ? 2 * run : run), x, dtype);
             }
@@ -94,8 +119,7 @@ INLINE void unpack_row(float *x, const uint8_t *row, i64 dtype, i64 cols, i64 fi
             UNROLL for (int at = 0; at < 32; at += LANES)
                 store(x + at, to_float((vi)(load_bytes(row + 34 * run + 2 + at) << 24) >> 24) * scale);
         } else if (dtype == FP8) {
-            UNROLL for (int at = 0; at < 32; at += LANES)
-                store(x + at, from_e4m3(load_bytes(row + 32 * run + at)) * from_power(row[cols + run]));
+            unpack_fp8_run(x, row + 32 * run, row[cols + run], 32);
         } else {
             const uint8_t *scales = row + cols / 2;
             UNROLL for (int half = 0; half < 2; half++) {
@@ -115,7 +139,8 @@ INLINE void round_as_cached(float *head, i64 head_dim, i64 dtype) {
 }
 
 INLINE bool is_head(i64 head_dim, i64 cols, i64 dtype) {
-    return 0 < head_dim && head_dim <= 2 * MAX_HEAD_DIM && cols % head_dim == 0 && row_bytes(dtype, head_dim) > 0;
+    if (head_dim <= 0 || head_dim > 2 * MAX_HEAD_DIM || cols % head_dim) return false;
+    return dtype == FP8_ROPE ? head_dim == cols : row_bytes(dtype, head_dim) > 0;
 }
 
 static void store_row(const Machine *machine, const void *job, i64 row, void *scratch) {
@@ -125,8 +150,13 @@ static void store_row(const Machine *machine, const void *job, i64 row, void *sc
     if ((position + 1) % cache->ratio) return;
     if (given(&op->norm)) normalize(scratch, floats_at(&op->x, row), floats_at(&op->norm, 0), cols, op->eps);
     else memcpy(scratch, floats_at(&op->x, row), cols * sizeof(float));
-    for (i64 at = 0; at < cols; at += op->head_dim) rope((float *)scratch + at, op->head_dim, &op->angles, row, 1);
-    pack_row(bytes_at(cache, position / cache->ratio % cache->rows), cache->dtype, cols, 0, scratch, cols);
+    for (float *head = scratch; head < (float *)scratch + cols; head += op->head_dim) {
+        rope(head, op->head_dim, &op->angles, row, 1);
+        if (op->hadamard) hadamard(head, op->head_dim);
+    }
+    uint8_t *target = bytes_at(cache, position / cache->ratio % cache->rows);
+    if (cache->dtype == FP8_ROPE) pack_fp8_rope(target, scratch, cols, fp8_channels(cache));
+    else pack_row(target, cache->dtype, cols, 0, scratch, cols);
 }
 
 static const char *run_WriteCache(const Machine *machine, const WriteCache *op) {
@@ -134,8 +164,19 @@ static const char *run_WriteCache(const Machine *machine, const WriteCache *op) 
     REQUIRE(is_cache(&op->cache) && is_floats(&op->x, rows, cols) && is_position(op->at));
     REQUIRE(is_head(op->head_dim, cols, F32) && is_angles(&op->angles, rows, op->head_dim));
     REQUIRE(cols * (i64)sizeof(float) <= THREAD_SCRATCH && (!given(&op->norm) || is_floats(&op->norm, 1, cols)));
+    REQUIRE(!op->hadamard || is_power_of_two(op->head_dim));
     parallel(machine, store_row, op, rows);
     return NULL;
+}
+
+/* Where the channels lie that a position gives to the group which ends at `end`. */
+INLINE i64 member_column(const CompressGroup *op, i64 position, i64 end) {
+    return position < end - op->ratio ? 0 : op->inputs.cols / 2 - op->out.cols;
+}
+
+INLINE vf gate_of(const CompressGroup *op, i64 position, i64 column, i64 count) {
+    vf gate = load_some(floats_at(&op->inputs, position % op->inputs.rows) + op->inputs.cols / 2 + column, count);
+    return given(&op->gate_bias) ? gate + load_some(floats_at(&op->gate_bias, position % op->ratio) + column, count) : gate;
 }
 
 static void pool_row(const Machine *machine, const void *job, i64 row, void *scratch) {
@@ -143,22 +184,24 @@ static void pool_row(const Machine *machine, const void *job, i64 row, void *scr
     i64 end = machine->position + op->at + row + 1, cols = op->out.cols;
     float *out = floats_at(&op->out, row);
     if (end % op->ratio) return (void)memset(out, 0, cols * sizeof *out);
+    i64 start = most(end - op->inputs.cols / (2 * cols) * op->ratio, 0);
     EACH_VECTOR(at, cols) {
         vf top = splat(-INFINITY), total = {0}, sum = {0};
-        for (i64 p = end - op->ratio; p < end; p++)
-            top = larger(top, load_some(floats_at(&op->inputs, p % op->inputs.rows) + cols + at, cols - at));
-        for (i64 p = end - op->ratio; p < end; p++) {
-            const float *values = floats_at(&op->inputs, p % op->inputs.rows) + at;
-            vf weight = exponential(load_some(values + cols, cols - at) - top);
-            total += weight, sum = fused(weight, load_some(values, cols - at), sum);
+        for (i64 p = start; p < end; p++) top = larger(top, gate_of(op, p, member_column(op, p, end) + at, cols - at));
+        for (i64 p = start; p < end; p++) {
+            i64 column = member_column(op, p, end) + at;
+            vf weight = exponential(gate_of(op, p, column, cols - at) - top);
+            total += weight, sum = fused(weight, load_some(floats_at(&op->inputs, p % op->inputs.rows) + column, cols - at), sum);
         }
         store_some(out + at, sum / total, cols - at);
     }
 }
 
 static const char *run_CompressGroup(const Machine *machine, const CompressGroup *op) {
-    REQUIRE(is_floats(&op->out, op->out.rows, op->out.cols) && is_floats(&op->inputs, op->inputs.rows, 2 * op->out.cols));
-    REQUIRE(0 < op->ratio && op->ratio <= op->inputs.rows && is_position(op->at));
+    i64 cols = op->out.cols, groups = op->inputs.cols == 4 * cols ? 2 : 1;
+    REQUIRE(is_floats(&op->out, op->out.rows, cols) && is_floats(&op->inputs, op->inputs.rows, 2 * groups * cols));
+    REQUIRE(0 < op->ratio && op->ratio <= op->inputs.rows / groups && is_position(op->at));
+    REQUIRE(!given(&op->gate_bias) || is_floats(&op->gate_bias, op->ratio, groups * cols));
     parallel(machine, pool_row, op, op->out.rows);
     return NULL;
 }
@@ -168,6 +211,7 @@ static void index_query_row(const Machine *machine, const void *job, i64 row, vo
     i64 width = op->head_dim;
     for (float *head = floats_at(&op->q, row); head < floats_at(&op->q, row) + op->q.cols; head += width) {
         rope(head, width, &op->angles, row, 1);
+        if (op->hadamard) hadamard(head, width);
         if (op->rounding == FP4_32) round_as_cached(head, width, FP4_32);
     }
 }
@@ -175,6 +219,7 @@ static void index_query_row(const Machine *machine, const void *job, i64 row, vo
 static const char *run_IndexQuery(const Machine *machine, const IndexQuery *op) {
     REQUIRE(is_floats(&op->q, op->q.rows, op->q.cols) && (op->rounding == F32 || op->rounding == FP4_32));
     REQUIRE(is_head(op->head_dim, op->q.cols, op->rounding) && is_angles(&op->angles, op->q.rows, op->head_dim));
+    REQUIRE(!op->hadamard || is_power_of_two(op->head_dim));
     parallel(machine, index_query_row, op, op->q.rows);
     return NULL;
 }

@@ -10,7 +10,8 @@ enum Space { WORK, DENSE, STATE, SLOTS, SPACES };
 enum DType {
     F32 = 0, F16 = 1, Q4_0 = 2, Q5_0 = 6, Q8_0 = 8, Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14,
     IQ2_XXS = 16, IQ2_XS = 17, IQ3_XXS = 18, IQ1_S = 19, IQ4_NL = 20, IQ3_S = 21, IQ2_S = 22,
-    IQ4_XS = 23, I32 = 26, IQ1_M = 29, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63, DTYPES
+    IQ4_XS = 23, I32 = 26, IQ1_M = 29, BF16 = 30, MXFP4 = 39, FP8 = 61, FP4_16 = 62, FP4_32 = 63,
+    FP8_ROPE = 64, DTYPES
 };
 
 /* name, values and bytes in a block, and the form of its runs (see blocks.h) */
@@ -35,22 +36,24 @@ typedef struct {
     View out, mixing, streams, norm, logits, scale, base;
     i64 iterations;
     double eps, mixing_eps;
+    i64 mix_first;
 } ReadStreams;
 typedef struct { View streams, y, mixing; } WriteStreams;
 typedef struct { View streams, keys, q_weight, k_weight; double eps; } EngramGate;
-typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; } WriteCache;
-typedef struct { View out, inputs; i64 at, ratio; } CompressGroup;
+typedef struct { View cache, x, norm, angles; i64 at, head_dim; double eps; i64 hadamard; } WriteCache;
+typedef struct { View out, inputs, gate_bias; i64 at, ratio; } CompressGroup;
 typedef struct {
     View q, keys, values, angles, sinks, extra, selected;
     i64 at, head_dim, window, inverse_rope;
     double scale;
     i64 rounding, oldest;
+    double q_eps;
 } Attend;
-typedef struct { View q, angles; i64 head_dim, rounding; } IndexQuery;
+typedef struct { View q, angles; i64 head_dim, rounding, hadamard; } IndexQuery;
 typedef struct { View scores, q, weights, keys, candidates; i64 at, block; double scale; } IndexScores;
 typedef struct { View selected, scores, candidates; i64 at, ratio, block; } TopGroups;
 typedef struct { View candidates, scores; i64 at, ratio, block; } TopBlocks;
-typedef struct { View experts, weights, logits, bias; double scale; } Route;
+typedef struct { View experts, weights, logits, bias, given; double scale; } Route;
 typedef struct { View out, x, gate, up, down; double limit; } Ffn;
 typedef struct { View out, x, experts, slot_of, gate, up, down; double limit; } RoutedFfn;
 typedef struct { View out, x, weight, bias; } Linear;
@@ -60,8 +63,8 @@ typedef struct { View q, keys, values; double scale; } AttendAll;
 /* name and number of views, in the order of `Op` */
 #define OPS(X)                                                                                   \
     X(Matmul, 3) X(Norm, 3) X(Accumulate, 3) X(ReadStreams, 7) X(WriteStreams, 3)                \
-    X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 2) X(Attend, 7) X(IndexQuery, 2)          \
-    X(IndexScores, 5) X(TopGroups, 3) X(TopBlocks, 2) X(Route, 4) X(Ffn, 5) X(RoutedFfn, 7)      \
+    X(EngramGate, 4) X(WriteCache, 4) X(CompressGroup, 3) X(Attend, 7) X(IndexQuery, 2)          \
+    X(IndexScores, 5) X(TopGroups, 3) X(TopBlocks, 2) X(Route, 5) X(Ffn, 5) X(RoutedFfn, 7)      \
     X(Linear, 4) X(Activate, 2) X(AttendAll, 3)
 
 /* The IQ codebooks as level numbers. Eight-wide entries hold value i + 4 above value i in byte i. */
@@ -120,6 +123,15 @@ static inline i64 row_bytes(i64 dtype, i64 cols) {
 #undef X
     default: return -1;
     }
+}
+
+/* How many channels of an FP8_ROPE row are FP8, as in views.py. */
+static inline i64 fp8_channels(const View *v) { return (2 * v->cols - v->stride + 62) / 63 * 64; }
+
+/* `row_bytes` of a view. An FP8_ROPE row fills its stride. */
+static inline i64 view_row_bytes(const View *v) {
+    if (v->dtype != FP8_ROPE) return row_bytes(v->dtype, v->cols);
+    return 0 < v->stride && v->stride <= 2 * v->cols + 62 && fp8_channels(v) <= v->cols ? v->stride : -1;
 }
 
 static inline uint8_t *bytes_at(const View *v, i64 row) { return v->data + row * v->stride; }

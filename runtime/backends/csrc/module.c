@@ -45,7 +45,7 @@ const char *resolve(const Machine *machine, View *view) {
     REQUIRE(0 <= view->space && view->space < SPACES);
     REQUIRE(0 <= view->rows && view->rows < LIMIT && 0 <= view->cols && view->cols < LIMIT);
     REQUIRE(0 < view->ratio && view->ratio < LIMIT);
-    i64 width = row_bytes(view->dtype, view->cols), size = machine->space_size[view->space];
+    i64 width = view_row_bytes(view), size = machine->space_size[view->space];
     REQUIRE(0 <= width && width <= view->stride && view->stride < LIMIT);
     REQUIRE(0 <= view->offset && view->offset <= size);
     REQUIRE(!view->rows || (view->rows - 1) * view->stride + width <= size - view->offset);

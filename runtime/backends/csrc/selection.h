@@ -158,13 +158,17 @@ static void route_row(const Machine *machine, const void *job, i64 row, void *sc
     const float *logits = floats_at(&op->logits, row);
     float *ranked = scratch, *weights = floats_at(&op->weights, row), top = -INFINITY, sum = 0;
     int32_t *chosen = ints_at(&op->experts, row);
-    bool biased = given(&op->bias);
-    for (i64 e = 0; e < experts; e++) {
-        ranked[e] = biased ? sqrt_softplus(logits[e]) + floats_at(&op->bias, 0)[e] : logits[e];
-        top = logits[e] > top ? logits[e] : top;
+    bool biased = given(&op->bias), is_softmax = !biased && !given(&op->given);
+    if (given(&op->given)) {
+        memmove(chosen, ints_at(&op->given, row), want * sizeof *chosen);
+    } else {
+        for (i64 e = 0; e < experts; e++) {
+            ranked[e] = biased ? sqrt_softplus(logits[e]) + floats_at(&op->bias, 0)[e] : logits[e];
+            top = logits[e] > top ? logits[e] : top;
+        }
+        pick(chosen, want, ranked, experts, (Entry *)(ranked + experts));
     }
-    pick(chosen, want, ranked, experts, (Entry *)(ranked + experts));
-    for (i64 k = 0; k < want; k++) sum += weights[k] = biased ? sqrt_softplus(logits[chosen[k]]) : expf(logits[chosen[k]] - top);
+    for (i64 k = 0; k < want; k++) sum += weights[k] = is_softmax ? expf(logits[chosen[k]] - top) : sqrt_softplus(logits[chosen[k]]);
     for (i64 k = 0; k < want; k++) weights[k] = (float)op->scale * weights[k] / (sum + 1e-20f);
 }
 
@@ -172,6 +176,9 @@ static const char *run_Route(const Machine *machine, const Route *op) {
     i64 rows = op->logits.rows, experts = op->logits.cols;
     REQUIRE(is_floats(&op->logits, rows, experts) && experts <= MAX_PICKS && (!given(&op->bias) || is_floats(&op->bias, 1, experts)));
     REQUIRE(is_ints(&op->experts, rows) && op->experts.cols <= experts && is_floats(&op->weights, rows, op->experts.cols));
+    REQUIRE(!given(&op->given) || (is_ints(&op->given, rows) && op->given.cols == op->experts.cols));
+    for (i64 row = 0; row < op->given.rows; row++)
+        for (i64 k = 0; k < op->given.cols; k++) REQUIRE((uint32_t)ints_at(&op->given, row)[k] < experts);
     parallel(machine, route_row, op, rows);
     return NULL;
 }

@@ -37,22 +37,27 @@ static void sinkhorn(float *m, i64 size, i64 iterations, float eps) {
     }
 }
 
+static void update_mixing(const ReadStreams *op, i64 row, i64 count) {
+    float *mixing = floats_at(&op->mixing, row);
+    float inverse = inverse_rms(floats_at(&op->streams, row), op->streams.cols, op->eps);
+    for (i64 i = 0; i < op->logits.cols; i++) {
+        i64 part = least(i / count, 2);
+        float z = floats_at(&op->logits, row)[i] * inverse * floats_at(&op->scale, 0)[part] + floats_at(&op->base, 0)[i];
+        mixing[i] = part == 0 ? sigmoid(z) + (float)op->mixing_eps : part == 1 ? 2 * sigmoid(z) : z;
+    }
+    if (op->logits.cols > count) sinkhorn(mixing + 2 * count, count, op->iterations, op->mixing_eps);
+}
+
 static void read_streams_row(const Machine *machine, const void *job, i64 row, void *scratch) {
     const ReadStreams *op = job;
     i64 width = op->out.cols, count = op->streams.cols / width;
     const float *streams = floats_at(&op->streams, row);
     float *out = floats_at(&op->out, row), *mixing = floats_at(&op->mixing, row);
+    if (given(&op->logits) && op->mix_first) update_mixing(op, row, count);
     scale_into(out, streams, mixing[0], width);
     for (i64 s = 1; s < count; s++) add_scaled(out, streams + s * width, mixing[s], width);
     normalize(out, out, floats_at(&op->norm, 0), width, op->eps);
-    if (!given(&op->logits)) return;
-    float inverse = inverse_rms(streams, count * width, op->eps);
-    for (i64 i = 0; i < op->mixing.cols; i++) {
-        i64 part = least(i / count, 2);
-        float z = floats_at(&op->logits, row)[i] * inverse * floats_at(&op->scale, 0)[part] + floats_at(&op->base, 0)[i];
-        mixing[i] = part == 0 ? sigmoid(z) + (float)op->mixing_eps : part == 1 ? 2 * sigmoid(z) : z;
-    }
-    sinkhorn(mixing + 2 * count, count, op->iterations, op->mixing_eps);
+    if (given(&op->logits) && !op->mix_first) update_mixing(op, row, count);
 }
 
 /* The number of streams, or 0 if the three shapes disagree. */
@@ -64,10 +69,11 @@ static i64 stream_count(const View *streams, const View *one, const View *mixing
 }
 
 static const char *run_ReadStreams(const Machine *machine, const ReadStreams *op) {
-    i64 rows = op->out.rows, mixes = op->mixing.cols;
-    REQUIRE(stream_count(&op->streams, &op->out, &op->mixing) && is_floats(&op->norm, 1, op->out.cols));
+    i64 rows = op->out.rows, count = stream_count(&op->streams, &op->out, &op->mixing);
+    REQUIRE(count && is_floats(&op->norm, 1, op->out.cols));
+    i64 mixes = op->logits.cols == count ? count : op->mixing.cols, scales = mixes == count ? 1 : 3;
     if (given(&op->logits))
-        REQUIRE(is_floats(&op->logits, rows, mixes) && is_floats(&op->scale, 1, 3) && is_floats(&op->base, 1, mixes));
+        REQUIRE(is_floats(&op->logits, rows, mixes) && is_floats(&op->scale, 1, scales) && is_floats(&op->base, 1, mixes));
     parallel(machine, read_streams_row, op, rows);
     return NULL;
 }

@@ -20,7 +20,7 @@ from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, Program, Spaces
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.runtime.graph.ops import Op, RoutedFfn
-from dsv41_stream.runtime.graph.views import Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import Space, View
 
 from .device.base import Buffer, Device, Wait
 from .device.graphs import DEFAULT_GRAPH_BUDGET, GraphBudget, Graphs
@@ -184,13 +184,13 @@ class TritonBackend(Backend):
         return [(start + number * view.stride, row) for number, row in enumerate(rows)]
 
     def read(self, view: View) -> Bytes:
-        rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
+        rows = np.empty((view.rows, view.row_bytes), np.uint8)
         self._ring.read(self._pieces(view, rows))
         self.slots.in_use.clear()
         return rows
 
     def start_read(self, view: View) -> Callable[[], Bytes]:
-        rows = np.empty((view.rows, row_bytes(view.dtype, view.cols)), np.uint8)
+        rows = np.empty((view.rows, view.row_bytes), np.uint8)
         copied = self._ring.start_read(self._pieces(view, rows))
         in_use = self.slots.in_use
         earlier_uses = list(in_use.items())
@@ -205,7 +205,7 @@ class TritonBackend(Backend):
         return finish_read
 
     def write(self, view: View, rows: NDArray[Any]) -> None:
-        shape = (view.rows, row_bytes(view.dtype, view.cols))
+        shape = (view.rows, view.row_bytes)
         data = rows.view(np.uint8)
         if data.shape != shape:
             data = np.broadcast_to(data, shape)

@@ -32,6 +32,7 @@ class Shape(NamedTuple):
     alignment: int = 1
     ratio: int = 1  # caches
     in_state: bool = False
+    fp8_cols: int = 0  # of an FP8_ROPE cache
     rows: int = 0  # matrices
     parts: int = 0  # of 16 weights in a block; 0 for floats
     run: int = 1  # parts that a thread of `gemv` takes at once

@@ -16,6 +16,7 @@ from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Spac
 PATHS = [path for path in cpu.VECTOR_PATHS if _kernels.supports(path)]
 FLOAT_KINDS = (DType.F32, DType.F16, DType.BF16)
 CACHE_DTYPES = (DType.F32, DType.F16, DType.Q8_0, DType.FP8, DType.FP4_16, DType.FP4_32)
+CACHE_DTYPES += (DType.FP8_ROPE,)
 SHARP = 2e-6
 each = partial(pytest.mark.parametrize, ids=lambda value: getattr(value, "name", None))
 
@@ -118,8 +119,10 @@ def test_norm_and_accumulate():
 def test_stream_mixing(count):
     s, mixes = Scene(), count * (count + 2)
     out, mixing, streams = s.floats(7, 75), s.floats(7, mixes), s.floats(7, count * 75)
-    for site in ((s.floats(7, mixes), s.vector(3), s.vector(mixes)), (NOTHING,) * 3):
-        read = ops.ReadStreams(out, mixing, streams, s.vector(75), *site, 20, 1e-20, 1e-6)
+    whole = s.floats(7, mixes), s.vector(3), s.vector(mixes)
+    only_pre = s.floats(7, count), s.vector(1), s.vector(count)
+    for site, first in ((whole, False), (whole, True), (only_pre, True), ((NOTHING,) * 3, False)):
+        read = ops.ReadStreams(out, mixing, streams, s.vector(75), *site, 20, 1e-20, 1e-6, first)
         check(s, [read, ops.WriteStreams(streams, out, mixing)], out, mixing, streams)
 
 
@@ -177,6 +180,23 @@ def test_pool(ratio):
     s = Scene()
     out = s.floats(7, 21)
     check(s, ops.CompressGroup(out, s.cache(DType.F32, 12, 42), 1, ratio), out, position=8)
+    for position in (0, 8):  # groups overlap, but nothing comes before the first
+        bias = s.floats(ratio, 42, space=Space.DENSE)
+        overlapping = ops.CompressGroup(out, s.cache(DType.F32, 13, 84), 1, ratio, bias)
+        check(s, overlapping, out, position=position)
+
+
+@each("width", [32, 128])
+def test_hadamard_rotation_follows_its_definition(width):
+    s = Scene()
+    rows = s.normal(3, 2 * width)
+    signs = [[(-1) ** (a & b).bit_count() for b in range(width)] for a in range(width)]
+    want = (rows.reshape(-1, width) @ signs / math.sqrt(width)).reshape(rows.shape)
+    x, cache = s.put(rows), s.cache(DType.F32, 3, 2 * width)
+    store = ops.WriteCache(cache, x, NOTHING, NOTHING, 0, width, 0, hadamard=True)
+    query = ops.IndexQuery(x, NOTHING, width, DType.F32, hadamard=True)
+    for op in (store, query):
+        np.testing.assert_allclose(check(s, op, op[0]), want, atol=1e-5)
 
 
 @each("position", [0, 93])
@@ -190,6 +210,8 @@ def test_sparse_attention(dtype, position):
     check(s, ops.Attend(q, *inputs, 2, 96, 37, True, 0.1), q, position=position)
     bounded = ops.Attend(q, *inputs, 2, 96, 37, True, 0.1, oldest=max(position - 7, 0))
     check(s, bounded, q, position=position)
+    inputs = *inputs[:4], extra._replace(ratio=3), NOTHING  # at 93, the 33rd row comes into view
+    check(s, ops.Attend(q, *inputs, 2, 96, 37, True, 0.1, q_eps=0.5), q, position=position)
 
 
 @each("dtype, width", [(DType.F16, 22), (DType.F32, 50), (DType.Q8_0, 64)])
@@ -294,6 +316,9 @@ def test_routing_and_its_ties(biased):
     chosen, weights = s.ints(np.zeros((4, 5))), s.floats(4, 5)
     got = check(s, ops.Route(chosen, weights, s.put(logits), bias, 1.5), chosen, weights)
     assert got[0].tolist() == [0, 1, 2, 7, 250]
+    given = np.sort([s.rng.permutation(301)[:5] for _ in range(4)])
+    hashed = ops.Route(chosen, weights, s.put(logits), NOTHING, 1.5, s.ints(given))
+    np.testing.assert_array_equal(check(s, hashed, chosen, weights), given)
 
 
 MIXES = [
@@ -355,6 +380,8 @@ def test_kernels_refuse_what_would_leave_their_buffers():
         ops.WriteCache(ring, x, NOTHING, NOTHING, -1, 64, 1),
         ops.TopGroups(chosen, x, NOTHING, 63, 1, 1),
         ops.Route(s.ints(np.zeros((2, 65))), s.floats(2, 65), x, NOTHING, 1),
+        ops.Route(chosen, s.floats(2, 1), x.columns(0, 8), NOTHING, 1, given=ids),
+        ops.CompressGroup(x, s.cache(DType.F32, 8, 128), 0, 4, gate_bias=x),
     ]
     for op in refused:
         with pytest.raises(ValueError, match=f"{type(op).__name__} needs"):

@@ -17,13 +17,13 @@ from .selection import group_of, scored_count
 
 
 @triton.jit
-def head_rows(cache, index, key_head, channel, S: tl.constexpr, C: tl.constexpr):
-    """Loads `[keys, channels]` of one head. An index of -1 reads row 0."""
+def head_rows(cache, index, key_head, first, channel, S: tl.constexpr, C: tl.constexpr):
+    """Loads `[keys, channels(first)]` of one head. An index of -1 reads row 0."""
     if C.head_dim % C.k != 0:
         channel = tl.minimum(tl.maximum(channel, 0), C.head_dim - 1)
     if S.cols > C.head_dim:
         channel += key_head * C.head_dim
-    return unpack(cache, tl.maximum(index, 0), channel, S)
+    return unpack(cache, tl.maximum(index, 0), first, channel, S)
 
 
 @triton.jit
@@ -34,9 +34,23 @@ def key_dots(heads, angles, cache, index, key_head, S: tl.constexpr, C: tl.const
         channel, real = channels(first, C.k, C)
         q = tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0)  # [heads, channels]
         q = apply_rope(q, first, angles, 1.0, C)
-        keys = head_rows(cache, index, key_head, channel, S, C)
+        keys = head_rows(cache, index, key_head, first, channel, S, C)
         dots = tl.dot(operand(saturated_half(q), C), tl.trans(operand(keys, C)), dots)
     return dots
+
+
+@triton.jit
+def score_scale(heads, C: tl.constexpr):
+    """What multiplies Q times K. A norm of each query head is folded in, as `[heads, 1]`."""
+    if C.q_eps > 0:
+        squares = tl.full((C.heads, C.k), 0.0, tl.float32)
+        for first in range(0, C.head_dim + C.head_dim % 2, C.k):
+            channel, real = channels(first, C.k, C)
+            q = tl.load(heads[:, None] + channel[None, :], real[None, :], 0.0)
+            squares = tl.fma(q, q, squares)
+        return (C.scale / tl.sqrt_rn(tl.sum(squares, 1) / C.head_dim + C.q_eps))[:, None]
+    else:
+        return C.scale
 
 
 @triton.jit
@@ -63,8 +77,21 @@ def selected_rows(selected, first, C: tl.constexpr):
 
 
 @triton.jit
+def visible_count(position, C: tl.constexpr):
+    """How many extra rows a token sees where none are selected. The cache has `C.all_rows`."""
+    return tl.minimum((position + 1) // C.extra.ratio, C.all_rows)
+
+
+@triton.jit
+def rows_before(count, first, C: tl.constexpr):
+    """Rows `first ..`, or -1 from `count` on."""
+    key = first + tl.arange(0, C.n)
+    return tl.where(key < count, key, -1)
+
+
+@triton.jit
 def scores_of(scores, row, head, C: tl.constexpr):
-    """Pointers to each head's scores: the window's, then from `C.selected_at` the selected."""
+    """Pointers to each head's scores: the window's, then from `C.selected_at` the extra."""
     PITCH: tl.constexpr = C.scores.cols // (C.q.cols // C.head_dim)
     return scores + row * C.scores.stride + head[:, None] * PITCH + tl.arange(0, C.n)[None, :]
 
@@ -81,11 +108,12 @@ def attention_scores(
     angles += row * C.angles.stride
     position = position_of(step, at + row, C)
     seen = tl.minimum(position + 1, C.window)
+    scale = score_scale(heads, C)
     window_cache = cache_at(step, at + row, keys, C.keys, C)
     for first in range(split * C.n, seen, C.splits * C.n):
         index = window_rows(first, position, seen, keys_rows, C)
         dots = key_dots(heads, angles, window_cache, index, key_head, C.keys, C)
-        tl.store(out + first, dots * C.scale, real[:, None])
+        tl.store(out + first, dots * scale, real[:, None])
     if C.selected.cols:
         selected += row * C.selected.stride
         full_cache = cache_at(step, at + row, extra, C.extra, C)
@@ -93,7 +121,14 @@ def attention_scores(
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
                 extra_dots = key_dots(heads, angles, full_cache, chosen, key_head, C.extra, C)
-                tl.store(out + C.selected_at + first, extra_dots * C.scale, real[:, None])
+                tl.store(out + C.selected_at + first, extra_dots * scale, real[:, None])
+    elif C.all_rows:
+        full_cache = cache_at(step, at + row, extra, C.extra, C)
+        count = visible_count(position, C)
+        for first in range((C.splits - 1 - split) * C.n, count, C.splits * C.n):
+            visible = rows_before(count, first, C)
+            extra_dots = key_dots(heads, angles, full_cache, visible, key_head, C.extra, C)
+            tl.store(out + C.selected_at + first, extra_dots * scale, real[:, None])
 
 
 @triton.jit
@@ -159,7 +194,7 @@ def attention_values(
     window_cache = cache_at(step, at + row, values, C.values, C)
     for first in range(0, seen, C.n):
         index = window_rows(first, position, seen, values_rows, C)
-        tile = head_rows(window_cache, index, key_head, channel, C.values, C)
+        tile = head_rows(window_cache, index, key_head, start, channel, C.values, C)
         highest, total, sums = add_values(highest, total, sums, scores + first, index, tile, C)
     if C.selected.cols:
         selected += row * C.selected.stride
@@ -168,10 +203,19 @@ def attention_values(
         for first in range(0, C.selected.cols, C.n):
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
-                extra_tile = head_rows(full_cache, chosen, key_head, channel, C.extra, C)
+                extra_tile = head_rows(full_cache, chosen, key_head, start, channel, C.extra, C)
                 highest, total, sums = add_values(
                     highest, total, sums, extra_scores + first, chosen, extra_tile, C
                 )
+    elif C.all_rows:
+        full_cache = cache_at(step, at + row, extra, C.extra, C)
+        count = visible_count(position, C)
+        for first in range(0, count, C.n):
+            visible = rows_before(count, first, C)
+            extra_tile = head_rows(full_cache, visible, key_head, start, channel, C.extra, C)
+            highest, total, sums = add_values(
+                highest, total, sums, scores + C.selected_at + first, visible, extra_tile, C
+            )
     heads = q + row * C.q.stride + head * C.head_dim
     finish_heads(heads, real, sums, total, start, angles + row * C.angles.stride, C)
 

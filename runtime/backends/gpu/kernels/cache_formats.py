@@ -134,13 +134,43 @@ def pack_blocks(row, first, x, WIDTH: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
+def pack_fp8_rope(row, x, S: tl.constexpr):
+    """Stores `x`, which is `[1, at least S.cols]`, as a whole FP8_ROPE row."""
+    if S.fp8_cols:
+        RUNS: tl.constexpr = x.shape[1] // 64
+        run = tl.arange(0, RUNS)[:, None]
+        real = run < S.fp8_cols // 64
+        codes, power = to_fp8(tl.reshape(x, (RUNS, 64)))
+        tl.store(row + 64 * run + tl.arange(0, 64)[None, :], codes.to(tl.uint8), real)
+        tl.store(row + (2 * S.cols - S.fp8_cols) + run, power.to(tl.uint8), real)
+    column = tl.arange(0, x.shape[1])[None, :]
+    bits = x.to(tl.int32, bitcast=True)
+    nearest_even = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+    halves = row.to(tl.pointer_type(tl.int16)) + (column - S.fp8_cols // 2)
+    tl.store(halves, nearest_even.to(tl.int16), (column >= S.fp8_cols) & (column < S.cols))
+
+
+@triton.jit
 def byte_at(address):
     return tl.load(address).to(tl.int32)
 
 
 @triton.jit
-def unpack(cache, index, column, S: tl.constexpr):
-    """Loads some columns of some cache rows, as float16 `[rows, columns]`."""
+def fp8_part(row, column, run, S: tl.constexpr):
+    scale = from_power(byte_at(row + (2 * S.cols - S.fp8_cols + run)))
+    return from_e4m3(byte_at(row + column), scale).to(tl.float16)
+
+
+@triton.jit
+def rope_part(cache, start, column, S: tl.constexpr):
+    halves = cache.to(tl.pointer_type(tl.uint16)) + ((start >> 1) - S.fp8_cols // 2)
+    bits = tl.load(halves + column).to(tl.uint32) << 16
+    return bits.to(tl.float32, bitcast=True).to(tl.float16)
+
+
+@triton.jit
+def unpack(cache, index, first, column, S: tl.constexpr):
+    """Loads the columns from `first` on of some cache rows, as float16 `[rows, columns]`."""
     start = index.to(tl.int64)[:, None] * S.stride
     column = column.to(tl.uint32)[None, :]
     row = cache + start
@@ -156,6 +186,17 @@ def unpack(cache, index, column, S: tl.constexpr):
     elif S.dtype == "FP8":
         scale = from_power(byte_at(row + (S.cols + column // 32)))
         return from_e4m3(byte_at(row + column), scale).to(tl.float16)
+    elif S.dtype == "FP8_ROPE":
+        if column.shape[1] > 64:  # the tile may have columns of both parts
+            inside = tl.minimum(column.to(tl.int32), S.fp8_cols - 1)
+            fp8 = fp8_part(row, column, inside >> 6, S)
+            rope = rope_part(cache, start, tl.maximum(column, S.fp8_cols), S)
+            values = tl.where(column < S.fp8_cols, fp8, rope)
+        elif first < S.fp8_cols:
+            values = fp8_part(row, column, first // 64, S)
+        else:
+            values = rope_part(cache, start, column, S)
+        return values
     else:
         codes = byte_at(row + (column // 32 * 16 + column % 16)) >> (column // 16 % 2 * 4)
         if S.dtype == "FP4_32":

@@ -14,10 +14,13 @@ from .attention import (
     head_rows,
     key_dots,
     program_heads,
+    rows_before,
+    score_scale,
     selected_rows,
     sink_state,
     softmax_step,
     store_heads,
+    visible_count,
     window_rows,
 )
 from .batch import cache_at, position_of
@@ -26,32 +29,31 @@ from .rope import channels
 
 
 @triton.jit
-def value_tile(values, even, odd, key_head, channel, S: tl.constexpr, C: tl.constexpr):
-    """Loads `[keys, channels]`, so that neighbouring keys share a thread and a word.
+def value_tile(values, even, odd, key_head, first, S: tl.constexpr, C: tl.constexpr):
+    """Loads `[keys, channels(first)]`, so that neighbouring keys share a thread and a word.
 
     It then lies in LDS with the keys adjacent, and RDNA's matrix unit is fed by 16-byte loads in
     place of 2-byte ones.
     """
-    even_rows = head_rows(values, even, key_head, channel, S, C)
-    odd_rows = head_rows(values, odd, key_head, channel, S, C)
+    channel, _ = channels(first, C.k, C)
+    even_rows = head_rows(values, even, key_head, first, channel, S, C)
+    odd_rows = head_rows(values, odd, key_head, first, channel, S, C)
     pairs = tl.permute(tl.join(even_rows, odd_rows), (1, 0, 2))  # [channels, keys / 2, 2]
     return tl.trans(operand(tl.reshape(pairs, (C.k, C.n)), C))
 
 
 @triton.jit
-def attend_to(
-    state, heads, angles, keys, values, index, key_head, S: tl.constexpr, C: tl.constexpr
-):
+def attend_to(state, query, keys, values, index, key_head, S: tl.constexpr, C: tl.constexpr):
     """Adds one tile of keys to the online softmax's `state`. `S` describes both caches."""
     highest, total, sums = state
+    heads, angles, scale = query
     dots = key_dots(heads, angles, keys, index, key_head, S, C)  # [heads, keys]
-    highest, total, rescale, weights = softmax_step(highest, total, dots * C.scale, index)
+    highest, total, rescale, weights = softmax_step(highest, total, dots * scale, index)
     weights = weights.to(tl.float16)
     index = tl.where(index >= 0, index, tl.max(index, 0))  # any other row could hold a NaN
     even, odd = tl.split(tl.reshape(index, (C.n // 2, 2)))
     for first in range(0, len(sums) * C.k, C.k):
-        channel, _ = channels(first, C.k, C)
-        tile = value_tile(values, even, odd, key_head, channel, S, C)
+        tile = value_tile(values, even, odd, key_head, first, S, C)
         # Registers cannot be indexed, so the tuple goes round. Unrolled, this loop takes them all.
         finished = (tl.dot(weights, tile, sums[0] * rescale[:, None]),)
         sums = sums[1:] + finished
@@ -81,6 +83,7 @@ def prefill_attention(
     key_head, head, real = program_heads(C)
     heads = q + row.to(tl.int64) * C.q.stride + head * C.head_dim
     angles += row * C.angles.stride
+    query = heads, angles, score_scale(heads, C)
     highest, total = sink_state(sinks, head, C)
     state = highest, total, (tl.full((C.heads, C.k), 0.0, tl.float32),) * PARTS
 
@@ -90,14 +93,20 @@ def prefill_attention(
     value_cache = cache_at(step, at + row, values, C.values, C)
     for first in range(0, seen, C.n):
         index = window_rows(first, position, seen, ring_rows, C)
-        state = attend_to(state, heads, angles, key_cache, value_cache, index, key_head, C.keys, C)
+        state = attend_to(state, query, key_cache, value_cache, index, key_head, C.keys, C)
     if C.selected.cols:
         selected += row * C.selected.stride
         rows = cache_at(step, at + row, extra, C.extra, C)
         for first in range(0, C.selected.cols, C.n):
             if tl.load(selected + first) >= 0:
                 chosen = selected_rows(selected, first, C)
-                state = attend_to(state, heads, angles, rows, rows, chosen, key_head, C.extra, C)
+                state = attend_to(state, query, rows, rows, chosen, key_head, C.extra, C)
+    elif C.all_rows:
+        rows = cache_at(step, at + row, extra, C.extra, C)
+        count = visible_count(position, C)
+        for first in range(0, count, C.n):
+            visible = rows_before(count, first, C)
+            state = attend_to(state, query, rows, rows, visible, key_head, C.extra, C)
 
     _, total, sums = state
     tl.debug_barrier()  # the result replaces the query, which other warps have read

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, no-untyped-call, untyped-decorator"
-"""Rotary position embedding, on adjacent pairs of a head's last channels."""
+"""Rotations of a head: RoPE on adjacent pairs of its last channels, and Walsh-Hadamard."""
 
 import triton
 import triton.language as tl
@@ -25,4 +25,16 @@ def apply_rope(heads, first, angles, DIRECTION: tl.constexpr, C: tl.constexpr):
         even, odd = tl.split(tl.reshape(heads, (heads.shape[0], COUNT, 2)))
         pairs = tl.join(even * cosine - odd * sine, even * sine + odd * cosine)
         heads = tl.reshape(pairs, heads.shape)
+    return heads
+
+
+@triton.jit
+def apply_hadamard(heads, C: tl.constexpr):
+    """Rotates `[heads, head_dim]`, in `C.hadamard_stages` rounds of sums and differences."""
+    for _ in tl.static_range(C.hadamard_stages):
+        even, odd = tl.split(tl.reshape(heads, (heads.shape[0], heads.shape[1] // 2, 2)))
+        halves = tl.permute(tl.join(even + odd, even - odd), (0, 2, 1))
+        heads = tl.reshape(halves, heads.shape)
+    if C.hadamard_stages:
+        heads *= C.head_dim**-0.5
     return heads

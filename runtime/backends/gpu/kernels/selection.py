@@ -167,22 +167,26 @@ def sqrt_softplus(x):
 
 
 @triton.jit
-def route(experts, weights, logits, bias, C: tl.constexpr):
+def route(experts, weights, logits, bias, given, C: tl.constexpr):
     row = tl.program_id(0)
     expert = tl.arange(0, C.n)
     real = expert < C.logits.cols
     logit = tl.load(logits + row * C.logits.stride + expert, real, -1e30)
-    if C.bias.cols:
+    if C.bias.cols or C.given.cols:
         shares = sqrt_softplus(logit)
-        keys = sortable(shares + tl.load(bias + expert, real, 0.0))
     else:
         shares = tl.exp(logit - tl.max(logit, 0))
-        keys = sortable(logit)
-    # All different, so that even NaN gives valid experts.
-    ranks = tl.where(real, keys.to(tl.int64) * C.n + (C.n - 1 - expert), -1)
-    for _ in range(C.experts.cols):
-        ranks = tl.where(ranks == tl.max(ranks, 0), -2, ranks)
-    chosen = ranks == -2
+    if C.given.cols:
+        chosen = expert < 0
+        for number in tl.static_range(C.given.cols):
+            chosen |= expert == tl.load(given + row * C.given.stride + number)
+    else:
+        keys = sortable(shares + tl.load(bias + expert, real, 0.0) if C.bias.cols else logit)
+        # All different, so that even NaN gives valid experts.
+        ranks = tl.where(real, keys.to(tl.int64) * C.n + (C.n - 1 - expert), -1)
+        for _ in range(C.experts.cols):
+            ranks = tl.where(ranks == tl.max(ranks, 0), -2, ranks)
+        chosen = ranks == -2
     place = tl.cumsum(chosen.to(tl.int32), 0) - 1
     total = tl.sum(tl.where(chosen, shares, 0.0), 0) + 1e-20
     tl.store(experts + row * C.experts.stride + place, expert, chosen)

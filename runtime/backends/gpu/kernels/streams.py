@@ -107,10 +107,33 @@ def mixing_logits(logits, inverse, scale, base, index, real):
 
 
 @triton.jit
+def update_mixing(mixing, logits, scale, base, inverse, C: tl.constexpr):
+    """`inverse` is that of the streams' RMS. With only `C.count` logits, only pre changes."""
+    stream = tl.arange(0, C.n)
+    cell = (2 + stream[:, None]) * C.count + stream[None, :]
+    real = stream < C.count
+    real_cell = (stream[:, None] < C.count) & (stream[None, :] < C.count)
+    pre = sigmoid(mixing_logits(logits, inverse, scale, base, stream, real)) + C.mixing_eps
+    if C.logits.cols > C.count:
+        post = 2 * sigmoid(mixing_logits(logits, inverse, scale + 1, base, C.count + stream, real))
+        matrix = mixing_logits(logits, inverse, scale + 2, base, cell, real_cell)
+        matrix = sinkhorn(matrix, real_cell, C.mixing_eps, C.iterations)
+    tl.debug_barrier()
+    tl.store(mixing + stream, pre, real)
+    if C.logits.cols > C.count:
+        tl.store(mixing + C.count + stream, post, real)
+        tl.store(mixing + cell, matrix, real_cell)
+
+
+@triton.jit
 def read_streams(out, mixing, streams, norm, logits, scale, base, int8, C: tl.constexpr):
     out = row_of(out, C.out)  # [width]
     mixing = row_of(mixing, C.mixing)  # pre [count], post [count], matrix [count, count]
     streams = row_of(streams, C.streams)  # [count, width]
+    if C.logits.cols and C.mix_first:
+        inverse = inverse_rms(streams, C.streams.cols, C)
+        update_mixing(mixing, row_of(logits, C.logits), scale, base, inverse, C)
+        tl.debug_barrier()  # every thread reads what a few have written
     squares = tl.full((C.k,), 0.0, tl.float32)
     all_squares = tl.full((C.k,), 0.0, tl.float32)
     for first in range(0, C.out.cols, C.k):
@@ -126,21 +149,9 @@ def read_streams(out, mixing, streams, norm, logits, scale, base, int8, C: tl.co
         tl.store(out + column, normed, column < C.out.cols)
         if C.int8.cols:
             store_units(row_of(int8, C.int8), first, normed, C.out.cols)
-    if C.logits.cols:
+    if C.logits.cols and not C.mix_first:
         logits = row_of(logits, C.logits)
-        inverse = from_squares(all_squares, C.streams.cols, C)
-        stream = tl.arange(0, C.n)
-        cell = (2 + stream[:, None]) * C.count + stream[None, :]
-        real = stream < C.count
-        real_cell = (stream[:, None] < C.count) & (stream[None, :] < C.count)
-        pre = sigmoid(mixing_logits(logits, inverse, scale, base, stream, real)) + C.mixing_eps
-        post = 2 * sigmoid(mixing_logits(logits, inverse, scale + 1, base, C.count + stream, real))
-        matrix = mixing_logits(logits, inverse, scale + 2, base, cell, real_cell)
-        matrix = sinkhorn(matrix, real_cell, C.mixing_eps, C.iterations)
-        tl.debug_barrier()
-        tl.store(mixing + stream, pre, real)
-        tl.store(mixing + C.count + stream, post, real)
-        tl.store(mixing + cell, matrix, real_cell)
+        update_mixing(mixing, logits, scale, base, from_squares(all_squares, C.streams.cols, C), C)
 
 
 @triton.jit

@@ -88,6 +88,11 @@ def _columns(binder: Binder, cols: int) -> int:
     return min(power_of_two(cols), binder.tiles.columns)
 
 
+def _hadamard(op: ops.WriteCache | ops.IndexQuery) -> dict[str, int]:
+    assert not op.hadamard or head_tile(op.head_dim) == op.head_dim
+    return {"hadamard_stages": op.head_dim.bit_length() - 1 if op.hadamard else 0}
+
+
 def _write_streams(binder: Binder, op: ops.WriteStreams, before: ops.Accumulate) -> Launch:
     count = op.streams.cols // op.y.cols
     k = _columns(binder, min(op.y.cols, binder.tiles.columns // 2))
@@ -137,7 +142,8 @@ def _lower_one(binder: Binder, op: ops.Op, int8: View = NOTHING) -> Launch:
             k = head_tile(op.head_dim)
             grid = (op.x.rows, op.x.cols // op.head_dim)
             cache = binder.cache(op.cache)
-            return launch(caches.write_cache, grid, k, k=k, cache=cache, cache_rows=op.cache.rows)
+            store = {"cache": cache, "cache_rows": op.cache.rows, **_hadamard(op)}
+            return launch(caches.write_cache, grid, k, k=k, **store)
         case ops.CompressGroup():
             k = _columns(binder, op.out.cols)
             grid = (op.out.rows, divide_up(op.out.cols, k))
@@ -150,8 +156,8 @@ def _lower_one(binder: Binder, op: ops.Op, int8: View = NOTHING) -> Launch:
             count = op.q.cols // op.head_dim
             heads = min(power_of_two(count), max(binder.tiles.columns // k, 1))
             grid = (op.q.rows, divide_up(count, heads))
-            rounding = op.rounding.name
-            return launch(caches.index_query, grid, heads * k, k=k, heads=heads, rounding=rounding)
+            rounding = {"rounding": op.rounding.name, **_hadamard(op)}
+            return launch(caches.index_query, grid, heads * k, k=k, heads=heads, **rounding)
         case ops.IndexScores():
             return index_scores(binder, op)
         case ops.TopGroups():

@@ -12,7 +12,15 @@ from dsv41_stream.runtime.backends.gpu.kernels.codebooks import codebooks as cod
 from dsv41_stream.runtime.backends.gpu.launch import Argument, Launch, Shape, bind
 from dsv41_stream.runtime.backends.gpu.targets import SCRATCH_BYTES, Target
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
-from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, row_bytes
+from dsv41_stream.runtime.graph.views import (
+    BLOCKS,
+    DType,
+    Layout,
+    Space,
+    View,
+    fp8_channels,
+    row_bytes,
+)
 
 CACHE_LINE = 128
 MAX_EXPERTS = 1 << 15
@@ -143,4 +151,6 @@ class Binder:
         shape = Shape(
             view.cols, view.stride, view.dtype.name, self._alignment(view), view.ratio, in_state
         )
+        if view.dtype is DType.FP8_ROPE:
+            shape = shape._replace(fp8_cols=fp8_channels(view.cols, view.stride))
         return Argument("i64", base + view.offset, shape)

@@ -56,9 +56,14 @@ def index_scores(binder: Binder, op: ops.IndexScores) -> Launch:
     )
 
 
+def _all_rows(op: ops.Attend) -> int:
+    """The most extra rows that a token attends to without a selection."""
+    return 0 if op.selected.rows else op.extra.rows
+
+
 def _extra_cache(binder: Binder, op: ops.Attend) -> Argument:
-    """The compressed cache. Its rows are indexed directly, so all ratios share a binary."""
-    return binder.cache(op.extra._replace(ratio=1))
+    """The compressed cache. Selected rows are indexed directly, so all ratios share a binary."""
+    return binder.cache(op.extra._replace(ratio=1) if op.selected.rows else op.extra)
 
 
 def _prefill_heads(binder: Binder, op: ops.Attend) -> int:
@@ -102,6 +107,7 @@ def prefill_attend(
         sinks=op.sinks,
         extra=_extra_cache(binder, op),
         selected=op.selected,
+        all_rows=_all_rows(op),
         out_fp16=out_fp16,
         scales=scales,
         at=op.at,
@@ -109,6 +115,7 @@ def prefill_attend(
         window=op.window,
         group=group,
         scale=float(op.scale),
+        q_eps=float(op.q_eps),
         inverse_rope=bool(op.inverse_rope),
         rounding=op.rounding.name,
         **tile,
@@ -121,7 +128,7 @@ def decode_attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
     key_heads = op.keys.cols // op.head_dim
     tile = _dot_tile(binder, heads // key_heads, op.head_dim)
     selected_at = round_up(op.window, tile["n"])
-    pitch = selected_at + round_up(op.selected.cols, tile["n"])
+    pitch = selected_at + round_up(_all_rows(op) or op.selected.cols, tile["n"])
     [scores] = binder.reserved.scratch_views((heads * pitch, DType.F32))  # [tokens, heads * pitch]
     splits = min(pitch // tile["n"], KEY_SPLITS, binder.tiles.programs)
     parts = key_heads * divide_up(heads // key_heads, tile["heads"])
@@ -133,6 +140,7 @@ def decode_attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
             "angles": op.angles.span(first, op.angles.rows),
             "extra": _extra_cache(binder, op),
             "selected": op.selected.span(first, op.selected.rows),
+            "all_rows": _all_rows(op),
             "at": op.at + first,
             "window": op.window,
             "selected_at": selected_at,
@@ -147,6 +155,7 @@ def decode_attend(binder: Binder, op: ops.Attend) -> Iterator[Launch]:
             keys=binder.cache(op.keys),
             keys_rows=op.keys.rows,
             scale=float(op.scale),
+            q_eps=float(op.q_eps),
             splits=splits,
         )
         yield binder.launch(

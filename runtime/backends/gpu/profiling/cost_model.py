@@ -120,11 +120,14 @@ def scored_keys(launch: DescribedLaunch, position: int) -> int:
 
 
 def attended_keys(launch: DescribedLaunch, position: int) -> tuple[int, int]:
-    """How many window rows and selected rows each token of an attention's launch has."""
+    """How many window rows and extra rows each token of an attention's launch has."""
     values = launch.values
     length = position + values["at"] + values["q"].rows
     selected = values["selected"]
-    return min(length, values["window"]), min(length, selected.cols if selected.rows else 0)
+    extra = min(length, selected.cols if selected.rows else 0)
+    if values["all_rows"]:
+        extra = length // values["extra"].shape.ratio
+    return min(length, values["window"]), extra
 
 
 def is_indexer(launch: DescribedLaunch) -> bool:
@@ -159,7 +162,8 @@ def _cache_bytes(launch: DescribedLaunch, conditions: Conditions) -> int:
         window, selected = attended_keys(launch, conditions.position)
         rings = {values[name] for name in ("keys", "values") if name in values}
         in_window = (conditions.contexts * window + rows) * sum(ring.shape.stride for ring in rings)
-        return int(in_window + rows * selected * values["extra"].shape.stride)
+        readers = min(conditions.contexts, rows) if values["all_rows"] else rows
+        return int(in_window + readers * selected * values["extra"].shape.stride)
     if is_indexer(launch) and "keys" in values:
         keys = values["keys"].shape
         rows = values["scores"].rows
@@ -169,5 +173,6 @@ def _cache_bytes(launch: DescribedLaunch, conditions: Conditions) -> int:
     if "cache" in values:  # a row is written for each token
         return int(launch.grid[0] * values["cache"].shape.stride)
     if "inputs" in values:
-        return int(launch.grid[0] * values["ratio"] * values["inputs"].shape.stride)
+        groups = divide_up(launch.grid[0], values["ratio"])  # only a group's last row pools it
+        return int(groups * values["ratio"] * values["inputs"].shape.stride)
     return 0

@@ -207,7 +207,7 @@ class Trial:
 
 
 def bytes_of(view: View, spaces: Memory) -> Bytes:
-    shape = view.rows, row_bytes(view.dtype, view.cols)
+    shape = view.rows, view.row_bytes
     return np.ndarray(shape, np.uint8, spaces[view.space], view.offset, (view.stride, 1))
 
 

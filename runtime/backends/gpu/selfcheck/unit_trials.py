@@ -38,6 +38,9 @@ def unit_trial(unit: Unit, position: int | None = None) -> Trial:
         position = SELECTION_POSITION if isinstance(first, _SELECTIONS) else POSITION
     rows = max(_rows_reached(op) for op in unit.ops)
     position = max(min(position, unit.context_length - rows), 0)
+    ratio = max(map(_group_size, unit.ops))
+    if rows < ratio <= position + rows:  # so that the last row ends a group
+        position -= (position + rows) % ratio
     trial = Trial(decoding=unit.decoding, position=position)
     trial.slot_alignment = unit.slot_alignment
     trial.slot_memory = "device" if unit.device_slots else "auto"
@@ -59,6 +62,13 @@ def _rows_reached(op: ops.Op) -> int:
     return 0
 
 
+def _group_size(op: ops.Op) -> int:
+    """The operation writes something for only one in this many positions."""
+    if isinstance(op, ops.WriteCache):
+        return op.cache.ratio
+    return op.ratio if isinstance(op, ops.CompressGroup) else 1
+
+
 def _move(trial: Trial, op: Any, moved: dict[View, View], end: int) -> Any:
     """The operation, moved to new buffers of the trial. Views that were equal stay equal."""
     if isinstance(op, ops.RoutedFfn):
@@ -75,7 +85,8 @@ def _move(trial: Trial, op: Any, moved: dict[View, View], end: int) -> Any:
         if not isinstance(view, View) or not view.rows or view.space is Space.SLOTS:
             continue
         if view not in moved or view.space is Space.DENSE:
-            rows = min(view.rows, end // view.ratio + 1) if view.space is Space.STATE else view.rows
+            can_shrink = view.space is Space.STATE and (name != "extra" or op.selected.rows)
+            rows = min(view.rows, end // view.ratio + 1) if can_shrink else view.rows
             room = trial.layouts[view.space].add(1, rows * view.stride // 4 + 16)
             moved[view] = view._replace(offset=room.offset + view.offset % 16, rows=rows)
             _fill(trial, moved[view], _contents(trial, op, name, moved[view]))
@@ -100,7 +111,7 @@ def _contents(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[Any]:
         return np.concatenate([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
     values = trial.rng.standard_normal((rows, view.cols), np.float32)
     if name in CACHES:
-        return pack(view.dtype, torch.from_numpy(values)).numpy()
+        return pack(view.dtype, torch.from_numpy(values), view.row_bytes).numpy()
     if name == "scores" and isinstance(op, ops.TopGroups | ops.TopBlocks):
         values[0] = values[0].round()  # ties
         values[1:2, ::CROWDED_COLUMN] += 9  # which sends `top_k` down its slow path
@@ -120,6 +131,8 @@ def _ids(trial: Trial, op: ops.Op, name: str, view: View) -> NDArray[np.int32]:
     for row in range(view.rows):
         if name == "experts":
             chosen = (np.arange(view.cols) + row) % EXPERTS
+        elif isinstance(op, ops.Route):
+            chosen = trial.rng.permutation(op.logits.cols)[: view.cols]
         elif isinstance(op, ops.Attend):
             visible = (trial.position + op.at + row + 1) // op.extra.ratio
             chosen = trial.rng.permutation(min(visible, op.extra.rows))[: view.cols]

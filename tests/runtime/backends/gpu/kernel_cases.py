@@ -16,7 +16,14 @@ from dsv41_stream.runtime.backends.gpu.selfcheck.trial import (
 )
 from dsv41_stream.runtime.backends.reference_formats import pack
 from dsv41_stream.runtime.graph import ops
-from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space, View
+from dsv41_stream.runtime.graph.views import (
+    NOTHING,
+    WEIGHT_DTYPES,
+    DType,
+    Space,
+    View,
+    cache_row_bytes,
+)
 
 EPS = 1e-20
 CACHE_DTYPES = (DType.F32, DType.F16, DType.Q8_0, DType.FP8, DType.FP4_16, DType.FP4_32)
@@ -115,6 +122,7 @@ def streams(count: int = 4, width: int = 1100, rows: int = 2) -> Trial:
     scale = trial.normal(1, 3)
     base = trial.normal(1, mixing.cols)
     keys = trial.normal(rows, (count + 1) * width)
+    only_pre = trial.normal(rows, count), trial.normal(1, 1), trial.normal(1, count)
     trial.ops = [
         ops.EngramGate(residual, keys, gate, trial.normal(1, count * width), EPS),
         ops.EngramGate(residual, keys, gate, NOTHING, EPS),
@@ -123,6 +131,8 @@ def streams(count: int = 4, width: int = 1100, rows: int = 2) -> Trial:
         ops.Accumulate(y, trial.normal(3 * rows, width), trial.normal(rows, 3), 0.5),
         ops.WriteStreams(residual, y, mixing),
         ops.ReadStreams(final, mixing, residual, norm, NOTHING, NOTHING, NOTHING, 20, EPS, 1e-6),
+        ops.ReadStreams(x, mixing, residual, norm, logits, scale, base, 20, EPS, 1e-6, True),
+        ops.ReadStreams(y, mixing, residual, norm, *only_pre, 20, EPS, 1e-6, True),
         ops.Accumulate(final, x, scale=0.25),
         ops.Norm(final, final, norm, EPS),
     ]
@@ -135,9 +145,10 @@ def _angles(trial: Trial, rows: int, pairs: int) -> View:
 
 
 def _cache(trial: Trial, dtype: DType, rows: int, cols: int, ratio: int = 1) -> View:
-    view = trial.layouts[Space.STATE].add(rows, cols, dtype)._replace(ratio=ratio)
+    size = cache_row_bytes(dtype, cols, rope_channels=cols % 64 or 64)
+    view = trial.layouts[Space.STATE].add(rows, cols, dtype, stride=size)._replace(ratio=ratio)
     values = torch.from_numpy(trial.rng.normal(size=(rows, cols)).astype(np.float32))
-    trial.inputs.append((view, pack(dtype, values).numpy()))
+    trial.inputs.append((view, pack(dtype, values, size).numpy()))
     return view
 
 
@@ -155,7 +166,9 @@ def _awkward(trial: Trial, rows: int, cols: int) -> View:
 def packing(dtype: DType, rows: int = 8) -> Trial:
     trial = Trial(position=5)
     cache = _cache(trial, dtype, 9, 192)
-    trial.ops = [ops.WriteCache(cache, _awkward(trial, rows, 192), NOTHING, NOTHING, 1, 96, EPS)]
+    x = _awkward(trial, rows, 192)
+    head_dim = 192 if dtype is DType.FP8_ROPE else 96
+    trial.ops = [ops.WriteCache(cache, x, NOTHING, NOTHING, 1, head_dim, EPS)]
     return trial
 
 
@@ -168,6 +181,19 @@ def compressor(head_dim: int = 40, rows: int = 4) -> Trial:
     trial.ops = [
         ops.CompressGroup(pooled, pending, 1, 2),
         ops.WriteCache(cache, pooled, norm, _angles(trial, rows, 6), 1, head_dim, EPS),
+    ]
+    return trial
+
+
+def overlapping_compressor(width: int = 64) -> Trial:
+    """The first group has none before it. Its row is rotated."""
+    trial = Trial(position=1)
+    pooled = trial.result(trial.normal(7, width), FLOAT)
+    pending = _cache(trial, DType.F32, 15, 4 * width)
+    cache = trial.result(_cache(trial, DType.F32, 3, width, ratio=4), FLOAT)
+    trial.ops = [
+        ops.CompressGroup(pooled, pending, 1, 4, gate_bias=trial.normal(4, 2 * width)),
+        ops.WriteCache(cache, pooled, NOTHING, _angles(trial, 7, 6), 1, width, EPS, hadamard=True),
     ]
     return trial
 
@@ -200,6 +226,14 @@ def attend(
         scale=head_dim**-0.5,
     )
     trial.ops = [op]
+    return trial
+
+
+def attend_to_all(dtype: DType, head_dim: int = 96, decoding: bool = False) -> Trial:
+    """No selection, and normed queries. The second token sees the first row of a new tile."""
+    trial = attend(dtype, dtype, head_dim, position=3 * 65 - 3, decoding=decoding)
+    [op] = trial.ops
+    trial.ops = [op._replace(extra=op.extra._replace(ratio=3), selected=NOTHING, q_eps=0.5)]
     return trial
 
 
@@ -245,6 +279,7 @@ def index_query() -> Trial:
     q = trial.result(trial.normal(2, 3 * 40), FLOAT)
     trial.ops = [
         ops.IndexQuery(awkward, quarter_turns, 96, DType.FP4_32),
+        ops.IndexQuery(_awkward(trial, 4, 3 * 64), quarter_turns, 64, DType.FP4_32, hadamard=True),
         ops.IndexQuery(q, _angles(trial, 2, 8), 40, DType.F32),
     ]
     return trial
@@ -290,6 +325,10 @@ def route(experts: int = 70, routes: int = 6, rows: int = 4) -> Trial:
         chosen = trial.given(np.zeros((rows, routes), int))
         weights = trial.result(trial.normal(rows, routes), FLOAT)
         trial.ops.append(ops.Route(chosen, weights, trial.given(logits), bias, 1.5))
+    given = trial.given(np.sort([trial.rng.permutation(experts)[:routes] for _ in range(rows)]))
+    chosen = trial.given(np.zeros((rows, routes), int))
+    weights = trial.result(trial.normal(rows, routes), FLOAT)
+    trial.ops.append(ops.Route(chosen, weights, trial.given(logits), NOTHING, 1.5, given))
     return trial
 
 
@@ -309,7 +348,11 @@ CASES: dict[str, Callable[[], Trial]] = {
     "gemm routed": partial(routed_ffn, False),
     "streams": streams,
     **{f"write_cache {dtype.name}": partial(packing, dtype) for dtype in CACHE_DTYPES},
+    "write_cache FP8_ROPE": partial(packing, DType.FP8_ROPE),
     "compress_group": compressor,
+    "compress_group overlapping": overlapping_compressor,
+    "attention to all FP8_ROPE": partial(attend_to_all, DType.FP8_ROPE),
+    "decoded attention to all FP8_ROPE": partial(attend_to_all, DType.FP8_ROPE, decoding=True),
     "attention native": partial(attend, DType.FP8, DType.FP4_16),
     "attention Q8_0 F32": partial(attend, DType.Q8_0, DType.F32),
     "attention grouped F16": grouped_attend,
