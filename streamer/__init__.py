@@ -10,7 +10,7 @@ from .api.prepared import Conversation, PreparedRequest, Tool
 from .chat.events import Event, Finished, Reasoning, Text, TokenLogprobs, ToolCall, ToolCallDelta
 from .chat.prompts import PromptTooLong
 from .config import EngineConfig
-from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError
+from .errors import BudgetError, Cancelled, InputError, ReadError, StreamError, WakeError
 from .expert_store.telemetry import Stats
 from .grammar.errors import InvalidOutput
 from .memory.plan import Plan
@@ -47,4 +47,5 @@ __all__ = [
     "Tool",
     "ToolCall",
     "ToolCallDelta",
+    "WakeError",
 ]

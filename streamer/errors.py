@@ -21,5 +21,9 @@ class DeviceError(StreamError):
     """The GPU failed. What it holds can no longer be trusted, so the engine stops."""
 
 
+class WakeError(StreamError):
+    """A sleeping engine could not take its memory again. It stays asleep, and can try again."""
+
+
 class Cancelled(StreamError):
     """The caller's `cancel` stopped a step."""

@@ -74,7 +74,7 @@ def assert_conforms(shared, model, encoder_file, backend, kv):
         assert error.max() <= (EXACT if is_exact and kv == "f32" else 0.6)
 
         for number in golden["images"] if backend == "triton" else range(6):
-            canvas = engine._core.images.decode(engine.encode_image(files[number])).result()
+            canvas = engine._core.vision.reader.decode(engine.encode_image(files[number])).result()
             patches = golden[f"patches_{number}"].reshape(-1, 588)
             np.testing.assert_array_equal(PIXEL_VALUES[cut_patches(canvas, 14)], patches)
             error = errors(span_of(engine, files[number]), golden[f"span_{number}"])

@@ -12,7 +12,7 @@ from drive import Pool
 from prices import describing
 
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.core.engine_core import Callbacks, EngineCore
+from dsv41_stream.core.lifecycle import Callbacks, Lifecycle
 from dsv41_stream.expert_store import readers
 from dsv41_stream.expert_store.cache import PRELOAD
 from dsv41_stream.expert_store.fetch import ExpertFetch
@@ -50,7 +50,8 @@ class Machine:
             options["draft"] = sparse_files.write_draft(folder)
         config = EngineConfig(backend="triton", **options)
         callbacks = Callbacks(progress=_nothing, on_record=None, announce=print)
-        self.core = EngineCore(path, config, callbacks, closing=lambda: False, wake=_nothing)
+        self.life = Lifecycle(path, config, callbacks, closing=lambda: False, wake=_nothing)
+        self.core = self.life.core
         loaded = self.core.loaded
         self.cache = loaded.store.experts
         self.device = loaded.backend.device

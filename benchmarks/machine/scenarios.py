@@ -114,7 +114,7 @@ def _feed(machine, sequence, length):
 
 def _context(machine, depth=0):
     """A new context. Its last tokens are really fed, and the depth before them is only claimed."""
-    sequence = SequenceState(machine.core.kv_ids)
+    sequence = SequenceState(machine.core.pool.reservations.kv_ids)
     claimed = depth - OPENING_TOKENS
     if claimed > 0:
         _feed(machine, sequence, 1)  # which gives it a KV cache

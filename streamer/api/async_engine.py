@@ -23,6 +23,7 @@ from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import EngineConfig
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.job import Cancel, check_cancel
+from dsv41_stream.core.lifecycle import Sleep, WakeUp
 from dsv41_stream.core.request import ChatRequest
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.image_limits import ImageLimits
@@ -143,10 +144,25 @@ class AsyncEngine:
         return AsyncContext(self.engine._context_jobs())
 
     async def preload(self, progress: Progress | None = None) -> bool:
-        command = self._thread.core.preload_command(progress)
-        if command:
+        if command := self.engine._preload_command(progress):
             await run_async(self._thread, command)
-        return command is not None
+        return self.engine._opened.share.all_experts_fit
+
+    async def sleep(self) -> None:
+        await run_async(self._thread, Sleep())
+
+    async def wake_up(self, *, warm: bool = True) -> None:
+        await run_async(self._thread, WakeUp(warm))
+
+    def sleep_when_idle(self, seconds: float | None) -> None:
+        self.engine.sleep_when_idle(seconds)
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self.engine.is_sleeping
+
+    async def plan_for_serving(self, **options: Any) -> None:
+        await asyncio.to_thread(self.engine.plan_for_serving, **options)
 
     async def chat(
         self,

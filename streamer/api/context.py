@@ -107,7 +107,10 @@ class Context:
         return blocking(self._thread, self._jobs.generate(params, cancel))
 
     def reusable(self, length: int) -> int:
-        """How many of the first `length` tokens a rewind to `length` would not compute again."""
+        """How many of the first `length` tokens a rewind to `length` would not compute again.
+
+        While the engine sleeps it is 0, which may be too few.
+        """
         return self._jobs.reusable(length)
 
     def rewind(self, length: int) -> None:

@@ -22,6 +22,7 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.processors import make_processors
 from dsv41_stream.sampling.sampler import Sampler
+from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.images import Image, no_encoder
 from dsv41_stream.vision.placement import Placed, cut, expand
 
@@ -38,11 +39,13 @@ class ContextJobs:
         self.sequence = sequence
         self.open_another = open_another  # it also keeps the engine alive
         self.close = weakref.finalize(self, _close, thread, sequence)
-        self._vocab_size = thread.core.loaded.model.vocab_size
-        self._context_length = thread.core.plan.context_length
-        self._tail_window = thread.core.loaded.model.tail_window
-        vision = thread.core.vision
-        self._image_token = vision.token_id if vision else 0
+        opened = thread.life.opened
+        model = opened.model
+        self._vocab_size = model.vocab_size
+        self._context_length = opened.plan.context_length
+        self._tail_window = model.tail_window
+        self._end_tokens = end_tokens(model)
+        self._image_token = model.encoder.token_id if model.encoder else 0
 
     def tokens(self) -> list[int]:
         return [self._image_token if token < 0 else token for token in self.sequence.tokens]
@@ -51,7 +54,8 @@ class ContextJobs:
         if self._tail_window and length < len(self.sequence.tokens):
             length = max(length - self._tail_window, 0)  # as in `rewind_bounded`
         with contextlib.suppress(InputError):  # a closed engine keeps nothing
-            return self.sequence.reusable(self.thread.core.executor, length)
+            if core := self.thread.life.core:  # asleep, only a file knows its checkpoints
+                return self.sequence.reusable(core.executor, length)
         return 0
 
     def feed(
@@ -125,7 +129,7 @@ class ContextJobs:
         """Yield tokens. If another call on the context ends the request, submit a new one."""
         sequence = self.sequence
         limit = UNLIMITED if params.max_tokens is None else params.max_tokens
-        stops = frozenset() if params.ignore_eos else self.thread.core.end_tokens
+        stops = frozenset() if params.ignore_eos else self._end_tokens
         has_processors = bool(params.logits_processors)
         generated = array("i")
         while len(generated) < limit and len(sequence.tokens) < self._context_length:
@@ -190,7 +194,7 @@ class ContextJobs:
 
     def load(self, path: FilePath) -> FileCommand:
         self._check_open()
-        reader = self.thread.core.images
+        reader = self.thread.life.kept.images
         load = partial(
             load_context, sequence=self.sequence, path=_checked_path(path), reader=reader
         )
@@ -203,7 +207,7 @@ class ContextJobs:
             raise InputError("There is nothing to feed. Give at least one token.")
         check_fits(len(self.sequence.tokens) + len(new), self._context_length)
         if images:
-            reader = self.thread.core.images
+            reader = self.thread.life.kept.images
             if reader is None:
                 raise no_encoder()
             held = cut(self.sequence.images, len(self.sequence.tokens))

@@ -21,16 +21,18 @@ from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.common.options import whole_number
 from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig, checked_tokens
-from dsv41_stream.core.engine_core import Callbacks, EngineCore
+from dsv41_stream.core.engine_core import EngineCore
 from dsv41_stream.core.engine_thread import EngineThread
 from dsv41_stream.core.generation import Generation
-from dsv41_stream.core.job import Cancel
+from dsv41_stream.core.job import Cancel, Command
+from dsv41_stream.core.lifecycle import Callbacks, Lifecycle, Replan, Sleep, WakeUp
 from dsv41_stream.core.request import ChatRequest
-from dsv41_stream.errors import InputError
+from dsv41_stream.errors import BudgetError, InputError, WakeError
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.memory.image_limits import ImageLimits
 from dsv41_stream.memory.plan import Plan
 from dsv41_stream.memory.requests import RequestLimits, request_limits
+from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from dsv41_stream.vision.images import Image, no_encoder
 
@@ -68,14 +70,10 @@ class Engine:
     ) -> None:
         self._thread = thread = EngineThread(path, config, callbacks)
         weakref.finalize(self, _close_dropped, thread)  # at exit, too
-        loaded = thread.core.loaded
-        self._plan = loaded.plan
-        self._recorder = loaded.recorder
-        self._reader = loaded.reader
-        self._evicted_ms = 0
+        self._opened = opened = thread.life.opened  # a closed engine keeps its plan and counters
         self._lock = threading.RLock()
         self._config = config
-        self._name = well_formed(loaded.model.files.path.stem)  # the file name may not be UTF-8
+        self._name = well_formed(opened.model.files.path.stem)  # the file name may not be UTF-8
         self._cached_frontend: Frontend | None = None
         self._health_check = HealthCheck()
         self._close_callbacks = contextlib.ExitStack()
@@ -104,37 +102,54 @@ class Engine:
 
     @property
     def plan(self) -> Plan:
-        """How the memory budget is divided, and the sizes that were chosen."""
-        return self._plan
+        """How the memory budget is divided, and the sizes that were chosen. A wake plans again."""
+        return self._opened.plan
 
     def request_limits(self, **options: Any) -> RequestLimits:
         """The limits that keep a server's memory bounded.
 
-        The options are `max_body` and `queue`, and default to the engine's. If it was opened with
-        `serving=True`, limits that do not fit in its budget raise BudgetError.
+        The options are `max_body` and `queue`, and default to the engine's. Limits that do not fit
+        in its budget raise BudgetError.
         """
-        asked, plan = replace(self._config, **options), self._plan
+        asked, plan = replace(self._config, **options), self.plan
         spare_bytes = plan.budget_bytes - plan.total_bytes
         return request_limits(asked, self._config, plan.context_length, plan.contexts, spare_bytes)
 
+    def plan_for_serving(self, **options: Any) -> None:
+        """Make room for a server's requests, unless it was opened with `serving=True`.
+
+        It sleeps, and wakes with fewer slots if need be. The options are `request_limits`'.
+        """
+        if self._config.serving:
+            return
+        changed = partial(replace, serving=True, **options)
+        config = changed(self._config)
+        try:
+            run(self._thread, Replan(changed))
+        except WakeError as error:
+            if isinstance(cause := error.__cause__, BudgetError):
+                raise BudgetError(f"A server's requests need memory too. {cause}") from None
+            raise
+        self._config = config
+
     def request_counts(self) -> RequestCounts:
         """How many requests are running and waiting now."""
-        jobs = self._core.jobs
-        return RequestCounts(jobs.num_running, jobs.num_waiting)
+        life = self._life
+        if core := life.core:
+            return RequestCounts(core.jobs.num_running, core.jobs.num_waiting + life.num_waiting)
+        return RequestCounts(0, life.num_waiting)
 
     def stats(self) -> Stats:
         """A snapshot of the counters. It never waits for a step."""
-        with contextlib.suppress(InputError):  # a closed engine keeps its last figures
-            self._evicted_ms = self._core.loaded.evicted_ms()
-        bytes_read = self._reader.bytes_read + self._recorder.stats.bytes_read  # other ranks'
-        return replace(self._recorder.stats, bytes_read=bytes_read, evicted_ms=self._evicted_ms)
+        return self._opened.stats()
 
     def cache_map(self) -> NDArray[np.uint8] | None:
         """[layers, experts]: 0 for an expert on disk, and 1 to 9 in memory, the hottest last.
 
         It is None while the engine sleeps. It never waits for a step.
         """
-        return self._core.loaded.store.experts.heat_map()
+        core = self._life.core
+        return core.loaded.store.experts.heat_map() if core else None
 
     def profiler(self) -> Profiler:
         """A `Profiler`, which splits the engine's time between kernels, the disk and Python."""
@@ -143,7 +158,7 @@ class Engine:
     @property
     def telemetry_error(self) -> str | None:
         """Why recording stopped early, if it did. Requests go on regardless."""
-        return self._recorder.error
+        return self._opened.recorder.error
 
     @property
     def failure(self) -> str | None:
@@ -156,7 +171,7 @@ class Engine:
         After a failed step, an idle engine tries one of its own, so it recovers without a request.
         """
         try:
-            if problem := self.failure or self._health_check.drive_problem(self._core.loaded.model):
+            if problem := self.failure or self._health_check.drive_problem(self._model):
                 return problem
             if self._last_problem() and not any(self.request_counts()):
                 self._health_check.try_step(
@@ -175,10 +190,35 @@ class Engine:
 
     def preload(self, progress: Progress | None = None) -> bool:
         """Load every expert now, if all of them fit in memory. Returns whether they fit."""
-        command = self._core.preload_command(progress)
-        if command:
+        if command := self._preload_command(progress):
             run(self._thread, command)
-        return command is not None
+        return self._opened.share.all_experts_fit
+
+    def sleep(self) -> None:
+        """Give the memory back, once the requests in progress have finished.
+
+        The next request wakes the engine. Open contexts go on where they were.
+        """
+        run(self._thread, Sleep())
+
+    def wake_up(self, *, warm: bool = True) -> None:
+        """Take the memory again. With `warm`, also wait until the hot experts are loaded.
+
+        If too little is free, this or a request raises WakeError, and the engine stays asleep.
+        """
+        run(self._thread, WakeUp(warm))
+
+    def sleep_when_idle(self, seconds: float | None) -> None:
+        """From now on, sleep after this long without a request. None turns that off."""
+        if not (seconds is None or (isinstance(seconds, int | float) and 0 < seconds < 1e9)):
+            raise InputError(f"The time to sleep after is {seconds!r}. Give seconds, or None.")
+        self._life.idle_seconds = seconds
+        self._thread.wake()
+
+    @property
+    def is_sleeping(self) -> bool:
+        """Whether it has given its memory back, and has not finished waking."""
+        return not self._thread.closing and self._life.is_asleep
 
     def context(self) -> Context:
         """A new, empty context."""
@@ -202,7 +242,7 @@ class Engine:
     @property
     def image_limits(self) -> ImageLimits | None:
         """The limits on a conversation's images. None if the engine has no image encoder."""
-        reader = self._core.images
+        reader = self._life.kept.images
         return reader.limits if reader else None
 
     def encode_image(self, data: bytes, *, beside: Sequence[Image] = ()) -> Image:
@@ -210,7 +250,7 @@ class Engine:
 
         `beside` are the conversation's other images, which count towards its limits.
         """
-        reader = self._core.images
+        reader = self._life.kept.images
         if reader is None:
             raise no_encoder()
         if not isinstance(data, bytes | bytearray | memoryview):
@@ -233,11 +273,11 @@ class Engine:
     @property
     def vocab_size(self) -> int:
         """Token ids are from 0 to one less than this. It is the length of a row of logits."""
-        return self._core.loaded.model.vocab_size
+        return self._model.vocab_size
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The text that these token ids spell."""
-        ids = checked_tokens(tokens, self._core.loaded.model.vocab_size)
+        ids = checked_tokens(tokens, self._model.vocab_size)
         return self._frontend.tokenizer.decode(ids)
 
     def chat(
@@ -376,16 +416,33 @@ class Engine:
     # Private. `AsyncEngine` shares these.
 
     @property
+    def _life(self) -> Lifecycle:
+        return self._thread.life
+
+    @property
+    def _model(self) -> Model:
+        return self._life.opened.model
+
+    @property
     def _core(self) -> EngineCore:
-        return self._thread.core
+        """For tests and benchmarks, which look inside an engine that is awake."""
+        assert self._life.core
+        return self._life.core
 
     @property
     def _frontend(self) -> Frontend:
         with self._lock:
-            core = self._core
-            frontend = self._cached_frontend or Frontend(core.loaded.model, self.plan, core.images)
+            images = self._life.kept.images
+            frontend = self._cached_frontend or Frontend(self._model, self.plan, images)
             self._cached_frontend = frontend
             return frontend
+
+    def _preload_command(self, progress: Progress | None) -> Command | None:
+        if not self._life.opened.share.all_experts_fit:
+            return None
+        life = self._life
+        command: Command = Command(lambda _: life.core and life.core.preload(command, progress))
+        return command
 
     def _chat_generation(self, messages: Messages, options: ChatOptions) -> Generation:
         for_prompt, params = split_chat_options(options)
@@ -400,12 +457,15 @@ class Engine:
 
     def _context_jobs(self) -> ContextJobs:
         with self._lock:
-            sequence = self._core.pool.reserve()
+            sequence = self._life.kept.reservations.reserve()
             return ContextJobs(self._thread, sequence, self._context_jobs)
 
     def _last_problem(self) -> str | None:
         """Why the engine has stopped, which read hangs, or why its latest step failed."""
-        return self._core.failure or self._reader.problem() or self._core.stepper.last_error
+        life = self._life
+        if core := life.core:
+            return life.failure or core.loaded.reader.problem() or core.stepper.last_error
+        return life.failure
 
 
 def _close_dropped(thread: EngineThread) -> None:

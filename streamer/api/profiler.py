@@ -12,6 +12,7 @@ from dsv41_stream.core.job import Command
 from dsv41_stream.expert_store.telemetry import Stats
 from dsv41_stream.runtime.backends.base import OperationTimes
 from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.runner.model_runner import ModelRunner
 
 from .waiting import run
 
@@ -72,7 +73,7 @@ class Profiler:
         self._stats = stats
         self._read_timers: Callable[[], OperationTimes] = lambda: OperationTimes({}, 0.0)
         self._cpu_clock = self._between_steps(
-            lambda: time.pthread_getcpuclockid(threading.get_ident())
+            lambda _: time.pthread_getcpuclockid(threading.get_ident())
         )
 
     def snapshot(self) -> Snapshot:
@@ -81,22 +82,24 @@ class Profiler:
         return Snapshot(time.perf_counter(), cpu_seconds, self._read_timers(), self._stats())
 
     def time_kernels(self) -> bool:
-        """Time each kernel from now on, which slows the engine until it is closed.
+        """Time each kernel from now on, which slows the engine until it sleeps or is closed.
 
         Returns False, and does nothing, if the layers are split between machines.
         """
-        executor = self._thread.core.executor
-        if executor.depth > 1:
+        if self._thread.life.opened.peers.size > 1:
             return False
-        self._read_timers = self._between_steps(executor.workers[0].runner.start_timers)
+        self._read_timers = self._between_steps(lambda runner: runner.start_timers())
         return True
 
     def device_read_speed(self) -> float | None:
         """Measure the GPU's memory bandwidth, in bytes a second. None without a GPU."""
-        return self._between_steps(self._thread.core.loaded.backend.read_speed)
+        return self._between_steps(lambda runner: runner.backend.read_speed())
 
-    def _between_steps(self, function: Callable[[], T]) -> T:
+    def _between_steps(self, function: Callable[[ModelRunner], T]) -> T:
         """Call `function` on the engine's thread, and return its result."""
         results: list[T] = []
-        run(self._thread, Command(lambda _: results.append(function())))
+        run(
+            self._thread,
+            Command(lambda executor: results.append(function(executor.workers[0].runner))),
+        )
         return results[0]

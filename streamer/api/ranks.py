@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.core.engine_core import Callbacks
 from dsv41_stream.core.engine_thread import EngineThread
+from dsv41_stream.core.lifecycle import Callbacks
 from dsv41_stream.distributed.world import rank_of_process
 from dsv41_stream.memory.plan import Plan
 
@@ -30,9 +30,9 @@ def run_follower(
     `Engine.open` does the same on a follower, but cannot report between the two.
     """
     thread = EngineThread(path, config, Callbacks(progress, on_record=None, announce=announce))
-    recorder = thread.core.loaded.recorder
+    recorder = thread.life.opened.recorder
     try:
-        on_loaded(thread.core.plan)
+        on_loaded(thread.life.opened.plan)
         thread.follow_rank_0()
     finally:
         thread.close()

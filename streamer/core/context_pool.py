@@ -7,7 +7,6 @@ chat that is running, or one that is kept for its next turn.
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,11 +14,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dsv41_stream.chat.prompts import Prompt, shared_length
-from dsv41_stream.errors import InputError
 from dsv41_stream.executor import Executor
 
 from .background.operations import Operation
 from .disk.prefix_cache import StateFolder
+from .reservations import Reservations
 from .sequence import SequenceState
 
 
@@ -57,7 +56,7 @@ class Conversation:
 
 
 class ContextPool:
-    """Hands out the plan's `capacity` contexts.
+    """Hands out the plan's contexts.
 
     It evicts by GreedyDual. A conversation's priority is the tokens that a new prefill would cost,
     on top of a floor that rises with each eviction. So a long one outlives many short ones, until
@@ -67,19 +66,15 @@ class ContextPool:
     """
 
     def __init__(
-        self,
-        executor: Executor,
-        capacity: int,
-        kv_ids: itertools.count[int],
-        folder: StateFolder | None,
+        self, executor: Executor, reservations: Reservations, folder: StateFolder | None
     ) -> None:
+        self.reservations = reservations
         self.is_busy = False
         self._executor = executor
-        self._capacity = capacity
-        self._kv_ids = kv_ids
+        self._capacity = reservations.capacity
+        self._kv_ids = reservations.kv_ids
         self._folder = folder
-        self._reserved: list[SequenceState] = []  # with or without a KV cache yet
-        self._allocated: set[int] = set()  # the kv_ids of those that have one
+        self._allocated: set[int] = set()  # the kv_ids of reserved contexts that have a KV cache
         self._conversations: dict[int, Conversation] = {}  # by kv_id, least recently used first
         self._floor = 0
 
@@ -90,20 +85,6 @@ class ContextPool:
         return self._capacity - len(self._allocated) - num_busy
 
     # Reserved contexts
-
-    def reserve(self) -> SequenceState:
-        """A new context, whose first job allocates its KV cache. Call it under the API's lock."""
-        self.check_not_all_reserved()
-        sequence = SequenceState(self._kv_ids)
-        self._reserved = [*(each for each in self._reserved if not each.closed), sequence]
-        return sequence
-
-    def check_not_all_reserved(self) -> None:
-        if sum(not sequence.closed for sequence in self._reserved) >= self._capacity:
-            raise InputError(
-                f"All {self._capacity} contexts that the plan has room for are open. "
-                "Close one, or open the engine with more `contexts`."
-            )
 
     def unallocated(self, sequences: Iterable[SequenceState]) -> list[SequenceState]:
         return [sequence for sequence in sequences if sequence.kv_id not in self._allocated]

@@ -1,103 +1,84 @@
-"""`EngineCore`: all that the engine thread owns, and one turn of its loop."""
+"""`EngineCore`: all that the engine thread owns while it is awake, and one turn of its loop."""
 
 from __future__ import annotations
 
-import itertools
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
+from typing import BinaryIO, TypeVar
 
-from dsv41_stream.common.types import FilePath, Progress
-from dsv41_stream.config import EngineConfig
-from dsv41_stream.distributed.world import rank_of_process
-from dsv41_stream.errors import Cancelled, StreamError
-from dsv41_stream.executor.auto_draft import DraftFailed
-from dsv41_stream.executor.loading import LoadedModel
-from dsv41_stream.expert_store.telemetry import OnRecord
-from dsv41_stream.runtime.backends.base import Announce
+from dsv41_stream.common.types import Progress
+from dsv41_stream.errors import Cancelled, DeviceError, StreamError
+from dsv41_stream.executor.loading import LoadedModel, OpenModel
+from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.speculative.proposer import Proposer
-from dsv41_stream.tokenizer import end_tokens
 from dsv41_stream.vision.encoder_cache import EncoderCache
 from dsv41_stream.vision.images import ImageReader
 
-from .background.callbacks import RecordCallback
 from .background.operations import Drive, Operation
 from .background.threads import POLL_SECONDS, HelperPool
 from .context_pool import ContextPool
-from .disk.prefix_cache import DiskPrefixCache, StateFolder, cache_key, prepare_folder
-from .disk.warm_start import WarmStart
-from .job import Command, Job, Wake
+from .disk.context_files import park_context, unpark_context
+from .disk.prefix_cache import DiskPrefixCache, StateFolder, cache_key
+from .disk.warm_start import Hot, WarmStart
+from .job import Job, Wake
 from .job_queue import JobQueue
 from .request import Request
+from .reservations import Reservations
 from .sequence import SequenceState
 from .stepper import Stepper
 
+T = TypeVar("T")
 IDLE_SECONDS = 2.0  # after this long without a step, conversations and hot experts are saved
 
 
-class Callbacks(NamedTuple):
-    """The callbacks that are given when an engine is opened."""
+@dataclass
+class Kept:
+    """What one core leaves for the next, across a sleep."""
 
-    progress: Progress
-    on_record: OnRecord | None
-    announce: Announce
+    opened: OpenModel
+    helpers: HelperPool
+    reservations: Reservations
+    state: tuple[Path, int] | None  # the state folder, and its size limit
+    closing: Callable[[], bool]  # whether the engine has been asked to close
+    wake: Wake  # wakes the engine's thread
+    images: ImageReader | None = None
+    hot: Hot | None = None  # None until the first sleep
+    parked: dict[SequenceState, BinaryIO] = field(default_factory=dict)  # open contexts' KV caches
+
+    def discard_parked(self, *sequences: SequenceState) -> None:
+        for sequence in sequences:
+            if file := self.parked.pop(sequence, None):
+                file.close()
+
+    def close(self) -> None:
+        self.discard_parked(*self.parked)
+        if self.images:
+            self.images.close()
 
 
 class EngineCore:
-    """Loads the model, and runs jobs on it. Call `receive` for each message, and `step` in a loop.
+    """Loads the model, and runs jobs. Call `receive` for each message, and `step` in a loop."""
 
-    `closing()` says whether the engine has been asked to close. `wake()` wakes its thread.
-    """
-
-    def __init__(
-        self,
-        path: FilePath,
-        config: EngineConfig,
-        callbacks: Callbacks,
-        closing: Callable[[], bool],
-        wake: Wake,
-    ) -> None:
-        self.kv_ids = itertools.count()
-        self.failure: str | None = None  # why the engine has stopped for good
-        self.stopped_by: BaseException | None = None
-        self.stopped = threading.Event()
+    def __init__(self, kept: Kept, progress: Progress) -> None:
+        self._kept = kept
         self._save_at: float | None = None  # None while nothing has run since the last idle save
-
-        def poll() -> None:
-            if closing():
-                raise Cancelled("The engine was closed.")
-
-        self.answers = rank_of_process(config) == 0  # the other ranks only run their layers
-        state = None
-        if config.state_dir and self.answers:
-            state = prepare_folder(config.state_dir, config.state_size)
+        opened, helpers, closing = kept.opened, kept.helpers, kept.closing
+        self._answers = opened.peers.rank == 0  # the other ranks only run their layers
         with ExitStack() as stack:
-            self.helpers = helpers = HelperPool(wake)
-            stack.callback(helpers.close)
-            if callbacks.on_record:
-                on_record = RecordCallback(callbacks.on_record, helpers, closing)
-                callbacks = callbacks._replace(on_record=on_record)
-            try:
-                loaded = LoadedModel(path, config, *callbacks, poll, wake)
-            except DraftFailed as error:
-                callbacks.announce(str(error))
-                loaded = LoadedModel(path, replace(config, draft="copy"), *callbacks, poll, wake)
-            self.loaded = loaded
+            self.loaded = loaded = LoadedModel(opened, progress)
             stack.callback(loaded.close)
             self.plan = plan = loaded.plan
-            self.end_tokens = end_tokens(loaded.model)
             self.executor = executor = loaded.executor
 
             self.vision: EncoderCache | None = None
-            self.images: ImageReader | None = None
             if encoder := loaded.networks.decode.encoder:
-                self.vision = EncoderCache(encoder, loaded.mapped_backend, plan)
-                self.images = self.vision.reader
+                self.vision = EncoderCache(encoder, loaded.mapped_backend, plan, kept.images)
+                kept.images = self.vision.reader
                 stack.callback(self.vision.close)
 
             proposer = None
@@ -107,23 +88,22 @@ class EngineCore:
             self.stepper = Stepper(executor, network, proposer, closing)
 
             folder = None
-            if state:
+            if kept.state:
                 key = cache_key(loaded.model, plan.kv, plan.backend)
-                disk = DiskPrefixCache(executor, *state, key, callbacks.announce)
-                folder = StateFolder(disk, helpers, callbacks.announce)
-            self.pool = ContextPool(executor, plan.contexts, self.kv_ids, folder)
+                disk = DiskPrefixCache(executor, *kept.state, key, opened.announce)
+                folder = StateFolder(disk, helpers, opened.announce)
+            kept.reservations.capacity = plan.contexts
+            self.pool = ContextPool(executor, kept.reservations, folder)
             self.jobs = JobQueue(
                 executor, self.stepper, self.pool, helpers, closing, plan.context_length
             )
 
-            self.warm_start: WarmStart | None = None
             self._hot_set_drive = Drive(helpers)
-            if config.warm_start:
-                experts = loaded.experts
-                identity = loaded.model.files.identity
-                self.warm_start = WarmStart(
-                    experts, loaded.store.experts, loaded.check_room, wake, identity
-                )
+            identity = loaded.model.files.identity if opened.config.warm_start else None
+            cache = loaded.store.experts
+            self.warm_start = WarmStart(
+                loaded.experts, cache, loaded.check_room, kept.wake, identity, kept.hot
+            )
             self._stack = stack.pop_all()
 
     def receive(self, message: Job | SequenceState) -> None:
@@ -135,11 +115,9 @@ class EngineCore:
             message.vision = self.vision
         self.jobs.receive(message)
 
-    def preload_command(self, progress: Progress | None) -> Command | None:
-        """A job that loads every expert, or None if they do not all fit. Safe on any thread."""
+    def preload(self, command: Job, progress: Progress | None) -> None:
+        """Load every expert, if all of them fit. `command` is the job that this runs in."""
         loaded = self.loaded
-        if not loaded.all_experts_fit:
-            return None
 
         def poll() -> None:
             if command.closing() or command.poll_cancel():
@@ -152,16 +130,15 @@ class EngineCore:
             poll()
 
         load = partial(loaded.store.load_experts, loaded.guarded(report))
-        command = Command(lambda executor: executor.preload(load, poll))
-        return command
+        if self.executor.all_experts_fit:
+            self.executor.preload(load, poll)
 
     def step(self) -> bool:
         """One turn of the loop. Returns False if there was nothing to do."""
         changes_before = self.jobs.num_changes
         self.jobs.update()
-        if self.warm_start:
-            self.warm_start.advance()
-        stepped = self.stepper.step() if self.answers else self.executor.follow()
+        self.warm_start.advance()
+        stepped = self.stepper.step() if self._answers else self.executor.follow()
         self.jobs.remove_ended()
         if stepped or (self._save_at is None and self.pool.next_unsaved()):
             self._save_at = monotonic() + IDLE_SECONDS
@@ -184,43 +161,66 @@ class EngineCore:
             self.jobs.save_in_background(self._save_hot_set())
 
     def _save_hot_set(self) -> Operation[None]:
-        if self.warm_start and (hot := self.warm_start.hot_set()) is not None:
+        if (hot := self.warm_start.unsaved()) is not None:
             yield from self._hot_set_drive.run(partial(self.warm_start.write, hot))
 
-    def stop(self, error: BaseException) -> None:
-        """Fail every job, for good: after a fatal error, no state can be trusted."""
-        cause = error if isinstance(error, StreamError) else f"It met an internal error: {error!r}."
-        self.failure = f"The engine has stopped. {cause} Close it, and open another."
+    def hot_experts(self) -> Hot:
+        """What to load after a sleep: the hottest experts, and then the others in memory."""
+        layers, experts = self.loaded.store.experts.heat_map().nonzero()
+        resident = zip(layers.tolist(), map(ExpertId, experts.tolist()), strict=True)
+        return list(dict.fromkeys([*self.warm_start.hottest(), *resident]))
 
-        def failure() -> StreamError:
-            stopped = StreamError(self.failure)
-            stopped.__cause__ = error
-            return stopped
+    def park_contexts(self) -> None:
+        """Before a sleep, when no job is left: move the open contexts' KV caches to files."""
+        kept = self._kept
+        for sequence in kept.reservations.sequences:
+            if not sequence.closed and sequence.reusable(self.executor, len(sequence.tokens)):
+                kept.parked[sequence] = self._on_drive(
+                    partial(park_context, self.executor, sequence)
+                )
 
-        self.jobs.fail_all(failure, keep_saves=False)
-        self.loaded.hang_up(error)
-        self.stopped_by = error
-        self.stopped.set()
+    def unpark_contexts(self) -> None:
+        """After a wake, before any job. A context whose file fails is prefilled again."""
+        for sequence, file in list(self._kept.parked.items()):
+            try:
+                _wait_for(self.pool.allocate_reserved(sequence))
+                self._on_drive(partial(unpark_context, self.executor, sequence, file))
+            except DeviceError:
+                raise
+            except StreamError as error:
+                self._kept.opened.announce(f"An open context will be computed again. {error}")
+            self._kept.discard_parked(sequence)
 
-    def close(self) -> None:
-        """Cancel the jobs, save what is in memory, and free it. A hung drive is not waited for."""
+    def _on_drive(self, function: Callable[[], T]) -> T:
+        return _wait_for(Drive(self._kept.helpers).run(function))
+
+    def close(self, save: bool) -> None:
+        """Cancel the jobs, `save` conversations, and free the memory. It outwaits no hung drive."""
         with self._stack:
             try:
-                self.jobs.fail_all(_closed, keep_saves=True)
+                self.jobs.fail_all(engine_closed, keep_saves=True)
                 self.jobs.save_in_background(self._save_hot_set())
                 while self.pool.is_busy:
                     self._advance_saves()
-                if not self.failure:
+                if save:
                     self.jobs.save_in_background(self.pool.save_all())
                 while self.jobs:
                     self._advance_saves()
             finally:
-                self.jobs.fail_all(_closed, keep_saves=False)
+                self.jobs.fail_all(engine_closed, keep_saves=False)
 
     def _advance_saves(self) -> None:
         self.jobs.update()
         time.sleep(POLL_SECONDS / 10)
 
 
-def _closed() -> Cancelled:
+def _wait_for(operation: Operation[T]) -> T:
+    try:
+        while True:
+            next(operation).wait(POLL_SECONDS)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+
+
+def engine_closed() -> Cancelled:
     return Cancelled("The engine was closed.")

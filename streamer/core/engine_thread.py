@@ -13,8 +13,8 @@ from dsv41_stream.config import EngineConfig
 from dsv41_stream.distributed.messages import Finished
 from dsv41_stream.errors import Cancelled, InputError, StreamError
 
-from .engine_core import Callbacks, EngineCore
 from .job import Job
+from .lifecycle import Callbacks, Lifecycle
 from .sequence import SequenceState
 
 
@@ -29,7 +29,7 @@ class EngineThread:
         # Set once no job can run any more: why the engine died, or None if it was closed.
         self.ended: Future[str | None] = Future()
         self.ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        self._core: EngineCore | None = None
+        self._life: Lifecycle | None = None
         self._inbox: queue.SimpleQueue[Job | SequenceState | None] = queue.SimpleQueue()
         self._stopped = False
         self._why_closed = "The engine is closed. Open another."
@@ -40,9 +40,9 @@ class EngineThread:
                 raise Cancelled("The engine was closed.")
             callbacks.progress(done, total)
 
-        def load() -> EngineCore:
+        def load() -> Lifecycle:
             guarded = callbacks._replace(progress=progress)
-            return EngineCore(path, config, guarded, lambda: self.closing, self.wake)
+            return Lifecycle(path, config, guarded, lambda: self.closing, self.wake)
 
         opened: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._thread = threading.Thread(
@@ -57,12 +57,12 @@ class EngineThread:
             raise
 
     @property
-    def core(self) -> EngineCore:
-        """The open core. Other threads may only read from it. Raises InputError once closed."""
-        core = self._core
+    def life(self) -> Lifecycle:
+        """The open engine. Other threads may only read from it. Raises InputError once closed."""
+        life = self._life
         self.check_open()
-        assert core
-        return core
+        assert life
+        return life
 
     def check_open(self) -> None:
         if self.closing:
@@ -70,19 +70,19 @@ class EngineThread:
 
     def follow_rank_0(self) -> None:
         """On any other rank: waits until rank 0 closes its engine, and then closes this one."""
-        core = self.core
-        if core.answers:
+        life = self.life
+        if life.answers:
             return
         self._why_closed = "Only rank 0 answers. Use the engine there, where RANK is 0."
         try:
-            core.stopped.wait()
+            life.stopped.wait()
         finally:
             self.close()
-        if core.stopped_by and not isinstance(core.stopped_by, Finished):
-            raise core.stopped_by
+        if life.stopped_by and not isinstance(life.stopped_by, Finished):
+            raise life.stopped_by
 
     def submit(self, job: Job) -> None:
-        if failure := self.core.failure:
+        if failure := self.life.failure:
             raise StreamError(failure)
         if not self._thread.is_alive() and not self._stopped:
             raise StreamError("An engine does not survive a fork. Open it in the child process.")
@@ -90,8 +90,10 @@ class EngineThread:
 
     @property
     def _is_in_callback(self) -> bool:
-        core = self._core
-        return threading.current_thread() is self._thread or bool(core and core.helpers.is_current)
+        life = self._life
+        return threading.current_thread() is self._thread or bool(
+            life and life.kept.helpers.is_current
+        )
 
     def check_may_wait(self) -> None:
         """Raises inside a callback, where waiting for the engine would deadlock."""
@@ -123,21 +125,21 @@ class EngineThread:
                 raise error
 
     def _run(
-        self, load: Callable[[], EngineCore], opened: queue.SimpleQueue[BaseException | None]
+        self, load: Callable[[], Lifecycle], opened: queue.SimpleQueue[BaseException | None]
     ) -> None:
         try:
-            self._core = core = load()
+            self._life = life = load()
         except BaseException as error:
             opened.put(error)
             return
         opened.put(None)
         try:
-            self._loop(core)
-            core.close()
+            self._loop(life)
+            life.close()
         except Exception as error:
-            self._close_error = None if core.failure else error
+            self._close_error = None if life.failure else error
         finally:
-            self._core = None  # so that a caller who keeps the engine keeps none of its memory
+            self._life = None  # so that a caller who keeps the engine keeps none of its memory
             self._stopped = True
             self._refuse_the_rest()
             self._announce_end(None)
@@ -146,32 +148,32 @@ class EngineThread:
         if not self.ended.done():
             self.ended.set_result(failure)
 
-    def _loop(self, core: EngineCore) -> None:
+    def _loop(self, life: Lifecycle) -> None:
         busy = True
         while not self.closing:
             try:
                 if not busy:
-                    self._sleep(core)
+                    self._sleep(life)
                 while not self._inbox.empty():
-                    self._deliver(core, self._inbox.get())
-                busy = not (core.failure or self.closing) and core.step()
+                    self._deliver(life, self._inbox.get())
+                busy = not (life.failure or self.closing) and life.step()
             except BaseException as error:
-                core.stop(error)
-                self._announce_end(core.failure)
+                life.stop(error)
+                self._announce_end(life.failure)
 
-    def _sleep(self, core: EngineCore) -> None:
-        timeout = None if core.failure else core.sleep_seconds()
+    def _sleep(self, life: Lifecycle) -> None:
+        timeout = None if life.failure else life.sleep_seconds()
         try:
             message = self._inbox.get(timeout=timeout)
         except queue.Empty:
             return
-        self._deliver(core, message)
+        self._deliver(life, message)
 
-    def _deliver(self, core: EngineCore, message: Job | SequenceState | None) -> None:
-        if message is not None and not core.failure:
-            core.receive(message)
+    def _deliver(self, life: Lifecycle, message: Job | SequenceState | None) -> None:
+        if message is not None and not life.failure:
+            life.receive(message)
         elif isinstance(message, Job):
-            message.finish(StreamError(core.failure))
+            message.finish(StreamError(life.failure))
 
     def _refuse_the_rest(self) -> None:
         with contextlib.suppress(queue.Empty):

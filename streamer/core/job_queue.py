@@ -66,6 +66,11 @@ class JobQueue:
         """Whether some job has a `cancel` or a time limit that only the engine checks."""
         return any(job.needs_polling for job in self._jobs)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether some caller's job is going on, and does not just wait for its reader."""
+        return any(job.needs_polling and not isinstance(job, BackgroundSave) for job in self._jobs)
+
     def receive(self, job: Job) -> None:
         """Queue a new job, or end one that its caller has aborted."""
         if job.finished:
@@ -121,6 +126,18 @@ class JobQueue:
                     self._cancel_operation(job)
                 job.finish(error())
 
+    def take_stalled(self) -> list[Job]:
+        """Before a sleep, when all jobs wait for their readers. Returns the chats, preempted."""
+        for job in self._jobs[:]:
+            if isinstance(job, GenerateRequest):
+                job.interrupt()
+            elif isinstance(job, ChatRequest) and job.status is not Status.PREEMPTED:
+                self._release_context(job)
+                job.preempt()
+        self.remove_ended()
+        chats, self._jobs = self._jobs, []
+        return chats
+
     def _apply_backpressure(self) -> None:
         """Once unread events fill their part of the plan, chats with many wait for a reader."""
         chats = [each for each in self._stepper.running.values() if isinstance(each, ChatRequest)]
@@ -144,7 +161,7 @@ class JobQueue:
                 continue
             with job.contained():
                 if isinstance(job, ChatRequest):
-                    self._pool.check_not_all_reserved()  # it might wait for ever
+                    self._pool.reservations.check_not_all_reserved()  # it might wait for ever
                     needed = 1
                 elif all(map(self._take_over, job.sequences)):
                     needed = len(self._pool.unallocated(job.sequences))

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from dsv41_stream.common.types import Bytes
-from dsv41_stream.errors import DeviceError
+from dsv41_stream.errors import DeviceError, StreamError
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.graph.wave import MAX_WAVE_CHECKPOINTS, SPARE_ROWS
 from dsv41_stream.runtime.models.base import Network
@@ -39,6 +39,14 @@ class Gather(Message):
     """Part of `Peers.gather`: one value for each rank so far."""
 
     values: list[Any]
+    problem: str | None = None  # why one of those ranks cannot wake
+
+
+class Switch(Message):
+    """Rank 0 falls asleep, or wakes. Each rank passes it on, and does the same."""
+
+    asleep: bool
+    least_contexts: Count = 1  # that the new plan must have
 
 
 class Command(Message):
@@ -153,7 +161,7 @@ class WriteCheckpoint(Command):
 CacheTransfer = ReadRows | WriteRows | ReadCheckpoint | WriteCheckpoint
 _BatchCommand = Begin | Run | Commit | Preload | Sync
 _CacheCommand = Allocate | Free | Truncate | Copy | KeepCheckpoint | CacheTransfer
-_Frame = list[Heartbeat | Goodbye | Gather | _BatchCommand | _CacheCommand]
+_Frame = list[Heartbeat | Goodbye | Gather | Switch | _BatchCommand | _CacheCommand]
 
 
 class PeerError(DeviceError):
@@ -162,6 +170,10 @@ class PeerError(DeviceError):
 
 class Finished(PeerError):
     """Rank 0 has closed its engine. For the other ranks, that is the ordinary end."""
+
+
+class CannotWake(StreamError):
+    """Some rank could not load after a sleep. All of them know, and stay asleep."""
 
 
 class BadMessage(Exception):

@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 import queue
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -14,7 +14,17 @@ import msgspec
 from dsv41_stream.errors import Cancelled, InputError, StreamError
 
 from .link import Link
-from .messages import BadMessage, Finished, Gather, Message
+from .messages import (
+    BadMessage,
+    CannotWake,
+    Command,
+    Finished,
+    Gather,
+    Message,
+    PeerError,
+    Switch,
+    printable,
+)
 from .world import World
 
 WAIT_SECONDS = 0.02  # between two looks at whether to give up
@@ -38,6 +48,7 @@ class Peers:
         self.rank = world.rank if world else 0
         self.size = world.size if world else 1
         self.has_hung_up = False
+        self._is_asleep = False
         self._poll = poll
         self._wake = wake
         self._failure: StreamError | None = None
@@ -79,9 +90,47 @@ class Peers:
             link.flush()
 
     def receive(self) -> tuple[int, Message] | None:
-        """Return the sender and the next message, if one has arrived."""
+        """Return the sender and the next message, if one has arrived. A `Switch` stays."""
         self.check()
-        return self._inbox.popleft() if self._inbox else None
+        return self._inbox.popleft() if self._inbox and not self._next_switch() else None
+
+    def take_switch(self) -> Switch | None:
+        """Return the next message if it says that rank 0 falls asleep or wakes."""
+        self.check()
+        if switch := self._next_switch():
+            self._inbox.popleft()
+        return switch
+
+    def _next_switch(self) -> Switch | None:
+        sender, message = self._inbox[0] if self._inbox else (self.rank, None)
+        return message if isinstance(message, Switch) and sender < self.rank else None
+
+    @contextlib.contextmanager
+    def falling_asleep(self) -> Iterator[None]:
+        """All ranks run the block together. Enter it once this rank's executor is closed."""
+        self._is_asleep = True
+        self._pass_on(Switch(asleep=True))
+        yield
+        self.gather(None, Any)
+
+    @contextlib.contextmanager
+    def waking(self, least_contexts: int) -> Iterator[None]:
+        """All ranks run the block together. If it raises on one, it raises on all."""
+        self._pass_on(Switch(asleep=False, least_contexts=least_contexts))
+        try:
+            yield
+        except (PeerError, CannotWake):
+            raise
+        except Exception as error:
+            if self.size > 1:  # the others are in this gather or in an earlier one, which it ends
+                self.gather(None, Any, problem=printable(f"Rank {self.rank}: {error}"))
+            raise
+        self.gather(None, Any)
+        self._is_asleep = False
+
+    def _pass_on(self, message: Message) -> None:
+        if self.rank + 1 < self.size:
+            self.send(self.rank + 1, message)
 
     def wait(self) -> None:
         """Wait for a message, but only briefly."""
@@ -89,28 +138,38 @@ class Peers:
             with contextlib.suppress(queue.Empty):
                 self._arrivals.get(timeout=WAIT_SECONDS)
 
-    def gather(self, value: T, kind: Any) -> list[T]:
+    def gather(self, value: T, kind: Any, problem: str | None = None) -> list[T]:
         """All-gather: return every rank's `value`, checked against the type `kind`.
 
-        The list grows on its way down the ranks, and comes back whole.
+        The list grows on its way down the ranks, and comes back whole. If a rank gives a `problem`,
+        all of them raise CannotWake.
         """
-        values = self._receive_values(self.rank - 1, self.rank, kind) if self.rank else []
-        values.append(value)
+        got = self._receive_gather(self.rank - 1, self.rank, kind) if self.rank else Gather([])
+        got = Gather([*got.values, value], got.problem or problem)
         if self.rank + 1 < self.size:
-            self.send(self.rank + 1, Gather(values))
-            values = self._receive_values(self.rank + 1, self.size, kind)
+            self.send(self.rank + 1, got)
+            got = self._receive_gather(self.rank + 1, self.size, kind)
         if self.rank:
-            self.send(self.rank - 1, Gather(values))
-        return values
+            self.send(self.rank - 1, got)
+        if got.problem:
+            raise CannotWake(printable(got.problem))
+        return got.values
 
-    def _receive_values(self, peer: int, count: int, kind: Any) -> list[Any]:
-        while not (arrived := self.receive()):
-            self._poll()
-            self.wait()
-        sender, message = arrived
+    def _receive_gather(self, peer: int, count: int, kind: Any) -> Gather:
+        while True:
+            self.check()
+            if not self._inbox:
+                self._poll()
+                self.wait()
+                continue
+            sender, message = self._inbox.popleft()
+            if not (self._is_asleep and isinstance(message, Command)):  # of a cancelled preload
+                break
         if sender == peer and isinstance(message, Gather) and len(message.values) == count:
+            if message.problem:
+                return message
             with contextlib.suppress(msgspec.ValidationError):
-                return [msgspec.convert(value, kind) for value in message.values]
+                return Gather([msgspec.convert(value, kind) for value in message.values])
         raise BadMessage("start-up values").sent_by(sender)
 
     def leave_together(self) -> None:

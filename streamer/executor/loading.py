@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from dsv41_stream.common.types import FilePath, Progress
 from dsv41_stream.config import EngineConfig
@@ -19,8 +20,9 @@ from dsv41_stream.distributed.planning import (
 )
 from dsv41_stream.distributed.shard import Shard
 from dsv41_stream.distributed.world import rank_of_process, world_of
+from dsv41_stream.errors import BudgetError, ReadError
 from dsv41_stream.expert_store.readers import FileReader
-from dsv41_stream.expert_store.telemetry import OnRecord, Recorder
+from dsv41_stream.expert_store.telemetry import OnRecord, Recorder, Stats
 from dsv41_stream.memory import host
 from dsv41_stream.memory.parts import ROW_CACHE_BYTES
 from dsv41_stream.memory.plan import Plan
@@ -58,10 +60,11 @@ def open_configured(
     )
 
 
-class LoadedModel:
-    """Holds every file, link, thread and buffer of an engine, until `close`.
+class OpenModel:
+    """The model's files, the links to other ranks, the plan and the telemetry. A context manager.
 
-    `model` and `networks` describe the whole model. Only this rank's share of it is in memory.
+    It holds no weights, and outlasts a sleep. The files stay open, so a wake reads the same ones
+    even if their names now lead elsewhere.
     `poll` raises to stop waiting for other ranks, and `wake` is called when one sends something.
     """
 
@@ -69,12 +72,16 @@ class LoadedModel:
         self,
         path: FilePath,
         config: EngineConfig,
-        progress: Progress,
         on_record: OnRecord | None = None,
         announce: Announce = ignore,
         poll: Poll = ignore,
         wake: Callable[[], object] = ignore,
     ) -> None:
+        self.announce = announce
+        self.poll = poll
+        self._identities: list[str] = []
+        # Bytes read and milliseconds evicted before the present load, and that load.
+        self._counted: tuple[int, int, LoadedModel | None] = (0, 0, None)
         with ExitStack() as stack:
             reopen = partial(open_configured, path, with_encoder=rank_of_process(config) == 0)
             self.model = reopen(config)
@@ -82,40 +89,48 @@ class LoadedModel:
             for files in self.model.weights.sources:
                 files.check_no_holes()  # before any long wait
             spec = choose_backend(config.backend, config.thread_count, announce, config.slot_memory)
-            self._peers = peers = stack.enter_context(Peers(world_of(config), announce, poll, wake))
+            self.peers = peers = stack.enter_context(Peers(world_of(config), announce, poll, wake))
             machine = host.probe(gpu=spec.name == "triton")
             plan = partial(plan_all_shares, peers.size, config=config, spec=spec, host=machine)
             drafted = with_auto_draft(self.model, config, reopen, plan, peers)
             self.model = stack.enter_context(drafted)
-            config = agree_on_options(peers, self.model, config)
-            spec, machine, share = self._plan_and_check(config, spec)
-            self.experts = share.model.experts  # of this rank's layers
-            self.all_experts_fit = share.all_experts_fit
+            self.config = agree_on_options(peers, self.model, config)
+            self._plan_and_check(spec, partial(plan_own_share, peers, self.model, self.config))
+            share = self.share
+            self.plan = share.plan  # each load that succeeds puts its own here
 
             self.recorder = Recorder(share.config.telemetry, on_record)
             stack.callback(self.recorder.close)
             if self.recorder.recording:
-                self.recorder.begin(recording.header(share.model, share.config, spec, share.plan))
-
-            self._load_weights(stack, share, spec, machine, progress, announce)
-            if isinstance(share.model, Shard):
-                peers.allow_payloads(share.model.max_payload(self.networks.prefill))
-            check_same_weights(peers, self.model)
-
-            def preload() -> None:
-                self.store.load_experts(self.guarded(lambda done, total: poll()))
-
-            workers = self._make_workers(share.model)
-            pipeline = Pipeline(workers, peers, self.recorder, self.plan.contexts, preload)
-            self.executor = Executor(pipeline, share.all_experts_fit)
-            stack.callback(self.executor.close)
-            # It takes the whole model's addresses, wherever this rank has put those bytes.
-            self.mapped_backend = self.executor.workers[0].runner.backend
+                header = recording.header(share.model, share.config, self.spec, share.plan)
+                self.recorder.begin(header)
             self._stack = stack.pop_all()
 
+    def plan_again(self, config: EngineConfig, least_contexts: int) -> None:
+        """Plan for the memory that is free now. The backend and the context length stay."""
+        earlier = self.plan
+
+        def plan_share(spec: BackendSpec, machine: host.Host) -> Share:
+            options = config
+            while True:
+                share = plan_own_share(self.peers, self.model, options, spec, machine)
+                if share.plan.context_length != earlier.context_length:
+                    options = replace(options, context_length=earlier.context_length)
+                elif share.plan.contexts < least_contexts:
+                    options = replace(options, contexts=least_contexts)
+                else:
+                    return share
+
+        spec = self.spec
+        if spec.name == "triton":  # its free memory has changed, and other sizes need a self-check
+            spec = choose_backend(spec.name, config.thread_count, self.announce, config.slot_memory)
+        self._plan_and_check(spec, plan_share)
+        if "grammars" in earlier.parts and "grammars" not in self.share.plan.parts:
+            raise BudgetError("No memory is left for constrained decoding. Close other programs.")
+
     def _plan_and_check(
-        self, config: EngineConfig, spec: BackendSpec
-    ) -> tuple[BackendSpec, host.Host, Share]:
+        self, spec: BackendSpec, plan_share: Callable[[BackendSpec, host.Host], Share]
+    ) -> None:
         """Plan, and run the backend's self-check while the whole budget is still free for it.
 
         The check also measures what the backend's runtime takes. If that differs from the estimate
@@ -125,7 +140,7 @@ class LoadedModel:
         checked_sizes = None
         while True:
             machine = host.probe(gpu=spec.name == "triton")
-            share = plan_own_share(self._peers, self.model, config, spec, machine)
+            share = plan_share(spec, machine)
             plan = share.plan
             planned_for = _planning_inputs(spec)
             self.networks = self.model.networks(plan._sizes)
@@ -135,8 +150,89 @@ class LoadedModel:
                 if spec.name != plan.backend:
                     check = None
                 plan = replace(plan, notes=tuple(dict.fromkeys(plan.notes + spec.notes)))
-            if not any(self._peers.gather(_planning_inputs(spec) != planned_for, bool)):
-                return spec, machine, share._replace(plan=plan)
+            if not any(self.peers.gather(_planning_inputs(spec) != planned_for, bool)):
+                self.spec, self.machine, self.share = spec, machine, share._replace(plan=plan)
+                return
+
+    def check_same_as_before(self) -> None:
+        """After a load. Raises ReadError if it read other weights than the first load did."""
+        sources = self.model.weights.sources
+        self._identities = self._identities or [files.identity for files in sources]
+        for files, identity in zip(sources, self._identities, strict=True):
+            if files.identity != identity:
+                raise ReadError(f"{files.path} was rewritten. Restore it, or open it again.")
+
+    def note_sleep(self) -> None:
+        """Tell telemetry that the expert cache is empty."""
+        self.recorder.note("sleep")
+        for layer, count in enumerate(self.share.model.experts.counts):
+            if count:
+                self.recorder.note("drop", layer=layer, experts=list(range(count)))
+        if self.peers.rank:  # rank 0's next pipeline adds these up from zero
+            self.recorder.stats = Stats()
+
+    def stats(self) -> Stats:
+        """A snapshot of the counters, over all loads. For any thread."""
+        bytes_read, evicted_ms = self._totals()
+        stats = self.recorder.stats  # its bytes are the other ranks'
+        return replace(stats, bytes_read=bytes_read + stats.bytes_read, evicted_ms=evicted_ms)
+
+    def _totals(self) -> tuple[int, int]:
+        bytes_read, evicted_ms, loaded = self._counted
+        if loaded:
+            return bytes_read + loaded.reader.bytes_read, evicted_ms + loaded.evicted_ms()
+        return bytes_read, evicted_ms
+
+    @contextmanager
+    def counting(self, loaded: LoadedModel) -> Iterator[None]:
+        self._counted = (*self._totals(), loaded)
+        try:
+            yield
+        finally:
+            self._counted = (*self._totals(), None)
+
+    def __enter__(self) -> OpenModel:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)  # the other ranks are told of an error
+
+
+class LoadedModel:
+    """Holds every buffer and thread that `opened`'s latest plan lists, until `close`.
+
+    `model` and `networks` describe the whole model. Only this rank's share of it is in memory.
+    """
+
+    def __init__(self, opened: OpenModel, progress: Progress) -> None:
+        share = opened.share
+        self.model = opened.model
+        self.networks = opened.networks
+        self.recorder = opened.recorder
+        self.experts = share.model.experts  # of this rank's layers
+        self._peers = peers = opened.peers
+        self._in_host_memory = opened.spec.name != "triton"
+        self.reader = FileReader(share.config.io)
+        with ExitStack() as stack:
+            stack.callback(self.reader.close)
+            self._load_weights(stack, share, opened.spec, opened.machine, progress, opened.announce)
+            self._evicted_at_start = host.evicted_ms() or 0
+            stack.enter_context(opened.counting(self))
+            opened.check_same_as_before()
+            if isinstance(share.model, Shard):
+                peers.allow_payloads(share.model.max_payload(self.networks.prefill))
+            check_same_weights(peers, self.model)
+
+            def preload() -> None:
+                self.store.load_experts(self.guarded(lambda done, total: opened.poll()))
+
+            workers = self._make_workers(share.model)
+            pipeline = Pipeline(workers, peers, self.recorder, self.plan.contexts, preload)
+            self.executor = Executor(pipeline, share.all_experts_fit)
+            stack.callback(self.executor.close)
+            # It takes the whole model's addresses, wherever this rank has put those bytes.
+            self.mapped_backend = self.executor.workers[0].runner.backend
+            self._stack = stack.pop_all()
 
     def _load_weights(
         self,
@@ -149,8 +245,6 @@ class LoadedModel:
     ) -> None:
         """Allocate all that the plan lists, and read the dense weights. `stack` undoes it."""
         model, config, plan, _ = share
-        self._in_host_memory = spec.name != "triton"
-        self.reader = FileReader(config.io)
         mirrors = mirrored(self.reader, model.files.files, config.mirrors, progress, announce)
         notes = plan.notes + stack.enter_context(mirrors)
         spaces = Spaces(
@@ -176,7 +270,6 @@ class LoadedModel:
         self.store.load_dense(self.guarded(progress))
         if self._in_host_memory:
             self.reader.watch(plan._layout.bytes, host.check_still_free)
-        self._evicted_at_start = host.evicted_ms() or 0
 
     def _make_workers(self, model: Model) -> dict[int, Worker]:
         """Return this rank's workers, by their stage's number."""
@@ -216,10 +309,6 @@ class LoadedModel:
             progress(done, total)
 
         return report
-
-    def hang_up(self, error: BaseException) -> None:
-        """Tell the other ranks, if there are any, why this one has stopped."""
-        self._peers.hang_up(error)
 
     def close(self) -> None:
         self._stack.close()

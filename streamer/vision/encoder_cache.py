@@ -32,15 +32,18 @@ class EncoderCache:
     """An LRU cache of image embeddings. Only the engine thread uses it.
 
     A request calls `prepare` before each prefill step, so the images that it needs stay cached.
+    After a sleep, give it the earlier cache's `reader`. The caller closes that.
     """
 
-    def __init__(self, network: EncoderNetwork, backend: Backend, plan: Plan) -> None:
+    def __init__(
+        self, network: EncoderNetwork, backend: Backend, plan: Plan, reader: ImageReader | None
+    ) -> None:
         encoder = network.encoder
         self.num_encoded = 0
         self._runner = network.runner(backend)
         limits = ImageLimits.within(plan.parts[FILES_PART], plan.contexts)
-        self.reader = ImageReader(encoder.sizing, self._runner.fingerprint, limits)
-        self.token_id = encoder.token_id
+        self.reader = reader or ImageReader(encoder.sizing, self._runner.fingerprint, limits)
+        self.reader.limits = limits
         self._capacity = held_rows(encoder.max_positions, plan.wave, plan.contexts)
         self._embeddings: dict[bytes, Floats] = {}  # by digest: [positions, hidden]
         self._encoding: _Encoding | None = None  # it holds the encoder's workspace
@@ -84,7 +87,6 @@ class EncoderCache:
     def close(self) -> None:
         self._encoding = None
         self._embeddings.clear()
-        self.reader.close()
         del self._runner
 
     def _advance(self, encoding: _Encoding) -> None:

@@ -192,6 +192,13 @@ class HelperPool:
         thread.inbox.put(task)
         return task
 
+    def stop_idle(self) -> None:
+        """End the threads that have no task. The next task starts a new one."""
+        while self._idle:
+            thread = self._idle.pop()
+            thread.inbox.put(None)
+            thread.join()
+
     def close(self) -> None:
         self._closed = True
         deadline = monotonic() + JOIN_SECONDS

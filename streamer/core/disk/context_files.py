@@ -6,13 +6,16 @@ cache. `kv_cache/serialization.py` has the format.
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from pathlib import Path
+from typing import BinaryIO, TypeVar
 
+from dsv41_stream.common.folders import cache_folder
 from dsv41_stream.common.types import Bytes, FilePath
 from dsv41_stream.core.background.threads import ignore, on_engine_thread
 from dsv41_stream.core.sequence import SequenceState
-from dsv41_stream.errors import InputError
+from dsv41_stream.errors import InputError, StreamError
 from dsv41_stream.executor import Executor
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.checkpoints import Checkpoint
@@ -51,6 +54,33 @@ def load_context(
 def load_conversation(executor: Executor, sequence: SequenceState, path: FilePath) -> None:
     """Like `load_context`, without images: a chat's next prompt brings them again."""
     _set_tokens(sequence, _read(executor, sequence, path, max_image_bytes=0), images=())
+
+
+def park_context(executor: Executor, sequence: SequenceState) -> BinaryIO:
+    """Save the KV cache for a sleep. The file has no name, so it cannot outlive the process.
+
+    Prefilling the tokens again would not do: that may round differently from decoding them.
+    """
+    tokens = sequence.tokens[:]
+    _truncate(executor, sequence, len(tokens))
+    saved = Saved(tokens, sequence.prompt_end)
+    folder = cache_folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix="sleep-", dir=folder) as private:
+            path = Path(private, "context")
+            serialization.write(path, saved, _CacheProxy(executor, sequence.kv_id))
+            return path.open("rb")
+    except OSError as error:
+        raise StreamError(
+            f"An open context cannot be kept in {folder}: {error.strerror}. Close the context, or "
+            "set XDG_CACHE_HOME to a folder that can be written."
+        ) from error
+
+
+def unpark_context(executor: Executor, sequence: SequenceState, file: BinaryIO) -> None:
+    """Fill the context's new, empty KV cache from `park_context`'s file."""
+    serialization.read(f"/proc/self/fd/{file.fileno()}", _CacheProxy(executor, sequence.kv_id))
 
 
 def _read(

@@ -32,7 +32,8 @@ class WarmStart:
     """Prefetches a few experts at a time between steps, so that a step never waits for many.
 
     `check_room(bytes)` raises if the host can no longer spare that much. `wake` is called when a
-    read ends, for an idle engine to call `advance` again. `identity` is the model's.
+    read ends, for an idle engine to call `advance` again. `identity` is the model's, or None to
+    use no file. `hot` is what `hottest` gave before a sleep.
     """
 
     def __init__(
@@ -41,15 +42,21 @@ class WarmStart:
         cache: ExpertCache,
         check_room: Callable[[int], object],
         wake: Callable[[], object],
-        identity: str,
+        identity: str | None,
+        hot: Hot | None = None,
     ) -> None:
         self._cache = cache
         self._check_room = check_room
         self._wake = wake
-        unstamped = _path_for(files)  # as earlier releases named it. A wrong one costs only time.
-        self._path = unstamped.with_stem(f"{unstamped.stem}-{identity[:32]}")
-        self._hot = _read(self._path if os.path.exists(self._path) else unstamped, files)
-        self._written = self._hot
+        self._path: Path | None = None
+        self._written: Hot = []
+        if identity:
+            # As earlier releases named it. A wrong one costs only time.
+            unstamped = _path_for(files)
+            self._path = unstamped.with_stem(f"{unstamped.stem}-{identity[:32]}")
+            self._written = _read(self._path if os.path.exists(self._path) else unstamped, files)
+        # Ranks may have split the layers differently before the sleep.
+        self._hot = [each for each in hot if files.counts[each[0]]] if hot else self._written
         self._waiting = iter(self._hot)
         self._reads: list[Read] = []
         self.loading = bool(self._hot)
@@ -95,18 +102,22 @@ class WarmStart:
                 break
         return [read for reads in started for read in reads]
 
-    def hot_set(self) -> Hot | None:
-        """The experts to save, hottest first, then earlier runs'. None if the file has that."""
+    def hottest(self) -> Hot:
+        """The experts that were used, hottest first, and then those of earlier runs."""
         heat = self._cache.policy.heat().tolist()
         per_layer = self._cache.per_layer
         used = [number for number, value in enumerate(heat) if value > 0]
         used.sort(key=heat.__getitem__, reverse=True)
         order = [(number // per_layer, ExpertId(number % per_layer)) for number in used]
-        hot = list(dict.fromkeys(order + self._hot))
-        return hot if hot != self._written else None
+        return list(dict.fromkeys(order + self._hot))
+
+    def unsaved(self) -> Hot | None:
+        """What to `write`. None if the file has that already, or there is to be no file."""
+        return hot if self._path and (hot := self.hottest()) != self._written else None
 
     def write(self, hot: Hot) -> None:
         """Safe on any thread. A failure only makes the next start cold."""
+        assert self._path
         with contextlib.suppress(StreamError, OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(self._path, mode=0o600) as file:

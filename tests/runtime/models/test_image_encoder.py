@@ -43,7 +43,7 @@ def test_both_layouts_on_another_geometry(small, tmp_path):
         path = write_model(tmp_path / f"{dialect}.gguf", profile, vision=True, dialect=dialect)
         with Engine.open(small, vision=path, backend=backend, context_length=1024) as engine:
             image = engine.encode_image(png(141, 125))
-            canvas = engine._core.images.decode(image).result()
+            canvas = engine._core.vision.reader.decode(image).result()
             spans[dialect, backend] = finished(engine._core.vision._runner.encode(canvas))
     want = spans["ds4", "reference"]
     assert want.shape == (21 * 25 + 2, 256)
