@@ -434,6 +434,7 @@ class Engine:
         with self._lock:
             images = self._life.kept.images
             frontend = self._cached_frontend or Frontend(self._model, self.plan, images)
+            frontend.follow(self.plan)
             self._cached_frontend = frontend
             return frontend
 

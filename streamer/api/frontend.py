@@ -61,6 +61,10 @@ class Frontend:
         self._helpers = HelperPool()
         self.close = weakref.finalize(self, self._helpers.close)
 
+    def follow(self, plan: Plan) -> None:
+        """A wake may have planned for less memory, or for more."""
+        self._rule_maker.has_memory = "grammars" in plan.parts
+
     def _tokenize(self, function: Callable[[], T]) -> T:
         """Run `function` on the one thread that tokenizes.
 

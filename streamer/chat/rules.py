@@ -59,7 +59,7 @@ class RuleMaker:
     """Builds `Rules`, and compiles them once, so that a bad grammar is refused before any work."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: MaskVocabulary, has_memory: bool) -> None:
-        self._has_memory = has_memory  # the plan has a `grammars` part
+        self.has_memory = has_memory  # the plan has a `grammars` part
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
 
@@ -122,7 +122,7 @@ class RuleMaker:
         return rules
 
     def _check_memory(self) -> None:
-        if not self._has_memory:
+        if not self.has_memory:
             raise BudgetError(
                 "The memory budget is too small for tools, response formats and grammars. "
                 "Raise --mem-budget, or use fewer contexts."

@@ -20,7 +20,7 @@ from dsv41_stream.distributed.planning import (
 )
 from dsv41_stream.distributed.shard import Shard
 from dsv41_stream.distributed.world import rank_of_process, world_of
-from dsv41_stream.errors import BudgetError, ReadError
+from dsv41_stream.errors import ReadError
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder, Stats
 from dsv41_stream.memory import host
@@ -125,8 +125,6 @@ class OpenModel:
         if spec.name == "triton":  # its free memory has changed, and other sizes need a self-check
             spec = choose_backend(spec.name, config.thread_count, self.announce, config.slot_memory)
         self._plan_and_check(spec, plan_share)
-        if "grammars" in earlier.parts and "grammars" not in self.share.plan.parts:
-            raise BudgetError("No memory is left for constrained decoding. Close other programs.")
 
     def _plan_and_check(
         self, spec: BackendSpec, plan_share: Callable[[BackendSpec, host.Host], Share]

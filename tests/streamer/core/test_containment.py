@@ -189,7 +189,7 @@ def test_a_chat_frees_its_grammar_whenever_it_has_no_context(small, monkeypatch)
         first = next(events)
         assert end_of(chat(engine, 2, count=1))  # which preempts the unread chat
         assert engine._core.jobs.num_waiting == 1
-        assert matchers and not any(matcher._running for matcher in matchers)
+        assert matchers and not any(matcher._llmatcher for matcher in matchers)
         assert [first, *events] == expected
 
 
