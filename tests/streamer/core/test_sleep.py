@@ -81,7 +81,13 @@ def test_it_wakes_warm_with_its_conversations_and_its_recording(small, tmp_path)
         assert again.cached_tokens > 190
         assert engine.stats().expert_misses == misses
     kinds = [r["type"] for r in records(file) if r["type"] in ("header", "sleep", "wake", "step")]
-    assert [kind for kind, _ in itertools.groupby(kinds)] == "header step sleep wake step".split()
+    assert [kind for kind, _ in itertools.groupby(kinds)] == [
+        "header",
+        "step",
+        "sleep",
+        "wake",
+        "step",
+    ]
     assert replayed(file) == counted(engine)
 
 
