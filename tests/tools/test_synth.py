@@ -36,6 +36,15 @@ def test_the_bytes_never_change(tmp_path, flags):
     assert digests(tmp_path) == DIGESTS[flags]
 
 
+@pytest.mark.parametrize(
+    ("dialect", "digest"), [("ds4", "4c345f81743d5b26"), ("mainline", "fe6fdcdad07e8901")]
+)
+def test_the_bytes_of_v4_never_change(tmp_path, dialect, digest):
+    command = ["synth", "v4-small", str(tmp_path / "m.gguf")]
+    assert main(command) == main([*command, "--dialect", dialect]) == 0  # it replaces its own
+    assert (main([*command, "--draft", "--force"]), digests(tmp_path)) == (2, [digest])
+
+
 @pytest.mark.slow
 def test_the_bytes_with_the_real_vocabulary(shared, tmp_path):
     write_model(tmp_path / "m.gguf", "small", tokenizer=shared / "data/tokenizer.json")

@@ -1,4 +1,4 @@
-"""`dsv41-stream synth`: write a V4.1 GGUF with random weights."""
+"""`dsv41-stream synth`: write a V4.1 or V4 GGUF with random weights."""
 
 import argparse
 from pathlib import Path

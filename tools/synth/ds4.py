@@ -149,6 +149,12 @@ def metadata(profile: Profile, name: str, vocab: Vocabulary) -> dict[str, Any]:
         **mark,
         "general.alignment": ALIGNMENT,
         **{f"deepseek41.{key}": value for key, value in model_keys.items()},
+        **tokenizer_keys(vocab),
+    }
+
+
+def tokenizer_keys(vocab: Vocabulary) -> dict[str, Any]:
+    return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "joyai-llm",
         "tokenizer.ggml.tokens": vocab.tokens,

@@ -86,6 +86,24 @@ def block_keys(profile: Profile) -> dict[str, Any]:
     }
 
 
+def indexer_keys(profile: Profile) -> dict[str, Any]:
+    return {
+        "attention.indexer.head_count": profile.index_n_heads,
+        "attention.indexer.key_length": profile.index_head_dim,
+        "attention.indexer.top_k": profile.index_topk,
+    }
+
+
+def yarn_keys(profile: Profile) -> dict[str, Any]:
+    return {
+        "rope.scaling.type": "yarn",
+        "rope.scaling.factor": float(profile.yarn_factor),
+        "rope.scaling.original_context_length": profile.yarn_original,
+        "rope.scaling.yarn_beta_fast": 32.0,
+        "rope.scaling.yarn_beta_slow": 1.0,
+    }
+
+
 def mainline_header(
     architecture: str, model_keys: dict[str, Any], ds4: dict[str, Any], vocab: Vocabulary
 ) -> dict[str, Any]:
@@ -113,19 +131,13 @@ def mainline_metadata(profile: Profile, name: str, vocab: Vocabulary) -> dict[st
         "attention.compress_rope_freq_base": float(profile.compress_rope_theta),
         "attention.kv_source_layers": profile.kv_source_layer_ids,
         "attention.indexer.source_layers": profile.index_source_layer_ids,
-        "attention.indexer.head_count": profile.index_n_heads,
-        "attention.indexer.key_length": profile.index_head_dim,
-        "attention.indexer.top_k": profile.index_topk,
+        **indexer_keys(profile),
         "attention.indexer.candidate_source_layer": np.array(
             profile.candidate_source_layer_id, "<i4"
         ),
         "attention.indexer.candidate_top_k_blocks": profile.candidate_topk_blocks,
         "attention.indexer.candidate_block_size": profile.candidate_block_size,
-        "rope.scaling.type": "yarn",
-        "rope.scaling.factor": float(profile.yarn_factor),
-        "rope.scaling.original_context_length": profile.yarn_original,
-        "rope.scaling.yarn_beta_fast": 32.0,
-        "rope.scaling.yarn_beta_slow": 1.0,
+        **yarn_keys(profile),
         "hash_layer_count": 0,
         "embedding_length_per_layer_input": 256,
         "ple.layers": profile.engram_layers,

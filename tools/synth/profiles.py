@@ -65,6 +65,8 @@ class Profile:
     holes: bool = False  # leave routed experts and Engram tables unwritten: they read as zeros
     seed: int = 0
     revision: str | None = None  # only marks the file
+    is_v4: bool = False  # DeepSeek-V4, which has no source layers, Engram, draft or encoder
+    num_hash_layers: int = 0  # V4's first layers, whose experts follow from the token alone
 
     def published_keys(self) -> dict[str, Any]:
         """The fields that are GGUF metadata under their own names: those before `yarn_factor`."""
@@ -107,6 +109,21 @@ _FOUR_LAYERS: dict[str, Any] = {
     "candidate_source_layer_id": 2,
     "engram_layers": (1,),
 }
+_V4_FLASH = Profile(
+    is_v4=True,
+    hidden_size=4096,
+    moe_intermediate_size=2048,
+    q_lora_rank=1024,
+    n_routed_experts=256,
+    index_n_heads=64,
+    rms_norm_eps=1e-6,
+    compress_ratios=(0, 0, *(4, 128) * 20, 4),
+    num_hash_layers=3,
+    kv_source_layer_ids=(),
+    index_source_layer_ids=(),
+    engram_layers=(),
+    seed=4,
+)
 PROFILES = {
     "small": replace(_NARROW, **_FOUR_LAYERS),
     "deep": _NARROW,
@@ -117,4 +134,40 @@ PROFILES = {
         **_FOUR_LAYERS, n_routed_experts=192, engram_buckets=200_000, mainline_table="IQ4_NL"
     ),
     "full": Profile(holes=True, mainline_table="IQ4_NL"),
+    "v4-small": replace(
+        _V4_FLASH,
+        hidden_size=256,
+        moe_intermediate_size=256,
+        num_attention_heads=4,
+        head_dim=256,
+        q_lora_rank=64,
+        o_lora_rank=32,
+        o_groups=2,
+        n_routed_experts=24,
+        sliding_window=8,
+        index_n_heads=16,
+        index_topk=12,
+        swiglu_limit=2.0,
+        yarn_original=512,
+        compress_ratios=(0, 4, 128, 4, 128),
+        num_hash_layers=2,
+    ),
+    "v4-wide": replace(
+        _V4_FLASH, compress_ratios=(0, 4, 128, 4), num_hash_layers=2, n_routed_experts=8
+    ),
+    "v4-flash": replace(_V4_FLASH, holes=True),
+    "v4-flash-q4": replace(_V4_FLASH, holes=True, expert_types=("Q4_K", "Q4_K", "Q4_K")),
+    "v4-pro": replace(
+        _V4_FLASH,
+        holes=True,
+        hidden_size=7168,
+        moe_intermediate_size=3072,
+        num_attention_heads=128,
+        q_lora_rank=1536,
+        o_groups=16,
+        n_routed_experts=384,
+        index_topk=1024,
+        routed_scaling_factor=2.5,
+        compress_ratios=(128, 128, *(4, 128) * 29, 4),
+    ),
 }

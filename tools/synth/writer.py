@@ -1,4 +1,4 @@
-"""Write a DeepSeek-V4.1 GGUF with random weights, laid out like the published files."""
+"""Write a DeepSeek-V4.1 or V4 GGUF with random weights, laid out like the published files."""
 
 import contextlib
 import os
@@ -19,6 +19,7 @@ from dsv41_stream.runtime.models.deepseek_v41.vision.config import (
 )
 from dsv41_stream.tools.common.gguf_writer import Entry, metadata_of, write_gguf
 
+from . import v4
 from .draft import draft_metadata, draft_tensors, lucebox_metadata, lucebox_tensors
 from .ds4 import metadata, tensors
 from .mainline import mainline_metadata, mainline_tensors
@@ -29,7 +30,7 @@ from .weights import Tensor, payload
 
 MAX_SHARDS = 256
 _ARCHITECTURES = {
-    "model": ("deepseek41",),
+    "model": ("deepseek41", v4.ARCHITECTURE),
     "draft": DRAFT_ARCHITECTURES,
     "encoder": (DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE),
 }
@@ -40,6 +41,8 @@ _LAYOUTS = {
     "lucebox": (lucebox_tensors, lucebox_metadata),
     "ds4 encoder": (encoder_tensors, encoder_metadata),
     "mainline encoder": (mmproj_tensors, mmproj_metadata),
+    "ds4 V4": (v4.tensors, v4.metadata),
+    "mainline V4": (v4.mainline_tensors, v4.mainline_metadata),
 }
 
 
@@ -71,10 +74,12 @@ def write_model(
         raise InputError("Only drafts have Lucebox's layout. Add --draft.")
     name = profile if isinstance(profile, str) else "custom"
     geometry = PROFILES[profile] if isinstance(profile, str) else profile
+    if geometry.is_v4 and (draft or vision or revision):
+        raise InputError("V4 takes no draft, encoder or mark of a revision. Leave that flag out.")
     if revision:
         geometry = replace(geometry, revision=revision)
     vocab = real_vocabulary(Path(tokenizer)) if tokenizer else toy_vocabulary()
-    layout = f"{dialect} encoder" if vision else dialect
+    layout = f"{dialect} encoder" if vision else f"{dialect} V4" if geometry.is_v4 else dialect
     list_tensors, list_keys = _LAYOUTS["draft" if draft and dialect != "lucebox" else layout]
     done = 0
     total = 0
@@ -116,7 +121,7 @@ def _earlier_output(role: str, first: Path) -> OutputKind:
         keys = metadata_of(path)
         if "general.name" not in keys and "split.no" in keys:  # only the first shard has a name
             keys = metadata_of(first)
-        is_random = str(keys.get("general.name")).startswith("Random weights")
+        is_random = str(keys.get("general.name")).startswith(("Random weights", "Random V4"))
         return is_random and str(keys.get("general.architecture")) in _ARCHITECTURES[role]
 
     return OutputKind(f"an earlier {role} with random weights", recognizes)
