@@ -19,7 +19,7 @@ from .shards import SHARD_NAME, model_paths
 # Kernels compute in float32.
 _TINY = 1e-38
 _HUGE = 3e38
-_SAYS_RANDOM = re.compile(r"(?<![\w-])(?<!not )random[ _-]weight", re.IGNORECASE)
+_SAYS_RANDOM = re.compile(r"(?<![\w-])(?<!not )random[ _-](?:V4 )?weight", re.IGNORECASE)
 
 
 class ModelFiles:
