@@ -24,6 +24,8 @@ _USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 os.environ.setdefault("HF_HOME", str(_USER_CACHE / "huggingface"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch spins, and crawls beside any other work
 os.environ.pop("DSV41_MODEL", None)
+os.environ["XDG_CONFIG_HOME"] = os.devnull  # so that no test finds the developer's config file
+os.environ.pop("NOTIFY_SOCKET", None)  # that of the service which runs the tests
 os.environ["DSV41_BACKEND"] = "cpu"  # also beside a GPU, which has tests of its own
 
 # A shell's background job ignores Ctrl-C, and so would every process that a test starts.

@@ -11,11 +11,13 @@ from collections.abc import Sequence
 from dsv41_stream import InputError, StreamError
 
 from .common.signals import Stopped, stopping_at_signals
+from .config_file import add_config_flag, apply_config, given_flags
 
 VERBS = {
     "pull": "list the published V4.1 files, or download one and verify it",
     "run": "answer a prompt, or chat on a terminal",
     "serve": "serve the OpenAI and Anthropic APIs over HTTP",
+    "service": "print or install a systemd unit that runs serve with these flags",
     "plan": "show how the memory budget would be used, without loading the model",
     "doctor": "check the host, the disk and the kernels, and say what to change",
     "bench": "measure prefill and decode speed, and compare with this machine's limits",
@@ -25,6 +27,7 @@ VERBS = {
     "synth": "write a V4.1 file with random weights",
     "convert": "convert the demo model from safetensors to GGUF",
 }
+CONFIGURED_VERBS = ("run", "serve", "service", "plan", "doctor", "bench", "eval", "verify")
 
 
 def verb_parser(name: str) -> argparse.ArgumentParser:
@@ -35,13 +38,26 @@ def verb_parser(name: str) -> argparse.ArgumentParser:
     )
     module = importlib.import_module(f"{__package__}.{name}")
     module.add_arguments(parser)
+    if name in CONFIGURED_VERBS:
+        add_config_flag(parser)
     parser.set_defaults(verb=module.run, verb_name=name)
     return parser
 
 
+def _parse_verb(name: str, arguments: Sequence[str]) -> argparse.Namespace:
+    parser = verb_parser(name)
+    args = parser.parse_args(arguments)
+    if name in CONFIGURED_VERBS:
+        args.given = given_flags(parser, arguments, args)
+        if "before_config" in args:
+            args.before_config()
+        apply_config(args)
+    return args
+
+
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0] in VERBS:
-        return verb_parser(arguments[0]).parse_args(arguments[1:])
+        return _parse_verb(arguments[0], arguments[1:])
     parser = argparse.ArgumentParser(
         prog="dsv41-stream",
         description="Runs DeepSeek-V4.1-Flash from disk, inside a memory budget.",
@@ -57,7 +73,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _run(args: argparse.Namespace) -> None:
-    if getattr(args, "distributed", False) and args.verb_name != "plan":  # all ranks plan
+    if getattr(args, "distributed", False) and args.verb_name not in ("plan", "service"):
         from .startup import run_as_rank
 
         run_as_rank(args)
