@@ -60,6 +60,11 @@ def encoder(models):
 
 
 @pytest.fixture(scope="session")
+def small_v4(models):
+    return write_model(models / "small-v4.gguf", "v4-small")
+
+
+@pytest.fixture(scope="session")
 def deep(models):
     write_model(models / "deep.gguf", "deep")
     return models / "deep.gguf"
