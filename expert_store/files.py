@@ -25,6 +25,7 @@ Source = tuple[int, int, int, int]  # a descriptor, and its file's size, mtime a
 class ModelFile:
     """An open GGUF. It keeps its descriptors, so renaming or replacing the file changes nothing."""
 
+    decides_io = True  # if it refuses direct reads, the reader stops making them
     timeout_seconds = 15.0  # after which a read fails
 
     def __init__(self, path: Path) -> None:

@@ -12,7 +12,6 @@ import hashlib
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 
@@ -35,6 +34,8 @@ TABLE_SAMPLE_BYTES = 4 * PAGE
 READ_AHEAD = 64  # pieces that the kernel fetches at once: at most 8 MiB of page cache
 ZERO_SAMPLES = 4  # this many in a row that are all zeros were never downloaded
 _NOT_SETTINGS = ("general.", "split.", "quantize.", "tokenizer.")
+
+Digests = dict[str, int]  # of each tensor of a model, by name
 
 
 class DenseHash:
@@ -66,61 +67,58 @@ class DenseHash:
             self.missing -= block_size
 
 
-@contextmanager
-def identifying(sources: Sequence[ModelFiles], reader: FileReader, poll: Poll) -> Iterator[None]:
-    """Load the dense weights inside this block. Afterwards each source has its `identity`.
+class Identifier:
+    """Takes the digests of every tensor. Give `loading.add` every read of their dense weights."""
 
-    Dense tensors are hashed as `reader` delivers them. Those that the block did not load, such as
-    another machine's layers, are read at its end.
-    """
+    def __init__(self, sources: Sequence[ModelFiles], reader: FileReader, poll: Poll) -> None:
+        self._reader = reader
+        self._poll = poll
+        for files in sources:
+            files.check_no_holes()
+        tensors = [(files, tensor) for files in sources for tensor in files.tensors.values()]
+        self._digests = {
+            (files, tensor.name): self._on_reader_thread(_hash_samples, files, tensor)
+            for files, tensor in tensors
+            if files.is_streamed(tensor)
+        }
+        dense = [tensor.extent for files, tensor in tensors if not files.is_streamed(tensor)]
+        self.loading = LoadingTensors(dense)
 
-    def hashed(work: Callable[..., int], *arguments: object) -> int:
-        """On a reader thread, where a read that hangs can be given up."""
-        task = reader.pool.submit(work, *arguments)
-        wait_all([task], poll)
+    def _on_reader_thread(self, work: Callable[..., int], *arguments: object) -> int:
+        """There, a read that hangs can be given up."""
+        task = self._reader.pool.submit(work, *arguments)
+        wait_all([task], self._poll)
         return int(task.result())
 
-    for files in sources:
-        files.check_no_holes()
-    digests = {
-        (files, tensor.name): hashed(_hash_samples, files, tensor)
-        for files in sources
-        for tensor in files.tensors.values()
-        if files.is_streamed(tensor)
-    }
-    dense = [
-        tensor
-        for files in sources
-        for tensor in files.tensors.values()
-        if not files.is_streamed(tensor)
-    ]
-    loading = _LoadingTensors(dense)
-    reader.on_read = loading.add
-    try:
-        yield
-    finally:
-        reader.on_read = None
-
-    for files in sources:
-        own = {}
+    def digests(self, files: ModelFiles, known: Digests | None = None) -> Digests:
+        """Reads the tensors that are neither loaded nor `known`, such as another machine's."""
+        found = {}
         for name, tensor in files.tensors.items():
-            if files.is_streamed(tensor):
-                own[name] = digests[files, name]
-            elif (loaded := loading.hashes[tensor.extent]).missing:
-                own[name] = hashed(_hash_dense, tensor.extent)
+            if not files.is_streamed(tensor) and not self.loading.hashes[tensor.extent].missing:
+                found[name] = self.loading.hashes[tensor.extent].digest
+            elif (files, name) in self._digests:
+                found[name] = self._digests[files, name]
+            elif known and name in known:
+                found[name] = known[name]
             else:
-                own[name] = loaded.digest
-        for file in files.files:
-            file.check_unchanged()
-            file.is_as_opened = partial(_is_as_opened, files, file, own)
-        files.identity = _combine(files, own)
+                digest = self._on_reader_thread(_hash_dense, tensor.extent)
+                found[name] = self._digests[files, name] = digest
+        return found
 
 
-class _LoadingTensors:
+def set_identity(files: ModelFiles, digests: Digests) -> None:
+    """Call once the weights are loaded. Raises ReadError if a file has changed meanwhile."""
+    for file in files.files:
+        file.check_unchanged()
+        file.is_as_opened = partial(_is_as_opened, files, file, digests)
+    files.identity = identity_of(files, digests)
+
+
+class LoadingTensors:
     """Gives each finished read to the hash of the tensor that it is a piece of."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.hashes = {tensor.extent: DenseHash(tensor.extent.size) for tensor in tensors}
+    def __init__(self, tensors: Iterable[Extent]) -> None:
+        self.hashes = {tensor: DenseHash(tensor.size) for tensor in tensors}
         self._extents: dict[ModelFile, list[Extent]] = {}  # in the file's order
         for extent in sorted(self.hashes, key=lambda extent: extent.offset):
             self._extents.setdefault(extent.file, []).append(extent)
@@ -134,7 +132,7 @@ class _LoadingTensors:
             self.hashes[tensor].add(piece.offset - tensor.offset, data)
 
 
-def _combine(files: ModelFiles, digests: dict[str, int]) -> str:
+def identity_of(files: ModelFiles, digests: Digests) -> str:
     identity = hashlib.sha256()
     for key, value in sorted(files.metadata.items()):
         if key == "tokenizer.ggml.tokens" or not key.startswith(_NOT_SETTINGS):
@@ -147,7 +145,7 @@ def _combine(files: ModelFiles, digests: dict[str, int]) -> str:
     return identity.hexdigest()
 
 
-def _is_as_opened(files: ModelFiles, file: ModelFile, digests: dict[str, int]) -> bool:
+def _is_as_opened(files: ModelFiles, file: ModelFile, digests: Digests) -> bool:
     """Reads one file's share of the identity again."""
     for name, tensor in files.tensors.items():
         if tensor.extent.file is not file:

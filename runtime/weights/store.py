@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
@@ -12,7 +11,6 @@ from dsv41_stream.common.types import Progress
 from dsv41_stream.engram.tables import RowTable
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
-from dsv41_stream.expert_store.files import Extent
 from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.policies import POLICIES
 from dsv41_stream.expert_store.read_pool import THREADS, Poll, Read, timeouts_of, wait_all
@@ -21,10 +19,8 @@ from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
 from dsv41_stream.runtime.backends.base import Backend
 from dsv41_stream.runtime.models.base import Model
 
-from .converted import load_converted
-from .identity import identifying
+from .dense import DenseLoader
 
-LOAD_PIECE = 8 << 20
 PRELOAD_GROUP = 4 * THREADS
 
 
@@ -59,41 +55,16 @@ class WeightStore:
         experts = model.experts
         ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
         self.experts = ExpertCache(slots, experts.per_layer, ranking, backend.fill, note)
+        self.can_miss = slots.slots < experts.count
         self.rows = [
             RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)
             for table in streamed_tables(model)
         ]
 
-    def load_dense(self, progress: Progress) -> None:
+    def load_dense(self, progress: Progress, notice: Callable[[str], object]) -> None:
         """Load the dense weights, and take the identity of each of the model's files."""
-        weights = self._model.weights
-        last = (0, sum(e.size for e, _ in weights.dense) + sum(m.size for m in weights.converted))
-
-        def report(done: int, total: int) -> None:
-            nonlocal last
-            last = (done, total)
-            progress(done, total)
-
-        with identifying(weights.sources, self.reader, poll=lambda: progress(*last)):
-            self._load_dense(report)
-
-    def _load_dense(self, progress: Progress) -> None:
-        pieces = [piece for tensor in self._model.weights.dense for piece in _pieces(*tensor)]
-        converted = self._model.weights.converted
-        total = sum(extent.size for extent, _ in pieces) + sum(matrix.size for matrix in converted)
-        done = 0
-        reading: deque[tuple[int, Read]] = deque()
-        with self._timed("dense"), self.reader.without_mirrors():
-            for number, (extent, room) in enumerate(pieces, 1):
-                reading.append((extent.size, self._backend.load(extent, room)))
-                while len(reading) > (THREADS if number < len(pieces) else 0):
-                    size, read = reading.popleft()
-                    _wait([read], partial(progress, done, total))
-                    done += size
-                    progress(done, total)
-        for size in load_converted(converted, self._backend, self.reader):  # not the drive's time
-            done += size
-            progress(done, total)
+        loader = DenseLoader(self._model.weights, self._backend, self.reader, progress, notice)
+        loader.load(self._timed("dense"))
 
     def load_experts(self, progress: Progress) -> None:
         """Read the experts that are not in memory yet. For a cache that has room for all."""
@@ -138,11 +109,3 @@ def _wait(reads: Sequence[Read], poll: Poll) -> None:
     for read in reads:
         wait_all([read], poll)
         read.result()
-
-
-def _pieces(extent: Extent, room: int) -> Iterator[tuple[Extent, int]]:
-    """Cut at page boundaries, so that no two reads write the same page."""
-    for at in range(0, extent.room, LOAD_PIECE):
-        start = max(at - extent.lead, 0)
-        end = min(at + LOAD_PIECE - extent.lead, extent.size)
-        yield extent.part(start, end - start), room + at

@@ -265,7 +265,7 @@ class LoadedModel:
         self.store = WeightStore(
             model, backend, self.reader, plan._layout, config.policy, ROW_CACHE_BYTES, note
         )
-        self.store.load_dense(self.guarded(progress))
+        self.store.load_dense(self.guarded(progress), announce)
         if self._in_host_memory:
             self.reader.watch(plan._layout.bytes, host.check_still_free)
 

@@ -10,8 +10,7 @@ from picturing import png
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.errors import ReadError
-from dsv41_stream.runtime.weights import identity
-from dsv41_stream.runtime.weights import store as weight_store
+from dsv41_stream.runtime.weights import dense, identity
 from dsv41_stream.runtime.weights.identity import BLOCK, DenseHash
 from dsv41_stream.tools.synth import PROFILES, write_model
 
@@ -48,7 +47,7 @@ def test_state_does_not_load_under_other_weights(small, saved, tmp_path, change)
 
 
 def test_names_shards_and_readers_leave_it_the_same(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(weight_store, "LOAD_PIECE", 3 * 4096)
+    monkeypatch.setattr(dense, "LOAD_PIECE", 3 * 4096)
     shards = write_model(tmp_path / "other.gguf", "small", shards=3)
     assert load(shards, saved, io="mmap") == list(range(3, 12))
 
