@@ -7,8 +7,8 @@ from dsv41_stream.tools.synth import PROFILES, draft, ds4, vision, vocabulary
 from dsv41_stream.tools.synth.published_geometry import VOCABULARY
 
 
-def write_model(folder):
-    return _write(folder / "full.gguf", ds4.tensors, ds4.metadata)
+def write_model(folder, tensors=ds4.tensors):
+    return _write(folder / "full.gguf", tensors, ds4.metadata)
 
 
 def write_draft(folder):

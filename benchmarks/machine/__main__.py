@@ -20,14 +20,18 @@ LISTED_KERNELS = 40
 LEAST_CONTEXT = 32768
 # The runs behind docs/measurements.md. Each opens a machine, of which a process can have only one.
 PAGE = (
-    "--busy-thread",
-    "--depth 131072 --conversations 1 --prompts 16384 --turn",
-    "--tail bounded --conversations",
-    "--drives 2",
-    "--dense q6_k --prompts",
-    "--dense q5_k --prompts",
-    "--draft --conversations 1 --prompts --turn",
-    "--two-machines --prompts 16384 --steps 12",
+    "--conversations 1 8",
+    "--conversations --prompts --turn",
+    "--no-draft --conversations 1 8 --prompts --busy-thread",
+    "--no-draft --depth 131072 --conversations 1 --prompts 16384",
+    "--mirror --conversations 1 8 --prompts 512 16384",
+    "--mem-budget 112G --conversations 1 8 --prompts",
+    "--dense q6_k --conversations 1 8 --prompts",
+    "--dense q5_k --conversations 1 8 --prompts",
+    "--tail bounded --conversations --prompts 512 16384",
+    "--file iq1m --conversations 1 8 --prompts",
+    "--file iq1m --no-draft --conversations 1 --prompts",
+    "--two-machines --conversations 1 8 --prompts 16384 --steps 12",
 )
 
 
@@ -41,25 +45,28 @@ def arguments():
     add("--depth", type=int, default=0, help="tokens that each context holds already")
     add("--turn", action="store_true", help="an agent's turn: 1,000 in at a depth of 64K, 300 out")
     add("--busy-thread", action="store_true", help="one conversation beside a busy Python thread")
-    either = parser.add_mutually_exclusive_group().add_argument
-    either("--draft", action="store_true", help="add the draft model")
-    either("--two-machines", action="store_true", help="which hold every expert")
-    add("--drives", type=int, default=1, help="2 gives the file a mirror")
+    add("--file", default="q2", help="a name in files.py: the published Q2, or one like UD-IQ1_M")
+    add("--draft", action=argparse.BooleanOptionalAction, default=True, help="the draft model")
+    add("--two-machines", action="store_true", help="which hold every expert, and have no draft")
+    add("--mirror", action="store_true", help="a copy of the file on a second drive")
     add("--tail", default="exact")
     add("--dense", default="file")
     add("--mem-budget", default="96G")
     add("--context-length", type=int, help="default: 32,768, or as much as the scenarios need")
     add("--kernels", action="store_true", help="also split the device's time by kernel")
+    add("--brief", action="store_true", help="one line for each estimate")
     return parser.parse_args()
 
 
-def show(estimate, with_kernels):
+def show(estimate, args):
     rate = estimate.tokens / estimate.seconds
     bound = estimate.tokens / estimate.bound_seconds
     print(
-        f"\n{estimate.name}: an estimated {rate:,.2f} tokens/s, {rate / bound:.0%} of its bound of "
+        f"{estimate.name}: an estimated {rate:,.2f} tokens/s, {rate / bound:.0%} of its bound of "
         f"{bound:,.1f} ({estimate.seconds:.2f} s, {estimate.gigabytes_read:.1f} GB read)"
     )
+    if args.brief:
+        return
     if steps := estimate.steps:
         print(
             f"  a step: {1e3 * estimate.seconds / steps:.1f} ms, {estimate.tokens / steps:.2f} "
@@ -70,7 +77,7 @@ def show(estimate, with_kernels):
         print(f"  its prefill: {estimate.prefill_seconds:.2f} s")
     for part, line in estimate.timeline.items():
         print(f"  {part:<6} {estimate.busy_seconds[part]:5.2f} s |{line}|")
-    if with_kernels:
+    if args.kernels:
         for name, seconds in estimate.kernel_seconds.most_common(LISTED_KERNELS):
             print(f"  {seconds:12.4f} s  {name}")
 
@@ -90,25 +97,23 @@ def run(args, folder):
         "tail": args.tail,
         "dense": args.dense,
     }
+    drives = 1 + args.mirror
     if args.two_machines:
-        machine = Machine(folder, args.drives, draft=False, **options | two_machines.OPTIONS)
+        machine = Machine(folder, args.file, drives, False, **options | two_machines.OPTIONS)
         for line in two_machines.report(machine, args.conversations, args.steps, args.prompts):
             print(line)
         return
-    machine = Machine(folder, args.drives, args.draft, **options)
+    machine = Machine(folder, args.file, drives, args.draft, **options)
     print(f"{machine.core.plan.slots:,} slots and a wave of {machine.core.plan.wave:,}.")
     depth = max(args.depth, scenarios.OPENING_TOKENS)
     for count in args.conversations:
-        show(scenarios.conversations(machine, count, args.steps, depth), args.kernels)
+        show(scenarios.conversations(machine, count, args.steps, depth), args)
     for length in args.prompts:
-        show(scenarios.prompt(machine, length, args.depth), args.kernels)
+        show(scenarios.prompt(machine, length, args.depth), args)
     if args.turn:
-        show(scenarios.agent_turn(machine), args.kernels)
+        show(scenarios.agent_turn(machine), args)
     if args.busy_thread:
-        show(
-            scenarios.conversations(machine, 1, args.steps, depth, has_busy_thread=True),
-            args.kernels,
-        )
+        show(scenarios.conversations(machine, 1, args.steps, depth, has_busy_thread=True), args)
 
 
 def run_all():
@@ -116,7 +121,7 @@ def run_all():
     subprocess.run([sys.executable, folder / "routing.py"], check=True)
     for flags in PAGE:
         print(f"\n=== python benchmarks/machine {flags}", flush=True)
-        subprocess.run([sys.executable, folder, *flags.split()], check=True)
+        subprocess.run([sys.executable, folder, "--brief", *flags.split()], check=True)
 
 
 def main():

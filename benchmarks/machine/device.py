@@ -24,7 +24,6 @@ class Router:
 
     def __init__(self):
         self.passes = {}  # by (the step's rows, layer): the last pass's routes, launch by launch
-        self.latest = np.zeros((0, 0), np.int32)
         self._rng = np.random.default_rng(1)
         self._guesses = {}
         self._next_address = None
@@ -51,9 +50,9 @@ class Router:
             was_right = self._rng.random(len(routes)) < RECALL
             routes[was_right] = guess[was_right]
         drawn.append(routes)
-        self.latest = routes
         target = memory_at(address, np.int32, out.rows * out.stride // 4).reshape(out.rows, -1)
         target[:, : out.cols] = routes
+        return routes
 
     def used(self):
         """Every (layer, expert) that `passes` has."""
@@ -79,6 +78,7 @@ class ClockedGpu(Gpu):
         self.spent = Counter()  # seconds, by the binary and by what limits it
         self.launches = 0  # and copies
         self.router = Router()
+        self._routes = np.zeros((0, 0), np.int32)  # of the layer that is running
         self._clock = clock
         self._pool = pool
         self._mapped = {}  # the device's memory: sizes, by address
@@ -87,14 +87,15 @@ class ClockedGpu(Gpu):
         self._arena = range(0)
         self._tables = range(0)
 
-    def attach(self, backend, model):
+    def attach(self, backend, network):
         """Once the engine has opened."""
         self._backend = backend
         reserved = backend.binder.reserved
         work = backend._work.address
         self._tables = range(work + reserved.step.offset, work + reserved.scratch.offset)
         self._step = memory_at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
-        self._layers = {layer.router_bias: layer.number for layer in model.layers}
+        self._layers = {layer.router_bias: layer.number for layer in network.model.layers}
+        self._guesses = network.predicted_ids
         launch = super().launch
         self._prices = Prices(self.target, reserved, lambda one: launch([one]))
 
@@ -167,7 +168,7 @@ class ClockedGpu(Gpu):
         if cost_model.is_routed(launch):
             is_leased = self._backend.leased[:, 0] >= 0
             experts = int(is_leased.sum())
-            routes = int(is_leased[self.router.latest % len(is_leased)].sum())
+            routes = int(is_leased[self._routes % len(is_leased)].sum())
         contexts = len(self._backend._states)
         conditions = cost_model.Conditions(int(self._step[0, 1]), contexts, experts)
         return self._prices.of(launch, conditions, routes)
@@ -179,7 +180,12 @@ class ClockedGpu(Gpu):
         owners = tuple(rows[: 1 if is_one_context else out.rows])
         layer = self._layers.setdefault(launch.values["bias"], len(self._layers))  # or a draft's
         address = argument(launch, "experts")
-        self.router.route(owners, layer, address, out, launch.values["logits"].cols)
+        routes = self.router.route(owners, layer, address, out, launch.values["logits"].cols)
+        if out != self._guesses.first(out.rows):
+            self._routes = routes
+        else:  # equal weights, so a guess ranks by the rows that made it
+            count = out.rows * launch.values["weights"].stride // 4
+            memory_at(argument(launch, "weights"), np.float32, count)[:] = 1
 
     def record_event(self):
         super().record_event()

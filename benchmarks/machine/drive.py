@@ -44,7 +44,7 @@ class TaskStep(NamedTuple):
     processor_seconds: float = 0.0
     reads: int = 0
     size: int = 0
-    of_rows: bool = False  # which only the first drive serves
+    drive: int = 0
 
 
 class Task:
@@ -131,8 +131,8 @@ class Pool:
             self._start_tasks(self._clock.now)
         return task
 
-    def note_read(self, size):
-        self.noted.append(TaskStep(reads=1, size=size))
+    def note_read(self, size, drive=0):
+        self.noted.append(TaskStep(reads=1, size=size, drive=drive))
 
     def note_rows(self, gather, row_bytes):
         """Really runs `gather`, on the sparse file, for its misses and its processor time."""
@@ -147,7 +147,7 @@ class Pool:
             reads = min(ROWS_IN_FLIGHT, misses - first)
             size = reads * (PAGE + row_bytes)  # whole pages, on average
             self.row_seconds += transfer_seconds(reads, size)
-            self.noted.append(TaskStep(0.0, seconds * reads / misses, reads, size, of_rows=True))
+            self.noted.append(TaskStep(0.0, seconds * reads / misses, reads, size))
 
     def catch_up(self):
         with self._clock:
@@ -200,7 +200,5 @@ class Pool:
         step = task.steps.popleft()
         end = max(time + step.processor_seconds, step.not_before)
         if step.reads:
-            holders = self.drives[:1] if step.of_rows else self.drives
-            drive = min(holders, key=lambda drive: drive.busy.end)
-            end = max(end, drive.read(time, step.reads, step.size))
+            end = max(end, self.drives[step.drive].read(time, step.reads, step.size))
         heapq.heappush(self._running, (end, next(self._numbers), task))

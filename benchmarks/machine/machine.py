@@ -3,12 +3,13 @@
 import sys
 from functools import partial
 
+import constants
 import gil
 import routing
-import sparse_files
 from clock import Clock
 from device import ClockedGpu
 from drive import Pool
+from files import FILES
 from prices import describing
 
 from dsv41_stream.config import EngineConfig
@@ -16,6 +17,7 @@ from dsv41_stream.core.lifecycle import Callbacks, Lifecycle
 from dsv41_stream.expert_store import readers
 from dsv41_stream.expert_store.cache import PRELOAD
 from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.mirrors import Drive, MirrorFile, Mirrors
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.memory import host
 from dsv41_stream.runtime.backends.gpu import selfcheck
@@ -32,7 +34,7 @@ def _nothing(*arguments):
     pass
 
 
-def _skip_loading(store, progress):
+def _skip_loading(store, *callbacks):
     for files in store._model.weights.sources:
         files.identity = "sparse"
 
@@ -40,14 +42,15 @@ def _skip_loading(store, progress):
 class Machine:
     """The engine on the modelled machine. It patches modules, so a process can have one."""
 
-    def __init__(self, folder, drives, draft, host_bytes=128 << 30, **options):
+    def __init__(self, folder, file, drives, draft, host_bytes=128 << 30, **options):
         self.clock = Clock(gil.counter())
         self.pool = Pool(self.clock, drives)
+        self._drive_of = {}  # of each mirror's file
         self._stand_in(host_bytes)
-        self.has_draft = draft
-        path = sparse_files.write_model(folder)
-        if draft:
-            options["draft"] = sparse_files.write_draft(folder)
+        write_model, write_draft = FILES[file]
+        self.has_draft = bool(draft and write_draft)
+        path = write_model(folder)
+        options["draft"] = write_draft(folder) if self.has_draft else None
         config = EngineConfig(backend="triton", **options)
         callbacks = Callbacks(progress=_nothing, on_record=None, announce=print)
         self.life = Lifecycle(path, config, callbacks, closing=lambda: False, wake=_nothing)
@@ -55,13 +58,25 @@ class Machine:
         loaded = self.core.loaded
         self.cache = loaded.store.experts
         self.device = loaded.backend.device
-        self.device.attach(loaded.backend, loaded.model)
+        self.device.attach(loaded.backend, loaded.networks.decode)
+        if drives > 1:
+            loaded.reader.mirrors = self._mirrors(loaded.model.files.files)
         self.verified = []  # the draft tokens of each conversation in each decode step
         self._note_decode_steps(loaded.recorder)
         self._warm_the_cache()
 
     def kv_cache(self, kv_id):
         return self.core.executor._caches[kv_id]
+
+    def _mirrors(self, files):
+        """The same sparse files, opened again as the copies on the other drives."""
+        speed = constants.DRIVE_BYTES_PER_SECOND
+        others = []
+        for number in range(1, len(self.pool.drives)):
+            copies = {file: MirrorFile(file.path) for file in files}
+            self._drive_of |= dict.fromkeys(copies.values(), number)
+            others.append(Drive(f"drive {number}", copies, speed))
+        return Mirrors(Drive("", {file: file for file in files}, speed), others, print)
 
     def _note_decode_steps(self, recorder):
         record = recorder.step
@@ -81,6 +96,9 @@ class Machine:
         def gather_rows(cache, *arguments):
             pool.note_rows(partial(gather_into, cache, *arguments), cache.row_bytes)
 
+        def read(reader, file, part, room):
+            pool.note_read(part.room, self._drive_of.get(file, 0))
+
         host.probe = partial(host.of_size, host_bytes)
         host.check_still_free = _nothing
         selfcheck.check = lambda found, *_: found
@@ -88,7 +106,7 @@ class Machine:
         footprint.Meter.footprint = lambda *_: costly_graphs
         WeightStore.load_dense = _skip_loading
         readers.ReadPool = lambda on_timeout: pool
-        readers.FileReader._read_carefully = lambda _, file, part, room: pool.note_read(part.room)
+        readers.FileReader._read_carefully = read
         RowCache.gather_into = gather_rows
         driver.Gpu = partial(ClockedGpu, clock, pool)
         Binder.launch = describing(Binder.launch)

@@ -130,7 +130,7 @@ def pool_of(part, monkeypatch):
 )
 def test_the_drives_keep_to_their_constants(pool_of, drives, reads, size, seconds):
     pool, clock = pool_of(drives)
-    for task in [pool.submit(pool.note_read, size) for _ in range(reads)]:
+    for task in [pool.submit(pool.note_read, size, n % drives) for n in range(reads)]:
         task.result()
     assert math.isclose(clock.read(), seconds, rel_tol=0.001)
 
