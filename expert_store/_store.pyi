@@ -68,17 +68,25 @@ class Policy:
 
 class Visits:
     def __new__(
-        cls, policy: Policy, queue: Queue, jobs: tuple[Job, ...], page: int, arrays: object, /
+        cls,
+        policy: Policy,
+        queue: Queue,
+        jobs: tuple[Job, ...],
+        page: int,
+        ways: int,
+        arrays: object,
+        /,
     ) -> Visits: ...
     def interface(self) -> object:
         """The capsule of csrc/visits.h. It is valid while this object lives."""
-    def outcome(self) -> tuple[int, int, float, int, int, int]:
+    def outcome(self) -> tuple[int, int, float, int, int, int, int]:
         """Visits done, their misses, seconds waited and evictions.
 
         Then the layer of a visit that is still open, or -1, and how many of its misses have run.
+        Last, the number of a guessed expert whose read has stalled, or -1.
         """
     def hand_over(self) -> None:
-        """Makes the open visit's jobs ordinary ones, which do their `work` if the read fails."""
+        """Makes the unfinished jobs ordinary ones, which do their `work` if the read fails."""
 
 def decode_rows(
     row_bytes: int,

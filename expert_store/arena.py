@@ -182,4 +182,5 @@ class SlotArena:
 
     def fill(self, layer: int, expert: ExpertId, slot: SlotId) -> list[Read]:
         """Start reading an expert into a slot."""
-        return [self._reader.submit(*pair) for pair in self.rooms(layer, expert, slot)]
+        rooms = self.rooms(layer, expert, slot)
+        return [read for pair in rooms for read in self._reader.submit_split(*pair)]

@@ -25,6 +25,7 @@ Note = Callable[..., object]  # writes a telemetry record, given its type and fi
 PRELOAD = "preload"
 WARM_START = "warm_start"
 EMPTY = -1
+FULL_TRUST = 1 << 16  # of guesses that are always right
 MAX_MISSES = 15  # of one visit in C: MOST_MISSES of csrc/visits.c
 
 
@@ -61,6 +62,7 @@ class SharedArrays(NamedTuple):
     class_of_layer: array[int]  # [layers]
     free_slots: array[int]  # the top of each size class's stack, end to end
     size_classes: array[int]  # [classes, (usable slots, start in `free_slots`, count there)]
+    guess: array[int]
 
 
 class ExpertCache:
@@ -86,6 +88,8 @@ class ExpertCache:
         self.evictions = 0
         self.lent = 0  # how many of the first slots are a prefill's workspace for now
         self.pins_ahead = 0  # pins of the prefetcher, which last beyond one visit
+        # For guesses.py: the guessed expert's number, whether it was read, and the trust in guesses
+        self.guess = array("q", [EMPTY, False, FULL_TRUST * 5 // 8])
         self.poll: Poll | None = None  # called while a read is slow; it may raise
         self._borrowers = 0
         self._fill = fill
@@ -146,7 +150,7 @@ class ExpertCache:
         base = layer * self.per_layer
         slot_of = self._slot_of
         slots = [slot_of[base + expert] for expert in experts]
-        if self._reads or EMPTY in slots:
+        if self._reads or EMPTY in slots or self.guess[0] != EMPTY:
             return None
         self.policy.use(base, experts)
         return Lease(self, experts, slots, [], [], layer)
@@ -165,7 +169,7 @@ class ExpertCache:
             size_classes = array("q")
             offered = []
             for size_class, free in enumerate(self._free):
-                top = free[-len(self._slot_of) // self.per_layer * MAX_MISSES :]
+                top = free[-len(self._slot_of) // self.per_layer * (MAX_MISSES + 1) :]
                 size_classes.extend((self._usable(size_class), len(free_slots), len(top)))
                 free_slots.extend(top)
                 offered.append(len(top))
@@ -177,14 +181,18 @@ class ExpertCache:
                     self._class_of_layer,
                     free_slots,
                     size_classes,
+                    self.guess,
                 )
             finally:
                 for free, count, left in zip(self._free, offered, size_classes[2::3], strict=True):
                     del free[len(free) - (count - left) :]
 
-    def adopt(self, layer: int, expert: ExpertId, reads: list[Read]) -> Lease:
-        """Inside `arrays_for_c`: pin an expert whose `reads` began in C."""
+    def adopt(self, layer: int, expert: ExpertId, reads: list[Read]) -> None:
+        """Inside `arrays_for_c`: take over the `reads` of an expert, which began in C."""
         self._reads[self.slot_of(layer, expert)] = reads
+
+    def lease_adopted(self, layer: int, expert: ExpertId) -> Lease:
+        """Inside `arrays_for_c`: pin an expert."""
         return self._pin_resident(layer, [expert])
 
     def lease_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
@@ -234,6 +242,14 @@ class ExpertCache:
                 self.note("load", layer=layer, experts=asked, read=lease.missed, reason=reason)
             self._unpin(layer, lease.slots)
         return lease.reads
+
+    def prefetch(self, layer: int, expert: ExpertId) -> bool:
+        """Start reading an absent expert, and hold no lease. False if every slot is pinned."""
+        with self._lock:
+            if self._all_pins >= self.capacity(layer) and not self._can_pin(layer, [expert]):
+                return False
+            self._unpin(layer, [self._admit(layer, expert)])
+        return True
 
     def forget(self, layer: int, expert: ExpertId) -> None:
         """Free an expert's slot, as a failed read does, unless a lease holds it."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
+from .guesses import judge_guess, make_guess
 from .prefetch import MIN_PREFETCH_ROWS, Prefetcher
 
 SHORT_PROMPT = 8  # up to this many tokens, a prefill uses the cache as decoding does
@@ -45,7 +46,7 @@ class ExpertFetch:
         try:
             if decoding or tokens <= SHORT_PROMPT:
                 cache.policy.use(layer * cache.per_layer, experts)
-                self._start(layer, experts)
+                self._start(layer, experts, judge_guess(cache, layer, experts))
             else:
                 cache.policy.use_in_prompt(layer * cache.per_layer, experts, counts, tokens)
                 self._start_sweep(
@@ -74,7 +75,20 @@ class ExpertFetch:
         fetch.missed = missed
         return fetch
 
-    def _start(self, layer: int, experts: Sequence[ExpertId]) -> None:
+    def guess_next(self, ranked: Sequence[ExpertId]) -> None:
+        """While decoding: prefetch one of `ranked`, the next layer's likely experts."""
+        layer, experts, *_ = self._visit
+        read = [] if self._waiting else make_guess(self._cache, layer + 1, ranked, len(experts))
+        self._cache.note("guess", layer=layer + 1, experts=ranked, read=read)
+
+    def _start(
+        self, layer: int, experts: Sequence[ExpertId], prefetched: Sequence[ExpertId] = ()
+    ) -> None:
+        if prefetched and (early := self._cache.lease_resident(layer, prefetched)).slots:
+            self._leases.append(early)  # it may still be on its way, so the others run first
+            self._depth += 1
+            self.missed += prefetched
+            experts = [expert for expert in experts if expert not in prefetched]
         resident = self._cache.lease_resident(layer, experts)
         if resident.slots:
             self._leases.insert(0, resident)

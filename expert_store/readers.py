@@ -14,7 +14,7 @@ from dsv41_stream.errors import ReadError
 
 from .files import Extent, ModelFile, Source
 from .memory import PAGE
-from .mirrors import MirrorFile, Mirrors
+from .mirrors import WHOLE, MirrorFile, Mirrors, Shares, split
 from .read_pool import THREADS, ExtentRead, Read, ReadPool, ReadTimeout, reading
 
 NEVER = 2**63 - 1
@@ -80,21 +80,44 @@ class FileReader:
         finally:
             priority.in_background = before
 
+    @property
+    def reads_in_c(self) -> bool:
+        return self.in_c and self.direct and not self.on_read
+
     def submit(self, extent: Extent, room: Bytes) -> Read:
         """Start `read` on a reader thread."""
-        if self.on_read or not (self.in_c and self.direct):
+        if not self.reads_in_c:
             return self.pool.submit(self.read, extent, room)
-        file = self.mirrors.choose(extent) if self.mirrors else extent.file
+        return self.submit_to(
+            self.mirrors.choose(extent) if self.mirrors else extent.file, extent, room
+        )
+
+    def submit_split(self, extent: Extent, room: Bytes) -> list[Read]:
+        """Like `submit`, but an urgent read is split between the drives, to end sooner."""
+        mirrors = self.mirrors
+        if not mirrors or self.pool.priority.in_background:
+            return [self.submit(extent, room)]
+        reads = []
+        for copy, piece, its_room in split(extent, room, mirrors.shares(extent.file)):
+            if piece.size:
+                mirrors.give(copy, piece)
+                reads.append(self.submit_to(copy, piece, its_room))
+        return reads
+
+    def submit_to(self, file: ModelFile, extent: Extent, room: Bytes) -> Read:
+        """Start `read_from` on a reader thread."""
         direct = None
-        if source := file.source(direct=True):
+        if source := self.direct_source(file):
             start = extent.offset - extent.lead
             direct = ExtentRead(file, source, start, extent.lead + extent.size, extent.size, room)
-        return self.pool.submit(self._read_from, file, extent, room, direct=direct)
+        return self.pool.submit(self.read_from, file, extent, room, direct=direct)
+
+    def shares(self, file: ModelFile) -> Shares:
+        return self.mirrors.shares(file) if self.mirrors else [(file, WHOLE)]
 
     def direct_source(self, file: ModelFile) -> Source | None:
-        """What C needs to start a read of `file` by itself. None if Python has to choose how."""
-        has_mirror = self.mirrors and len(self.mirrors.drives) > 1
-        return file.source(direct=True) if self.in_c and self.direct and not has_mirror else None
+        """What C needs to read `file` by itself. None if only Python can."""
+        return file.source(direct=True) if self.reads_in_c else None
 
     def problem(self) -> str | None:
         """An error message while a read of the model hangs, or else None. For any thread."""
@@ -120,9 +143,10 @@ class FileReader:
     def read(self, extent: Extent, room: Bytes) -> None:
         """Put `extent` at `room[extent.lead:]`. `room` is page-aligned and `extent.room` long."""
         file = self.mirrors.choose(extent) if self.mirrors else extent.file
-        self._read_from(file, extent, room)
+        self.read_from(file, extent, room)
 
-    def _read_from(self, file: ModelFile, extent: Extent, room: Bytes) -> None:
+    def read_from(self, file: ModelFile, extent: Extent, room: Bytes) -> None:
+        """`read`, from one copy of the extent's file. If a mirror fails, the model serves it."""
         done = self.bytes_read
         if self._check_free and done >= self._next_check:
             if done < self._unfilled:
@@ -147,7 +171,7 @@ class FileReader:
         try:
             with reading(file):
                 if not (self.direct and _read_direct(file, start, size, room)):
-                    if not isinstance(file, MirrorFile):  # its file system speaks for no other
+                    if file.decides_io:
                         self.direct = False
                     for at in range(0, size, MAPPED_WINDOW):
                         _read_mapped(file, start + at, room[at : min(at + MAPPED_WINDOW, size)])

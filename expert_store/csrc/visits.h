@@ -12,11 +12,20 @@ typedef enum {
     VISIT_STALLED /* a read is slow or has failed, and Python must go on */
 } VisitStatus;
 
+/* Routes, as [rows, top_k] with `pitch` values from row to row. */
+typedef struct {
+    int64_t rows, top_k, pitch;
+    const int32_t *experts;
+    const int32_t *guesses; /* the next layer's predicted experts, or NULL */
+    const float *guess_weights;
+} Routes;
+
 typedef struct VisitsInterface {
-    /* Starts the reads of the misses among `routes`, which is [rows, top_k], its rows `pitch` apart.
-       False, with nothing changed, if only Python can serve this visit. */
-    bool (*begin)(struct VisitsInterface *, int64_t layer, const int32_t *routes, int64_t rows, int64_t top_k,
-                  int64_t pitch);
+    /* Starts the reads of the misses, and of one guess. False, with nothing changed, if only
+       Python can serve this visit. */
+    bool (*begin)(struct VisitsInterface *, int64_t layer, const Routes *routes);
     /* Waits for experts that have not run yet. Sets their slots in `slot_of`, and -1 for all others. */
     VisitStatus (*next)(struct VisitsInterface *, int32_t *slot_of, int64_t experts);
+    /* Call before returning to Python: waits for the last guess's read. False if it has stalled. */
+    bool (*settle)(struct VisitsInterface *);
 } VisitsInterface;

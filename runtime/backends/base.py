@@ -37,6 +37,7 @@ class Moe(NamedTuple):
     shared: list[Program]  # they need no routed expert, so they run while those are read
     routed: list[Program]  # for each range of rows; they run once for each lease
     slot_of: View
+    guesses: Sequence[View] = ()  # in decoding: the next layer's predicted experts and weights
 
 
 class OperationTimes(NamedTuple):

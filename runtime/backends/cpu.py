@@ -75,7 +75,8 @@ def _pack_stage(stage: Program | Moe) -> bytes:
         stage = Moe(-1, (), [NOTHING], shared=[stage], routed=[], slot_of=NOTHING)
     shared = _code_of(stage.shared)
     routed = _code_of(stage.routed)
-    numbers = (stage.layer, *stage.routes[0], *stage.slot_of, len(shared), len(routed))
+    views = (stage.routes[0], stage.slot_of, *(stage.guesses or (NOTHING, NOTHING)))
+    numbers = (stage.layer, *(n for view in views for n in view), len(shared), len(routed))
     return array("q", numbers).tobytes() + shared + routed
 
 

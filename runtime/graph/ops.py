@@ -323,6 +323,7 @@ class PrefetchExperts(NamedTuple):
     layer: int
     experts: View  # [wave, top_k]
     rows: Ranges
+    weights: View = NOTHING  # [tile, top_k]: the last tile's. Decoding ranks the experts by them
 
 
 class NeedExperts(NamedTuple):

@@ -105,6 +105,7 @@ class Wave(NamedTuple):
     images: Ranges = ()  # the image positions
     starts: tuple[int, ...] = (0,)  # each prompt's first row
     tail_starts: tuple[int, ...] = (0,)  # each prompt's `Segment.tail_start`
+    guesses_routes: bool = False  # a decode batch whose layers each predict the next one's routes
 
     @classmethod
     def whole(cls, size: int, layers: int) -> Wave:

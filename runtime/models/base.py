@@ -247,7 +247,8 @@ class Network(ABC):
         if not layers:  # a pipeline stage that only embeds, or passes rows on
             return
         predicted = layers.start
-        yield from self.predict_routes(predicted, wave, from_x=False)
+        if not wave.guesses_routes:
+            yield from self.predict_routes(predicted, wave, from_x=False)
         for done, number in enumerate(layers):
             yield from self.attend_and_route(number, wave)
             while predicted + 1 in layers:
@@ -269,7 +270,7 @@ class Network(ABC):
         Its input is `x` as the current layer left it, or else the normed residual.
         """
         ranges = wave.rows[number + 1]
-        if sum(rows.size for rows in ranges) < MIN_PREFETCH_ROWS:
+        if sum(rows.size for rows in ranges) < MIN_PREFETCH_ROWS and not wave.guesses_routes:
             return
         router = self.router(number)
         for rows in ranges:
@@ -281,7 +282,7 @@ class Network(ABC):
                 yield Matmul(logits, tile.of(self.x), router.weight)
                 expert_ids = tile.of(self.predicted_ids)
                 yield Route(expert_ids, weights, logits, router.bias, router.scale)
-        yield PrefetchExperts(number, self.predicted_ids, ranges)
+        yield PrefetchExperts(number, self.predicted_ids, ranges, self.predicted_weights)
 
     def for_wave(self, rows: int) -> Network:
         """A network that borrows only what `rows` tokens need. Its KV layout is the same."""

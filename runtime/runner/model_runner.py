@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from dsv41_stream.common.types import Bytes, Floats
 from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
+from dsv41_stream.expert_store.guesses import MIN_GUESS_ROWS, rank_guesses
 from dsv41_stream.expert_store.mirrors import MirrorFile
 from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.read_pool import ReadTimeout
@@ -202,7 +203,8 @@ class ModelRunner:
     def wave_of(self, batch: Batch) -> Wave:
         if batch.phase is Phase.PREFILL:
             return Wave.of_prompts(batch.segments, self.tails)
-        return Wave.whole(batch.num_rows, len(self.tails))
+        guesses = self.store.can_miss and batch.num_rows >= MIN_GUESS_ROWS
+        return Wave.whole(batch.num_rows, len(self.tails))._replace(guesses_routes=guesses)
 
     def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
         if batch.phase is Phase.PREFILL:
@@ -264,10 +266,13 @@ class ModelRunner:
                 if not needs_python:
                     continue
             stage = loop.stages[at]
-            if isinstance(stage, Moe):
-                self._run_moe(step, stage)
-            else:
+            if not isinstance(stage, Moe):
                 stage()
+            elif self.store.reader.reads_in_c and not self.store.experts.pins_ahead:
+                # A guess's read would still be under way, and keep the next layer from C too.
+                self._run_moe(step, stage._replace(guesses=()))
+            else:
+                self._run_moe(step, stage)
             at += 1
 
     def _run_in_c(self, step: Step, loop: DecodeLoop, first: int) -> tuple[int, bool]:
@@ -305,19 +310,25 @@ class ModelRunner:
         backend = self.backend
         shared = moe.shared
         if backend.queues_programs:  # then the shared expert covers the wait for the routes too
-            reads = [backend.start_read(view) for view in moe.routes]
+            reads = [backend.start_read(view) for view in (*moe.routes, *moe.guesses)]
             for program in shared:
                 program()
             shared = []
             parts = [finish_read() for finish_read in reads]
         else:
-            parts = list(map(backend.read, moe.routes))
+            parts = list(map(backend.read, (*moe.routes, *moe.guesses)))
+        guesses = parts[len(moe.routes) :]
+        del parts[len(moe.routes) :]
         routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
         expert_ids = routes.view(np.int32)  # [rows, top_k]
 
         experts, _ = _tally(expert_ids)
         decoding = step.batch.phase is not Phase.PREFILL
-        if decoding and (lease := self.store.experts.use_if_resident(moe.layer, experts)):
+        if guesses:
+            fetch = self._fetch(step, moe, expert_ids)
+            ranked = rank_guesses(guesses[0].view(np.int32), guesses[1].view(np.float32))
+            self._run_fetched(step, moe, expert_ids, fetch, shared, ranked)
+        elif decoding and (lease := self.store.experts.use_if_resident(moe.layer, experts)):
             for program in shared:
                 program()
             for program in moe.routed:
@@ -339,9 +350,12 @@ class ModelRunner:
         expert_ids: NDArray[np.int32],
         fetch: ExpertFetch,
         shared: Sequence[Program] = (),
+        likely_next: Sequence[ExpertId] = (),
     ) -> None:
         """Runs `shared`, and then the routed experts as they arrive."""
         with closing(fetch):
+            if likely_next:
+                fetch.guess_next(likely_next)
             for program in shared:
                 program()
             is_done = self._run_as_read(step, moe, fetch)

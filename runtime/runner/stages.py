@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dsv41_stream.runtime.backends.base import Backend, Moe, Program
 from dsv41_stream.runtime.graph import ops
+from dsv41_stream.runtime.graph.views import View
 from dsv41_stream.runtime.graph.wave import Wave
 from dsv41_stream.runtime.models.base import Steps
 
@@ -49,7 +50,12 @@ def by_segment(steps: Steps, wave: Wave) -> Iterator[_Step]:
 def compile_stages(backend: Backend, steps: Iterable[_Step], *, decoding: bool) -> Iterator[Stage]:
     """Compile runs of operations into programs, and group each layer's experts as a `Moe`."""
     items = _compile_programs(backend, steps, decoding)
+    guesses: list[View] = []
     for item in items:
+        if decoding and isinstance(item, ops.PrefetchExperts):  # the next `Moe` acts on it
+            [rows] = item.rows
+            guesses = [rows.of(item.experts), rows.of(item.weights)] if item.weights.rows else []
+            continue
         if not isinstance(item, ops.Routed):
             assert not isinstance(item, ops.NeedExperts)
             yield item
@@ -65,7 +71,9 @@ def compile_stages(backend: Backend, steps: Iterable[_Step], *, decoding: bool) 
             shared=shared,
             routed=[backend.compile([ffn], decoding=decoding) for ffn in need.ffns],
             slot_of=need.ffns[0].slot_of,
+            guesses=guesses,
         )
+        guesses = []
 
 
 def _compile_programs(

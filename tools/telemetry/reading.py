@@ -140,7 +140,7 @@ class Recording:
             counts = dict(zip(record["experts"], record["counts"], strict=True))
             decoding = bool(record.get("decoding"))
             self._add_visit(record["layer"], counts, _whole(record["batch"], 1), decoding)
-        elif kind in ("load", "hint", "drop", "foretell"):
+        elif kind in ("load", "hint", "drop", "foretell", "guess"):
             self._add_note(record)
         elif kind in ("lend", "reclaim", "abandon"):
             self._borrowers += {"lend": 1, "reclaim": -1}.get(kind, 0)

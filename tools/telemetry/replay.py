@@ -72,6 +72,9 @@ def replay(
         fetch = ExpertFetch(
             cache, layer, experts, counts, recording.batches[n], decoding, prefetcher
         )
+        for note in recording.notes.get(n, ()):
+            if note["type"] == "guess" and note["layer"] == layer + 1 and policy != BELADY:
+                fetch.guess_next(note["experts"])
         served = recording.served.get(n)
         for taken, _ in enumerate(fetch):
             if taken == served:

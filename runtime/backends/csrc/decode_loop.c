@@ -11,9 +11,13 @@
 /* `_pack_stage` of cpu.py. Two programs follow it. A stage without experts has a negative layer. */
 typedef struct {
     i64 layer;
-    View routes, slot_of;
+    View routes, slot_of, guesses, guess_weights;
     i64 shared_bytes, routed_bytes;
 } Stage;
+
+static bool is_shaped_as(const View *view, const View *other) {
+    return view->space == other->space && view->rows == other->rows && view->cols == other->cols && view->stride == other->stride;
+}
 
 static const char *run_moe(Runner *runner, const Segments *batch, Stage *stage, const char *programs, Loop *loop,
                            const char **name) {
@@ -24,8 +28,15 @@ static const char *run_moe(Runner *runner, const Segments *batch, Stage *stage, 
     const char *failed = resolve(&runner->machine, routes);
     if (failed || (failed = resolve(&runner->machine, slot_of))) return failed;
 
-    i64 pitch = routes->stride / sizeof(int32_t);
-    loop->needs_python = !visits->begin(visits, stage->layer, ints_at(routes, 0), routes->rows, routes->cols, pitch);
+    Routes given = {routes->rows, routes->cols, routes->stride / sizeof(int32_t), ints_at(routes, 0)};
+    View *guesses = &stage->guesses, *weights = &stage->guess_weights;
+    if (guesses->rows) {
+        REQUIRE(is_shaped_as(guesses, routes) && is_shaped_as(weights, routes));
+        if ((failed = resolve(&runner->machine, guesses)) || (failed = resolve(&runner->machine, weights))) return failed;
+        given.guesses = ints_at(guesses, 0);
+        given.guess_weights = (const float *)ints_at(weights, 0);
+    }
+    loop->needs_python = !visits->begin(visits, stage->layer, &given);
     if (loop->needs_python) return NULL;
     failed = execute(runner, batch, programs, stage->shared_bytes, name);
     VisitStatus status = VISIT_DONE;
@@ -54,5 +65,7 @@ const char *run_loop(Runner *runner, const Segments *batch, const char *stages, 
         loop->stage++;
         if (seconds_on(CLOCK_MONOTONIC) > deadline) break;
     }
+    VisitsInterface *visits = loop->visits;
+    visits->settle(visits);
     return NULL;
 }

@@ -10,7 +10,7 @@ from dsv41_stream.expert_store.policies import Frequency
 from dsv41_stream.runtime.backends import _kernels
 from dsv41_stream.runtime.backends.cpu import CpuBackend
 
-OPTIONS = {"backend": "cpu", "threads": 1, "context_length": 512}
+OPTIONS = {"backend": "cpu", "threads": 1, "draft": None, "context_length": 512}
 TIMES = ("seconds", "compute_seconds", "expert_wait_seconds", "row_wait_seconds")
 
 

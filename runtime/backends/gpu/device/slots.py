@@ -66,7 +66,7 @@ class Slots:
         for column, part in enumerate(self._files.parts(layer, expert)):
             self.table[slot, column] = at + part.lead
             if self.host is not None and ready is None:  # the usual miss, which takes no GIL
-                reads.append(self._reader.submit(part, self.host[at : at + part.room]))
+                reads += self._reader.submit_split(part, self.host[at : at + part.room])
             else:
                 reads.append(self._reader.pool.submit(self._read, part, at, ready))
             at += part.room
