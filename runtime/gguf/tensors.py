@@ -33,7 +33,7 @@ DENSE_FORMATS = {"file": None, "q6_k": DType.Q6_K, "q5_k": DType.Q5_K}
 class Converted(NamedTuple):
     """A matrix that is converted as it loads: from `source`, of `source_dtype`, into `view`.
 
-    It is quantized, or else it keeps its type and its rows are padded.
+    It is quantized, or widened to float32, or else it keeps its type and its rows are padded.
     """
 
     source: Extent
@@ -47,6 +47,10 @@ class Converted(NamedTuple):
     @property
     def is_padded(self) -> bool:
         return self.source_dtype is self.view.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.is_padded and self.view.dtype is not DType.F32
 
 
 class Weights:
@@ -121,6 +125,14 @@ class Weights:
             return self.place(tensor, rows, cols)
         view = View(Space.DENSE, target, 0, rows, cols, row_bytes(target, cols))
         return self._place_converted(tensor.extent, stored, view)
+
+    def floats(self, name: str, rows: int, cols: int) -> View:
+        """Claim a small matrix of any type, which is float32 once loaded."""
+        tensor = self.claim(name, _WEIGHT_TYPES, (rows, cols))
+        if tensor.type == "F32":
+            return self.place(tensor, rows, cols)
+        view = View(Space.DENSE, DType.F32, 0, rows, cols, row_bytes(DType.F32, cols))
+        return self._place_converted(tensor.extent, DType[tensor.type], view)
 
     def vector(self, name: str, *shape: int) -> View:
         return self.place(self.claim(name, ("F32",), shape), 1, math.prod(shape))

@@ -22,6 +22,7 @@ from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.expert_store.memory import round_up
 from dsv41_stream.expert_store.prefetch import MIN_PREFETCH_ROWS, layers_ahead
 from dsv41_stream.runtime.gguf.files import ModelFiles
+from dsv41_stream.runtime.gguf.header import Tensor
 from dsv41_stream.runtime.gguf.tensors import Weights
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Segment
 from dsv41_stream.runtime.graph.device import Device
@@ -35,7 +36,7 @@ from dsv41_stream.runtime.graph.ops import (
     Route,
     RoutedFfn,
 )
-from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View
+from dsv41_stream.runtime.graph.views import BLOCKS, DType, Layout, Space, View, cache_row_bytes
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS, Ranges, Tile, Wave
 
 from .encoder import Encoder, EncoderNetwork
@@ -122,6 +123,8 @@ class Model(ABC):
     output: View
     logit_scale = 1.0
     engrams: Sequence[Engram] = ()
+    # For each of the first layers, if they are hashed: every token's experts, [vocab, top_k].
+    expert_tables: Sequence[Tensor] = ()
     draft: DraftModel | None = None
     encoder: Encoder | None = None  # for images
     takes_images = False  # it has the router bias for image positions
@@ -184,6 +187,7 @@ class Network(ABC):
     host_parts: Mapping[str, int] = {}  # other bytes for the plan, under its headings
     # Workspace buffers whose rows are not the wave's. A pipeline stage sends them on whole.
     packed_buffers: Sequence[str] = ()
+    rope_channels = 0  # of a head, which an FP8_ROPE cache keeps as bfloat16
     # Only the decode network has these two.
     draft: DraftNetwork | None = None
     encoder: EncoderNetwork | None = None
@@ -208,6 +212,9 @@ class Network(ABC):
         self.router_logits = add(self.tile, num_experts)  # [tile, experts]
         self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
         self.route_weights = add(wave, top_k)  # [wave, top_k]
+        self.hashed_ids = {  # by layer, [wave, top_k]: the runner fills them at each step
+            layer: add(wave, top_k, DType.I32) for layer in range(len(model.expert_tables))
+        }
         self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
         self.predicted_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
         self.predicted_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
@@ -261,8 +268,12 @@ class Network(ABC):
                 yield from self.experts(number, ranges)
         if every_layer[-1] in layers:
             for rows in wave.rows[-1]:
-                yield self.normed(rows, self.model.output_norm)
+                yield from self.read_out(rows)
                 yield from self.project(rows)
+
+    def read_out(self, rows: Tile) -> Steps:
+        """From the last layer's residual to the output matmul's input, in `x`."""
+        yield self.normed(rows, self.model.output_norm)
 
     def predict_routes(self, number: int, wave: Wave, from_x: bool) -> Steps:
         """Guess a later layer's experts for prefetching, by running its router early.
@@ -271,6 +282,9 @@ class Network(ABC):
         """
         ranges = wave.rows[number + 1]
         if sum(rows.size for rows in ranges) < MIN_PREFETCH_ROWS and not wave.guesses_routes:
+            return
+        if number in self.hashed_ids:  # no guess is needed
+            yield PrefetchExperts(number, self.hashed_ids[number], ranges)
             return
         router = self.router(number)
         for rows in ranges:
@@ -325,7 +339,8 @@ class Network(ABC):
         if self._beside:
             return self._beside.caches[len(self.caches)].view
         self.check_packs(dtype, width)
-        return self.state.add(rows, width, dtype, part)
+        stride = cache_row_bytes(dtype, width, self.rope_channels)
+        return self.state.add(rows, width, dtype, part, stride)
 
     def check_packs(self, dtype: DType, width: int) -> None:
         if width % BLOCKS[dtype][0]:

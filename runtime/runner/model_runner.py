@@ -39,6 +39,7 @@ from dsv41_stream.runtime.models.base import Network, Networks, Steps
 from dsv41_stream.runtime.weights.store import WeightStore
 
 from .decode_loop import DecodeLoop, join_stages
+from .hashed_routes import HashedRoutes
 from .stages import Bind, Stage, by_segment, compile_stages
 from .table_rows import HOST_ROWS, Fetched, TableRows
 
@@ -109,6 +110,7 @@ class ModelRunner:
         if tables is None:
             tables = dict(enumerate(store.rows[: len(self._model.engrams)]))
         self._table_rows = TableRows(self._model, backend, store.reader, tables)
+        self._hashed = HashedRoutes(self._model, store.reader, self._layers)
         self._counted_rows = list(tables.values())  # the caches whose hits its steps record
         if self._layers.start == 0 and not self._model.tied_embedding:
             self._counted_rows.append(store.rows[-1])
@@ -387,7 +389,7 @@ class ModelRunner:
         return True
 
     def write_inputs(self, step: Step, network: Network) -> None:
-        """Write the batch's embeddings and RoPE angles to the workspace."""
+        """Write the batch's embeddings, RoPE angles and hashed routes to the workspace."""
         segments = step.batch.segments
         tokens = [token for segment in segments for token in segment.token_ids]
         positions = np.concatenate([np.arange(s.position, s.end) for s in segments])
@@ -405,6 +407,8 @@ class ModelRunner:
                     self.backend.write(view, rows)
             for rope, view in network.ropes.items():
                 self.backend.write(group.of(view), rope.angles(positions[group.at : group.end]))
+            for layer in self._hashed.layers:
+                self.backend.write(group.of(network.hashed_ids[layer]), self._hashed.of(layer, ids))
 
     def _embedding_rows(self, step: Step, tokens: Sequence[int]) -> Bytes:
         """The tokens' embeddings as the file stores them, [tokens, bytes in a row]."""

@@ -1,6 +1,7 @@
 """Loads the dense matrices that change on their way into memory.
 
-`dense="q6_k"` or `"q5_k"` quantizes some. Others get padding between their rows.
+`dense="q6_k"` or `"q5_k"` quantizes some. A few small ones are widened to float32.
+Others get padding between their rows.
 """
 
 from __future__ import annotations
@@ -9,7 +10,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 from dsv41_stream.common.types import Bytes
+from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.expert_store.memory import PAGE, allocate
 from dsv41_stream.expert_store.read_pool import THREADS, WAIT_SECONDS, Read
 from dsv41_stream.expert_store.readers import FileReader
@@ -34,7 +38,7 @@ def load_converted(
         while pieces and free_buffers:
             piece = pieces.popleft()
             buffer = free_buffers.pop()
-            change = _pad if piece.is_padded else _quantize
+            change = _pad if piece.is_padded else _quantize if piece.is_quantized else _widen
             running.append((piece, buffer, reader.pool.submit(change, piece, buffer, reader)))
         piece, buffer, task = running.pop(0)
         while not _ends_soon(task):
@@ -57,18 +61,18 @@ def _ends_soon(task: Read) -> bool:
 
 
 def _cut(matrix: Converted) -> Iterator[Converted]:
-    return _row_pieces(matrix) if matrix.is_padded else _pieces(matrix)
+    return _pieces(matrix) if matrix.is_quantized else _row_pieces(matrix)
 
 
 def _row_pieces(matrix: Converted) -> Iterator[Converted]:
     """Whole rows, which fit a buffer with their padding."""
     view = matrix.view
-    size = row_bytes(view.dtype, view.cols)
+    size = row_bytes(matrix.source_dtype, view.cols)
     step = (BUFFER_BYTES - 2 * PAGE) // view.stride  # a read takes whole pages
     for first in range(0, view.rows, step):
         rows = min(step, view.rows - first)
         source = matrix.source.part(first * size, rows * size)
-        yield Converted(source, view.dtype, view.span(first, rows))
+        yield Converted(source, matrix.source_dtype, view.span(first, rows))
 
 
 def _padded_rows(piece: Converted, buffer: Bytes) -> Bytes:
@@ -86,6 +90,14 @@ def _pad(piece: Converted, buffer: Bytes, reader: FileReader) -> None:
     for row, padded in zip(packed[::-1], _padded_rows(piece, buffer)[::-1], strict=True):
         padded[:size] = row
         padded[size:] = 0
+
+
+def _widen(piece: Converted, buffer: Bytes, reader: FileReader) -> None:
+    """Leaves the float32 rows at the front of `buffer`."""
+    source = piece.source
+    reader.read(source, buffer[: source.room])
+    rows = buffer[source.lead : source.lead + source.size].reshape(piece.view.rows, -1)
+    buffer[: piece.size] = dequantize(rows, piece.source_dtype.name).view(np.uint8).reshape(-1)
 
 
 def _pieces(matrix: Converted) -> Iterator[Converted]:

@@ -144,7 +144,9 @@ class Shard(Model):
             moved = []
             for index in self._caches_of(stage):
                 view = whole.caches[index].view
-                packed = layout.add(view.rows, view.cols, view.dtype, "attention cache")
+                packed = layout.add(
+                    view.rows, view.cols, view.dtype, "attention cache", view.stride
+                )
                 moved.append((view.offset, view.offset + view.rows * view.stride, packed.offset))
             maps[stage] = sorted(moved)
         return layout, maps

@@ -105,6 +105,8 @@ class BlockConfig:
     top_groups = 1  # compressed rows that a token attends to
     top_blocks = 1  # candidate blocks that later layers select among
     block = 1  # compressed rows in a candidate block
+    finest_ratio = 1  # no indexer's groups are smaller
+    hashed_layers = 0  # the first ones, where a table gives each token's experts
 
     def __init__(self, files: ModelFiles, keys: Keys, vocab_size: int | None = None) -> None:
         """`vocab_size` is for a file that has no tokenizer."""
@@ -130,10 +132,10 @@ class BlockConfig:
             self.heads * self.head_dim % self.o_groups == 0,
             f"{keys.name('o_groups')} does not divide the heads' outputs",
         )
-        self._rope_dim = keys.integer("qk_rope_head_dim", 2, self.head_dim)
-        self._require(self._rope_dim % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
+        self.rope_dim = keys.integer("qk_rope_head_dim", 2, self.head_dim)
+        self._require(self.rope_dim % 2 == 0, f"{keys.name('qk_rope_head_dim')} is odd")
         theta = keys.real("rope_theta", above=1)
-        self._plain = rope_frequencies(self._rope_dim, theta)  # [rope channels / 2]
+        self._plain = rope_frequencies(self.rope_dim, theta)  # [rope channels / 2]
         self._yarn = self._plain  # for layers with compressed rows
 
         self._read_expert_counts(keys)
@@ -150,7 +152,6 @@ class BlockConfig:
         keys.expect("norm_topk_prob", True)
         keys.expect("hidden_act", "silu")
         keys.expect("topk_method", "noaux_tc")
-        keys.expect("hash_layer_count", 0)
 
     def _read_expert_counts(self, keys: Keys) -> None:
         self.experts = keys.integer("n_routed_experts", high=MAX_PICKS)
@@ -180,18 +181,50 @@ class BlockConfig:
         return draft
 
 
-class Config(BlockConfig):
-    """A model's settings: a `BlockConfig` with compressed KV, the indexer and Engram."""
+class CompressedConfig(BlockConfig):
+    """A `BlockConfig` with compressed KV and an indexer."""
+
+    def __init__(self, files: ModelFiles, keys: Keys) -> None:
+        super().__init__(files, keys)
+        self.index_heads = keys.integer("index_n_heads", high=1024)
+        self.index_dim = keys.integer("index_head_dim", self.rope_dim, MAX_HEAD_DIM)
+        self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
+        ratios: list[int] = keys.integers("compress_ratios", 1024).tolist()
+        self._require(  # mainline files append their draft's layers
+            len(ratios) == self.layers or (self.mainline and len(ratios) > self.layers),
+            f"{keys.name('compress_ratios')} has {len(ratios)} entries for {self.layers} layers",
+        )
+        self.ratios = ratios[: self.layers]
+        self._read_yarn()
+
+    def _read_yarn(self) -> None:
+        keys = self.keys
+        channels = self.rope_dim
+        keys.expect("rope.scaling.type", "yarn")
+        theta = keys.real("compress_rope_theta", above=1)
+        original = keys.real("rope_scaling.original_max_position_embeddings")
+
+        def pair_that_rotates(beta: str) -> float:
+            rotations = keys.real(f"rope_scaling.beta_{beta}")
+            return channels * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(theta))
+
+        low = max(math.floor(pair_that_rotates("fast")), 0)
+        high = min(math.ceil(pair_that_rotates("slow")), channels - 1)
+        pairs = np.arange(channels // 2, dtype=np.float32)
+        ramp = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
+        base = rope_frequencies(channels, theta)
+        self._yarn = base * (1 - ramp) + base * ramp / keys.real("rope_scaling.factor")
+
+
+class Config(CompressedConfig):
+    """A V4.1 model's settings. Its layers share compressed rows, and some have Engram."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.mainline = _is_mainline(files)
         keys = Keys(files, PREFIX, MAINLINE_NAMES if self.mainline else DS4_NAMES)
         super().__init__(files, keys)
-        self.index_heads = keys.integer("index_n_heads", high=1024)
-        self.index_dim = keys.integer("index_head_dim", self._rope_dim, MAX_HEAD_DIM)
-        self.top_groups = keys.integer("index_topk", high=MAX_PICKS)
-        self._read_compression()
-        self._read_yarn()
+        keys.expect("hash_layer_count", 0)
+        self._read_sources()
         self._read_engram()
 
     def _layer_list(self, key: str) -> list[int]:
@@ -200,14 +233,8 @@ class Config(BlockConfig):
         self._require(ascending, f"{self.keys.name(key)} is not in ascending order")
         return layers
 
-    def _read_compression(self) -> None:
+    def _read_sources(self) -> None:
         keys = self.keys
-        ratios: list[int] = keys.integers("compress_ratios", 1024).tolist()
-        self._require(  # mainline files append their draft's layers
-            len(ratios) == self.layers or (self.mainline and len(ratios) > self.layers),
-            f"{keys.name('compress_ratios')} has {len(ratios)} entries for {self.layers} layers",
-        )
-        self.ratios = ratios[: self.layers]
         self.kv_sources = self._layer_list("kv_source_layer_ids")
         self.index_sources = self._layer_list("index_source_layer_ids")
         for key, sources in (("kv", self.kv_sources), ("index", self.index_sources)):
@@ -234,24 +261,6 @@ class Config(BlockConfig):
             )
             self.top_blocks = keys.integer("candidate_topk_blocks", high=MAX_PICKS)
             self.block = keys.integer("candidate_block_size")
-
-    def _read_yarn(self) -> None:
-        keys = self.keys
-        channels = self._rope_dim
-        keys.expect("rope.scaling.type", "yarn")
-        theta = keys.real("compress_rope_theta", above=1)
-        original = keys.real("rope_scaling.original_max_position_embeddings")
-
-        def pair_that_rotates(beta: str) -> float:
-            rotations = keys.real(f"rope_scaling.beta_{beta}")
-            return channels * math.log(original / (2 * math.pi * rotations)) / (2 * math.log(theta))
-
-        low = max(math.floor(pair_that_rotates("fast")), 0)
-        high = min(math.ceil(pair_that_rotates("slow")), channels - 1)
-        pairs = np.arange(channels // 2, dtype=np.float32)
-        ramp = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
-        base = rope_frequencies(channels, theta)
-        self._yarn = base * (1 - ramp) + base * ramp / keys.real("rope_scaling.factor")
 
     def _read_engram(self) -> None:
         keys = self.keys

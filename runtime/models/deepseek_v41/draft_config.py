@@ -58,6 +58,7 @@ def _read_mainline(files: ModelFiles) -> DraftConfig:
     if markov is None or single_pass is not True:  # other drafts use this architecture too
         raise _not_a_draft(files)
     stages = BlockConfig(files, keys)
+    keys.expect("hash_layer_count", 0)
     keys.expect("sample_from_anchor", True)
     keys.expect("has_confidence_head", True, False)
     files.require(not keys.integers("compress_ratios").any(), "its layers are compressed")

@@ -11,7 +11,7 @@ from dsv41_stream.common.types import Floats
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import BLOCKS, NOTHING, DType, View
 from dsv41_stream.runtime.graph.wave import Ranges, Tile, Wave
-from dsv41_stream.runtime.models.base import Model, Network, Router, Sizes, Steps
+from dsv41_stream.runtime.models.base import MAX_HEAD_DIM, Model, Network, Router, Sizes, Steps
 
 from .config import BlockConfig, nearest
 from .revisions import REVISION_1017
@@ -56,48 +56,62 @@ class V41Layers(Model):
 class V41Network(Network):
     model: V41Layers
     first_layer = 0  # the expert cache's number for layer 0; a draft's follow the model's
+    cache_dtypes = CACHE_DTYPES
+    mix_first = False  # a sublayer reads the streams through its own weights, not the last one's
+    index_hadamard = False  # index queries and keys are rotated before they are rounded
 
     def __init__(self, model: V41Layers, sizes: Sizes, beside: Network | None = None) -> None:
         super().__init__(model, sizes, beside)
         self.config = model.config
+        self.rope_channels = model.config.rope_dim
         self._lay_out_state()
         self._lay_out_workspace()
 
     def _lay_out_state(self) -> None:
         config = self.config
-        head_dim = config.head_dim
-        dtypes = CACHE_DTYPES[self.sizes.kv]
-        self.window_dtype, compressed_dtype, key_dtype, self.query_dtype = dtypes
+        dtypes = self.cache_dtypes[self.sizes.kv]
+        self.window_dtype, self.compressed_dtype, self.key_dtype, self.query_dtype = dtypes
         self.windows = [  # [ring, head_dim]: a row is both the key and the value
-            self.window_cache("window", self.window_dtype, head_dim, config.window)
+            self.window_cache("window", self.window_dtype, config.head_dim, config.window)
             for _ in config.ratios
         ]
         # These are by layer, for the KV sources alone.
         self.compressed: dict[int, View] = {}  # [context / ratio, head_dim]
         self.keys: dict[int, View] = {}  # [context / ratio, index_dim]
-        self.pending: dict[int, View] = {}  # [ring, 2 * head_dim]: the unfinished group
+        self.pending: dict[int, list[View]] = {}  # [ring, values and gates] of unfinished groups
         self.group_angles: dict[int, View] = {}  # [wave, rope_dim]
         for layer in config.kv_sources:
             ratio = config.ratios[layer]
             self.compressed[layer] = self.full_cache(
-                "compressed rows", compressed_dtype, head_dim, ratio
+                "compressed rows", self.compressed_dtype, config.head_dim, ratio
             )
-            self.keys[layer] = self.full_cache("index keys", key_dtype, config.index_dim, ratio)
+            if self.has_index_keys(layer):
+                self.keys[layer] = self.full_cache(
+                    "index keys", self.key_dtype, config.index_dim, ratio
+                )
             self.group_angles[layer] = self.angles(config.rope(layer, lag=ratio - 1))
-            if ratio > 1:
-                self.pending[layer] = self.window_cache("carry", DType.F32, 2 * head_dim, ratio)
+            self.pending[layer] = self.pending_rings(layer)
         self.layer_angles = [self.angles(config.rope(layer)) for layer in range(config.layers)]
+
+    def has_index_keys(self, source: int) -> bool:
+        return True
+
+    def pending_rings(self, source: int) -> list[View]:
+        ratio = self.config.ratios[source]
+        if ratio == 1:
+            return []
+        return [self.window_cache("carry", DType.F32, 2 * self.config.head_dim, ratio)]
 
     def _lay_out_workspace(self) -> None:
         config = self.config
         add = self.work.add  # (rows, columns)
         wave = self.sizes.wave
         tile = self.tile
-        context = self.sizes.context_length
+        groups = max(self.sizes.context_length // config.finest_ratio, 1)  # that an indexer scores
         mixes = config.streams * (config.streams + 2)  # pre, post, and a square matrix
         looked_up = max((e.columns * e.table.width for e in self.model.engrams), default=0)
-        top_groups = min(config.top_groups, context)
-        top_blocks = min(config.top_blocks, math.ceil(context / config.block))
+        top_groups = min(config.top_groups, groups)
+        top_blocks = min(config.top_blocks, math.ceil(groups / config.block))
 
         # What a token carries from layer to layer.
         self.streams = add(wave, config.streams * config.width)
@@ -108,15 +122,16 @@ class V41Network(Network):
         self.candidates = add(wave, top_blocks, DType.I32, "candidates")
 
         # What each tile uses and leaves.
-        score_rows = min(wave // TOKENS_PER_SCORE_ROW, MAX_SCORES // context, MAX_SCORE_ROWS)
+        score_rows = min(wave // TOKENS_PER_SCORE_ROW, MAX_SCORES // groups, MAX_SCORE_ROWS)
         score_rows = max(score_rows, MIN_SCORE_ROWS)
-        self.scores = add(min(tile, score_rows), context, part="candidates")
+        self.scores = add(min(tile, score_rows), groups, part="candidates")
         self.mixing_logits = add(tile, mixes)
         self.engram_keys = add(tile, (config.streams + 1) * config.width if looked_up else 0)
         self.q_latent = add(tile, config.q_rank)
         self.q = self.work.add_padded(tile, config.heads * config.head_dim)
         self.kv = add(tile, config.head_dim)
-        self.kv_and_gate = add(tile, 2 * config.head_dim)
+        rings = [ring for layer_rings in self.pending.values() for ring in layer_rings]
+        self.kv_and_gate = add(tile, max((ring.cols for ring in rings), default=0))
         self.o_latent = self.work.add_padded(tile, config.o_groups * config.o_rank)
         self.index_key = add(tile, config.index_dim)
         self.index_q = self.work.add_padded(tile, config.index_heads * config.index_dim)
@@ -175,7 +190,7 @@ class V41Network(Network):
 
     def read_streams(self, site: Site, tile: Tile) -> Steps:
         """Mix the residual streams into a sublayer's normed input, `x`."""
-        logits = tile.scratch(self.mixing_logits)
+        logits = tile.scratch(self.mixing_logits).columns(0, site.fn.rows)
         yield ops.Matmul(logits, tile.of(self.streams), site.fn)
         yield self.collapse(tile, site.norm, logits, site.scale, site.base)
 
@@ -191,6 +206,7 @@ class V41Network(Network):
             iterations=self.config.sinkhorn_iterations,
             eps=self.config.eps,
             mixing_eps=self.config.mixing_eps,
+            mix_first=self.mix_first,
         )
 
     def write_streams(self, tile: Tile) -> ops.Op:
@@ -216,11 +232,8 @@ class V41Network(Network):
         if layer.ratio == 1:
             yield ops.Matmul(kv, x, layer.compressor_kv)
         else:
-            both = tile.scratch(self.kv_and_gate)  # [tile, 2 * head_dim]
-            pending = self.pending[layer.number]
-            yield ops.Matmul(both.columns(0, kv.cols), x, layer.compressor_kv)
-            yield ops.Matmul(both.columns(kv.cols, kv.cols), x, layer.compressor_gate)
-            yield ops.WriteCache(pending, both, NOTHING, NOTHING, tile.at, both.cols, eps)
+            [pending] = self.pending[layer.number]
+            yield from self.write_pending(pending, layer.compressor_kv, layer.compressor_gate, tile)
             yield ops.CompressGroup(kv, pending, tile.at, layer.ratio)
         key = tile.scratch(self.index_key)  # [tile, index_dim]
         angles = tile.of(self.group_angles[layer.number])
@@ -231,10 +244,17 @@ class V41Network(Network):
         yield ops.Matmul(key, kv, layer.index_k)
         yield ops.WriteCache(keys, key, layer.index_k_norm, angles, tile.at, key.cols, eps)
 
+    def write_pending(self, ring: View, kv: View, gate: View, tile: Tile) -> Steps:
+        """Keep each token's values and gates until its group ends."""
+        both = tile.scratch(self.kv_and_gate).columns(0, ring.cols)
+        yield ops.Matmul(both.columns(0, kv.rows), tile.of(self.x), kv)
+        yield ops.Matmul(both.columns(kv.rows, gate.rows), tile.of(self.x), gate)
+        piece = both.cols if both.cols <= 2 * MAX_HEAD_DIM else kv.rows  # that a kernel takes
+        yield ops.WriteCache(ring, both, NOTHING, NOTHING, tile.at, piece, self.config.eps)
+
     def save_rings(self, layer: Layer, end: int) -> Steps:
-        yield ops.SaveRing(self.windows[layer.number], end)
-        if layer.number in self.pending:
-            yield ops.SaveRing(self.pending[layer.number], end)
+        for ring in (self.windows[layer.number], *self.pending.get(layer.number, ())):
+            yield ops.SaveRing(ring, end)
 
     def attention(self, layer: Layer, tile: Tile, oldest: int) -> Steps:
         config = self.config
@@ -284,13 +304,13 @@ class V41Network(Network):
         weights = tile.scratch(self.index_weights)  # [tile, index_heads]
         angles = tile.of(self.layer_angles[layer.number])
         yield ops.Matmul(q, tile.scratch(self.q_latent), layer.index_q)
-        yield ops.IndexQuery(q, angles, config.index_dim, self.query_dtype)
+        yield ops.IndexQuery(q, angles, config.index_dim, self.query_dtype, self.index_hadamard)
         yield ops.Matmul(weights, tile.of(self.x), layer.index_proj)
         filtered = config.candidate_source is not None and layer.number > config.candidate_source
         scale = 1 / math.sqrt(config.index_dim * config.index_heads)
         for part in tile.split(self.scores.rows):
             in_tile = Tile(part.at - tile.at, part.size)
-            scores = part.scratch(self.scores)  # [part, context]
+            scores = part.scratch(self.scores)  # [part, groups]
             among = part.of(self.candidates) if filtered else NOTHING
             yield ops.IndexScores(
                 scores, in_tile.of(q), in_tile.of(weights), keys, among, part.at, block, scale
@@ -305,7 +325,8 @@ class V41Network(Network):
         expert_ids = tile.of(self.expert_ids)  # [tile, top_k]
         weights = tile.of(self.route_weights)  # [tile, top_k]
         yield ops.Matmul(logits, tile.of(self.x), layer.router)
-        yield ops.Route(expert_ids, weights, logits, bias, self.config.route_scale)
+        given = tile.of(self.hashed_ids.get(layer.number, NOTHING))
+        yield ops.Route(expert_ids, weights, logits, bias, self.config.route_scale, given)
 
     def experts(self, number: int, ranges: Ranges) -> Steps:
         layer = self.model.layers[number]

@@ -1,5 +1,6 @@
 """A V4.1 file, and the draft and image encoder that can be added to it."""
 
+from dsv41_stream.errors import InputError
 from dsv41_stream.expert_store.arena import ExpertFiles
 from dsv41_stream.runtime.gguf.files import ModelFiles
 from dsv41_stream.runtime.gguf.tensors import Weights
@@ -9,7 +10,7 @@ from .config import Config
 from .draft import DSpark, TargetNetwork
 from .draft_config import DRAFT_ARCHITECTURES
 from .forward import V41Layers
-from .revisions import SEPTEMBER, marked_revision
+from .revisions import SEPTEMBER, SOURCE_COMMITS, marked_revision
 from .tensors import Layer, engrams
 from .vision.config import DS4_ARCHITECTURE, MMPROJ_ARCHITECTURE
 from .vision.encoder import ImageEncoder
@@ -24,6 +25,11 @@ class V41(V41Layers):
     def __init__(self, files: ModelFiles, revision: str = "auto", dense: str = "file") -> None:
         config = Config(files)
         weights = Weights(files, dense_format=dense)
+        if revision not in ("auto", *SOURCE_COMMITS):
+            raise InputError(
+                f"{files.path} is a V4.1 model, and {revision} is a revision of V4. "
+                f"Omit --revision, or give {' or '.join(SOURCE_COMMITS)}."
+            )
         self.files = files
         self.config = config
         self.weights = weights

@@ -85,7 +85,7 @@ class Layer:
     def _claim_experts(self, weights: Weights, config: BlockConfig, block: str) -> None:
         width = config.width
         self.router = weights.matrix(f"{block}ffn_gate_inp", config.experts, width, exact=True)
-        self.router_bias = weights.vector(f"{block}exp_probs_b.bias", config.experts)
+        self._claim_router_bias(weights, config, block)
         self.image_router_bias = weights.optional_bias(
             f"{block}exp_probs_b_vl.bias", config.experts
         )
@@ -95,6 +95,9 @@ class Layer:
             weights.matrix(f"{block}ffn_down_shexp", width, config.expert_width),
         )
         self.experts = weights.experts(block, config.experts, width, config.expert_width)
+
+    def _claim_router_bias(self, weights: Weights, config: BlockConfig, block: str) -> None:
+        self.router_bias = weights.vector(f"{block}exp_probs_b.bias", config.experts)
 
     def _claim_engram(self, weights: Weights, config: BlockConfig, block: str) -> None:
         streams = config.streams
