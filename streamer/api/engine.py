@@ -108,29 +108,31 @@ class Engine:
     def request_limits(self, **options: Any) -> RequestLimits:
         """The limits that keep a server's memory bounded.
 
-        The options are `max_body` and `queue`, and default to the engine's. Limits that do not fit
-        in its budget raise BudgetError.
+        The options are `max_body` and `queue`, and default to the engine's.
         """
-        asked, plan = replace(self._config, **options), self.plan
-        spare_bytes = plan.budget_bytes - plan.total_bytes
-        return request_limits(asked, self._config, plan.context_length, plan.contexts, spare_bytes)
+        plan = self.plan
+        return request_limits(replace(self._config, **options), plan.context_length, plan.contexts)
 
     def plan_for_serving(self, **options: Any) -> None:
-        """Make room for a server's requests, unless it was opened with `serving=True`.
+        """Make room in the budget for requests within `request_limits(**options)`.
 
-        It sleeps, and wakes with fewer slots if need be. The options are `request_limits`'.
+        If the plan has none, the engine sleeps and wakes with a new one, which may have fewer
+        slots. If that does not fit, it raises BudgetError.
         """
-        if self._config.serving:
+        asked = self.request_limits(**options)
+        planned = self._life.opened.config
+        covered = self.request_limits(max_body=planned.max_body, queue=planned.queue)
+        if planned.serving and asked.max_body <= covered.max_body and asked.queue <= covered.queue:
             return
-        changed = partial(replace, serving=True, **options)
-        config = changed(self._config)
+        queue = max(asked.queue, covered.queue) if planned.serving else asked.queue
+        max_body = max(asked.max_body, covered.max_body)
+        config = replace(planned, serving=True, max_body=max_body, queue=queue)
         try:
-            run(self._thread, Replan(changed))
+            run(self._thread, Replan(config))
         except WakeError as error:
             if isinstance(cause := error.__cause__, BudgetError):
                 raise BudgetError(f"A server's requests need memory too. {cause}") from None
             raise
-        self._config = config
 
     def request_counts(self) -> RequestCounts:
         """How many requests are running and waiting now."""

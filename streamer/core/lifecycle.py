@@ -50,9 +50,9 @@ class Sleep(Job):
 class Replan(Sleep):
     """Sleeps, and wakes at once with a plan for other options."""
 
-    def __init__(self, changed: Callable[[EngineConfig], EngineConfig]) -> None:
+    def __init__(self, config: EngineConfig) -> None:
         super().__init__()
-        self.changed = changed
+        self.config = config
 
 
 class WakeUp(Job):
@@ -219,7 +219,7 @@ class Lifecycle:
             self._fall_asleep()
         if isinstance(job, Replan):
             with job.contained():
-                self._wake_up(job.changed(self.opened.config))
+                self._wake_up(job.config)
 
     def _fall_asleep(self) -> None:
         while self._warming:

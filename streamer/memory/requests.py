@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from dsv41_stream.config import EngineConfig
-from dsv41_stream.errors import BudgetError
 
 MIB = 1 << 20
 BUFFERED_BODIES = 8  # of the largest size, that all open requests may hold together
@@ -24,29 +23,12 @@ class RequestLimits(NamedTuple):
     queue: int  # requests that may wait for a context
     connections: int  # open at once
     buffer_bytes: int  # of all open requests' bodies together. Their replies get as many
-    in_budget: bool  # whether the engine's memory budget covers all this
 
 
-def request_limits(
-    asked: EngineConfig, planned: EngineConfig, context_length: int, contexts: int, spare_bytes: int
-) -> RequestLimits:
-    """A server's limits as `asked`. `spare_bytes` is the part of the budget that is unused.
-
-    Raises BudgetError if the engine was `planned` for a server, but for too small a one.
-    """
-
-    def memory(config: EngineConfig) -> int:
-        return request_bytes(context_length, contexts, config.max_body, config.queue)
-
-    in_budget = memory(asked) <= spare_bytes + (memory(planned) if planned.serving else 0)
-    if planned.serving and not in_budget:
-        raise BudgetError(
-            "This max_body and queue need more memory than the engine set aside for requests. "
-            "Give them to Engine.open too."
-        )
-    max_body = asked.max_body or default_max_body(context_length)
-    connections = max_connections(contexts, asked.queue)
-    return RequestLimits(max_body, asked.queue, connections, BUFFERED_BODIES * max_body, in_budget)
+def request_limits(config: EngineConfig, context_length: int, contexts: int) -> RequestLimits:
+    max_body = config.max_body or default_max_body(context_length)
+    connections = max_connections(contexts, config.queue)
+    return RequestLimits(max_body, config.queue, connections, BUFFERED_BODIES * max_body)
 
 
 def default_max_body(context_length: int) -> int:

@@ -28,7 +28,7 @@ from .errors import HttpError
 from .guard import middleware
 from .handler import RequestHandler
 from .page import FILE_ROUTES, LiveRoute
-from .request_log import log
+from .sleeping import SleepRoutes
 from .status import StatusRoutes
 
 _APIS: dict[str, type[Reply]] = {
@@ -44,21 +44,19 @@ def create_app(engine: Engine | AsyncEngine, **options: Any) -> App:
 
     The options are `ServerConfig`'s, sampling defaults such as `temperature`, and `max_body` and
     `queue`, which default to the engine's. Those two bound the memory of requests. Open the engine
-    with `serving=True` to set that memory aside. Otherwise it comes from what the plan leaves
-    unused, or, with a warning, from the host.
+    with `serving=True` to set that memory aside. Otherwise it sleeps and wakes now, with a new
+    plan that has room for it, or raises BudgetError.
 
     The app needs no lifespan events. It never closes the engine, and its one thread ends when the
     engine closes. It logs to the logger `dsv41_stream.server`.
     """
     engine = engine if isinstance(engine, AsyncEngine) else AsyncEngine(engine)
     asked = {name: options.pop(name) for name in ("max_body", "queue") if name in options}
-    limits = engine.request_limits(**asked)
-    if not limits.in_budget:
-        log.warning(
-            "The engine's budget has no room for the server's requests, so they use the host's "
-            "memory. Open the engine with serving=True."
-        )
-    return App(RequestHandler(engine, ServerConfig.of(**options), limits))
+    config = ServerConfig.of(**options)
+    engine.engine.plan_for_serving(**asked)
+    if config.sleep_idle_seconds > 0:
+        engine.sleep_when_idle(config.sleep_idle_seconds)
+    return App(RequestHandler(engine, config, engine.request_limits(**asked)))
 
 
 class App(Starlette):
@@ -85,12 +83,15 @@ class App(Starlette):
 
 def _routes(handler: RequestHandler, status: StatusRoutes) -> list[Route]:
     tokenizer = TokenizerRoutes(handler.engine.engine, handler.config, handler.limits)
+    sleeping = SleepRoutes(handler)
     posts: dict[str, Callable[[Request, Send], Awaitable[None]]] = {
         **{path: partial(handler.generate, reply) for path, reply in _APIS.items()},
         "/completion": partial(handler.generate, LlamaCompletionReply),
         "/messages/count_tokens": partial(handler.convert, tokenizer.count_messages_tokens),
         "/responses/input_tokens": partial(handler.convert, tokenizer.count_responses_tokens),
         "/apply-template": partial(handler.convert, tokenizer.apply_template),
+        "/sleep": sleeping.sleep,
+        "/wake_up": sleeping.wake_up,
         "/tokenize": partial(handler.convert, tokenizer.tokenize),
         "/detokenize": partial(
             handler.convert, tokenizer.detokenize, bytes_per_value=CompletionReply.bytes_per_value

@@ -50,6 +50,13 @@ class ServerConfig:
     keep_alive: float = option(
         10.0, "the longest silence on an open request", low=0.01, high=3600, metavar="SECONDS"
     )
+    sleep_idle_seconds: float = option(
+        -1.0,
+        "give the memory back after this long without a request; -1 is never",
+        low=-1,
+        high=1e8,
+        metavar="SECONDS",
+    )
     # Each API key has a cache salt of its own, except this one. See `tools/serve/api_keys.py`.
     unsalted_key: str | None = NO_KEY
     # Sampling options for the requests that do not set them.

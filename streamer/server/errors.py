@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dsv41_stream import Cancelled, InputError, PromptTooLong, StreamError
+from dsv41_stream import Cancelled, InputError, PromptTooLong, StreamError, WakeError
 from dsv41_stream.common.json_data import well_formed
 
 
@@ -33,6 +33,8 @@ def as_http_error(error: BaseException) -> HttpError:
             return HttpError(400, str(error))
         case Cancelled():
             return shutting_down()
+        case WakeError():
+            return HttpError(503, str(error))
         case StreamError():
             return HttpError(500, str(error))
     return HttpError(500, f"The server met an internal error: {error!r}")

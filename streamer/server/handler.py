@@ -45,7 +45,7 @@ class RequestHandler:
         self.cancel = threading.Event()  # once set, it ends every request
         self._max_active = engine.plan.contexts + limits.queue
         self._bodies = BodyPool(limits, keeps_images=engine.image_limits is not None)
-        self._responses = ResponsePool(limits)
+        self.responses = ResponsePool(limits)
         # On the event loop, parsing would stall every stream. One at a time bounds its memory.
         self._parser = ThreadPoolExecutor(1, "dsv41-request", initializer=lower_gil_priority)
         self._is_closed = False
@@ -60,7 +60,7 @@ class RequestHandler:
             return reply_class(self.engine.engine, self.config, self.limits, salt, body, images)
 
         async with self._admit(request, reply_class.bytes_per_value, parse) as reply:
-            with self._responses.open(send, reply.streamed, reply.notices) as response:
+            with self.responses.open(send, reply.streamed, reply.notices) as response:
                 entry = request.scope[SCOPE_KEY]
                 await ReplyRunner(self, reply, response, entry).run(request.receive)
 
@@ -72,7 +72,7 @@ class RequestHandler:
         bytes_per_value: int = Reply.bytes_per_value,
     ) -> None:
         """Handle a request whose reply is `function` of its body, with no step of the model."""
-        with self._responses.open(send, streamed=False) as response:
+        with self.responses.open(send, streamed=False) as response:
 
             def parse(body: Json, images: ImageData) -> None:
                 append_json(response.unsent, function(body, images))

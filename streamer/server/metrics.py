@@ -62,6 +62,8 @@ class _EngineCollector(Collector):
         for part, size in plan.parts.items():
             planned.add_metric([part], size)
         yield planned
+        asleep = self._engine.is_sleeping
+        yield GaugeMetricFamily("dsv41_sleeping", "1 while the memory is given back.", int(asleep))
         stopped = self._engine.telemetry_error is not None
         yield GaugeMetricFamily("dsv41_telemetry_stopped", "1 if recording failed.", int(stopped))
 

@@ -44,7 +44,8 @@ class StatusRoutes:
                 "requests": handler.num_active,
                 "error": well_formed(problem),
             }
-        return {"status": "ok", "requests": handler.num_active}
+        status = "sleeping" if handler.engine.is_sleeping else "ok"
+        return {"status": status, "requests": handler.num_active}
 
     async def health(self, request: Request) -> Response:
         body = await self.report()
@@ -73,7 +74,7 @@ class StatusRoutes:
     async def props(self, _: Request) -> Response:
         """llama.cpp's route, which front ends probe for the context length and the modalities."""
         props = await self._handler.in_thread(lambda: self._props)
-        return json_response(props | {"is_sleeping": getattr(self._engine, "is_sleeping", False)})
+        return json_response(props | {"is_sleeping": self._engine.is_sleeping})
 
     @cached_property
     def _props(self) -> Json:

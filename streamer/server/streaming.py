@@ -66,7 +66,6 @@ class ReplyRunner:
 
     async def _run(self, receive: Receive) -> None:
         metrics = self._handler.metrics
-        self._start_choice()
         generating = asyncio.create_task(self._generate())
         generating.add_done_callback(lambda _: self._wake.set())
         watching = asyncio.create_task(_cancel_at_disconnect(receive, generating))
@@ -99,10 +98,12 @@ class ReplyRunner:
         def progress(done: int, total: int) -> None:
             loop.call_soon_threadsafe(self._on_progress, done, total)
 
+        if handler.engine.is_sleeping:  # before the first event, so that a failure is status 503
+            await handler.engine.wake_up(warm=False)
         for choice in range(reply.num_choices):
             if choice:
                 await handler.in_thread(reply.next_choice)
-                self._start_choice()
+            self._start_choice()
             events = handler.engine.run(reply.request, cancel=handler.cancel, progress=progress)
             async with contextlib.aclosing(events):
                 async for event in events:

@@ -106,20 +106,32 @@ def test_a_host_names_the_sites_that_it_answers_to(engine):
     assert status("other.test", allowed_hosts=["*"]) == 200
 
 
-def test_limits_follow_the_engines_plan(small, engine, caplog):
+def test_limits_follow_the_engines_plan(small, engine):
     body = ASK | {"padding": "x" * 5000}
     with TestClient(create_app(engine, max_body=4096)) as alone:  # with lifespan events
         assert alone.post(COMPLETIONS, json=body).status_code == 413
-    assert "serving=True" not in caplog.text
-    create_app(engine, max_body=engine.plan.budget_bytes)
-    assert "serving=True" in caplog.text
     with Engine.open(small, serving=True, max_body=2 << 20, queue=2, **OPTIONS) as planned:
+        read = planned.stats().bytes_read
         assert create_app(planned).limits[:2] == (2 << 20, 2)
-        with pytest.raises(BudgetError, match=r"Engine\.open"):
-            create_app(planned, max_body=planned.plan.budget_bytes)
+        assert planned.stats().bytes_read == read  # it was not loaded again
     for bad in ({"queue": -1}, {"keep_alive": 0}, {"api_keys": [""]}, {"think": "hard"}):
         with pytest.raises(InputError):
             create_app(engine, **bad)
+
+
+def test_an_engine_with_a_full_plan_makes_room_for_requests_or_refuses(small):
+    with Engine.open(small, serving=True, wave=32, **OPTIONS) as engine:
+        served = engine.plan
+    budget = served.total_bytes - served.parts["slots"] // 2
+    with Engine.open(small, mem_budget=budget, wave=32, **OPTIONS) as engine:
+        before = engine.plan
+        client = mounted(create_app(engine))
+        assert engine.plan.parts["requests"] == served.parts["requests"]
+        assert engine.plan.total_bytes <= budget
+        assert engine.plan.slots < before.slots
+        with pytest.raises(BudgetError, match=r"requests need memory too.*--mem-budget"):
+            create_app(engine, max_body=budget)
+        assert client.post("/llm" + COMPLETIONS, json=ASK).status_code == 200
 
 
 def test_it_prints_nothing_changes_nothing_and_leaves_nothing_behind(small, capfd):
