@@ -32,8 +32,8 @@ _SPLITS = {
     "gpt-2": _GPT2_SPLITS,
     "refact": _GPT2_SPLITS,
 }
-# For a file without that key. With no entry here, such a file is refused.
-_DEFAULT_PRE = {"deepseek41": "joyai-llm", "granitemoe": "gpt-2"}  # by architecture
+# By architecture, for a file without that key. With no entry here, such a file is refused.
+_DEFAULT_PRE = {"deepseek41": "joyai-llm", "deepseek4": "joyai-llm", "granitemoe": "gpt-2"}
 _UNUSED_TYPE = 5
 
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

@@ -1,4 +1,4 @@
-"""V4.1's format: deepseek-recipe renders the prompts, and tool calls are written in DSML."""
+"""The formats of V4.1 and V4: deepseek-recipe renders the prompts, and tool calls are in DSML."""
 
 from __future__ import annotations
 
@@ -8,29 +8,28 @@ from collections.abc import Sequence
 import deepseek_recipe as recipe
 
 from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageToken
+from dsv41_stream.chat.messages.thinking import Effort
 from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.grammar.context import CompileContext
 
 from .base import Format, Tool, forces_call, offered_tools, tools_to_unwrap
 from .dsml_grammar import dsml_rules
-from .dsml_parser import DSML, END_OF_REASONING, DsmlParser
+from .dsml_parser import END_OF_REASONING, DsmlParser
+from .dsml_tags import DSML, V4_TAGS, V41_TAGS, Tags
 
 _ASSISTANT = "<｜Assistant｜>"
 
 
 class DeepseekFormat(Format):
-    temperature = 1.0
+    """What the two models share. They differ in `render` and `tags`."""
 
-    def render(self, conversation: recipe.Conversation) -> list[str]:
-        parts = _render(conversation, conversation.messages, offered_tools(conversation))
-        if self._model.revision == "1017" and _drops_reasoning_of_last_turn(conversation):
-            return _with_reasoning_of_last_turn(conversation, parts)
-        return parts
+    temperature = 1.0
+    tags: Tags
 
     def opening(self, conversation: recipe.Conversation) -> list[int]:
         if not _prompt_opens_block(conversation):
             return []
-        return self._tokenizer.encode(f"\n\n<{DSML} calls>\n")
+        return self._tokenizer.encode(f"\n\n<{DSML}{self.tags.block}>\n")
 
     def parser(self, conversation: recipe.Conversation, enforced: bool) -> Parser:
         last = conversation.messages[-1]
@@ -39,6 +38,7 @@ class DeepseekFormat(Format):
         prefix = ((last.reasoning_content if thinks else last.content) or "") if last.prefix else ""
         return DsmlParser(
             self._tokenizer,
+            self.tags,
             stage,
             tools={tool.name for tool in offered_tools(conversation)},
             unwrap=tools_to_unwrap(conversation),
@@ -48,10 +48,33 @@ class DeepseekFormat(Format):
         )
 
     def calls_rules(self, tools: Sequence[Tool], context: CompileContext, lazy: bool) -> str:
-        return dsml_rules(self._tokenizer.special_token(DSML), tools, context, lazy)
+        return dsml_rules(self._tokenizer.special_token(DSML), self.tags, tools, context, lazy)
 
     def end_of_reasoning(self) -> int:
         return self._tokenizer.special_token(END_OF_REASONING)
+
+
+class V41Format(DeepseekFormat):
+    tags = V41_TAGS
+
+    def render(self, conversation: recipe.Conversation) -> list[str]:
+        parts = _render_v41(conversation, conversation.messages, offered_tools(conversation))
+        if self._model.revision == "1017" and _drops_reasoning_of_last_turn(conversation):
+            return _with_reasoning_of_last_turn(conversation, parts)
+        return parts
+
+
+class V4Format(DeepseekFormat):
+    tags = V4_TAGS
+
+    def render(self, conversation: recipe.Conversation) -> list[str]:
+        effort = conversation.reasoning_effort
+        if self._model.revision == "preview":
+            # The previews know one paragraph on effort, for `max`. Later weights get it for `high`.
+            effort = "high" if effort == "max" else "low"
+        tools = offered_tools(conversation)
+        changed = _for_rendering(conversation, conversation.messages, tools, effort)
+        return _parts_of(recipe.DeepseekV4Encoding().render_conversation(changed))
 
 
 def _prompt_opens_block(conversation: recipe.Conversation) -> bool:
@@ -60,21 +83,33 @@ def _prompt_opens_block(conversation: recipe.Conversation) -> bool:
     return forces_call(conversation) and not conversation.thinking_mode and not continues
 
 
-def _render(
+def _render_v41(
     conversation: recipe.Conversation,
     messages: Sequence[recipe.Message],
     tools: Sequence[recipe.ToolDefinition],
 ) -> list[str]:
-    changed = recipe.Conversation(
+    changed = _for_rendering(conversation, messages, tools, conversation.reasoning_effort)
+    return _parts_of(recipe.DeepseekV41Encoding().render_conversation(changed))
+
+
+def _for_rendering(
+    conversation: recipe.Conversation,
+    messages: Sequence[recipe.Message],
+    tools: Sequence[recipe.ToolDefinition],
+    effort: Effort | None,
+) -> recipe.Conversation:
+    return recipe.Conversation(
         messages,
         thinking_mode=conversation.thinking_mode,
         tools=tools,
         tool_choice="required" if _prompt_opens_block(conversation) else "auto",
-        reasoning_effort=conversation.reasoning_effort,
+        reasoning_effort=effort,
         response_format="json_object" if conversation.response_format == "json_object" else "text",
         response_schema=conversation.response_schema,
     )
-    rendered = recipe.DeepseekV41Encoding().render_conversation(changed)
+
+
+def _parts_of(rendered: recipe.RenderedPrompt) -> list[str]:
     prompt = rendered.prompt
     cuts = [0, *itertools.chain.from_iterable(rendered.special_ranges), len(prompt)]
     parts = [prompt[start:end] for start, end in itertools.pairwise(cuts)]
@@ -99,8 +134,8 @@ def _drops_reasoning_of_last_turn(conversation: recipe.Conversation) -> bool:
 def _with_reasoning_of_last_turn(conversation: recipe.Conversation, parts: list[str]) -> list[str]:
     """`parts`, with its last turn from a prompt that declares a tool and so keeps reasoning."""
     messages = conversation.messages
-    earlier = _render(conversation, messages[: _last_turn(messages) + 1], [])
-    with_reasoning = _render(conversation, messages, [recipe.ToolDefinition("any")])
+    earlier = _render_v41(conversation, messages[: _last_turn(messages) + 1], [])
+    with_reasoning = _render_v41(conversation, messages, [recipe.ToolDefinition("any")])
     answer = len(_answer_starts(earlier)) - 1  # the last turn's first one
     head = parts[: _answer_starts(parts)[answer]]
     return head + with_reasoning[_answer_starts(with_reasoning)[answer] :]

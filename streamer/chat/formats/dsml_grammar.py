@@ -15,6 +15,7 @@ from dsv41_stream.grammar.json_schema.compiler import SchemaCompiler
 from dsv41_stream.grammar.lark import Lark, either, literal
 
 from .base import TEXT_AFTER_BLOCK, Tool
+from .dsml_tags import Tags
 
 _TERMINALS = {
     "OPEN": r"/\n{0,2}</",
@@ -25,14 +26,17 @@ _TERMINALS = {
 }
 
 
-def dsml_rules(dsml: int, tools: Sequence[Tool], context: CompileContext, lazy: bool) -> str:
+def dsml_rules(
+    dsml: int, tags: Tags, tools: Sequence[Tool], context: CompileContext, lazy: bool
+) -> str:
     """See `Format.calls_rules`. `dsml` is the id of the DSML token."""
-    return _Builder(f"<[{dsml}]>", context).build(tools, lazy)
+    return _Builder(f"<[{dsml}]>", tags, context).build(tools, lazy)
 
 
 class _Builder:
-    def __init__(self, dsml: str, context: CompileContext) -> None:
+    def __init__(self, dsml: str, tags: Tags, context: CompileContext) -> None:
         self._dsml = dsml
+        self._tags = tags
         self._context = context
         self._lark = Lark()
         for name, body in _TERMINALS.items():
@@ -40,14 +44,15 @@ class _Builder:
 
     def build(self, tools: Sequence[Tool], lazy: bool) -> str:
         lark, dsml = self._lark, self._dsml
-        end_block = f'" calls>" {TEXT_AFTER_BLOCK if lazy else ""}'
+        block = literal(f"{self._tags.block}>")
+        end_block = f"{block} {TEXT_AFTER_BLOCK if lazy else ''}"
         between = f"OPEN {dsml} invoke | CLOSE {dsml} {end_block}"
-        after_call = '" invoke>" between'
+        after_call = f'"{self._tags.invoke}>" between'
         anything = SchemaCompiler(lark, self._context, {}, "")
         [any_object] = anything.cases.object_shapes([])
         free_call = f"{self._parameters(anything, any_object)} {after_call}"
         if lazy:  # the model may leave out the block's own tags, or a call's closer
-            lark.define("calls", f'OPEN {dsml} (" calls>" ({between}) | invoke)')
+            lark.define("calls", f"OPEN {dsml} ({block} ({between}) | invoke)")
             lark.define("between", rf"{between} | /\n{{1,2}}/?")
             parameter = self._parameter(anything, "KEY", [])
             assert parameter
@@ -55,7 +60,7 @@ class _Builder:
             free_call += f" | OPEN {dsml} ({parameter.more})* ({unclosed})"
             free_call += f" | CLOSE {dsml} {end_block}"
         else:
-            lark.define("calls", f'OPEN {dsml} " calls>" OPEN {dsml} invoke')
+            lark.define("calls", f"OPEN {dsml} {block} OPEN {dsml} invoke")
             lark.define("between", between)
 
         calls = []
@@ -69,7 +74,7 @@ class _Builder:
             if not any(choices):
                 raise tool.unusable()
             calls.append(f"{name} {either([c for c in choices if c])} {after_call}")
-        lark.define("invoke", rf'" invoke name=\"" {either(calls)}')
+        lark.define("invoke", rf'"{self._tags.invoke} name=\"" {either(calls)}')
         return lark.text()
 
     def _parameters(self, compiler: SchemaCompiler, shape: ObjectShape) -> str | None:
@@ -93,7 +98,7 @@ class _Builder:
         if not value:
             return None
         strings = compiler.scalars.raw_strings(schemas)
-        head = self._lark.terminal(rf'" parameter name=\"" {key} "\" string=\""')
+        head = self._lark.terminal(rf'"{self._tags.parameter} name=\"" {key} "\" string=\""')
         more = self._value(strings, value, "OPEN", "<")
         last = self._value(strings, value, "CLOSE", "</")
         return Member(head, more, last)
@@ -101,7 +106,7 @@ class _Builder:
     def _value(self, strings: list[str], value: str, next_tag: str, bracket: str) -> str:
         """`next_tag` is the terminal that starts the next tag, and `bracket` is how it ends."""
         lark = self._lark
-        closer = f'{self._dsml} " parameter>" {next_tag}'
+        closer = f'{self._dsml} "{self._tags.parameter}>" {next_tag}'
         on_next_line = literal(f"\n{bracket}")  # where the model leaves the closer out
         choices = [rf'"false\">" {value} ("</" {closer} | {on_next_line})']
         as_text = []

@@ -1,4 +1,4 @@
-"""Parses V4.1's output into reasoning, text and tool calls. Only special tokens are markup.
+"""Parses DeepSeek's output into reasoning, text and tool calls. Only special tokens are markup.
 
     reasoning</think>text
 
@@ -10,7 +10,7 @@
     </｜DSML｜ calls>
 
 `</think>` and `｜DSML｜` are special tokens. All the rest is ordinary tokens. Below, "DSML" is the
-latter token.
+latter token. These are V4.1's spellings, and `dsml_tags` has V4's too.
 
 The model may also talk about these tags. So a tag opens a block only outside code and quote marks,
 and only once a second tag follows it. A block in the reasoning is a draft, and stays text, unless
@@ -28,34 +28,46 @@ from dsv41_stream.chat.parser import Parser, Stage, unfinished_start
 from dsv41_stream.chat.quoting import Quoting
 from dsv41_stream.tokenizer import Tokenizer
 
-DSML = "｜DSML｜"
+from .dsml_tags import DSML, Tags
+
 END_OF_REASONING = "</think>"
 
 _BEFORE_DSML = re.compile(r"\n{0,2}(</?)?\Z")
-_TAG = re.compile(  # what follows DSML
-    r" (?P<bare>calls|invoke|parameter)>"
-    r'| invoke name="(?P<tool>.*?)">'
-    r'| parameter name="(?P<key>.*?)" string="(?P<string>true|false)">',
-    re.DOTALL,
-)
-_CLOSERS = (" calls>", " invoke>", " parameter>")
-# The text between a block's first two DSML tokens, and the prefixes of that text.
-_FIRST_TAG = re.compile(
-    r'(?: ?\w{0,16}calls>| invoke name="(?P<tool>[^"\n]*)">)(?P<gap>[ \n]{0,8})(?P<next></?)?'
-)
-_FIRST_TAG_BEGUN = re.compile(r' ?\w{0,24}| invoke (?:n|na|nam|name=?|name="[^"\n]{0,256}"?)?')
-_BLOCK_END = re.compile(rf"</{DSML} (?:calls|invoke)>\s*\Z")
-_TEXT_AFTER_BLOCK = re.compile(rf"</{DSML} (?:calls|invoke)>(?P<text>\s*[^\s<].*)", re.DOTALL)
-_TAIL = 512  # characters at the end of a block, in which those two are looked for
+_TAIL = 512  # characters at the end of a block, in which its end is looked for
 # A value ends at "</" and DSML. If the model leaves that out, the next tag ends it.
 _VALUE_ENDS = ("</parameter>\n</", "\n</")
 _UNCLOSED_END = re.compile(r"(?:</parameter>\n|\n)?</?\Z")
+
+
+class _Patterns:
+    """The regular expressions for one spelling of the tags."""
+
+    def __init__(self, tags: Tags) -> None:
+        block, invoke, parameter = tags
+        self.tag = re.compile(  # what follows DSML
+            rf"(?P<bare>{block}|{invoke}|{parameter})>"
+            rf'|{invoke} name="(?P<tool>.*?)">'
+            rf'|{parameter} name="(?P<key>.*?)" string="(?P<string>true|false)">',
+            re.DOTALL,
+        )
+        # The text between a block's first two DSML tokens, and the prefixes of that text.
+        self.first_tag = re.compile(
+            rf'(?: ?\w{{0,16}}calls>|{invoke} name="(?P<tool>[^"\n]*)">)'
+            r"(?P<gap>[ \n]{0,8})(?P<next></?)?"
+        )
+        self.first_tag_begun = re.compile(
+            rf' ?\w{{0,24}}|{invoke} (?:n|na|nam|name=?|name="[^"\n]{{0,256}}"?)?'
+        )
+        closer = f"</{DSML}(?:{block}|{invoke})>"
+        self.block_end = re.compile(rf"{closer}\s*\Z")
+        self.text_after_block = re.compile(rf"{closer}(?P<text>\s*[^\s<].*)", re.DOTALL)
 
 
 class DsmlParser(Parser):
     def __init__(
         self,
         tokenizer: Tokenizer,
+        tags: Tags,
         stage: Stage,
         tools: Collection[str],
         unwrap: Collection[str],
@@ -67,6 +79,8 @@ class DsmlParser(Parser):
         super().__init__(tokenizer, unwrap)
         self.stage = stage
         self._tokenizer = tokenizer
+        self._spelling = tags
+        self._patterns = _Patterns(tags)
         self._tools = tools
         self._enforced = enforced
         self._end_of_reasoning = tokenizer.special_token(END_OF_REASONING)
@@ -93,7 +107,8 @@ class DsmlParser(Parser):
     @property
     def drafted_call(self) -> list[int] | None:
         is_draft = self._skipped and self.stage is Stage.REASONING
-        return self._draft_tokens if is_draft and _BLOCK_END.search(self._tail()) else None
+        has_ended = is_draft and self._patterns.block_end.search(self._tail())
+        return self._draft_tokens if has_ended else None
 
     def push(self, token: int) -> list[Piece]:
         if self._skipped is not None and self.stage is Stage.REASONING:
@@ -161,16 +176,17 @@ class DsmlParser(Parser):
 
     def _opening(self) -> str | None:
         """The text between a block's first two DSML tokens, if this one is the second."""
-        tag = _FIRST_TAG.fullmatch(self._first_tag or "")
+        tag = self._patterns.first_tag.fullmatch(self._first_tag or "")
         if not (tag and tag["next"]):
             return None
         next_line = tag["gap"] in ("\n", "\n\n")
         if tag["tool"] is None:
-            return f" calls>\n{tag['next']}" if next_line or self._starts_line() else None
+            opens = next_line or self._starts_line()
+            return f"{self._spelling.block}>\n{tag['next']}" if opens else None
         # The model may leave out the block's own tags.
         is_known = tag["tool"] in self._tools or not self._tools
         if is_known and next_line and not (self._in_sentence() or self._mentioned):
-            return f' invoke name="{tag["tool"]}">\n{tag["next"]}'
+            return f'{self._spelling.invoke} name="{tag["tool"]}">\n{tag["next"]}'
         return None
 
     def _open_block(self, opening: str) -> None:
@@ -204,7 +220,8 @@ class DsmlParser(Parser):
     def _on_text(self, text: str) -> None:
         if self._first_tag is not None:
             tag = self._first_tag = self._first_tag + text
-            if not (_FIRST_TAG.fullmatch(tag) or _FIRST_TAG_BEGUN.fullmatch(tag)):
+            patterns = self._patterns
+            if not (patterns.first_tag.fullmatch(tag) or patterns.first_tag_begun.fullmatch(tag)):
                 self._give_up_first_tag()
             return
         if self._skipped is not None:
@@ -233,7 +250,7 @@ class DsmlParser(Parser):
         """Collect a drafted or dropped block. Once text follows it, return what to emit."""
         is_draft = self.stage is Stage.REASONING
         self._skipped = f"{self._skipped if is_draft else self._tail()}{text}"
-        after = _TEXT_AFTER_BLOCK.search(self._tail())
+        after = self._patterns.text_after_block.search(self._tail())
         if not after:
             return ""
         block, self._skipped = self._skipped, None
@@ -255,7 +272,7 @@ class DsmlParser(Parser):
     def _skip_stray_closer(self, text: str) -> str:
         """Drop a closing tag that closes nothing, and return the rest of `text`."""
         self._tag = None
-        for closer in _CLOSERS:
+        for closer in (f"{name}>" for name in self._spelling):
             if text.startswith(closer):
                 return text.removeprefix(closer)
             if closer.startswith(text):
@@ -265,21 +282,21 @@ class DsmlParser(Parser):
 
     def _read_tag(self, text: str) -> str:
         """Handle the tag at the start of `text` once it is complete, and return the rest."""
-        tag = _TAG.match(text)
+        tag = self._patterns.tag.match(text)
         if not tag:
             self._tag = text
             return ""
         self._tag = None
         self._tags += 1
-        self._close_value(properly=tag["bare"] == "parameter")
+        self._close_value(properly=tag["bare"] == self._spelling.parameter)
         if tag["key"] is not None:
             self._open_value(tag["key"], tag["string"] == "true")
-        elif tag["bare"] != "parameter":
+        elif tag["bare"] != self._spelling.parameter:
             self._close_call()
         if tag["tool"] is not None:
             self._begin_call(tag["tool"])
             self._parameters = 0
-        elif tag["bare"] == "calls" and self._tags > 1:
+        elif tag["bare"] == self._spelling.block and self._tags > 1:
             self.stage = Stage.TEXT
         return text[tag.end() :]
 

@@ -5,11 +5,12 @@ from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.tokenizer import Tokenizer
 
 from .base import Format
-from .deepseek import DeepseekFormat
+from .deepseek import V4Format, V41Format
 from .granite import GraniteFormat
 
 FORMATS: dict[str, type[Format]] = {  # by `general.architecture`
-    "deepseek41": DeepseekFormat,
+    "deepseek41": V41Format,
+    "deepseek4": V4Format,
     "granitemoe": GraniteFormat,
 }
 
