@@ -6,6 +6,7 @@ import contextlib
 import os
 import stat
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import zstandard
@@ -16,6 +17,8 @@ FLUSH_SECONDS = 0.25  # what a kill can lose
 PENDING_BYTES = 256 << 10  # beyond this, the step waits for the writer
 PATIENCE_SECONDS = 2.0  # a longer wait for the writer ends the recording
 SETTLE_BYTES = 1 << 20  # page cache that the file may hold
+PARTS = 4  # a rotating recording's file has up to this fraction of its size limit
+PIECES = 8  # and is written in pieces of up to this fraction of that
 
 
 class RecordFile:
@@ -33,6 +36,8 @@ class RecordFile:
         self._compressor = zstandard.ZstdCompressor(level=1) if compressed else None
         self._size = 0
         self._settled = 0
+        self._size_limit = 0  # of all parts together, if it rotates
+        self._head = b""  # the first lines of each later part
 
         self._changed = threading.Condition()  # guards all of the following
         self._pending: list[str] = []
@@ -43,6 +48,12 @@ class RecordFile:
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="dsv41-record", daemon=True)
         self._thread.start()
+
+    def rotate_within(self, size_limit: int, head: str) -> None:
+        """Call it before the first `write`. A pipe or a device does not rotate."""
+        if self._regular:
+            self._size_limit = size_limit
+            self._head = head.encode()
 
     def start(self) -> None:
         """The run has really started: an earlier recording now moves to a numbered name."""
@@ -110,7 +121,11 @@ class RecordFile:
             while batch := self._next_batch():
                 if self._target.holds_earlier:
                     self._target.move_earlier_aside()
-                self._append("".join(batch).encode())
+                lines = "".join(batch).encode()
+                if self._size_limit:
+                    self._append_rotating(lines)
+                else:
+                    self._append(self._packed(lines))
             if self._size:
                 self._settle()
         except OSError as error:
@@ -141,11 +156,26 @@ class RecordFile:
             self._changed.notify_all()
             return batch
 
-    def _append(self, lines: bytes) -> None:
-        data = memoryview(self._compressor.compress(lines) if self._compressor else lines)
+    def _packed(self, lines: bytes) -> bytes:
+        return self._compressor.compress(lines) if self._compressor else lines
+
+    def _append_rotating(self, lines: bytes) -> None:
+        part_size = self._size_limit // PARTS
+        if not self._size:  # earlier runs count too
+            self._target.delete_oldest(keep_bytes=self._size_limit - part_size)
+        for data in map(self._packed, _pieces(lines, part_size // PIECES)):
+            if self._size and self._size + len(data) > part_size:
+                self._settle()
+                self._target.move_earlier_aside()
+                self._size = self._settled = 0
+                self._target.delete_oldest(keep_bytes=self._size_limit - part_size)
+                self._append(self._packed(self._head))
+            self._append(data)
+
+    def _append(self, data: bytes) -> None:
         done = 0
         while done < len(data):
-            done += os.write(self._target.fd, data[done:])
+            done += os.write(self._target.fd, memoryview(data)[done:])
         self._size += done
         if self._size - self._settled >= SETTLE_BYTES:
             self._settle()
@@ -155,3 +185,13 @@ class RecordFile:
         if self._regular:
             os.fdatasync(self._target.fd)  # only clean pages can be dropped
             os.posix_fadvise(self._target.fd, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _pieces(lines: bytes, size: int) -> Iterator[bytes]:
+    """Whole lines, about `size` bytes at a time. Where it can, a piece ends with a whole step."""
+    start = 0
+    while start < len(lines):
+        step = lines.rfind(b'{"type":"step"', start, start + size)
+        end = lines.find(b"\n", step if step >= 0 else start + size) + 1 or len(lines)
+        yield lines[start:end]
+        start = end

@@ -17,15 +17,29 @@ from dsv41_stream.errors import InputError
 
 SIGNATURE = b'{"type":"header","format":"dsv41-stream telemetry"'
 ZSTD_MAGIC = zstandard.MAGIC_NUMBER.to_bytes(4, "little")
+MAX_HEADER_BYTES = 1 << 16
 OWNER_ONLY = 0o600  # routes depend on the text of a conversation
 
 
-def _is_recording(path: Path) -> bool:
+def _first_bytes(path: Path, count: int) -> bytes:
+    """Decompressed, if the file is."""
     with path.open("rb") as file, contextlib.suppress(zstandard.ZstdError):
         if file.peek(len(ZSTD_MAGIC)).startswith(ZSTD_MAGIC):
             frames = zstandard.ZstdDecompressor().stream_reader(file)
-            return frames.read(len(SIGNATURE)) == SIGNATURE
-        return file.read(len(SIGNATURE)) == SIGNATURE
+            return frames.read(count)
+        return file.read(count)
+    return b""
+
+
+def _is_recording(path: Path) -> bool:
+    return _first_bytes(path, len(SIGNATURE)) == SIGNATURE
+
+
+def _was_made_with_a_limit(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file() and not path.is_symlink():
+            header = _first_bytes(path, MAX_HEADER_BYTES).partition(b"\n")[0]
+            return header.startswith(SIGNATURE) and bool(re.search(rb'"size_limit":\d', header))
     return False
 
 
@@ -84,18 +98,39 @@ class RecordTarget:
         _lock(self.fd)
         self.holds_earlier = False
 
+    def delete_oldest(self, keep_bytes: int) -> None:
+        """Delete numbered files, until the others take at most `keep_bytes`.
+
+        Only recordings that were made with a size limit count, so no other file is ever lost.
+        """
+        for path in filter(_was_made_with_a_limit, reversed(_numbered(self._path).values())):
+            with contextlib.suppress(FileNotFoundError):
+                keep_bytes -= path.stat().st_size
+                if keep_bytes < 0:
+                    path.unlink()
+
     def close(self) -> None:
         with contextlib.suppress(OSError):
             os.close(self.fd)
 
 
-def _next_numbered(path: Path) -> Path:
-    """The number goes ahead of the suffixes, by which tools know the format."""
+def _split(path: Path) -> tuple[str, str]:
+    """A number goes between these two: ahead of the suffixes, by which tools know the format."""
     stem = re.sub(r"(\.jsonl?)?(\.zst)?$", "", path.name, count=1, flags=re.IGNORECASE)
-    suffixes = path.name[len(stem) :]
+    return stem, path.name[len(stem) :]
+
+
+def _numbered(path: Path) -> dict[int, Path]:
+    """The earlier files of `path` by their numbers, the oldest first."""
+    stem, suffixes = _split(path)
     numbered = re.compile(rf"{re.escape(stem)}\.([0-9]+){re.escape(suffixes)}")
-    taken = [int(found[1]) for found in map(numbered.fullmatch, os.listdir(path.parent)) if found]
-    return path.with_name(f"{stem}.{max(taken, default=0) + 1}{suffixes}")
+    matches = filter(None, map(numbered.fullmatch, os.listdir(path.parent)))
+    return dict(sorted((int(found[1]), path.with_name(found[0])) for found in matches))
+
+
+def _next_numbered(path: Path) -> Path:
+    stem, suffixes = _split(path)
+    return path.with_name(f"{stem}.{max(_numbered(path), default=0) + 1}{suffixes}")
 
 
 def _create(path: Path) -> int:

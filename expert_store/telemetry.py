@@ -121,13 +121,18 @@ class Recorder:
         return self._callback_error
 
     def begin(self, header: Mapping[str, Any]) -> None:
-        self.note("header", format=FORMAT, version=VERSION, **header)
+        """Record the first two lines. With a `size_limit` in `header`, the file will rotate."""
+        header = {"format": FORMAT, "version": VERSION, **header}
         # DuckDB takes a file's columns from its first lines, and a long prompt fills those.
         columns = _step_fields(StepRecord("", [SegmentRecord(0, 0, 0)]))
         for name in ("context", "phase", "position"):  # routes have these
             del columns[name]
         columns.update(reason="", read=[0], counts=[0], served=0, decoding=False, shares=[0.0])
         columns.update(size=0)
+        if self._file and header.get("size_limit"):
+            head = _line("header", {**header, "continues": True}) + _line("columns", columns)
+            self._file.rotate_within(header["size_limit"], head)
+        self.note("header", **header)
         self.note("columns", **columns)
         if self._file:
             self._file.flush()
@@ -196,7 +201,7 @@ class Recorder:
     def note(self, kind: str, **fields: Any) -> None:
         if self.recording:
             self._emit_visits()
-            self._emit([_encode({"type": kind, **fields}) + "\n"])
+            self._emit([_line(kind, fields)])
 
     def _emit_visits(self) -> None:
         visits = self._visits
@@ -221,6 +226,10 @@ class Recorder:
         self._on_record = None
         if self._close_file:
             self._close_file()
+
+
+def _line(kind: str, fields: Mapping[str, Any]) -> str:
+    return _encode({"type": kind, **fields}) + "\n"
 
 
 def _route_lines(visit: _Visit) -> Iterator[str]:

@@ -139,6 +139,13 @@ class EngineConfig:
     telemetry: FilePath | None = option(
         None, "record expert routing and timings in this JSON Lines file; .zst compresses it"
     )
+    telemetry_size: int | None = option(
+        None,
+        "rotate that file, and delete its oldest parts to stay in this size (default: no limit)",
+        low=64 << 10,
+        metavar="SIZE",
+        units=True,
+    )
 
     # A server's requests take memory too, so the plan needs these.
     serving: bool = option(False, "set memory aside for a server's requests", flags=())

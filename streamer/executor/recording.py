@@ -35,6 +35,7 @@ def header(model: Model, config: EngineConfig, spec: BackendSpec, plan: Plan) ->
         "policy": config.policy,
         "threads": config.thread_count,
         "io": config.io,
+        "size_limit": config.telemetry_size,
         "budgets": _budget_steps(model, config, spec),
         "page_table_ratio": PAGE_TABLE_RATIO,
     }

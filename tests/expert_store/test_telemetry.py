@@ -1,6 +1,7 @@
 """What a run records, and that recording never costs it its answer."""
 
 import gc
+import json
 import os
 import re
 import resource
@@ -24,6 +25,8 @@ from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, 
 from dsv41_stream.runtime.backends.cpu import CpuBackend
 from dsv41_stream.runtime.runner import model_runner
 from dsv41_stream.server import metrics
+from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.telemetry.reading import read
 
 each_name = pytest.mark.parametrize("name", ["my run.jsonl", "run.jsonl.zst"])
 
@@ -43,6 +46,48 @@ def test_the_routes_are_those_of_the_reference_outputs(small, tmp_path):
     for route in records(path, "route"):
         routes[route["layer"], route["position"]] = route["experts"]
     np.testing.assert_array_equal(routes, golden["routes"])
+
+
+@each_name
+def test_a_recording_rotates_within_its_limit_and_each_part_can_be_read(small, tmp_path, name):
+    path, limit = tmp_path / name, 64 << 10
+    with Engine.open(small, telemetry=path, **OPTIONS) as engine:
+        converse(engine)
+    unlimited = path.read_bytes()
+    foreign = path.with_name(name.replace(".", ".0.", 1))
+    foreign.write_text("Someone's notes.")
+    for _ in range(2):  # the limit holds across restarts
+        seen = []
+        options = {"telemetry_size": "64K", "cache_slots": 40, "on_record": seen.append}
+        with Engine.open(small, telemetry=path, **options, **OPTIONS) as engine:
+            for _ in range(3 if path.suffix == ".zst" else 1):
+                converse(engine)
+    assert engine.telemetry_error is None
+
+    numbered = {int(p.name.split(".")[1]): p for p in tmp_path.iterdir() if p != path}
+    assert numbered.pop(0).read_text() == "Someone's notes."
+    assert numbered.pop(1).read_bytes() == unlimited
+    parts = [*(numbered[number] for number in sorted(numbered)), path]
+    assert min(numbered) > 2 and limit // 2 < sum(part.stat().st_size for part in parts) <= limit
+    kept = [record for part in parts for record in records(part)[2:]]
+    assert kept[-500:] == seen[-len(kept[-500:]) :]
+    for part in parts:
+        assert main(["telemetry", str(part)]) == 0
+    recorded = read(parts[-2]).tally  # a replay does not start with an empty cache
+    assert replayed(parts[-2], 96)[1] <= recorded.misses
+
+
+def test_a_part_may_begin_in_the_middle_of_a_prefill(small, tmp_path):
+    path = tmp_path / "run.jsonl"
+    with Engine.open(small, telemetry=path, cache_slots=40, **OPTIONS) as engine:
+        engine.context().feed(tokens(100))
+    header, columns, *rest = records(path)
+    routes = [i for i, record in enumerate(rest) if record["type"] == "route"]
+    part = [header | {"continues": True}, columns, *rest[routes[30] :]]
+    path.write_text("".join(json.dumps(record) + "\n" for record in part))
+    tally = read(path).tally
+    per_token = header["model"]["experts_per_token"]
+    assert tally.hits + tally.misses == sum(replayed(path)) == (len(routes) - 100) * per_token
 
 
 @each_name

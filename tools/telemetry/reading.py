@@ -108,11 +108,15 @@ class Recording:
         self.timings: dict[tuple[int, int], dict[int, list[float]]] = defaultdict(dict)
         self._rows: list[Record] = []
         self._borrowers = 0
+        self._continues = bool(header.get("continues"))  # a later part of a rotating recording
 
     def add(self, record: Record) -> None:
         """Types of record that this release does not know are passed over."""
         kind = record["type"]
         if kind == "route":
+            is_first = self._continues and not self.layers
+            if is_first and self._rows and not _is_same_visit(record, self._rows[0]):
+                self._rows = []  # their visit began in the part before
             self._rows.append(record)
             _require(record["layer"] == self._rows[0]["layer"])
             if len(self._rows) == _whole(record["batch"], 1):
@@ -142,6 +146,8 @@ class Recording:
             self._add_visit(record["layer"], counts, _whole(record["batch"], 1), decoding)
         elif kind in ("load", "hint", "drop", "foretell", "guess"):
             self._add_note(record)
+        elif kind == "reclaim" and self._continues and not self._borrowers:
+            pass  # its `lend` is in the part before
         elif kind in ("lend", "reclaim", "abandon"):
             self._borrowers += {"lend": 1, "reclaim": -1}.get(kind, 0)
             _require(self._borrowers >= 0)
@@ -164,6 +170,11 @@ class Recording:
         self._add_visit(layer, counts, len(rows), decoding)
         self.tally.add(decoding, counts.total(), len(missed), self.expert_bytes[layer])
         base, uses = layer * self.width, self.uses[decoding]
+        if self._continues:  # an expert whose first use hits was in the cache when this part began
+            unused = [e for e in counts if not any(each[base + e] for each in self.uses.values())]
+            if cached := [expert for expert in unused if expert not in missed]:
+                note = {"type": "load", "layer": layer, "experts": cached, "reason": "continued"}
+                self.notes[0].append(note)
         for expert, count in counts.items():
             uses[base + expert] += count
         for expert in missed:
@@ -188,6 +199,10 @@ class Recording:
     def _check(self, layer: int, experts: list[int]) -> None:
         limit = self.per_layer[_whole(layer)]
         _require(all(type(expert) is int and 0 <= expert < limit for expert in experts))
+
+
+def _is_same_visit(row: Record, other: Record) -> bool:
+    return all(row[key] == other[key] for key in ("layer", "phase", "batch"))
 
 
 def read(path: Path) -> Recording:
