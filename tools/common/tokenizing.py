@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
-from dsv41_stream import Engine, InputError
+from dsv41_stream import InputError
 from dsv41_stream.common.text_files import CHUNK_BYTES, at_most
 
 CHARACTERS_PER_TOKEN = 16  # prose and code have about 4
@@ -16,7 +17,16 @@ _HELD_TOKENS = 1024  # at the end of a text with no such place. What follows may
 _CUTS_TRIED = 16
 
 
-def tokenized(engine: Engine, chunks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
+class Tokenizing(Protocol):
+    """An `Engine`, or a client of a server."""
+
+    @property
+    def plan(self) -> Any: ...
+
+    def encode(self, text: str) -> list[int]: ...
+
+
+def tokenized(engine: Tokenizing, chunks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
     """Yield (text, token ids) in chunks. The ids are those of tokenizing the whole text."""
     pending = ""
     for chunk in chunks:
@@ -33,7 +43,7 @@ def tokenized(engine: Engine, chunks: Iterable[str]) -> Iterator[tuple[str, list
     yield pending, engine.encode(pending)
 
 
-def _cut_inside_word(engine: Engine, text: str) -> tuple[int, list[int]]:
+def _cut_inside_word(engine: Tokenizing, text: str) -> tuple[int, list[int]]:
     """A place to cut `text`, and the ids before it. The rest has the same ids when it is alone."""
     ids = engine.encode(text)
     first_held = len(ids) - min(_HELD_TOKENS, len(ids) // 2)
@@ -44,7 +54,7 @@ def _cut_inside_word(engine: Engine, text: str) -> tuple[int, list[int]]:
     return len(text), ids
 
 
-def read_prompt(engine: Engine, chunks: Iterable[str], name: object = "The prompt") -> str:
+def read_prompt(engine: Tokenizing, chunks: Iterable[str], name: object = "The prompt") -> str:
     """Return the whole text. Raises InputError, about `name`, if it would fill the context."""
     context_length = engine.plan.context_length
     most = max(CHARACTERS_PER_TOKEN * context_length, MIN_CHARACTER_LIMIT)

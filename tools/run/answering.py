@@ -14,7 +14,6 @@ from typing import Any, Self
 
 from dsv41_stream import (
     Cancelled,
-    Engine,
     Event,
     Finished,
     InputError,
@@ -23,6 +22,7 @@ from dsv41_stream import (
     Stats,
     Text,
 )
+from dsv41_stream.common.options import options_of
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.tools.common.console import Progress
 from dsv41_stream.tools.common.flags import values_of
@@ -30,8 +30,7 @@ from dsv41_stream.tools.startup import peak_memory
 
 from .conversation import Message
 from .display import Display, say
-
-THINK_LEVELS = ("off", "low", "high")
+from .remote import AnyEngine, RemoteEngine, RemoteFinished
 
 
 @dataclass
@@ -49,6 +48,11 @@ class AnswerOptions:
         SamplingParams(**sampling)  # refuses bad values
         if args.raw and (args.system or args.think):
             raise InputError("--raw uses no chat template. Leave out --system and --think.")
+        if args.server is not None:  # leave the others to the server's defaults
+            unchanged = {
+                o.name for o in options_of(SamplingParams) if sampling.get(o.name) == o.default
+            }
+            sampling = {name: sampling[name] for name in sampling.keys() - (unchanged - args.given)}
         return cls(sampling, args.think, args.raw, args.json)
 
 
@@ -60,6 +64,7 @@ class Answer:
     reasoning: str = ""
     tokens: list[int] = field(default_factory=list)
     prompt_tokens: int = 0
+    completion_tokens: int = 0
     finish_reason: str = "cancelled"
 
     def add(self, event: Event) -> None:
@@ -70,18 +75,27 @@ class Answer:
         elif isinstance(event, Finished):
             self.tokens = list(event.tokens)
             self.prompt_tokens = event.prompt_tokens
+            self.completion_tokens = len(event.tokens)
+            if isinstance(event, RemoteFinished):
+                self.completion_tokens = event.completion_tokens
             self.finish_reason = event.reason
 
-    def filled_the_context(self, options: AnswerOptions) -> bool:
-        return self.finish_reason == "length" and len(self.tokens) != options.sampling["max_tokens"]
+    @property
+    def is_stopped_unseen(self) -> bool:
+        """Whether Ctrl-C came before any of it."""
+        return self.finish_reason == "cancelled" and not (self.text or self.reasoning)
+
+    def filled_the_context(self, engine: AnyEngine) -> bool:
+        used = self.prompt_tokens + self.completion_tokens
+        return self.finish_reason == "length" and used >= engine.plan.context_length
 
 
-def answer(engine: Engine, options: AnswerOptions, messages: list[Message]) -> Answer:
+def answer(engine: AnyEngine, options: AnswerOptions, messages: list[Message]) -> Answer:
     """Generate and print the answer to `messages`, and return it."""
     result = Answer()
     before = engine.stats()
     with (
-        _ctrl_c() as cancel,
+        _ctrl_c(raises=isinstance(engine, RemoteEngine)) as cancel,
         Progress("Prefill", "tok") as progress,
         contextlib.closing(Display(sys.stdout, sys.stderr)) as display,
         contextlib.suppress(Cancelled),
@@ -95,19 +109,26 @@ def answer(engine: Engine, options: AnswerOptions, messages: list[Message]) -> A
         print(json.dumps(vars(result) | stats), flush=True)
     elif not sys.stdout.isatty():
         print(flush=True)
-    if result.filled_the_context(options):
+    if result.filled_the_context(engine):
         say("The context is full. Raise --context-length for longer answers.")
     say(stats_line(stats))
     return result
 
 
 def _events(
-    engine: Engine,
+    engine: AnyEngine,
     options: AnswerOptions,
     messages: list[Message],
     cancel: threading.Event,
     progress: Progress,
 ) -> Iterator[Event]:
+    if isinstance(engine, RemoteEngine):
+        body = {"messages": messages, "reasoning_effort": options.think}
+        if options.raw:
+            body = {"prompt": messages[-1]["content"]}
+        unlimited = {"max_tokens": -1} if options.raw else {}  # Completions would stop at 16
+        sampling = {name: value for name, value in options.sampling.items() if value is not None}
+        return engine.generate(body | unlimited | sampling, progress)
     if options.raw:
         request = engine.prepare(messages[-1]["content"], **options.sampling)
         return engine.run(request, cancel=cancel, progress=progress)
@@ -117,13 +138,18 @@ def _events(
 
 
 @contextlib.contextmanager
-def _ctrl_c() -> Iterator[threading.Event]:
-    """Yield an event that the first Ctrl-C sets. A second one raises KeyboardInterrupt."""
+def _ctrl_c(raises: bool) -> Iterator[threading.Event]:
+    """Yield an event that the first Ctrl-C sets. A second one raises KeyboardInterrupt.
+
+    With `raises`, the first also raises Cancelled, to end a read from a socket.
+    """
     pressed = threading.Event()
 
     def press(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         pressed.set()
+        if raises:
+            raise Cancelled
 
     before = signal.signal(signal.SIGINT, press)
     try:
@@ -132,16 +158,16 @@ def _ctrl_c() -> Iterator[threading.Event]:
         signal.signal(signal.SIGINT, before)
 
 
-def stats_since(before: Stats, engine: Engine) -> dict[str, Any]:
+def stats_since(before: Stats, engine: AnyEngine) -> dict[str, Any]:
     """The engine's counters since `before`, with speeds and peak memory."""
     now = engine.stats()
     spent = {name: value - getattr(before, name) for name, value in vars(now).items()}
+    of_process = {"bytes_read": now.bytes_read, "peak_memory_bytes": peak_memory()}  # with loading
     return {
         "prefill_tok_s": spent["prefill_tokens"] / (spent["prefill_seconds"] or 1),
         "decode_tok_s": spent["decode_tokens"] / (spent["decode_seconds"] or 1),
         **spent,
-        "bytes_read": now.bytes_read,  # loading included
-        "peak_memory_bytes": peak_memory(),
+        **({} if isinstance(engine, RemoteEngine) else of_process),
     }
 
 
@@ -156,7 +182,8 @@ def stats_line(stats: dict[str, Any]) -> str:
         misses = stats["decode_expert_misses"]
     parts.append(f"hit rate {hits / (hits + misses or 1):.1%}")
     parts.append(f"{format_size(stats['bytes_read'])} read")
-    parts.append(f"peak memory {format_size(stats['peak_memory_bytes'])}")
+    if peak := stats.get("peak_memory_bytes"):
+        parts.append(f"peak memory {format_size(peak)}")
     if drafted := stats["drafted_tokens"]:
         parts.append(f"{stats['accepted_tokens']} of {drafted} drafted tokens accepted")
     return f"[{', '.join(parts)}]"

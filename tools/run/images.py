@@ -7,11 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from dsv41_stream import Engine, Image, InputError
+from dsv41_stream import InputError
+
+from .remote import AnyEngine, AnyImage
 
 Content = str | list[dict[str, Any]]
 
-NO_ENCODER = "An image needs the model's image encoder. Name it with --vision FILE."
+NO_ENCODER = "An image needs the model's image encoder. Start the engine with --vision FILE."
 _URL_START = "data:image/png;base64,"  # the engine detects the real format
 
 
@@ -22,7 +24,7 @@ def check_readable(path: str) -> None:
         raise InputError(f"{path} is not a file that can be read. Check the path.")
 
 
-def read_image(engine: Engine, path: str, beside: Sequence[Image]) -> Image:
+def read_image(engine: AnyEngine, path: str, beside: Sequence[Any]) -> AnyImage:
     """Read and validate an image. `beside` are the chat's other images, which share its limits."""
     limits = engine.image_limits
     if limits is None:

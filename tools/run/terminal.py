@@ -10,16 +10,18 @@ from typing import NamedTuple
 
 from prompt_toolkit.completion import Completer, PathCompleter, WordCompleter
 
-from dsv41_stream import Engine, Image, InputError, PromptTooLong, Stats, StreamError
+from dsv41_stream import Engine, InputError, PromptTooLong, Stats, StreamError
+from dsv41_stream.common.efforts import EFFORTS
 from dsv41_stream.common.sizes import format_size
 from dsv41_stream.common.text_files import file_chunks
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 
-from .answering import THINK_LEVELS, AnswerOptions, answer, stats_line, stats_since
+from .answering import AnswerOptions, answer, stats_line, stats_since
 from .conversation import Conversation, Turn
 from .display import say
 from .images import read_image
 from .line_editor import COMMAND, open_session
+from .remote import AnyEngine, AnyImage
 
 TEMPLATE_TOKENS = 12  # about the most that a chat template adds to a turn
 ALIASES = {"/?": "/help", "/quit": "/exit", "/bye": "/exit", "/clear": "/reset"}
@@ -42,19 +44,28 @@ class Command(NamedTuple):
 class TerminalChat:
     """The interactive chat: reads a line, and runs it as a command or sends it to the model."""
 
-    def __init__(self, engine: Engine, options: AnswerOptions, conversation: Conversation) -> None:
+    def __init__(
+        self, engine: AnyEngine, options: AnswerOptions, conversation: Conversation
+    ) -> None:
         self._engine = engine
         self._options = options
         self._conversation = conversation
         self._attached = ""  # files that go ahead of the next message
-        self._images: list[Image] = []  # likewise
+        self._images: list[AnyImage] = []  # likewise
         self._unsent = ""  # a message that did not fit in the context
         paths = PathCompleter(expanduser=True)
-        levels = WordCompleter(list(THINK_LEVELS), ignore_case=True)
+        levels = WordCompleter(list(EFFORTS), ignore_case=True)
         self._commands = {
             "/read": Command(self._read, "Add a text file to your next message", "FILE", paths),
             "/image": Command(self._image, "Add an image to your next message", "FILE", paths),
-            "/think": Command(self._think, "Set reasoning to off, low or high", "[LEVEL]", levels),
+            "/think": Command(
+                self._think, "Set reasoning: off, low, high or max", "[LEVEL]", levels
+            ),
+            "/system": Command(
+                self._system, "Show or set the system prompt; off removes it", "[TEXT]"
+            ),
+            "/retry": Command(self._retry, "Answer your last message again"),
+            "/undo": Command(self._undo, "Take back your last message and its answer"),
             "/save": Command(self._save, "Write the conversation as JSON", "FILE", paths),
             "/load": Command(self._load, "Continue a saved conversation", "FILE", paths),
             "/trim": Command(self._trim, "Hide the oldest turns from the model, to make room"),
@@ -120,13 +131,46 @@ class TerminalChat:
             )
             return
         self._unsent = ""
-        if result.finish_reason == "cancelled" and not (result.text or result.reasoning):
+        if result.is_stopped_unseen:
             return  # as if it had not been sent
         self._attached = ""
         self._images = []
         conversation.turns.append(Turn(question, result.text, result.reasoning, files))
-        if result.filled_the_context(self._options) and not self._options.raw:
+        if result.filled_the_context(self._engine) and not self._options.raw:
             say("To go on here, /trim hides the oldest turns from the model.")
+
+    def _retry(self) -> None:
+        """The old answer stays unless a new one begins."""
+        conversation = self._conversation
+        if not conversation.visible:
+            raise InputError("There is no answer to retry. Send a message first.")
+        turn = conversation.turns.pop()
+        try:
+            messages = conversation.messages_for(turn.question, turn.images)
+            result = answer(self._engine, self._options, messages)
+            if not result.is_stopped_unseen:
+                turn = turn._replace(answer=result.text, reasoning=result.reasoning)
+        finally:
+            conversation.turns.append(turn)
+
+    def _undo(self) -> None:
+        conversation = self._conversation
+        if not conversation.turns:
+            raise InputError("There is no message to take back.")
+        conversation.turns.pop()
+        conversation.hidden = min(conversation.hidden, len(conversation.turns))
+        self._unsent = ""
+        say(f"Took back the last turn, which leaves {_turns(len(conversation.turns))}.")
+
+    def _system(self, text: str) -> None:
+        if self._options.raw:
+            raise InputError("--raw uses no chat template, so it has no system prompt.")
+        if text.lower() in ("off", "none", "clear", '""'):
+            self._conversation.system = None
+        elif text:
+            self._conversation.system = read_prompt(self._engine, [text], "The system prompt")
+        system = self._conversation.system
+        say(f"The system prompt is: {system}" if system else "There is no system prompt.")
 
     def _read(self, path: str) -> None:
         chunks = itertools.chain([self._attached, f"{path}:\n\n"], file_chunks(path))
@@ -145,17 +189,19 @@ class TerminalChat:
         self._images.append(image)
         say(f"Your next message starts with {path}, which takes {len(image):,} tokens.")
 
-    def _images_of(self, turn: Turn) -> list[Image]:
+    def _images_of(self, turn: Turn) -> list[AnyImage]:
         return [self._engine.encode_image(data) for data in turn.images]
 
     def _think(self, level: str) -> None:
         level = level.lower()
-        if level == "on":
-            level = "high"
-        if level and level not in THINK_LEVELS:
-            raise InputError("Use /think off, /think low or /think high.")
+        if level and level not in EFFORTS:
+            raise InputError("Use /think off, low, high, xhigh or max.")
         self._options.think = level or self._options.think
-        say(f"Reasoning is {self._options.think or 'high'}, for a model that has it.")
+        if self._options.think is None and not isinstance(self._engine, Engine):
+            say("Reasoning is left to the server.")
+        else:
+            effort = EFFORTS[self._options.think or "high"] or "off"
+            say(f"Reasoning is {effort}, for a model that has it.")
 
     def _save(self, path: str) -> None:
         self._conversation.save(path)
@@ -192,14 +238,19 @@ class TerminalChat:
         say("This is a new conversation.")
 
     def _stats(self) -> None:
-        plan = self._engine.plan
+        engine = self._engine
         conversation = self._conversation
-        stats = stats_since(Stats(), self._engine)
+        stats = stats_since(Stats(), engine)
+        if isinstance(engine, Engine):
+            place = (
+                f"Backend {engine.plan.backend}, with room for {engine.plan.slots:,} experts in a "
+                f"budget of {format_size(engine.plan.budget_bytes)}."
+            )
+        else:
+            place = f"The model is {engine.name}, at {engine.url}."
         say(
             f"{_turns(len(conversation.turns))}, in {self._used():,} of the context's "
-            f"{plan.context_length:,} tokens. {self._visibility()}\n"
-            f"Backend {plan.backend}, with room for {plan.slots:,} experts in a budget of "
-            f"{format_size(plan.budget_bytes)}.\n"
+            f"{engine.plan.context_length:,} tokens. {self._visibility()}\n{place}\n"
             f"Since the start, {stats['prefill_tokens']:,} tokens were prefilled and "
             f"{stats['decode_tokens']:,} generated.\n{stats_line(stats)}"
         )
