@@ -23,6 +23,7 @@ from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.runtime.weights.store import streamed_tables
 from dsv41_stream.tools.common import drive
 from dsv41_stream.tools.common.console import Progress, notice
+from dsv41_stream.tools.common.flags import add_model
 from dsv41_stream.tools.demo import demo_path
 from dsv41_stream.tools.plan import describe_limits
 from dsv41_stream.tools.published import pulled_model
@@ -50,11 +51,9 @@ Report = dict[str, Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="the model whose drive is measured (default: $DSV41_MODEL, then the model that "
+    add_model(
+        parser,
+        "the model whose drive is measured (default: $DSV41_MODEL, then the model that "
         "`pull` fetched, then the demo if it is there)",
     )
     parser.add_argument("--sha256", metavar="HEX", help="verify that the file has this digest")
