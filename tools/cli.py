@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from dsv41_stream import InputError, StreamError
 
+from .common.parser import Parser, suggestion
 from .common.signals import Stopped, stopping_at_signals
 from .config_file import add_config_flag, apply_config, given_flags
 
@@ -33,9 +34,7 @@ CONFIGURED_VERBS = ("run", "serve", "service", "plan", "doctor", "bench", "eval"
 def verb_parser(name: str) -> argparse.ArgumentParser:
     """The parser of one verb's arguments. This imports the verb."""
     summary = VERBS[name]
-    parser = argparse.ArgumentParser(
-        prog=f"dsv41-stream {name}", description=f"{summary[0].upper()}{summary[1:]}."
-    )
+    parser = Parser(prog=f"dsv41-stream {name}", description=f"{summary[0].upper()}{summary[1:]}.")
     module = importlib.import_module(f"{__package__}.{name}")
     module.add_arguments(parser)
     if name in CONFIGURED_VERBS:
@@ -58,6 +57,15 @@ def _parse_verb(name: str, arguments: Sequence[str]) -> argparse.Namespace:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0] in VERBS:
         return _parse_verb(arguments[0], arguments[1:])
+    if arguments and arguments[0] not in ("-h", "--help", "help", "--version"):
+        typed = arguments[0][:60]
+        if typed.startswith("-"):
+            raise InputError("The verb comes first, as in `dsv41-stream run -m MODEL`.")
+        raise InputError(
+            f"There is no verb {typed!r}.{suggestion(typed, VERBS)} See `dsv41-stream --help`."
+        )
+    if len(arguments) > 1 and arguments[1] in VERBS:  # `help serve`
+        return _parse_verb(arguments[1], ["--help"])
     parser = argparse.ArgumentParser(
         prog="dsv41-stream",
         description="Runs DeepSeek-V4.1-Flash from disk, inside a memory budget.",
@@ -68,8 +76,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     verbs = parser.add_subparsers(metavar="VERB", required=True)
     for name, summary in VERBS.items():
         verbs.add_parser(name, help=summary)
-    parser.parse_args(arguments or ["--help"])  # prints help, the version or an error, and exits
-    parser.error("the verb must come first")
+    return parser.parse_args(["--version" if "--version" in arguments else "--help"])  # it exits
 
 
 def _run(args: argparse.Namespace) -> None:

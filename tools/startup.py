@@ -20,7 +20,7 @@ from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.published import how_to_get_a_model, pulled_model
 
 from .common.console import Progress, notice
-from .common.flags import add_flags, from_flags
+from .common.flags import add_flags, add_model, from_flags
 from .common.ranks import ending_with_peers
 from .common.signals import closing_undisturbed
 
@@ -30,11 +30,9 @@ NOTICEABLE_STALL_MS = 100
 
 def add_engine_options(parser: argparse.ArgumentParser, warm_start: bool = True) -> None:
     """Add MODEL and the engine's flags. `warm_start` is that flag's default for this verb."""
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="a GGUF file, any of its shards, or a pulled name such as q2 (default: $DSV41_MODEL, "
+    add_model(
+        parser,
+        "a GGUF file, any of its shards, or a pulled name such as q2 (default: $DSV41_MODEL, "
         "then the model that `pull` fetched, then the demo)",
     )
     add_flags(parser, "engine", EngineConfig)

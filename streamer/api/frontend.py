@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from dsv41_stream.chat.constraint import Constraint
 from dsv41_stream.chat.formats.base import Format
 from dsv41_stream.chat.formats.registry import format_for
-from dsv41_stream.chat.messages import EFFORTS, READERS, ImageSet, Request
+from dsv41_stream.chat.messages import READERS, ImageSet, Request
 from dsv41_stream.chat.parser import Parser
 from dsv41_stream.chat.prompts import (
     Prompt,
@@ -23,6 +23,7 @@ from dsv41_stream.chat.prompts import (
     salt_of,
 )
 from dsv41_stream.chat.rules import RuleMaker, Rules
+from dsv41_stream.common.efforts import EFFORTS
 from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.threads import lower_gil_priority
 from dsv41_stream.config import checked_tokens
@@ -126,8 +127,8 @@ class Frontend:
         think: str | None = None,
     ) -> Request:
         """Validate the arguments of `Engine.chat`, as the body of a Chat Completions request."""
-        if think is not None and not (isinstance(think, str) and think in EFFORTS):
-            raise InputError(f"think is {think!r}. Use off, low or high.")
+        if think is not None and str(think).lower() not in EFFORTS:
+            raise InputError(f"think is {think!r}. Use off, low, high, xhigh or max.")
         if hasattr(response_format, "model_json_schema"):
             described = {"name": "response", "schema": response_format.model_json_schema()}
             response_format = {"type": "json_schema", "json_schema": described}
@@ -136,7 +137,7 @@ class Frontend:
             "tools": tools,
             "tool_choice": tool_choice,
             "response_format": response_format,
-            "reasoning_effort": EFFORTS[think] if think else None,
+            "reasoning_effort": None if think is None else str(think),
         }
         return self.read_body(body, "chat", "high")
 

@@ -54,6 +54,8 @@ class Details(TypedDict, total=False):
     low: float
     high: float
     flags: Sequence[str]
+    aliases: Sequence[str]
+    unset: Collection[str]
     metavar: str
     group: str
     units: bool
@@ -69,6 +71,8 @@ class Option:
     default: Any
     help: str
     flags: Sequence[str]  # `--the-name` unless declared; empty for a keyword with no flag
+    aliases: Sequence[str] = ()  # the same flag in llama.cpp and vLLM
+    unset: Collection[str] = ()  # what they write after it for the default, such as -1
     choices: Collection[str] = ()
     low: float = 0
     high: float = math.inf

@@ -42,14 +42,26 @@ class SamplingParams:
         "the most tokens to generate (default: until the model stops or the context is full)",
         high=MAX_COUNT,
         flags=["-n", "--max-tokens"],
+        aliases=["--n-predict", "--predict"],
+        unset=["-1", "-2"],
     )
-    temperature: float | None = option(None, "0 is greedy decoding (default: the model's)")
+    temperature: float | None = option(
+        None, "0 is greedy decoding (default: the model's)", aliases=["--temp"]
+    )
     top_p: float = option(1.0, "sample from the top tokens with this total probability", high=1)
-    top_k: int = option(0, "sample from this many top tokens; 0 is all", high=MAX_COUNT)
+    top_k: int = option(
+        0, "sample from this many top tokens; 0 is all", high=MAX_COUNT, unset=["-1"]
+    )
     min_p: float = option(0.0, "drop tokens below this share of the top probability", high=1)
-    seed: int | None = option(None, "makes sampling repeatable", high=MAX_COUNT)
+    seed: int | None = option(
+        None, "makes sampling repeatable", high=MAX_COUNT, aliases=["-s"], unset=["-1"]
+    )
     repetition_penalty: float = option(
-        1.0, "scales down the logits of tokens seen before", low=1 / MAX_PENALTY, high=MAX_PENALTY
+        1.0,
+        "scales down the logits of tokens seen before",
+        low=1 / MAX_PENALTY,
+        high=MAX_PENALTY,
+        aliases=["--repeat-penalty"],
     )
     presence_penalty: float = option(
         0.0, "subtracted from a token's logit once it appears", low=-MAX_PENALTY, high=MAX_PENALTY

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from dsv41_stream import InputError
@@ -27,6 +29,10 @@ def _byte_count(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from error
 
 
+def _unless_unset(option: Option, parse: Callable[[str], int], text: str) -> Any:
+    return option.default if text.strip().lower() in option.unset else parse(text)
+
+
 def add_flags(
     parser: argparse.ArgumentParser, title: str, cls: type, group: str | None = None
 ) -> None:
@@ -34,7 +40,17 @@ def add_flags(
     section = parser.add_argument_group(title)
     for option in options_of(cls):
         if option.flags and option.group == group:
-            section.add_argument(*option.flags, dest=option.name, **_argparse_settings(option))
+            add = partial(section.add_argument, dest=option.name, **_argparse_settings(option))
+            try:
+                add(*option.flags, *option.aliases)
+            except argparse.ArgumentError:  # an alias is this verb's own flag: bench's --parallel
+                add(*option.flags)
+
+
+def add_model(parser: argparse.ArgumentParser, help: str) -> None:
+    """Add MODEL, which may also follow `-m`. A `Parser` puts either in `args.model`."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=help)
+    parser.add_argument("-m", "--model", dest="model_flag", metavar="MODEL", help="the same")
 
 
 def values_of(cls: type, args: argparse.Namespace) -> dict[str, Any]:
@@ -61,9 +77,11 @@ def _argparse_settings(option: Option) -> dict[str, Any]:
     elif option.default is not None:
         settings["help"] += " (default: %(default)s)"
     if option.choices:
-        return settings | {"choices": list(option.choices), "type": str.lower}
+        choices = list(option.choices)
+        return settings | {"choices": choices, "type": str.lower, "metavar": option.metavar}
     if option.kind == "int":
-        settings["type"] = _byte_count if option.metavar == "SIZE" else count
+        parse = _byte_count if option.metavar == "SIZE" else count
+        settings["type"] = partial(_unless_unset, option, parse)
     elif option.kind == "float":
         settings["type"] = float
     return settings | {"metavar": option.metavar or _METAVARS[option.kind]}

@@ -50,22 +50,21 @@ class Parser(argparse.ArgumentParser):
             takes_prompt = "--prompt" in self._option_string_actions
             remedy = " A prompt goes after -p, in quotes." if takes_prompt else ""
             self._refuse(f"{extra[0][:60]!r} is one argument too many.{remedy}")
-        if (model := vars(parsed).pop("model_flag", None)) is not None:
-            if parsed.model not in (model, self.get_default("model")):
+        if (model := vars(parsed).pop("model_flag", None)) is not None:  # see `add_model`
+            if parsed.model is not None:
                 self._refuse("Name the model once: with -m, or without.")
             parsed.model = model
         return parsed
 
     def error(self, message: str) -> NoReturn:
-        # Of `argument -c/--ctx-size/--context-length: ...`, only our own name, which is the last.
-        self._refuse(re.sub(r"^argument (?:\S+/)?", "", message).rstrip(".") + ".")
+        # Of `argument -n/--max-tokens/--n-predict: ...`, keep only our own long flag.
+        self._refuse(re.sub(r"^argument \S*?(--[\w-]+)\S*:", r"\1:", message))
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:
             choices = list(map(str, action.choices))
-            message = f"{value!r} is not one of {', '.join(choices)}"
-            name = action.option_strings[-1] if action.option_strings else action.dest
-            self._refuse(f"{name}: {message}.{suggestion(str(value), choices)}")
+            message = f"{value!r} is not one of {', '.join(choices)}."
+            raise argparse.ArgumentError(action, message + suggestion(str(value), choices))
 
     def _refuse_unknown_flags(self, arguments: Sequence[str]) -> None:
         flags = self._option_string_actions
@@ -86,4 +85,5 @@ class Parser(argparse.ArgumentParser):
                 self._refuse(f"There is no flag {typed[:60]}.{suggestion(typed, names)}")
 
     def _refuse(self, message: str) -> NoReturn:
-        raise InputError(f"{' '.join(message.split())} See `{self.prog} --help`.")
+        stop = "" if message.endswith((".", "?")) else "."
+        raise InputError(f"{' '.join(message.split())}{stop} See `{self.prog} --help`.")

@@ -43,10 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an image to put before the prompt; needs --vision (repeatable)",
     )
     add(
+        "--system",
         "-sys",
         "--system-prompt",
-        "--system",
-        dest="system",
         metavar="TEXT",
         help="the system prompt",
     )
@@ -55,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(EFFORTS),
         metavar="LEVEL",
         type=str.lower,
-        help="reasoning effort: off, low, high, xhigh, max, or any other of the API's (default: high)",
+        help="reasoning effort: off, low, high, xhigh, max, or another of the API's words "
+        "(default: high)",
     )
     add("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     add("--json", action="store_true", help="print one JSON object in place of the streamed text")
@@ -65,9 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "talking to a running server, in place of loading the model"
     ).add_argument
     add(
-        "--url",
         "--server",
-        dest="server",
+        "--url",
         nargs="?",
         const="",
         metavar="URL",

@@ -5,8 +5,7 @@ from .chat_completions import read_chat
 from .conversation import Request, with_messages
 from .images import ImageSet
 from .responses import read_responses
-from .thinking import EFFORTS
 
 READERS = {"chat": read_chat, "messages": read_messages, "responses": read_responses}
 
-__all__ = ["EFFORTS", "READERS", "ImageSet", "Request", "read_chat", "with_messages"]
+__all__ = ["READERS", "ImageSet", "Request", "read_chat", "with_messages"]

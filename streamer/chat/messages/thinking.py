@@ -6,23 +6,9 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from dsv41_stream.common.efforts import EFFORTS, Effort
 from dsv41_stream.common.json_data import first_given, int_if_whole
 from dsv41_stream.errors import InputError
-
-Effort = Literal["low", "high", "xhigh", "max"]
-
-EFFORTS = {"off": "none", "low": "low", "high": "high"}  # our `think`, as OpenAI's effort
-_LEVELS: dict[str, Effort | None] = {
-    "none": None,
-    "off": None,
-    "minimal": "low",
-    "low": "low",
-    "medium": "high",
-    "high": "high",
-    "xhigh": "xhigh",
-    "ultra": "max",
-    "max": "max",
-}
 
 
 class Thinking(NamedTuple):
@@ -88,9 +74,9 @@ def read_thinking(fields: ThinkingFields, default: str) -> Thinking:
         fields.think if isinstance(fields.think, str) else None,
     )
     level = (asked or ("high" if enabled else default)).lower()
-    if level not in _LEVELS:
-        raise InputError(f"The effort is {level[:40]!r}. Use one of {', '.join(_LEVELS)}.")
-    effort = _LEVELS[level]
+    if level not in EFFORTS:
+        raise InputError(f"The effort is {level[:40]!r}. Use one of {', '.join(EFFORTS)}.")
+    effort = EFFORTS[level]
     if enabled is not None:
         effort = (effort or "high") if enabled else None
     budget = first_given(

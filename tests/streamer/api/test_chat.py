@@ -166,7 +166,7 @@ def test_odd_characters_reach_the_model(v41, script):
         ([user(object())], {}, "JSON"),
         ([user([{"type": "image_url", "image_url": {"url": "data:,"}}])], {}, "not images"),
         ([user("1" * 2048)], {}, "too long"),
-        ([user("x")], {"think": "very"}, "off, low or high"),
+        ([user("x")], {"think": "very"}, "off, low, high"),
         ([user("x")], {"temperature": -1}, "temperature"),
         ([user("x")], {"max_tokens": 1.5}, "max_tokens"),
         ([user("x")], {"stop": [1]}, "stop"),
