@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dsv41_stream import InputError, SamplingParams
+from dsv41_stream.common.efforts import EFFORTS
 from dsv41_stream.common.json_data import well_formed
 from dsv41_stream.common.options import check_options, option, options_of
 
@@ -23,6 +24,7 @@ class ServerConfig:
         None,
         "the model's name in replies and in /v1/models (default: the file's name)",
         flags=["-a", "--alias"],
+        aliases=["--served-model-name"],
         metavar="NAME",
     )
     api_keys: Sequence[str] = option(
@@ -41,11 +43,16 @@ class ServerConfig:
     )
     think: str | None = option(
         None,
-        "reasoning effort for requests that set none (default: high, but off for Anthropic's API)",
-        choices=("off", "low", "high"),
+        "reasoning effort for requests that set none: off, low, high, xhigh, max, or another of "
+        "the API's words (default: high, but off for Anthropic's API)",
+        choices=tuple(EFFORTS),
+        metavar="LEVEL",
     )
     reuse: bool = option(
-        True, "turn prefix caching off: prefill every prompt in full", flags=["--no-reuse"]
+        True,
+        "turn prefix caching off: prefill every prompt in full",
+        flags=["--no-reuse"],
+        aliases=["--no-cache-prompt", "--no-enable-prefix-caching"],
     )
     keep_alive: float = option(
         10.0, "the longest silence on an open request", low=0.01, high=3600, metavar="SECONDS"
