@@ -38,11 +38,9 @@ def with_auto_draft(
     Every rank must enter it, whatever its options. A draft that is passed over leaves a notice.
     """
     with ExitStack() as stack:
-        drafted = _open_best(model, config, open_model, plan) if config.draft == "auto" else None
-        own = ""
-        if drafted and drafted.draft:
+        drafted, own = _open_best(model, config, open_model, plan)
+        if drafted:
             stack.callback(drafted.close)
-            own = fingerprint(drafted.draft)
         if peers and set(peers.gather(own, str)) != {own} and drafted:
             drafted.close()
             drafted = None
@@ -58,22 +56,24 @@ def with_auto_draft(
 
 def _open_best(
     model: Model, config: EngineConfig, open_model: Opener, plan: Planner
-) -> Model | None:
-    for path in pulled_drafts(model.revision):
+) -> tuple[Model | None, str]:
+    """The model with the first pulled draft that is fit and pays, and that draft's fingerprint."""
+    for path in pulled_drafts(model.revision) if config.draft == "auto" else ():
         try:
             with ExitStack() as unless_chosen:
                 drafted = open_model(replace(config, draft=path))
                 unless_chosen.enter_context(closing(drafted))
                 assert drafted.draft
                 drafted.draft.files.check_no_holes()
+                digest = fingerprint(drafted.draft)  # which also reads a little of every tensor
                 if _pays(drafted, model, plan):
                     unless_chosen.pop_all()
-                    return drafted
+                    return drafted, digest
             reason = "It would not pay within this budget."
         except (StreamError, OSError) as error:
             reason = str(error)
         model.notices = (*model.notices, f"The draft {path} is not used. {reason}")
-    return None
+    return None, ""
 
 
 def _pays(drafted: Model, plain: Model, plan: Planner) -> bool:

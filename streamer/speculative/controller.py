@@ -56,13 +56,22 @@ class StepCost:
         self._batch_size = batch_size
         share = FIRST_ROW_COST / (1 + FIRST_ROW_COST * (batch_size - 1))
         self._row_shares = deque([share] * 3, maxlen=15)  # of a plain step's compute
+        self._row_share = share  # their median
         self._plain_computes: deque[float] = deque(maxlen=5)
         self._wait_per_row = 0.0
         self._previous: tuple[int, float] | None = None  # a step's further rows, and its compute
         self._compiled: set[int] = set()
         self._steps_unmeasured = 0
-        self.plain_seconds = 0.0  # of a step with no further rows
-        self.row_seconds = 0.0
+
+    @property
+    def is_known(self) -> bool:
+        return self._previous is not None
+
+    def seconds(self) -> tuple[float, float]:
+        """Of a step with no further rows, and of each further row."""
+        compute = median_low(self._plain_computes or [0.0])
+        wait = self._wait_per_row
+        return compute + wait * self._batch_size, compute * self._row_share + wait
 
     @property
     def is_stale(self) -> bool:
@@ -80,16 +89,12 @@ class StepCost:
         if self._previous and self._previous[0] != further:
             added = (compute - self._previous[1]) / (further - self._previous[0])
             self._row_shares.append(min(max(added / median_low(self._plain_computes), 0), 1))
+            self._row_share = median_low(self._row_shares)
             self._steps_unmeasured = 0
         rate = LEARNING_RATE if self._previous else 1
         self._wait_per_row += rate * (waited / rows - self._wait_per_row)
         self._previous = (further, compute)
-
-        row_share = median_low(self._row_shares)
-        self._plain_computes.append(compute / (1 + row_share * further))
-        plain_compute = median_low(self._plain_computes)
-        self.plain_seconds = plain_compute + self._wait_per_row * self._batch_size
-        self.row_seconds = plain_compute * row_share + self._wait_per_row
+        self._plain_computes.append(compute / (1 + self._row_share * further))
 
 
 class DraftController:
@@ -98,46 +103,45 @@ class DraftController:
     def __init__(self, batch_size: int = 1) -> None:
         self._batch_size = batch_size
         self._cost = StepCost(batch_size)
-        self._step_seconds = 0.0  # a running average, with the draft model's passes
-        self._step_tokens = 0.0  # the same
+        # Running averages over steps, which give the present time for each token.
+        self._usual_rows = 0.0  # beyond one for each request
+        self._usual_tokens = float(batch_size)
+        self._usual_pass_seconds = 0.0
         self._pass_seconds = deque([0.0, 0.0], maxlen=7)  # the first passes compile
         self._saving = 0.0  # the seconds that a pass is expected to save, less its own
-        self._pass_share = 0.0  # of the step that is under way
         self._seconds_since_pass = 0.0
 
     def should_draft(self) -> bool:
         """Whether to run the draft model. One that has not been paying is tried now and then."""
         may_probe = self._seconds_since_pass * PROBING_SHARE > median_low(self._pass_seconds)
-        return self._cost.plain_seconds > 0 and (self._saving >= 0 or may_probe)
+        return self._cost.is_known and (self._saving >= 0 or may_probe)
 
     def choose(self, chances: Sequence[float]) -> int:
         """How many tokens to verify. Each must be expected to save more time than its row costs."""
-        cost = self._cost
-        if not cost.plain_seconds:
+        if not self._cost.is_known:
             return 0
-        token_seconds = cost.plain_seconds / self._batch_size
-        token_seconds = min(token_seconds, self._step_seconds / self._step_tokens)
-        count = sum(chance * token_seconds > cost.row_seconds for chance in chances)
-        if cost.is_stale and not count:  # or a cost that is too high would never be corrected
-            return sum(chance > 0.5 for chance in chances[:1])
+        plain, row = self._cost.seconds()
+        usual = plain + self._usual_rows * row + self._usual_pass_seconds
+        token_seconds = min(plain / self._batch_size, usual / self._usual_tokens)
+        count = sum(chance * token_seconds > row for chance in chances)
+        if self._cost.is_stale:  # a step of another size will measure a row again
+            return count - 1 if count else sum(chance > 0.5 for chance in chances[:1])
         return count
 
     def account_pass(self, seconds: float, chances: Sequence[float]) -> None:
         """The draft model took `seconds`, and tokens with these chances will be verified."""
         self._pass_seconds.append(seconds)
-        self._pass_share = median_low(self._pass_seconds)
+        seconds = median_low(self._pass_seconds)
+        self._usual_pass_seconds += LEARNING_RATE * seconds  # every step decays it
         self._seconds_since_pass = 0.0
-        saved = sum(chances) * self._cost.plain_seconds / self._batch_size
-        spent = len(chances) * self._cost.row_seconds + self._pass_share
-        self._saving += LEARNING_RATE * (saved - spent - self._saving)
+        plain, row = self._cost.seconds()
+        saved = sum(chance * plain / self._batch_size - row for chance in chances)
+        self._saving += LEARNING_RATE * (saved - seconds - self._saving)
 
     def account_step(self, rows: int, tokens: int, seconds: float, waited: float) -> None:
         """A step of `rows` gave `tokens`. Of its `seconds`, it `waited` for missed experts."""
-        cost = self._cost
-        cost.learn(rows, seconds, waited)
+        self._cost.learn(rows, seconds, waited)
         self._seconds_since_pass += seconds
-        if cost.plain_seconds:
-            usual = cost.plain_seconds + (rows - self._batch_size) * cost.row_seconds
-            self._step_seconds += LEARNING_RATE * (usual + self._pass_share - self._step_seconds)
-            self._step_tokens += LEARNING_RATE * (max(tokens, 1) - self._step_tokens)
-        self._pass_share = 0.0
+        self._usual_rows += LEARNING_RATE * (rows - self._batch_size - self._usual_rows)
+        self._usual_tokens += LEARNING_RATE * (max(tokens, 1) - self._usual_tokens)
+        self._usual_pass_seconds *= 1 - LEARNING_RATE

@@ -44,9 +44,11 @@ class Proposer:
         """Returns draft tokens by `kv_id`. The likeliest to be accepted get the spare rows."""
         controller = self._controller(batch_size)
         drafts = {kv_id: self.guess(kv_id, tokens) for kv_id, tokens in contexts.items()}
-        anchors = self._anchors(drafts, contexts)[:spare_rows]
-        runs_model = bool(anchors) and controller.should_draft()
-        seconds = self._add_model_drafts(drafts, anchors) if runs_model else 0.0
+        may_run_model = self._run_draft and controller.should_draft()
+        anchors = self._anchors(drafts, contexts)[:spare_rows] if may_run_model else []
+        if not anchors and not any(drafts.values()):  # most steps of prose
+            return {}
+        seconds = self._add_model_drafts(drafts, anchors) if anchors else 0.0
         self._drafts.update(drafts)
 
         ranked = []
@@ -55,7 +57,7 @@ class Proposer:
             for index, chance in enumerate(chances[: controller.choose(chances)]):
                 ranked.append((-chance, index, kv_id))
         ranked = sorted(ranked)[:spare_rows]
-        if runs_model:
+        if anchors:
             controller.account_pass(seconds, [-negated for negated, _, _ in ranked])
         proposed: dict[int, list[int]] = {}
         for _, index, kv_id in ranked:
@@ -69,9 +71,7 @@ class Proposer:
     def _anchors(
         self, copies: Mapping[int, list[DraftToken]], contexts: Mapping[int, array[int]]
     ) -> list[Anchor]:
-        """The contexts for which the draft model, if there is one, might do better than a copy."""
-        if self._run_draft is None:
-            return []
+        """The contexts for which the draft model might do better than their copies."""
         return [
             Anchor(kv_id, len(tokens) - 1, tokens[-1])
             for kv_id, tokens in contexts.items()
@@ -99,7 +99,8 @@ class Proposer:
     ) -> None:
         """Learn from a step's new tokens, by `kv_id`. Of its `seconds`, it `waited` for experts."""
         for kv_id, tokens in sampled.items():
-            self._acceptance.judge(self._drafts.pop(kv_id, ()), tokens)
+            if draft := self._drafts.pop(kv_id, None):
+                self._acceptance.judge(draft, tokens)
         num_tokens = sum(map(len, sampled.values()))
         controller = self._controller(len(batch.segments))
         controller.account_step(batch.num_rows, num_tokens, seconds, waited)

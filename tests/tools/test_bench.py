@@ -125,7 +125,8 @@ def test_a_peer_takes_turns_with_the_engine(cli, small, tmp_path):
     peer = tmp_path / "llama bench"
     speeds = [{"n_prompt": 20, "avg_ts": 50.0}, {"n_prompt": 0, "avg_ts": 5.0}]
     log = fake_peer(peer, json.dumps(speeds))
-    done = cli("bench", small, *QUICK, "--peer", peer, "--json")
+    done = cli("bench", small, *QUICK, "--peer", peer, "--draft", "copy", "--json")
+    assert "draft" not in json.loads(done.stdout)  # the peer has none
     assert log.read_text() == f"-m {small} -p 20 -n 4 -t 1 -r 1 -o json\n" * 2
     decode = json.loads(done.stdout)["decode"]
     assert decode["peer_ratio"] == pytest.approx(sum(decode["runs_tok_s"]) / 10)
@@ -145,7 +146,7 @@ def test_parallel_conversations_are_compared_with_the_batched_peer(cli, small, t
 
 def test_a_draft_is_compared_with_plain_decoding(cli, narrow_granite, tmp_path):
     (tmp_path / "prompt").write_text("the same, the same, the same")
-    flags = "-n", 60, "-f", tmp_path / "prompt", "--draft", "copy", "--json"
+    flags = "-n", 60, "-f", tmp_path / "prompt", "--json"
     report = json.loads(cli("bench", narrow_granite, *QUICK, *BUDGET, *flags).stdout)
     draft = report["draft"]
     assert draft["drafted_tokens"] >= draft["accepted_tokens"] > 0

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="runs; the median is reported (default: 3)",
     )
-    add("-f", "--file", help="use the prompt in this file, and not random tokens")
+    add("-f", "--file", help="use the prompt in this file and the draft, not random tokens")
     add(
         "--parallel",
         type=count,
@@ -90,6 +90,8 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("llama-bench feeds random tokens, which route unlike text. Leave out -f.")
     if args.peer and options.distributed:
         raise InputError("--peer opens a new engine for each run. Leave out --distributed.")
+    if args.peer or (options.draft == "auto" and not args.file):
+        options.draft = "off"  # the peer has none, and nothing can guess random tokens
     path = model_path(args)
     with closing(open_model(path)) as model:  # the limits are those of plain decoding
         job = {

@@ -33,7 +33,7 @@ def measure(job: Json) -> Json:
         return _measure_engine(job, config, text)
 
     report = _measure_engine(job | {"profile": False}, config, text)
-    plain = _measure_engine(job, replace(config, draft=None, telemetry=None), text)
+    plain = _measure_engine(job, replace(config, draft="off", telemetry=None), text)
     plain_runs = plain["decode"]["runs_tok_s"]
     speedup = statistics.median(report["decode"]["runs_tok_s"]) / statistics.median(plain_runs)
     report["draft"] |= {"speedup": speedup, "plain_runs_tok_s": plain_runs}
