@@ -15,7 +15,7 @@ expect.set_options(timeout=30_000)
 def chromium():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     assert program, "These tests need a browser: apt-get install chromium"
-    names = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND"
+    names = f"--host-resolver-rules=MAP {HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     flags = [names, "--no-proxy-server", "--disable-gpu"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=flags)

@@ -8,8 +8,10 @@ import sys
 import pexpect
 import pyte
 import pytest
+from chatting import Script, wait_for
 from picturing import image_part, png
 from recordings import SAMPLES
+from serving import serving
 
 from dsv41_stream import Engine
 
@@ -53,7 +55,8 @@ def start(tmp_path, monkeypatch):
     with contextlib.ExitStack() as cleanup:
 
         def open_terminal(model, *flags):
-            words = ["-m", "dsv41_stream", "run", model, "--threads", 1, "--ignore-eos", *flags]
+            engine = ["--server", model] if isinstance(model, str) else [model, "--threads", 1]
+            words = ["-m", "dsv41_stream", "run", *engine, "--ignore-eos", *flags]
             child = pexpect.spawn(
                 sys.executable,
                 list(map(str, words)),
@@ -128,6 +131,33 @@ def test_the_model_gets_the_conversation_as_the_commands_left_it(start, small, t
     assert f"in {used} of the context" in stats
     chat.enter("/reset")
     assert chat.said() == [] and chat.said("system") == ["Be brief."]
+
+
+def test_retry_undo_and_system_with_a_running_server(start, small, monkeypatch):
+    with Engine.open(small, context_length=256, threads=1) as engine, serving(engine) as server:
+        script = Script(engine, monkeypatch)
+        chat = start(server.url, "--think", "off")
+        assert "no answer to retry" in chat.enter("/retry")
+        assert "no message to take back" in chat.enter("/undo")
+        chat.enter("/system Be brief.")
+        for script.text, typed in [("A", "One?"), ("B", "Two?"), ("C", "/retry")]:
+            chat.enter(typed)
+        assert script.prompts[-1] == script.prompts[-2] and "Be brief." in script.prompt
+
+        script.gate.clear()  # a retry that is stopped at once keeps the old answer
+        chat.child.send("/retry\r")
+        wait_for(lambda: len(script.prompts) == 4)
+        chat.child.sendintr()
+        chat.wait()
+        script.gate.set()
+        assert chat.said("assistant") == ["A", "C"]
+
+        assert "The context is full" in chat.enter("1" * 240)
+        chat.enter("/undo")
+        assert "no system prompt" in chat.enter("/system off")
+        chat.enter("Three?")
+        assert chat.said() == ["One?", "Three?"] and "Be brief." not in script.prompt
+        assert "2 turns, in" in chat.enter("/stats")
 
 
 def test_a_full_context_offers_a_way_on_and_loses_nothing(start, narrow_granite):

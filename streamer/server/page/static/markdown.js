@@ -7,6 +7,17 @@ const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // or `setup.py` would be a link
 parser.validateLink = (url) => /^(https?:\/\/|mailto:)/i.test(url);
 
+// LaTeX is shown as code, since Markdown would take its backslashes and stars for its own.
+const MATH = /\\\((.{1,2000}?)\\\)|\\\[(.{1,2000}?)\\\]|\$\$(.{1,2000}?)\$\$/sy;
+parser.inline.ruler.before("escape", "math", (state, isLookingAhead) => {
+  MATH.lastIndex = state.pos;
+  const match = MATH.exec(state.src);
+  if (!match || MATH.lastIndex > state.posMax) return false;
+  if (!isLookingAhead) state.push("code_inline", "code", 0).content = match.slice(1).join("").trim();
+  state.pos = MATH.lastIndex;
+  return true;
+});
+
 // The page has its own h1 and h2.
 const HEADINGS = { h1: "h3", h2: "h4", h3: "h5", h4: "h6", h5: "h6" };
 

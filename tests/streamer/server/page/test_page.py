@@ -16,9 +16,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from dsv41_stream import Engine, StreamError
-from dsv41_stream.server import create_app
+from dsv41_stream.server import ServerConfig, create_app
+from dsv41_stream.server.loading import LoadingApp
 from dsv41_stream.tools.run.conversation import Conversation
 from dsv41_stream.tools.serve.connections import listen, url_of
+from dsv41_stream.tools.serve.http_server import HttpServer
 
 pytestmark = pytest.mark.slow
 both_widths = pytest.mark.parametrize("device", [PHONE, DESKTOP], ids=["phone", "desktop"])
@@ -149,7 +151,7 @@ HOSTILE = f"""<script>document.title = "owned"</script><img src=x onerror=alert(
 
 | {"w" * 70} | <i>b</i> |
 |---|--:|
-| 1 | 2 |
+| 1 | \\(a*b*c <u>\\) |
 
 ```"><svg/onload=alert(1)>
 {CODE}
@@ -168,6 +170,7 @@ def test_html_and_script_stay_text(open_tab, script):
         "all => all.map(each => each.localName)"
     )
     assert set(tags) == set("p br a div span pre code table thead tbody tr th td".split())  # noqa: SIM905
+    expect(tab.answers.locator("td code")).to_have_text("a*b*c <u>")
     links = tab.answers.locator("a").evaluate_all("all => all.map(link => link.href)")
     assert links == ["http://far.test/p.png", "https://far.test/"]
     assert not tab.overflows()
@@ -216,6 +219,30 @@ def hosting(app):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@both_widths
+def test_a_server_that_loads_and_then_sleeps(open_tab, script, engine):
+    options = {"allowed_hosts": [HOST], "think": "off"}
+    loading = LoadingApp(ServerConfig(**options), engine.config)
+    server = HttpServer(loading, drain=5)
+    with listen("127.0.0.1", 0) as listener, server.running([listener]):
+        loading.progress_of("weights")(1, 2)
+        tab = open_tab(url_of(listener))
+        expect(tab.status).to_have_text("Loading")
+        expect(tab.page.get_by_label("Loading the model")).to_have_js_property("value", 0.4)
+        script.text = "Up." + END
+        tab.send("Early?")
+        expect(tab.page.get_by_text("Waiting for the model to load")).to_be_visible()
+        server.attach(create_app(engine, **options), engine)
+        tab.answered("Up.")
+
+        engine.sleep()
+        tab.page.reload()
+        expect(tab.status).to_have_text("Asleep")
+        assert engine.is_sleeping
+        say(tab, script, "Awake?", "Now I am.")
+        expect(tab.status).to_have_text("Ready")
 
 
 def test_by_keyboard_with_settings_progress_reasoning_and_an_error(open_tab, script):
