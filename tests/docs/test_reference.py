@@ -28,6 +28,7 @@ from dsv41_stream.tools.cli import VERBS, verb_parser
 from dsv41_stream.tools.published import PUBLISHED
 
 SECTIONS = sections(DOCS / "reference.md")
+THEIR_FLAGS = "Flags of llama.cpp and vLLM"
 ENGINE_VERBS = ("run", "serve", "plan", "bench", "eval", "verify")
 
 
@@ -71,7 +72,12 @@ def test_flags(verb):
     expected = documented(verb) | {"-h", "--help"}
     if verb in ENGINE_VERBS:
         expected |= flags_of(option for option in options_of(EngineConfig) if not option.group)
-    assert flags == expected
+    assert flags - (documented(THEIR_FLAGS) - expected) == expected
+
+
+def test_flags_of_other_engines():
+    actions = [action for verb in ("run", "serve") for action in verb_parser(verb)._actions]
+    assert documented(THEIR_FLAGS) <= {flag for each in actions for flag in each.option_strings}
 
 
 def test_engine_options_with_their_defaults_and_choices():
