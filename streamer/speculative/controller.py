@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 LEARNING_RATE = 0.1  # of the running averages of time
 PRIOR_WEIGHT = 4  # a source's own estimate of a chance counts as this many outcomes
-REMEMBERED_OUTCOMES = 48  # for each chance
+REMEMBERED_OUTCOMES = 64  # for each chance
 FIRST_ROW_COST = 0.4  # a further row's compute as a share of the first's, until it is measured
-STEPS_PER_MEASUREMENT = 8  # times the measurements so far: how long until a row is timed again
+LONGEST_UNMEASURED = 100  # steps of one size, after which a row is timed again
+TRIAL_PASSES = 24  # of the draft model: they compile, load its experts and show how good it is
 PROBING_SHARE = 0.005  # of decoding time, for a draft model that has not been paying
 
 
@@ -55,7 +56,7 @@ class StepCost:
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         share = FIRST_ROW_COST / (1 + FIRST_ROW_COST * (batch_size - 1))
-        self._row_shares = deque([share] * 3, maxlen=15)  # of a plain step's compute
+        self._row_shares = deque([share] * 2, maxlen=15)  # of a plain step's compute
         self._row_share = share  # their median
         self._plain_computes: deque[float] = deque(maxlen=5)
         self._wait_per_row = 0.0
@@ -74,9 +75,11 @@ class StepCost:
         return compute + wait * self._batch_size, compute * self._row_share + wait
 
     @property
-    def is_stale(self) -> bool:
-        """Whether steps have long had the same size, which shows nothing of a row's cost."""
-        return self._steps_unmeasured > STEPS_PER_MEASUREMENT * len(self._row_shares)
+    def wants_another_size(self) -> bool:
+        """Steps of one size show nothing of a row's cost. After many, every other should differ."""
+        measurements = len(self._row_shares) - 2
+        is_stale = self._steps_unmeasured > min(measurements**2, LONGEST_UNMEASURED)
+        return is_stale and self._steps_unmeasured % 2 == 1
 
     def learn(self, rows: int, seconds: float, waited: float) -> None:
         """A step of `rows` took `seconds`, of which it `waited` for missed experts."""
@@ -88,7 +91,8 @@ class StepCost:
         self._steps_unmeasured += 1
         if self._previous and self._previous[0] != further:
             added = (compute - self._previous[1]) / (further - self._previous[0])
-            self._row_shares.append(min(max(added / median_low(self._plain_computes), 0), 1))
+            plain = compute - added * further
+            self._row_shares.append(max(added, 0) / max(plain, added))
             self._row_share = median_low(self._row_shares)
             self._steps_unmeasured = 0
         rate = LEARNING_RATE if self._previous else 1
@@ -107,14 +111,16 @@ class DraftController:
         self._usual_rows = 0.0  # beyond one for each request
         self._usual_tokens = float(batch_size)
         self._usual_pass_seconds = 0.0
-        self._pass_seconds = deque([0.0, 0.0], maxlen=7)  # the first passes compile
+        self._pass_seconds = deque([0.0], maxlen=7)
+        self._num_passes = 0
         self._saving = 0.0  # the seconds that a pass is expected to save, less its own
         self._seconds_since_pass = 0.0
 
     def should_draft(self) -> bool:
         """Whether to run the draft model. One that has not been paying is tried now and then."""
         may_probe = self._seconds_since_pass * PROBING_SHARE > median_low(self._pass_seconds)
-        return self._cost.is_known and (self._saving >= 0 or may_probe)
+        is_on_trial = self._num_passes < TRIAL_PASSES
+        return self._cost.is_known and (is_on_trial or self._saving >= 0 or may_probe)
 
     def choose(self, chances: Sequence[float]) -> int:
         """How many tokens to verify. Each must be expected to save more time than its row costs."""
@@ -124,14 +130,15 @@ class DraftController:
         usual = plain + self._usual_rows * row + self._usual_pass_seconds
         token_seconds = min(plain / self._batch_size, usual / self._usual_tokens)
         count = sum(chance * token_seconds > row for chance in chances)
-        if self._cost.is_stale:  # a step of another size will measure a row again
-            return count - 1 if count else sum(chance > 0.5 for chance in chances[:1])
+        if self._cost.wants_another_size:
+            return count - 1 if count else sum(chance > FIRST_ROW_COST for chance in chances[:1])
         return count
 
     def account_pass(self, seconds: float, chances: Sequence[float]) -> None:
         """The draft model took `seconds`, and tokens with these chances will be verified."""
+        self._num_passes += 1
         self._pass_seconds.append(seconds)
-        seconds = median_low(self._pass_seconds)
+        seconds = median_low(self._pass_seconds) if self._num_passes > TRIAL_PASSES else 0.0
         self._usual_pass_seconds += LEARNING_RATE * seconds  # every step decays it
         self._seconds_since_pass = 0.0
         plain, row = self._cost.seconds()

@@ -6,6 +6,7 @@ import functools
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from time import perf_counter
 
 from dsv41_stream.errors import ReadError
@@ -20,7 +21,6 @@ from .ngram import Copier
 RunDraft = Callable[[Sequence[Anchor]], list[Block]]
 SURE_COPY = 0.9  # a copy whose first token is this likely saves the draft model's pass
 AGREEMENT_LEVELS = 32
-WARMING_PASSES = 24  # these fill the cache with the draft's experts, so their time says little
 
 
 class Proposer:
@@ -32,7 +32,6 @@ class Proposer:
         self._controller = functools.cache(DraftController)  # one for each batch size
         self._copiers: dict[int, Copier] = defaultdict(Copier)  # by kv_id
         self._drafts: dict[int, list[DraftToken]] = {}  # by kv_id
-        self._num_passes = 0
 
     def propose(
         self,
@@ -81,18 +80,14 @@ class Proposer:
     def _add_model_drafts(
         self, drafts: dict[int, list[DraftToken]], anchors: Sequence[Anchor]
     ) -> float:
-        """Run the draft model, and return the seconds that count against it."""
+        """Run the draft model, and return the seconds that it took."""
         assert self._run_draft
         began = perf_counter()
-        try:
-            blocks = self._run_draft(anchors)
-        except ReadError:  # its file may have been damaged, or its drive unplugged
-            return perf_counter() - began
-        for anchor, block in zip(anchors, blocks, strict=True):
-            copy = drafts[anchor.kv_id]
-            drafts[anchor.kv_id] = merged(copy, draft_tokens(block), self._acceptance)
-        self._num_passes += 1
-        return perf_counter() - began if self._num_passes > WARMING_PASSES else 0.0
+        with suppress(ReadError):  # its file may have been damaged, or its drive unplugged
+            for anchor, block in zip(anchors, self._run_draft(anchors), strict=True):
+                copy = drafts[anchor.kv_id]
+                drafts[anchor.kv_id] = merged(copy, draft_tokens(block), self._acceptance)
+        return perf_counter() - began
 
     def observe(
         self, batch: Batch, sampled: Mapping[int, Sequence[int]], seconds: float, waited: float

@@ -9,11 +9,11 @@ from dsv41_stream.speculative.controller import Acceptance, DraftController, Dra
 BLOCK = [DraftToken(1, 0.55)] * 5
 
 
-def simulate(right, row, wait, draft, stalls=(), steps=2000):
+def simulate(right, row, wait, draft, stalls=(), seed=0):
     """Returns tokens a second. A plain step computes for 1, and each row waits for about `wait`."""
-    controller, acceptance, luck = DraftController(), Acceptance(), random.Random(0)
+    controller, acceptance, luck = DraftController(), Acceptance(), random.Random(seed)
     total_seconds = total_tokens = 0
-    for step in range(steps):
+    for step in range(2000):
         block = BLOCK * controller.should_draft()
         chances = acceptance.chances(block)
         count = controller.choose(chances)
@@ -52,10 +52,11 @@ def best_speed(right, row, wait, draft):
     ],
 )
 def test_it_verifies_what_pays(right, row, wait, draft, share):
-    assert simulate(right, row, wait, draft) >= share * best_speed(right, row, wait, draft)
+    slowest = min(simulate(right, row, wait, draft, seed=seed) for seed in range(2))
+    assert slowest >= share * best_speed(right, row, wait, draft)
 
 
 @pytest.mark.parametrize("stalls", [range(0, 40, 2), range(1, 40, 2), range(30)])
 def test_it_recovers_from_slow_steps(stalls):
     machine = (0.65, 0.1, 0.1, 0.15)
-    assert simulate(*machine, stalls) >= 0.9 * best_speed(*machine)
+    assert simulate(*machine, stalls) >= 0.95 * best_speed(*machine)
