@@ -129,7 +129,7 @@ class Advisor:
                 self._pulls_draft = True
 
     def _add_mirror(self) -> None:
-        if not self.best.config.mirrors:
+        if self._rates.num_drives == 1:
             rates = replace(self._rates, drives=2 * self._rates.drives)
             action = "--mirror COPY: a copy of the model on a second drive, as fast as this one"
             self._offer("mirror", action, replace(self.best.estimate, rates=rates))

@@ -39,11 +39,12 @@ class Rates:
     weights: float  # multiplied a second
     layer_seconds: float
     drives: float  # bytes a second, of all together
+    num_drives: int
     assumptions: tuple[str, ...]
 
 
 def rates_of(plan: Plan, threads: int, files: Sequence[Path], is_this_host: bool) -> Rates:
-    """The rates for a plan. `files` are the model, and a copy on each further drive."""
+    """The rates for a plan. `files` are the model and its mirrors."""
     names = (plan.device, hardware.processor_name()) if is_this_host else (plan.device,)
     is_halo = hardware.is_strix_halo(*names)
     if plan.backend == "triton":
@@ -54,12 +55,14 @@ def rates_of(plan: Plan, threads: int, files: Sequence[Path], is_this_host: bool
         memory = STRIX_HALO_CPU_SPEED if is_halo else OTHER_CPU_SPEED
         weights, layer_seconds = threads * WEIGHTS_PER_THREAD[vector_path()], 0.0
         compute = f"{threads} free cores with {vector_path()} and memory at {memory / 1e9:.0f} GB/s"
+    if is_this_host:  # a copy on the same drive adds nothing
+        files = list({file.stat().st_dev: file for file in files}.values())
     links = [hardware.drive_speed(file) if is_this_host else None for file in files]
     drives = sum(link or DRIVE_SPEED for link in links)
     reading = "a drive that reads" if len(files) == 1 else f"{len(files)} drives that together read"
     basis = "as the link allows" if all(links) else "a guess"
     drive = f"{reading} {drives / 1e9:g} GB/s ({basis}; `doctor` measures it)"
-    return Rates(memory, weights, layer_seconds, drives, (compute, drive))
+    return Rates(memory, weights, layer_seconds, drives, len(files), (compute, drive))
 
 
 def miss_rate(cached_share: float, cost: TokenCost) -> float:

@@ -1,11 +1,13 @@
 import codecs
 import itertools
+import random
 
 import pytest
 from recordings import SAMPLES
 
 from dsv41_stream import Engine, InputError
 from dsv41_stream.common.text_files import CHUNK_BYTES, read_text
+from dsv41_stream.tools.common import tokenizing
 from dsv41_stream.tools.common.tokenizing import read_prompt, tokenized
 
 TEXT = "Grüße, 一世界 🌍\nsecond line\n"
@@ -83,3 +85,13 @@ def test_a_text_in_chunks_has_the_ids_of_the_whole(small):
         for endless in ("the rain ", "1" * 1000):
             with pytest.raises(InputError, match="context length of 64"):
                 read_prompt(engine, itertools.repeat(endless))
+
+
+@pytest.mark.parametrize("letters", ["etaoin", "et潮"])
+def test_a_long_text_with_no_spaces_has_the_ids_of_the_whole(small, letters, monkeypatch):
+    monkeypatch.setattr(tokenizing, "CHUNK_BYTES", 1024)
+    text = "".join(random.Random(1).choices(letters, k=60_000))
+    with Engine.open(small, context_length=64) as engine:
+        stretches = list(tokenized(engine, [text]))
+        assert len(stretches) > 4 and "".join(stretch for stretch, _ in stretches) == text
+        assert [token for _, ids in stretches for token in ids] == engine.encode(text)

@@ -136,6 +136,25 @@ def test_the_advice_names_what_helps_most(verb, tmp_path, visits, miss_seconds, 
     assert f"misses at about {format_size(EXPERT_BYTES / miss_seconds)}/s" in summary
 
 
+@pytest.mark.parametrize(
+    ("device", "processor", "room", "advice"),
+    [
+        ("CPU", "EPYC", 1 << 40, r"Raise the budget: .* --mem-budget \d+M.* Buy neither"),
+        ("CPU", "EPYC", 1, "Buy memory"),
+        ("CPU", "AMD RYZEN AI MAX+ 395 w/ Radeon 8060S", 1, "Buy a drive: .* soldered"),
+        ("AMD Radeon 8060S Graphics", None, None, "Buy a drive: .* soldered.* raise the budget"),
+    ],
+)
+def test_the_advice_knows_the_host(verb, tmp_path, device, processor, room, advice):
+    path = made_up(tmp_path / "run", cycling(24, 960), 1, 8, lambda n, m: 0.001 + 0.009 * m)
+    header, *lines, step = records(path)
+    header["plan"]["device"] = device
+    if processor:  # as earlier releases did not record
+        header["host"] = {"processor": processor, "most_budget_bytes": room}
+    step |= {"expert_wait_seconds": 0.009 * 960, "compute_seconds": 0.001 * 960}
+    assert re.match(advice, verb(write(path, [header, *lines, step])).splitlines()[-1])
+
+
 def test_a_prompt_is_bound_by_its_compute_or_by_its_drive(verb, tmp_path):
     header, *routes, step = records(made_up(tmp_path / "run", cycling(24, 192), 1, 8))
     loading = {"type": "transfer", "bytes_read": 96 * EXPERT_BYTES, "seconds": 1}
