@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 from drafting import always_verify
+from ranks import Followers
 
 from dsv41_stream import BudgetError, Engine, EngineConfig, ReadError
 from dsv41_stream.api.planning import plan_memory
@@ -127,3 +129,28 @@ def test_weights_that_are_noise_or_vanish_cost_only_speed(small, pulled, monkeyp
         os.truncate(pulled, 0)
         context.feed(range(3, 13))
         assert list(context.generate(max_tokens=8, seed=1, ignore_eos=True)) == want
+
+
+def test_a_state_folder_outlasts_a_change_of_draft(small, pulled, tmp_path, monkeypatch):
+    always_verify(monkeypatch)
+    ends = []
+    for draft in ("off", "auto", "copy"):
+        options = OPTIONS | {"context_length": 1024, "state_dir": tmp_path, "draft": draft}
+        with Engine.open(small, **options) as engine:
+            messages = [{"role": "user", "content": "Why is the sky blue? " * 30}]
+            ends.append(engine.complete(messages, max_tokens=6, seed=1))
+    assert ends[0].tokens == ends[1].tokens == ends[2].tokens
+    assert not ends[0].cached_tokens and all(end.cached_tokens for end in ends[1:])
+
+
+@pytest.mark.slow
+def test_ranks_use_it_only_if_all_do(small, pulled, monkeypatch):
+    always_verify(monkeypatch)
+    want, _ = answer(small, draft="off")
+    with closing(Followers()) as followers:
+        for theirs, chosen in (("auto", str(pulled)), ("copy", "copy")):
+            with followers.engine(2, small, {1: {"draft": theirs}}, **OPTIONS) as engine:
+                context = engine.context()
+                context.feed(range(3, 13))
+                assert list(context.generate(max_tokens=8, seed=1, ignore_eos=True)) == want
+                assert engine.plan.draft == chosen

@@ -9,7 +9,8 @@ import pytest
 from hosts import write_tree
 from ranks import Followers
 
-from dsv41_stream import BudgetError, Engine
+from dsv41_stream import BudgetError, Engine, EngineConfig
+from dsv41_stream.api.planning import plan_memory
 from dsv41_stream.runtime.backends.gpu import discovery, selfcheck
 from dsv41_stream.runtime.backends.gpu.device import driver, footprint
 from dsv41_stream.runtime.models.registry import open_model
@@ -84,6 +85,19 @@ def test_graphs_are_planned_by_what_they_cost(small, runtime, monkeypatch):
     assert 0 < plan_of(small).parts["graphs"] < costly / 2
     monkeypatch.setenv("DSV41_GRAPHS", "0")
     assert "graphs" not in plan_of(small).parts
+
+
+def test_graphs_give_way_in_the_least_budget_that_plan_accepts(small, runtime):
+    with pytest.raises(BudgetError) as refusal:
+        plan_memory(small, EngineConfig(**OPTIONS, mem_budget="1M"))
+    budget = str(refusal.value).split()[-1]
+    promised = plan_memory(small, EngineConfig(**OPTIONS, mem_budget=budget))[0].plan
+    footprint.Meter.most_bytes = footprint.ALLOWANCE.process_bytes - footprint.GROWTH_BYTES
+    with Engine.open(small, **OPTIONS, mem_budget=budget) as engine:
+        room = engine.plan.parts["graphs"]
+        assert engine.plan.total_bytes <= promised.budget_bytes
+        assert room == pytest.approx(promised.parts["graphs"], abs=2 * MIB)
+        assert 0 < engine._core.loaded.backend._graphs._limit * 4 * MIB <= room
 
 
 def test_amds_counters_are_read(tmp_path):
