@@ -43,15 +43,18 @@ class ExpertFetch:
         self._visit = (layer, experts, counts, tokens, decoding)
         self._leases: list[Lease] = []
         self.missed: list[ExpertId] = []
+        rest = experts
+        if prefetcher and tokens < MIN_PREFETCH_ROWS and (early := prefetcher.take_for_step(layer)):
+            self._leases = early
+            self.missed = [lease.experts[0] for lease in early]
+            rest = [expert for expert in experts if expert not in self.missed]
         try:
             if decoding or tokens <= SHORT_PROMPT:
                 cache.policy.use(layer * cache.per_layer, experts)
-                self._start(layer, experts, judge_guess(cache, layer, experts))
+                self._start(layer, rest, judge_guess(cache, layer, experts))
             else:
                 cache.policy.use_in_prompt(layer * cache.per_layer, experts, counts, tokens)
-                self._start_sweep(
-                    layer, experts, prefetcher if tokens >= MIN_PREFETCH_ROWS else None
-                )
+                self._start_sweep(layer, rest, prefetcher if tokens >= MIN_PREFETCH_ROWS else None)
         except BaseException:
             self.close()
             raise

@@ -133,7 +133,7 @@ class EngineConfig:
     revision: str = option(
         "auto",
         "which of DeepSeek's revisions the file holds",
-        choices=("auto", "1017", "september"),
+        choices=("auto", "1017", "september", "current", "preview"),
     )
     vision: FilePath | None = option(None, "the image encoder's file, for prompts with images")
     telemetry: FilePath | None = option(

@@ -256,6 +256,9 @@ class Network(ABC):
         predicted = layers.start
         if not wave.guesses_routes:
             yield from self.predict_routes(predicted, wave, from_x=False)
+            while predicted + 1 in layers and predicted + 1 in self.hashed_ids:
+                predicted += 1
+                yield from self.predict_routes(predicted, wave, from_x=False)
         for done, number in enumerate(layers):
             yield from self.attend_and_route(number, wave)
             while predicted + 1 in layers:
@@ -284,7 +287,8 @@ class Network(ABC):
         if sum(rows.size for rows in ranges) < MIN_PREFETCH_ROWS and not wave.guesses_routes:
             return
         if number in self.hashed_ids:  # no guess is needed
-            yield PrefetchExperts(number, self.hashed_ids[number], ranges)
+            if not wave.guesses_routes:  # the runner reads a decode step's before it starts
+                yield PrefetchExperts(number, self.hashed_ids[number], ranges)
             return
         router = self.router(number)
         for rows in ranges:

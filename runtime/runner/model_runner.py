@@ -17,7 +17,7 @@ from dsv41_stream.expert_store.arena import ExpertId
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.guesses import MIN_GUESS_ROWS, rank_guesses
 from dsv41_stream.expert_store.mirrors import MirrorFile
-from dsv41_stream.expert_store.prefetch import Prefetcher
+from dsv41_stream.expert_store.prefetch import MIN_PREFETCH_ROWS, Prefetcher
 from dsv41_stream.expert_store.read_pool import ReadTimeout
 from dsv41_stream.expert_store.rows import RowCache
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
@@ -124,7 +124,11 @@ class ModelRunner:
         """Run one step, yielding between programs. Advance it inside `running`, then `release`."""
         batch = step.batch
         if not batch.can_pause:
-            yield from self._forward(step, self.networks.decode)
+            try:
+                self._read_hashed(batch)
+                yield from self._forward(step, self.networks.decode)
+            finally:
+                self._prefetcher.end_step()
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
         with self.borrow(network.work.size), closing(self._prefetcher):
@@ -166,7 +170,8 @@ class ModelRunner:
     def running(self, step: Step) -> Iterator[None]:
         """Bind the step's KV caches and time it, until it ends or pauses for another step."""
         record = step.record
-        if not self.store.experts.pins_ahead:  # or else reads went on during the pause
+        reads_went_on = self.store.experts.pins_ahead or self._prefetcher.for_next_wave
+        if not reads_went_on:  # since the last step ended or paused
             self._recorded_bytes = self.store.reader.bytes_read
         evictions_before = self.store.experts.evictions
         began = record.lap = perf_counter()
@@ -234,6 +239,8 @@ class ModelRunner:
             elif isinstance(stage, Moe) and not can_pause:
                 self._run_moe(step, stage)
             elif isinstance(stage, Moe):
+                if stage.layer + 2 == self._layers.stop:  # this wave has no more to predict
+                    self._read_for_next_wave(step.batch, stage.layer)
                 with self.store.reader.background():  # decoding's reads go first
                     self._run_moe(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
@@ -302,10 +309,31 @@ class ModelRunner:
 
     def _prefetch(self, predicted: ops.PrefetchExperts) -> None:
         guesses = [self.backend.read(rows.of(predicted.experts)) for rows in predicted.rows]
-        experts, counts = _tally(np.concatenate(guesses).view(np.int32))
-        likeliest_first = np.argsort(np.negative(counts), kind="stable")
+        experts = _likeliest_first(np.concatenate(guesses).view(np.int32))
+        is_hashed = predicted.layer in self._hashed.layers
         with self.store.reader.background():
-            self._prefetcher.predict(predicted.layer, [experts[i] for i in likeliest_first])
+            self._prefetcher.predict(predicted.layer, experts, "wave" if is_hashed else None)
+
+    def _read_hashed(self, batch: Batch) -> None:
+        """Start the reads of a short step's hashed layers, before anything is computed."""
+        for layer in self._hashed.layers:
+            if batch.phase is Phase.PREFILL and not self._runs_every_row(layer):
+                return
+            tokens = [token for segment in batch.segments for token in segment.token_ids]
+            experts, _ = _tally(self._hashed.of(layer, tokens))
+            self._prefetcher.predict(layer, experts, "step")
+
+    def _runs_every_row(self, layer: int) -> bool:
+        """Whether its experts do, in prefill. Only the rows that a later layer takes need them."""
+        return self.tails[layer + 1 : layer + 2] == [None]
+
+    def _read_for_next_wave(self, batch: Batch, running_layer: int) -> None:
+        """Queue the first hashed layer's reads for the tokens that follow this wave."""
+        tokens = [token for segment in batch.segments for token in segment.next_ids]
+        for layer in self._hashed.layers[:1]:
+            if len(tokens) >= MIN_PREFETCH_ROWS and layer < running_layer:
+                experts = _likeliest_first(self._hashed.of(layer, tokens))
+                self._prefetcher.predict(layer, experts, "next_wave")
 
     def _run_moe(self, step: Step, moe: Moe) -> None:
         """Run a layer's shared and routed experts. It holds leases throughout, and cannot pause."""
@@ -420,6 +448,11 @@ class ModelRunner:
         raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
         step.record.row_wait_seconds += perf_counter() - began
         return raw
+
+
+def _likeliest_first(expert_ids: NDArray[np.int32]) -> list[ExpertId]:
+    experts, counts = _tally(expert_ids)
+    return [experts[i] for i in np.argsort(np.negative(counts), kind="stable")]
 
 
 def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:

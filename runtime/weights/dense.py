@@ -50,9 +50,9 @@ class DenseLoader:
         with self._hashing(self._identifier.loading):
             with timed:
                 self._read(self._weights.dense)
-            self._convert([matrix for matrix in converted if matrix.is_padded])
+            self._convert([matrix for matrix in converted if not matrix.is_quantized])
             for files in self._weights.sources:
-                own = [m for m in converted if m.source.file in files.files and not m.is_padded]
+                own = [m for m in converted if m.source.file in files.files and m.is_quantized]
                 if own:
                     self._load_quantized(files, own)
                 else:

@@ -1,4 +1,4 @@
-"""The published model's geometry without its file, and the GPU work that it makes."""
+"""A published model's geometry without its file, and the GPU work that it makes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from dsv41_stream.runtime.models.base import KV_FORMATS, MAX_TILE, Model, Sizes
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.common.gguf_writer import Entry, write_gguf
 
-from . import ds4, vocabulary
+from . import ds4, v4, vocabulary
 from .profiles import PROFILES
 
 if TYPE_CHECKING:
@@ -26,9 +26,11 @@ VOCABULARY = 129280
 CONTEXT = 131072
 
 
-@contextmanager
-def published_model() -> Iterator[Model]:
-    """From a temporary file that is a header and a hole."""
+def write_hollow(path: Path, name: str, can_load: bool = False) -> Path:
+    """A profile's header with the published vocabulary's size, and holes for its weights.
+
+    One that `can_load` has its hashed layers' tables, which are checked and take a few seconds.
+    """
     toy = vocabulary.toy_vocabulary()
     more = range(len(toy.tokens), VOCABULARY)
     vocab = replace(
@@ -37,13 +39,26 @@ def published_model() -> Iterator[Model]:
         types=toy.types + [1] * len(more),
         engram_map=toy.engram_map + [0] * len(more),
     )
-    profile = PROFILES["full"]
-    entries = [Entry(t.name, t.shape, t.type, ()) for t in ds4.tensors(profile, VOCABULARY)]
+    profile = PROFILES[name]
+    layout = v4 if profile.is_v4 else ds4
+    entries = [
+        Entry(
+            t.name, t.shape, t.type, t.derive() if can_load and t.derive and t.type == "I32" else ()
+        )
+        for t in layout.tensors(profile, VOCABULARY)
+    ]
+    with path.open("wb") as out:
+        write_gguf(out, layout.metadata(profile, name, vocab), entries)
+    return path
+
+
+@contextmanager
+def published_model(name: str = "full") -> Iterator[Model]:
+    """From a temporary file. `name` is a profile's."""
     with ExitStack() as stack:
         try:
-            path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "published.gguf")
-            with path.open("wb") as out:
-                write_gguf(out, ds4.metadata(profile, "full", vocab), entries)
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            path = write_hollow(Path(folder, "published.gguf"), name)
         except OSError as error:
             raise StreamError(
                 f"{tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder that takes "
@@ -53,14 +68,19 @@ def published_model() -> Iterator[Model]:
 
 
 def workload(
-    *, decoding: Sequence[bool] = (True, False), everything: bool = False, rows: int | None = None
+    name: str = "full",
+    *,
+    decoding: Sequence[bool] = (True, False),
+    everything: bool = False,
+    rows: int | None = None,
+    kv: str = KV_FORMATS[0],
 ) -> Workload:
-    """The published file as it usually runs, or also in every cache format and weight type."""
+    """A published file as it usually runs, or also in every cache format and weight type."""
     from dsv41_stream.runtime.backends.gpu.workload import ProgramOps, Workload
 
-    with published_model() as model:
-        formats = KV_FORMATS if everything else KV_FORMATS[:1]
-        networks = [model.network(Sizes(kv, CONTEXT, MAX_TILE)) for kv in formats]
+    with published_model(name) as model:
+        formats = KV_FORMATS if everything else (kv,)
+        networks = [model.network(Sizes(each, CONTEXT, MAX_TILE)) for each in formats]
         load = Workload.of(networks, rows)
     programs = [ProgramOps(list(map(_at_start, s.ops)), s.decoding) for s in load.programs]
     if everything:

@@ -97,7 +97,9 @@ def _apply(note: Record, recording: Recording, cache: ExpertCache, prefetcher: P
         case "hint" if not knows_future:
             cache.policy.hint(note["layer"] * cache.per_layer, note["experts"], note["shares"])
         case "foretell" if not knows_future:
-            prefetcher.predict(note["layer"], note["experts"])
+            prefetcher.predict(note["layer"], note["experts"], note.get("known"))
+        case "abandon" if "known" in note:
+            prefetcher.end_step()
         case "abandon":
             prefetcher.close()
         case "lend" if not all_fit:
