@@ -148,7 +148,8 @@ class Lifecycle:
         self._start_pending()
         core = self.core
         if not core:
-            return False
+            self.opened.peers.check()
+            return any(chat.needs_polling for chat in self._stalled)  # read while it fell asleep
         had_work = core.jobs.has_work
         is_busy = core.step()
         if had_work:
@@ -262,6 +263,9 @@ class Lifecycle:
             reason = str(error) or repr(error)
             raise WakeError(f"The engine is asleep, and cannot wake. {reason}") from error
         opened.recorder.note("wake")
+        for note in core.plan.notes:
+            if note not in opened.plan.notes:
+                opened.announce(note)
         opened.config = config
         opened.plan = core.plan
         self.core = core
