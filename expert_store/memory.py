@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from typing import cast
 
 import numpy as np
 
@@ -29,3 +30,11 @@ def allocate(size: int, *, huge: bool = True) -> Bytes:
     with contextlib.suppress(OSError):  # a kernel without huge pages is only slower
         mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(mapping, np.uint8, size)
+
+
+def discard(memory: Bytes, start: int, end: int) -> None:
+    """Give the system back the whole pages in this range of an `allocate`d array. They read 0."""
+    start = round_up(start, PAGE)
+    if (size := end // PAGE * PAGE - start) > 0:
+        mapping = cast(mmap.mmap, cast(memoryview, memory.base).obj)
+        mapping.madvise(mmap.MADV_DONTNEED, start, size)

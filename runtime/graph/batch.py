@@ -57,6 +57,8 @@ class Batch(NamedTuple):
 
     def is_same(self, other: Batch) -> bool:
         """Equality without the image rows, which their token ids already identify."""
+        if self is other:
+            return True
         ours = [segment._replace(image_rows=()) for segment in self.segments]
         theirs = [segment._replace(image_rows=()) for segment in other.segments]
         return self.phase is other.phase and ours == theirs

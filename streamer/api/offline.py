@@ -88,7 +88,7 @@ class OfflineBatch:
             with self._keeping_error(index):
                 generation = self._prepare(self._conversations[index])
                 generation.release_grammar()  # the plan has room for one in each context
-                request = ChatRequest(generation, None, None)
+                request = ChatRequest(generation, None, None, offline=True)
                 self._streams[index] = outputs_of(self._thread, request, wake)
                 self._prompt_lengths[index] = len(generation.prompt.tokens)
 

@@ -48,6 +48,10 @@ class Constraint(LogitsProcessor):
         self._needs_answer = False  # the model tried to end in its reasoning, and has not answered
 
     @property
+    def has_grammar(self) -> bool:
+        return bool(self._rules.answer or self._rules.calls)
+
+    @property
     def idle(self) -> bool:
         if self._parser.stage is Stage.REASONING:
             return self._budget != 0

@@ -17,6 +17,7 @@ from dsv41_stream.chat.prompts import Prompt, shared_length
 from dsv41_stream.executor import Executor
 
 from .background.operations import Operation
+from .context_room import ContextRoom
 from .disk.prefix_cache import StateFolder
 from .reservations import Reservations
 from .sequence import SequenceState
@@ -35,6 +36,8 @@ class Conversation:
 
     sequence: SequenceState
     prompt: Prompt  # its latest
+    room: int = 0  # the tokens that it may grow to
+    size: int = 0  # the bytes of the plan that those take
     busy: bool = False  # a request is using it
     partial_prefill: PartialPrefill | None = None
     priority: int = 0  # the lowest is evicted first
@@ -56,7 +59,7 @@ class Conversation:
 
 
 class ContextPool:
-    """Hands out the plan's contexts.
+    """Hands out the plan's contexts. Short conversations may share the room of one.
 
     It evicts by GreedyDual. A conversation's priority is the tokens that a new prefill would cost,
     on top of a floor that rises with each eviction. So a long one outlives many short ones, until
@@ -66,12 +69,16 @@ class ContextPool:
     """
 
     def __init__(
-        self, executor: Executor, reservations: Reservations, folder: StateFolder | None
+        self,
+        executor: Executor,
+        room: ContextRoom,
+        reservations: Reservations,
+        folder: StateFolder | None,
     ) -> None:
         self.reservations = reservations
         self.is_busy = False
         self._executor = executor
-        self._capacity = reservations.capacity
+        self.room = room
         self._kv_ids = reservations.kv_ids
         self._folder = folder
         self._allocated: set[int] = set()  # the kv_ids of reserved contexts that have a KV cache
@@ -79,10 +86,9 @@ class ContextPool:
         self._floor = 0
 
     @property
-    def num_available(self) -> int:
-        """Contexts that are free, or that hold an idle conversation."""
-        num_busy = sum(conversation.busy for conversation in self._conversations.values())
-        return self._capacity - len(self._allocated) - num_busy
+    def available_bytes(self) -> int:
+        """The room that is free, or that holds idle conversations."""
+        return self._free_bytes + sum(conversation.size for conversation in self._idle())
 
     # Reserved contexts
 
@@ -90,9 +96,9 @@ class ContextPool:
         return [sequence for sequence in sequences if sequence.kv_id not in self._allocated]
 
     def allocate_reserved(self, sequence: SequenceState) -> Operation[None]:
-        """Give it a KV cache, evicting a conversation if need be. Needs `num_available`."""
+        """Give it a KV cache, evicting a conversation if need be. Needs `available_bytes`."""
         with self._exclusive():
-            yield from self._make_room()
+            yield from self._make_room(self.room.whole_bytes)
             self._executor.allocate(sequence.kv_id)
             self._allocated.add(sequence.kv_id)
 
@@ -103,18 +109,47 @@ class ContextPool:
 
     # Conversations
 
-    def acquire(self, prompt: Prompt, reuse: bool) -> Operation[Conversation]:
-        """A context with the longest cached prefix of the prompt. Needs `num_available`."""
+    def acquire(
+        self, prompt: Prompt, room: int, reuse: bool, has_twin: bool
+    ) -> Operation[Conversation]:
+        """A context with the longest cached prefix, and room for `room` tokens.
+
+        With `has_twin`, that may be the whole prompt, with its logits. Needs `available_bytes`.
+        """
+        length = len(prompt.tokens)
+        twin = self._twin_of(prompt) if has_twin else None
+        logits = twin.sequence.prompt_logits if twin else None
         with self._exclusive():
-            conversation = yield from (
-                self._reuse(prompt) if reuse else self._new_conversation(prompt)
-            )
-        if not conversation.partial_prefill:
-            conversation.sequence.rewind(self._executor, conversation.shared_length(prompt))
+            if twin:
+                conversation = yield from self._take_or_fork(twin, length, prompt, room)
+            elif reuse:
+                conversation = yield from self._reuse(prompt, room)
+            else:
+                conversation = yield from self._new_conversation(prompt, room)
+            yield from self._make_room(self.room.bytes_of(room) - conversation.size, conversation)
+        sequence = conversation.sequence
+        if twin:
+            sequence.rewind(self._executor, length)
+            sequence.prompt_logits = logits
+        elif not conversation.partial_prefill:
+            sequence.rewind(self._executor, conversation.shared_length(prompt))
+        self._resize(conversation, room)
         conversation.prompt = prompt
         conversation.busy = True
         conversation.is_dirty = True
         return conversation
+
+    def grow(self, kv_id: int, room: int) -> int:
+        """Give a running chat room for more tokens, and return those. Needs `available_bytes`."""
+        conversation = self._conversations[kv_id]
+        for _ in self._make_room(self.room.bytes_of(room) - conversation.size):
+            raise AssertionError("only a state folder makes an eviction wait")
+        self._resize(conversation, room)
+        return conversation.room
+
+    def cached_length(self, prompt: Prompt) -> int:
+        """How many of the prompt's tokens the conversations in memory could spare it."""
+        return self._best_source(prompt)[0]
 
     def release(self, kv_id: int, partial_prefill: PartialPrefill | None = None) -> None:
         conversation = self._conversations[kv_id] = self._conversations.pop(kv_id)
@@ -149,35 +184,51 @@ class ContextPool:
             self.is_busy = False
 
     @property
-    def _is_full(self) -> bool:
-        return len(self._allocated) + len(self._conversations) >= self._capacity
+    def _free_bytes(self) -> int:
+        taken = sum(conversation.size for conversation in self._conversations.values())
+        return self.room.total_bytes - len(self._allocated) * self.room.whole_bytes - taken
+
+    def _resize(self, conversation: Conversation, room: int) -> None:
+        room = self.room.length_for(room)
+        if room < conversation.room:
+            self._executor.trim(conversation.sequence.kv_id, room)
+        conversation.room = room
+        conversation.size = self.room.bytes_of(room)
 
     def _idle(self) -> list[Conversation]:
         return [each for each in self._conversations.values() if not each.busy]
 
-    def _reuse(self, prompt: Prompt) -> Operation[Conversation]:
+    def _twin_of(self, prompt: Prompt) -> Conversation | None:
+        """A conversation that has the state and the logits at the end of this very prompt."""
+        length = len(prompt.tokens)
+        for conversation in self._conversations.values():
+            sequence = conversation.sequence
+            has_logits = sequence.prompt_end == length and sequence.prompt_logits is not None
+            if has_logits and conversation.has_same_prompt(prompt):
+                return conversation if sequence.reusable(self._executor, length) == length else None
+        return None
+
+    def _reuse(self, prompt: Prompt, room: int) -> Operation[Conversation]:
         for conversation in self._idle():
             if conversation.partial_prefill and conversation.has_same_prompt(prompt):
                 return conversation
-        if self._folder and (loaded := (yield from self._from_disk(self._folder, prompt))):
+        if self._folder and (loaded := (yield from self._from_disk(self._folder, prompt, room))):
             return loaded
-        saved, source = self._best_source(prompt)
-        return (
-            yield from (
-                self._take_or_fork(source, saved, prompt)
-                if source
-                else self._new_conversation(prompt)
-            )
-        )
+        _, source = self._best_source(prompt)
+        if not source:
+            return (yield from self._new_conversation(prompt, room))
+        return (yield from self._take_or_fork(source, source.shared_length(prompt), prompt, room))
 
-    def _from_disk(self, folder: StateFolder, prompt: Prompt) -> Operation[Conversation | None]:
+    def _from_disk(
+        self, folder: StateFolder, prompt: Prompt, room: int
+    ) -> Operation[Conversation | None]:
         """Load the file with the longest prefix, if that beats every conversation in memory."""
         tried = set()
         while path := (yield from folder.find(prompt, self._best_source(prompt)[0])):
             if path in tried:
                 break
             tried.add(path)
-            conversation = yield from self._new_conversation(prompt)
+            conversation = yield from self._new_conversation(prompt, room)
             is_loaded = None
             try:
                 is_loaded = yield from folder.load(path, conversation.sequence)
@@ -202,38 +253,39 @@ class ContextPool:
         return best[0], source
 
     def _take_or_fork(
-        self, source: Conversation, saved: int, prompt: Prompt
+        self, source: Conversation, length: int, prompt: Prompt, room: int
     ) -> Operation[Conversation]:
         """Take `source` for its own next turn, or if it would be evicted next. Else fork it."""
+        saved = source.sequence.reusable(self._executor, length)
+        size = self.room.bytes_of(room)
 
         def loss(conversation: Conversation) -> int:
             return conversation.priority - (saved if conversation is source else 0)
 
         if not source.is_continued_by(prompt):
-            victim = min(self._idle(), key=loss) if self._is_full else None
-            if victim is not source:
-                if victim:
-                    yield from self._evict(victim)
-                copy = yield from self._new_conversation(prompt)
-                copy.sequence.copy_from(
-                    self._executor, source.sequence, source.shared_length(prompt)
-                )
+            while self._free_bytes < size and (victim := min(self._idle(), key=loss)) is not source:
+                yield from self._evict(victim)
+            if self._free_bytes >= size:
+                copy = yield from self._new_conversation(prompt, room)
+                copy.sequence.copy_from(self._executor, source.sequence, length)
                 return copy
             self._floor = max(self._floor, loss(source))
             yield from self._save(source)
         source.partial_prefill = None
         return source
 
-    def _new_conversation(self, prompt: Prompt) -> Operation[Conversation]:
-        yield from self._make_room()
+    def _new_conversation(self, prompt: Prompt, room: int) -> Operation[Conversation]:
+        yield from self._make_room(self.room.bytes_of(room))
         conversation = Conversation(SequenceState(self._kv_ids), prompt)
         self._executor.allocate(conversation.sequence.kv_id)
         self._conversations[conversation.sequence.kv_id] = conversation
+        self._resize(conversation, room)
         return conversation
 
-    def _make_room(self) -> Operation[None]:
-        if self._is_full:
-            yield from self._evict(min(self._idle(), key=lambda each: each.priority))
+    def _make_room(self, size: int, kept: Conversation | None = None) -> Operation[None]:
+        while self._free_bytes < size:
+            others = (each for each in self._idle() if each is not kept)
+            yield from self._evict(min(others, key=lambda each: each.priority))
 
     def _evict(self, conversation: Conversation) -> Operation[None]:
         self._floor = max(self._floor, conversation.priority)

@@ -22,6 +22,7 @@ from dsv41_stream.vision.images import ImageReader
 from .background.operations import Drive, Operation
 from .background.threads import POLL_SECONDS, HelperPool
 from .context_pool import ContextPool
+from .context_room import ContextRoom, has_free_address_space
 from .disk.context_files import park_context, unpark_context
 from .disk.prefix_cache import DiskPrefixCache, StateFolder, cache_key
 from .disk.warm_start import Hot, WarmStart
@@ -93,7 +94,11 @@ class EngineCore:
                 disk = DiskPrefixCache(executor, *kept.state, key, opened.announce)
                 folder = StateFolder(disk, helpers, opened.announce)
             kept.reservations.capacity = plan.contexts
-            self.pool = ContextPool(executor, kept.reservations, folder)
+            # A state folder loads conversations of any length, and makes each eviction wait.
+            is_shared = not (opened.config.contexts or folder or executor.depth > 1)
+            is_shared = is_shared and plan.backend != "triton" and has_free_address_space()
+            room = ContextRoom(network, plan.contexts, is_shared)
+            self.pool = ContextPool(executor, room, kept.reservations, folder)
             self.jobs = JobQueue(
                 executor, self.stepper, self.pool, helpers, closing, plan.context_length
             )

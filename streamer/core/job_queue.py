@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Callable
 from time import monotonic
 
+from dsv41_stream.common.options import UNLIMITED
 from dsv41_stream.errors import Cancelled
 from dsv41_stream.executor import Executor
 from dsv41_stream.memory.parts import UNREAD_EVENT_BYTES
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 
 from .background.operations import Operation, result_of
 from .background.threads import HelperPool
@@ -17,13 +19,17 @@ from .context_pool import ContextPool, PartialPrefill
 from .job import BackgroundSave, Command, FileCommand, Job, Status
 from .request import ChatRequest, GenerateRequest, Request
 from .sequence import SequenceState
+from .shared_prefix import waits_for_leader
 from .stepper import Stepper
 
 FILE_QUIET_SECONDS = 0.02  # how long the engine waits for a file operation to ask for more
 FILE_SLICE_SECONDS = 0.1  # the most time that one file operation gets between two steps
+# Offline chats that found no room wait until only this share still runs, and then share a wave.
+REFILL_SHARE = 0.75
 
 _QUEUED = (Status.WAITING, Status.STARTING, Status.PREEMPTED)
 _COMPUTING = (Status.PREFILLING, Status.DECODING)
+_ANSWERING = (Status.DECODING, Status.WAITING_FOR_READER)
 
 
 class JobQueue:
@@ -46,6 +52,7 @@ class JobQueue:
         self._closing = closing
         self._context_length = context_length
         self._jobs: list[Job] = []
+        self._refill_at = UNLIMITED  # while more offline chats run, no other one starts
         self._chats: weakref.WeakSet[ChatRequest] = weakref.WeakSet()  # also finished, unread ones
 
     def __len__(self) -> int:
@@ -109,7 +116,7 @@ class JobQueue:
                 self._resume(job)
         self.remove_ended()
         self._apply_backpressure()
-        self._admit()
+        self._admit(has_room=self._grow_chats())
 
     def remove_ended(self) -> None:
         for job in [job for job in self._jobs if job.has_ended]:
@@ -153,28 +160,42 @@ class JobQueue:
 
     # Starting
 
-    def _admit(self) -> None:
+    def _admit(self, has_room: bool) -> None:
         """Start the jobs that can start. Free contexts go to jobs in their order of arrival."""
-        is_first_in_line = True
+        if self._refill_at != UNLIMITED and self._num_offline() <= self._refill_at:
+            self._refill_at = UNLIMITED
         for job in self._jobs[:]:
             if not self._wants_to_start(job):
                 continue
+            is_offline = isinstance(job, ChatRequest) and job.offline
             with job.contained():
                 if isinstance(job, ChatRequest):
                     self._pool.reservations.check_not_all_reserved()  # it might wait for ever
-                    needed = 1
+                    if is_offline and self._refill_at != UNLIMITED:
+                        continue
+                    if waits_for_leader(job, self._stepper, self._pool):
+                        continue
+                    needed = self._pool.room.bytes_of(job.room_wanted) if has_room else 1
                 elif all(map(self._take_over, job.sequences)):
-                    needed = len(self._pool.unallocated(job.sequences))
+                    unallocated = self._pool.unallocated(job.sequences)
+                    needed = len(unallocated) * self._pool.room.whole_bytes
                 else:
                     continue
-                if needed and not (is_first_in_line and self._make_available(needed)):
-                    is_first_in_line = False
+                if needed and not (has_room and self._make_available(needed)):
+                    has_room = False
+                    if is_offline and not self._pool.is_busy:
+                        still_running = int(REFILL_SHARE * self._num_offline())
+                        self._refill_at = min(still_running, MAX_DECODE_ROWS)
                     continue
                 job.move_to(Status.STARTING)
                 job.operation = self._start(job)
                 self._resume(job)
             if job.has_ended:
                 self._end(job)
+
+    def _num_offline(self) -> int:
+        running = self._stepper.running.values()
+        return sum(isinstance(request, ChatRequest) and request.offline for request in running)
 
     def _wants_to_start(self, job: Job) -> bool:
         if isinstance(job, ChatRequest) and job.status is Status.PREEMPTED:
@@ -193,20 +214,47 @@ class JobQueue:
         return True
 
     def _make_available(self, needed: int) -> bool:
-        """Returns whether the pool has that many contexts, after preempting stalled chats."""
+        """Returns whether the pool has that many bytes, after preempting stalled chats."""
         if self._pool.is_busy:
             return False
         for request in list(self._stepper.running.values()):
-            is_short = self._pool.num_available < needed
-            if is_short and isinstance(request, ChatRequest) and request.has_stalled:
-                self._release_context(request)
-                request.preempt()
-        return self._pool.num_available >= needed
+            has_stalled = isinstance(request, ChatRequest) and request.has_stalled
+            if has_stalled and self._pool.available_bytes < needed:
+                self._preempt(request)
+        return self._pool.available_bytes >= needed
+
+    def _preempt(self, chat: Request) -> None:
+        assert isinstance(chat, ChatRequest)
+        self._release_context(chat)
+        chat.preempt()
+
+    def _grow_chats(self) -> bool:
+        """Give room to the chats that have outgrown theirs. Returns False if one has to wait.
+
+        The oldest goes first, and preempts the newest if it must. So each ends in its turn.
+        """
+        chats = [job for job in self._jobs if isinstance(job, ChatRequest)]
+        room = self._pool.room
+        for age, chat in enumerate(chats):
+            if not chat.needs_room:
+                continue
+            needed = room.bytes_of(chat.room_wanted) - room.bytes_of(chat.room)
+            newer = [other for other in chats[age + 1 :] if other.status in _ANSWERING]
+            while not self._make_available(needed):
+                if not newer:
+                    return False
+                if (newest := newer.pop()).status in _ANSWERING:
+                    self._preempt(newest)
+            chat.room = self._pool.grow(chat.kv_id, chat.room_wanted)
+        return True
 
     def _start(self, job: Job) -> Operation[None]:
         """Get the job its context. Then run a command, or give a request to the stepper."""
         if isinstance(job, ChatRequest):
-            conversation = yield from self._pool.acquire(job.generation.prompt, job.reuse)
+            conversation = yield from self._pool.acquire(
+                job.generation.prompt, job.room_wanted, job.reuse, job.has_twin
+            )
+            job.room = conversation.room
             try:
                 job.start(conversation.sequence, self._context_length)
             except BaseException:

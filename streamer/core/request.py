@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from dsv41_stream.common.options import UNLIMITED
 from dsv41_stream.common.types import Floats, Progress
@@ -22,6 +22,7 @@ from .sequence import SequenceState
 
 BACKLOG_BYTES = 8192  # of unread events, that a chat may have whatever other chats have
 STALLED_SECONDS = 0.25  # a chat that could not decode for this long may be preempted
+MIN_HEADROOM = 32  # tokens of its answer that a chat asks room for at first. Then it doubles them
 
 # Estimates of the memory that unread events take.
 EVENT_BYTES = 256
@@ -68,6 +69,8 @@ class Request(Job):
         self.requested_checkpoints: Collection[int] = ()
         self.checkpoints: tuple[int, ...] = ()  # ascending; the last is the prompt's end
         self.tail_start = 0
+        self.runs_alone = False  # a wave that it shared has failed
+        self.num_prompt_logits = 0  # rows that it has taken, which a restarted wave gives again
 
         self.last_logits: Floats | None = None  # [vocab], of the latest prefilled token
         self.unpublished: list[Any] = []  # outputs whose step has not been committed yet
@@ -94,6 +97,7 @@ class Request(Job):
         check_fits(len(self.tokens), context_length)
         self.sequence = sequence
         self.kv_id = sequence.kv_id
+        self.num_prompt_logits = 0
         self.max_tokens = min(self.max_tokens, context_length - len(self.tokens))
 
     def prepare_images(self, start: int, end: int) -> bool:
@@ -248,15 +252,35 @@ class GenerateRequest(Request):
             self.move_to(Status.COMPLETE)
 
 
+class Leader(NamedTuple):
+    """A chat whose prefill will put the first `length` tokens of another's prompt in the cache."""
+
+    chat: ChatRequest
+    length: int
+
+    @property
+    def is_on_its_way(self) -> bool:
+        return self.chat.status is Status.PREFILLING and self.chat.num_computed < self.length
+
+
 class ChatRequest(Request):
     """A chat or a completion. It takes a context from the pool, and outputs events.
 
     It decodes ahead of its reader while the plan has room for the unread events. If it stalls, on
-    its reader or on a callback, it may be preempted. It then prefills its prompt again later, and
-    recomputes its answer so far in decode steps, which gives the same logits as before.
+    its reader or on a callback, it may be preempted. So it may if an older chat needs its room. It
+    then prefills its prompt again later, and recomputes its answer so far in decode steps, which
+    gives the same logits as before.
+
+    An `offline` chat is one of many whose caller wants throughput. It may wait for a fuller wave.
     """
 
-    def __init__(self, generation: Generation, cancel: Cancel, progress: Progress | None) -> None:
+    def __init__(
+        self,
+        generation: Generation,
+        cancel: Cancel,
+        progress: Progress | None,
+        offline: bool = False,
+    ) -> None:
         params = generation.params
         super().__init__((), cancel, progress, bool(params.logits_processors))
         self.generation = generation
@@ -267,6 +291,31 @@ class ChatRequest(Request):
         self.backlog_limit = max(BACKLOG_BYTES // self._event_bytes, 2)
         self._answer_so_far = array("i")  # empty unless it has been preempted
         self._clock = perf_counter()
+        self.offline = offline
+        self.room = 0  # the tokens that its context has room for
+        # While it waits for a context. `shared_prefix.py` sets these.
+        self.leader: Leader | None = None
+        self.has_twin = False  # a leader had the very same prompt, so its logits serve too
+        self.compared_at = 0  # `Stepper.num_prompts` when it last looked for a leader
+
+    @property
+    def tokens_allowed(self) -> int:
+        return min(super().tokens_allowed, self.room - len(self.tokens))
+
+    @property
+    def room_wanted(self) -> int:
+        """The tokens to ask room for. The plan has images and a grammar for whole contexts only."""
+        generation = self.generation
+        constraint = generation.constraint
+        if generation.prompt.images or (constraint and constraint.has_grammar):
+            return UNLIMITED
+        answer = self.num_generated + max(self.num_generated, MIN_HEADROOM)
+        return len(generation.prompt.tokens) + min(answer, self.max_tokens)
+
+    @property
+    def needs_room(self) -> bool:
+        next_step = min(self.max_tokens - self.num_generated, SPARE_ROWS)
+        return self.status is Status.DECODING and len(self.tokens) + next_step > self.room
 
     @property
     def needs_polling(self) -> bool:
@@ -359,7 +408,7 @@ class ChatRequest(Request):
             vars(self).pop(name, None)
         self.tokens = self._answer_so_far = array("i")
         self.images = ()
-        self.last_logits = None
+        self.last_logits = self.leader = None
         super().finish(error)
 
     def _lap(self) -> float:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
 from dsv41_stream.common.types import Floats
 from dsv41_stream.errors import Cancelled, StreamError
 from dsv41_stream.executor import Executor
+from dsv41_stream.kv_cache.cache import REACH
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 from dsv41_stream.runtime.models.base import Network
@@ -22,6 +23,8 @@ from .context_pool import PartialPrefill
 from .job import Status
 from .request import ChatRequest, GenerateRequest, Request
 from .scheduler import Scheduler, prompt_checkpoints
+
+MIN_SHARED_TOKENS = 16  # a shorter common prefix is not worth a wait or a checkpoint
 
 
 class _InFlight(NamedTuple):
@@ -43,19 +46,17 @@ class Stepper:
     ) -> None:
         self.running: dict[int, Request] = {}  # by kv_id
         self.last_error: str | None = None  # why the latest step could not run, if it could not
+        self.num_prompts = 0  # whose prefill has been planned
         self._executor = executor
         self._proposer = proposer
         self._closing = closing
         self._model_path = network.model.files.path
         self._tail_window = network.model.tail_window
         self._has_rings = any(cache.window for cache in network.caches)
+        self._longest_tail = max(tail or 0 for tail in network.tails())
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
         propose = self._propose if proposer else None
-        # With a slot for every expert, nobody needs what a paused wave holds.
-        drop_wave = None if executor.all_experts_fit else executor.drop_paused_wave
-        self._scheduler = Scheduler(
-            executor.max_wave_rows, lookback, propose, executor.depth, drop_wave
-        )
+        self._scheduler = Scheduler(executor, lookback, propose, executor.depth)
         self._in_flight: deque[_InFlight] = deque()  # oldest first
 
     def add(self, request: Request, partial_prefill: PartialPrefill | None = None) -> None:
@@ -65,8 +66,12 @@ class Stepper:
             request.num_computed = partial_prefill.num_computed
             request.checkpoints = partial_prefill.checkpoints
             request.tail_start = self._tail_start(request)
-        elif isinstance(request, GenerateRequest) and self._needs_no_prefill(request):
+        elif self._needs_no_prefill(request):
             request.move_to(Status.DECODING)
+            if isinstance(request, ChatRequest):  # it counts like any other prompt that is cached
+                request.num_cached = request.logits_from
+                request.checkpoints = (len(request.tokens),)
+                request.report_progress(len(request.tokens))
             self._begin_decoding(request, request.sequence.last_logits)
             return
         else:
@@ -74,6 +79,36 @@ class Stepper:
         request.num_cached = request.num_computed
         request.move_to(Status.PREFILLING)
         self._scheduler.add_prompt(request)
+        self.num_prompts += 1
+
+    def reusable_length(self, prompt_length: int) -> int:
+        """The longest prefix that a chat can take from the cache. It has to run the rest."""
+        return prompt_length - max(self._tail_window, 1)
+
+    def keep_prefix(self, request: Request, length: int, cached: int) -> int:
+        """Return how many of its first `length` tokens a fork can take once the prefill has them.
+
+        It adds a checkpoint if that is worth it, to a fork that could take `cached` tokens now.
+        """
+        if not self._has_rings:
+            return length
+        if self._tail_window:
+            length = min(length, request.tail_start)
+        serving = [min(end, length) for end in request.checkpoints if end - SPARE_ROWS <= length]
+        kept = max(serving, default=0)
+        start = request.num_computed
+        gain = length - max(kept, cached, start)
+        # In earlier waves, the late layers have skipped the rows that no checkpoint needed then.
+        has_its_rows = (
+            length - REACH - self._longest_tail >= start
+            or self._executor.reusable(request.kv_id, start) == start
+        )
+        if gain < MIN_SHARED_TOKENS or not has_its_rows:
+            return kept
+        if not self._scheduler.replan(request, max_lost_rows=gain):
+            return kept
+        request.checkpoints = tuple(sorted({*request.checkpoints, length}))
+        return length
 
     def finish_in_flight(self, request: Request) -> None:
         """Finish the request's decode step, if other machines are running one."""
@@ -106,17 +141,14 @@ class Stepper:
         return True
 
     def _run(self, batch: Batch, began: float) -> None:
-        done = True
+        share_done = 1.0
         if batch.phase is Phase.PREFILL:
-            request = self.running[batch.segments[0].kv_id]
-            with request.contained():
-                done = self._prefill(request, batch)
+            share_done = self._prefill(batch)
         else:
             self._decode(batch, began)
-        self._scheduler.update(batch, perf_counter() - began, done)
+        self._scheduler.update(batch, perf_counter() - began, share_done)
 
-    def _execute(self, batch: Batch, take_logits: TakeLogits) -> float:
-        requests = [self.running[segment.kv_id] for segment in batch.segments]
+    def _execute(self, batch: Batch, requests: Sequence[Request], take_logits: TakeLogits) -> float:
         can_pause = batch.can_pause
         is_prefill = batch.phase is Phase.PREFILL
 
@@ -146,10 +178,16 @@ class Stepper:
 
     # Prefill
 
-    def _needs_no_prefill(self, request: GenerateRequest) -> bool:
-        """Whether the cache lacks only a few generated tokens, which decode steps can compute."""
+    def _needs_no_prefill(self, request: Request) -> bool:
+        """Whether the cache lacks only a few generated tokens, which decode steps can compute.
+
+        A chat needs none if it has its twin's whole prompt, and the logits after it.
+        """
         sequence = request.sequence
         length = len(request.tokens)
+        is_twin = isinstance(request, ChatRequest) and len(sequence.tokens) == length
+        if not (is_twin or isinstance(request, GenerateRequest)):
+            return False
         if sequence.last_logits is None:
             request.num_computed = self._executor.truncate(request.kv_id, length - 1)
             enough = max(sequence.prompt_end, length - 1 - MAX_DECODE_ROWS)
@@ -197,31 +235,74 @@ class Stepper:
         earlier = (length - self._tail_window for length in request.requested_checkpoints)
         request.requested_checkpoints = {tail_start, *earlier}
 
-    def _prefill(self, request: Request, batch: Batch) -> bool:
-        """Run a wave up to its next pause. Returns whether it is done."""
-        [segment] = batch.segments
+    def _prefill(self, batch: Batch) -> float:
+        """Run a wave up to its next pause. Returns the share of it that is done, or 1 if over."""
+        owners = self._scheduler.requests_of(batch)
+        requests = [request for request in owners if request]
 
         def take_logits(row: int, logits: Floats) -> None:
-            with request.contained(fatal=()):
-                self._check_finite(logits)
-                request.last_logits = logits[-1].copy()
-                wanted = logits[max(request.logits_from - segment.position - row, 0) :]
-                if len(wanted) and not request.error:
-                    request.take_prompt_logits(wanted)
+            for request, segment in zip(owners, batch.segments, strict=True):
+                size = len(segment.token_ids)  # `row` counts from this segment's first
+                own = logits[max(-row, 0) : max(size - row, 0)]
+                if request and len(own):
+                    self._take_prompt_logits(request, segment.position + max(row, 0), own)
+                row -= size
 
-        if not request.prepare_images(segment.position, segment.end):
-            return False
-        segment = segment._replace(image_rows=request.image_rows(segment.position, segment.end))
-        fraction_done = self._execute(Batch(batch.phase, (segment,)), take_logits)
-        if fraction_done < 1:
-            request.report_progress(segment.position + int(fraction_done * batch.num_rows))
-            return False
-        if request.sequences and request.is_abandoned:  # its caller may have stopped waiting
-            request.fail(Cancelled("The step was cancelled."))
-        self._executor.commit([None if request.error else segment.end])
-        if not request.error:
-            self._end_wave(request, segment)
-        return True
+        with_images = self._with_images(batch, owners)
+        if not with_images:
+            return 0.0
+        try:
+            share_done = self._execute(with_images, requests, take_logits)
+        except FATAL:
+            raise
+        except BaseException as error:
+            for request in requests:
+                request.runs_alone = True  # to find whose failure it is
+                if len(owners) == 1:
+                    request.fail(error)
+            return 1.0
+        lengths: list[int | None] = []
+        for request, segment in zip(owners, batch.segments, strict=True):
+            if request and share_done < 1:
+                request.report_progress(segment.position + int(share_done * len(segment.token_ids)))
+            elif request and request.sequences and request.is_abandoned:
+                request.fail(Cancelled("The step was cancelled."))  # its caller may have gone
+            lengths.append(segment.end if request and not request.error else None)
+        if share_done < 1:
+            return share_done
+        self._executor.commit(lengths)
+        for request, segment in zip(owners, batch.segments, strict=True):
+            if request and not request.error:
+                with request.contained():
+                    self._end_wave(request, segment)
+        return 1.0
+
+    def _with_images(self, batch: Batch, owners: Sequence[Request | None]) -> Batch | None:
+        """The batch with its images' embeddings, or None after a slice of encoding them."""
+        if not any(request and request.images for request in owners):
+            return batch
+        segments = []
+        for request, segment in zip(owners, batch.segments, strict=True):
+            if request:
+                is_ready = False
+                with request.contained():
+                    is_ready = request.prepare_images(segment.position, segment.end)
+                if not is_ready:
+                    return None
+                rows = request.image_rows(segment.position, segment.end)
+                segment = segment._replace(image_rows=rows)
+            segments.append(segment)
+        return Batch(batch.phase, tuple(segments))
+
+    def _take_prompt_logits(self, request: Request, position: int, logits: Floats) -> None:
+        """`logits` is [rows from `position` on, vocab]."""
+        with request.contained(fatal=()):
+            self._check_finite(logits)
+            request.last_logits = logits[-1].copy()
+            wanted = logits[max(request.logits_from + request.num_prompt_logits - position, 0) :]
+            if len(wanted) and not request.error:
+                request.num_prompt_logits += len(wanted)
+                request.take_prompt_logits(wanted)
 
     def _end_wave(self, request: Request, segment: Segment) -> None:
         """After a committed wave. The context's tokens advance to the last checkpoint passed."""
@@ -229,6 +310,8 @@ class Stepper:
         prompt_end = segment.checkpoints[-1]
         request.num_computed = segment.end
         passed = max((length for length in segment.checkpoints if length <= segment.end), default=0)
+        if isinstance(request, ChatRequest) and not self._has_rings:
+            passed = segment.end  # another chat can fork at any length
         if passed and passed >= len(sequence.tokens):
             if passed > len(sequence.tokens):
                 sequence.tokens = request.tokens[:passed]
@@ -284,7 +367,7 @@ class Stepper:
                 row += rows
 
         try:
-            self._execute(batch, take_logits)
+            self._execute(batch, requests, take_logits)
         except FATAL:
             raise
         except Exception as error:

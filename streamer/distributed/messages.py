@@ -236,12 +236,14 @@ def check_batch(begin: Begin, network: Network) -> None:
             require(len(segment.token_ids) <= SPARE_ROWS and not segment.checkpoints, "rows")
             require(min(segment.token_ids) >= 0, "token ids")
         return
-    require(batch.phase is Phase.PREFILL and len(segments) == 1, "phase")
-    [segment] = segments
-    lengths = segment.checkpoints
-    require(lengths and list(lengths) == sorted(set(lengths)), "checkpoints")
-    require(segment.position < lengths[0] and segment.end <= lengths[-1], "checkpoints")
-    require(sum(length < segment.end for length in lengths) <= MAX_WAVE_CHECKPOINTS, "checkpoints")
+    require(batch.phase is Phase.PREFILL and segments, "phase")
+    for segment in segments:
+        lengths = segment.checkpoints
+        require(lengths and list(lengths) == sorted(set(lengths)), "checkpoints")
+        require(segment.position < lengths[0] and segment.end <= lengths[-1], "checkpoints")
+        require(sum(end < segment.end for end in lengths) <= MAX_WAVE_CHECKPOINTS, "checkpoints")
+    most_rows = max(network.sizes.wave, MAX_DECODE_ROWS)
+    require(batch.num_rows <= most_rows and network.fits(segments), "rows")
 
 
 def _check_segment(segment: Segment, network: Network) -> None:

@@ -31,7 +31,7 @@ from dsv41_stream.distributed.saving import GatheredCache
 from dsv41_stream.errors import ReadError, StreamError
 from dsv41_stream.kv_cache import serialization
 from dsv41_stream.kv_cache.cache import saved_bytes
-from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.models.base import Block
 from dsv41_stream.runtime.runner.draft_runner import Anchor, DraftRunner
 from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits, ignore
@@ -112,7 +112,8 @@ class Executor:
                 self._take_turn()
             else:
                 self._wait_until(lambda: self._is_over(flight), poll)
-            flight.error = self._contexts[batch.segments[0].kv_id].error or flight.error
+            for segment in batch.segments:
+                flight.error = self._contexts[segment.kv_id].error or flight.error
             if flight.error:
                 raise flight.error
         except BaseException:
@@ -141,8 +142,12 @@ class Executor:
         assert flight
         self._send(Commit(flight.id, _kv_ids(flight.batch), list(lengths)))
 
+    def is_paused(self, batch: Batch) -> bool:
+        """Whether `execute` would go on with this wave, and not start it."""
+        return self._wave is not None and self._wave.batch.is_same(batch)
+
     def drop_paused_wave(self) -> None:
-        """Give back the paused wave's workspace. Its prompt keeps the waves that had finished."""
+        """Give back the paused wave's workspace. Its prompts keep their finished waves."""
         if self._wave:
             self._drop(self._wave)
 
@@ -158,6 +163,9 @@ class Executor:
             while rows > MAX_DECODE_ROWS and network.for_wave(rows).work.size > lendable:
                 rows = max(rows // 2, MAX_DECODE_ROWS)
         return rows
+
+    def fits_in_wave(self, segments: Sequence[Segment]) -> bool:
+        return self._network.fits(segments)
 
     def draft(self, anchors: Sequence[Anchor]) -> list[Block]:
         """Return the draft model's guesses at what follows each anchor."""
@@ -211,6 +219,10 @@ class Executor:
     def copy(self, source_id: int, kv_id: int, length: int) -> None:
         """Take `reusable(length)` positions of the source, which is left as it is."""
         self._rewrite(Copy(next(self._ids), [source_id, kv_id], self.reusable(source_id, length)))
+
+    def trim(self, kv_id: int, length: int) -> None:
+        """Free a cache's memory after `length` positions. Only on one machine, in host memory."""
+        self._caches[kv_id].trim(length)
 
     def checkpoint(self, kv_id: int) -> None:
         """Let the cache come back to its present length later."""
@@ -314,7 +326,7 @@ class Executor:
         It must give no logits and no checkpoint. If it fails later, so does the rest of its
         prompt, before anything of that is kept.
         """
-        if self.depth == 1 or not batch.can_pause:
+        if self.depth == 1 or not batch.can_pause or len(batch.segments) > 1:
             return False
         [segment] = batch.segments
         return segment.end < min(segment.checkpoints[0], segment.logits_from + 1)
@@ -324,7 +336,7 @@ class Executor:
         flight.is_awaited = self._commits_early(batch)
         kv_ids = _kv_ids(batch)
         if batch.phase is Phase.PREFILL:  # only the first worker needs the images' embeddings
-            batch = batch._replace(segments=(batch.segments[0]._replace(image_rows=()),))
+            batch = Batch(batch.phase, tuple(s._replace(image_rows=()) for s in batch.segments))
         self._send(Begin(flight.id, kv_ids, batch))
         self._pipeline.flights[flight.id] = flight
         self._send(Run(flight.id, kv_ids))
@@ -335,6 +347,8 @@ class Executor:
             if flight.batch is batch:
                 self._started.remove(flight)
                 return flight
+        if self._wave and not set(_kv_ids(batch)).isdisjoint(_kv_ids(self._wave.batch)):
+            self._drop(self._wave)
         return self._launch(batch)
 
     def _wave_for(self, batch: Batch) -> InFlight | None:

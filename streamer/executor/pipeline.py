@@ -172,7 +172,8 @@ class Pipeline:
             require(len(command.kv_ids) == 1, "contexts")
             [kv_id] = command.kv_ids
             if stage is self.stages[0]:
-                require(len(self._memories) < self._max_contexts, "contexts")
+                if self.peers.size > 1:  # on one machine, short contexts may share the room
+                    require(len(self._memories) < self._max_contexts, "contexts")
                 self._memories[kv_id] = stage.worker.runner.backend.new_state()
             require(kv_id in self._memories, "contexts")
             stage.worker.allocate(kv_id, self._memories[kv_id])

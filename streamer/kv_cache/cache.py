@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from dsv41_stream.common.types import Bytes
+from dsv41_stream.expert_store.memory import discard
 from dsv41_stream.runtime.backends.base import Backend, BoundSegment, State
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Segment
 from dsv41_stream.runtime.graph.views import View
@@ -160,6 +161,12 @@ class KVCache:
             self.restore(self._serving(target))
         self.length = target
         self.checkpoints = up_to(self.checkpoints, target)
+
+    def trim(self, length: int) -> None:
+        """Give the system back the host memory of the append-only rows after `length` positions."""
+        for view in (cache.view for cache in self.network.caches if not cache.window):
+            start = view.offset + length // view.ratio * view.stride
+            discard(self.memory, start, view.offset + view.rows * view.stride)
 
     def copy_from(self, source: KVCache, length: int) -> None:
         """Copy `source.nearest(length)` positions. The source may be in mid-prefill."""
