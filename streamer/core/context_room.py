@@ -6,6 +6,7 @@ In host memory, a KV cache costs only the pages that it has written. A GPU alloc
 from __future__ import annotations
 
 import resource
+from collections import Counter
 from pathlib import Path
 
 from dsv41_stream.expert_store.memory import PAGE, round_up
@@ -29,8 +30,12 @@ class ContextRoom:
 
     def __init__(self, network: Network, contexts: int, is_shared: bool) -> None:
         self.context_length = network.sizes.context_length
-        self._network = network
+        self._vocab_size = network.model.vocab_size
         self._is_shared = is_shared
+        self._caches = Counter(  # by shape, since most layers are alike
+            (cache.view.stride, cache.view.ratio, cache.view.rows if cache.window else 0)
+            for cache in network.caches
+        )
         self._checkpoint_bytes = (MAX_CHECKPOINTS + 1) * checkpoint_bytes(network)
         token_bytes = self.context_length * BYTES_PER_CONTEXT_TOKEN
         self.whole_bytes = network.state.size + self._checkpoint_bytes + token_bytes
@@ -44,9 +49,8 @@ class ContextRoom:
         if not self._is_shared or length >= self.context_length:
             return self.whole_bytes
         size = self._checkpoint_bytes + length * BYTES_PER_CONTEXT_TOKEN
-        size += 4 * self._network.model.vocab_size + QUEUED_BYTES  # its last logits, its sampler
-        for cache in self._network.caches:
-            rows = cache.view.rows if cache.window else length // cache.view.ratio
-            # It may start inside a page, and needs a page table.
-            size += round_up(rows * cache.view.stride, PAGE) + 2 * PAGE
+        size += 4 * self._vocab_size + QUEUED_BYTES  # its last logits, its sampler
+        for (stride, ratio, ring_rows), count in self._caches.items():
+            # Each may start inside a page, and needs a page table.
+            size += count * (round_up((ring_rows or length // ratio) * stride, PAGE) + 2 * PAGE)
         return min(max(size, self.total_bytes // MAX_SHARING), self.whole_bytes)

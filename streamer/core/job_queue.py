@@ -164,6 +164,7 @@ class JobQueue:
         """Start the jobs that can start. Free contexts go to jobs in their order of arrival."""
         if self._refill_at != UNLIMITED and self._num_offline() <= self._refill_at:
             self._refill_at = UNLIMITED
+        held = 0  # the bytes of chats that wait for a leader, and keep their place in line
         for job in self._jobs[:]:
             if not self._wants_to_start(job):
                 continue
@@ -173,17 +174,18 @@ class JobQueue:
                     self._pool.reservations.check_not_all_reserved()  # it might wait for ever
                     if is_offline and self._refill_at != UNLIMITED:
                         continue
-                    if waits_for_leader(job, self._stepper, self._pool):
-                        continue
                     needed = self._pool.room.bytes_of(job.room_wanted) if has_room else 1
+                    if waits_for_leader(job, self._stepper, self._pool):
+                        held += needed
+                        continue
                 elif all(map(self._take_over, job.sequences)):
                     unallocated = self._pool.unallocated(job.sequences)
                     needed = len(unallocated) * self._pool.room.whole_bytes
                 else:
                     continue
-                if needed and not (has_room and self._make_available(needed)):
+                if needed and not (has_room and self._make_available(held + needed)):
                     has_room = False
-                    if is_offline and not self._pool.is_busy:
+                    if is_offline and not (held or self._pool.is_busy):
                         still_running = int(REFILL_SHARE * self._num_offline())
                         self._refill_at = min(still_running, MAX_DECODE_ROWS)
                     continue
