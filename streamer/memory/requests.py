@@ -16,6 +16,7 @@ REQUEST_BYTES = BYTES_PER_BODY_BYTE * MIB  # at the least
 SPARE_CONNECTIONS = 80  # beside those of accepted requests: idle ones, uploads, health checks
 CONNECTION_BYTES = 128 << 10  # its buffers in both directions, and its objects
 QUEUED_BYTES = 128 << 10  # a waiting request's sampler: a penalty takes a byte for each token id
+EXTRA_CHOICES = 32  # of all requests with `n` or many prompts, that run beside each one's first
 
 
 class RequestLimits(NamedTuple):
@@ -23,6 +24,7 @@ class RequestLimits(NamedTuple):
     queue: int  # requests that may wait for a context
     connections: int  # open at once
     buffer_bytes: int  # of all open requests' bodies together. Their replies get as many
+    extra_choices: int = EXTRA_CHOICES
 
 
 def request_limits(config: EngineConfig, context_length: int, contexts: int) -> RequestLimits:
@@ -42,4 +44,5 @@ def max_connections(contexts: int, queue: int) -> int:
 def request_bytes(context_length: int, contexts: int, max_body: int | None, queue: int) -> int:
     """The plan's room for all open requests and connections. None stands for a default."""
     bodies = BYTES_PER_BODY_BYTE * max(max_body or 0, default_max_body(context_length))
-    return bodies + queue * QUEUED_BYTES + max_connections(contexts, queue) * CONNECTION_BYTES
+    samplers = (queue + EXTRA_CHOICES) * QUEUED_BYTES
+    return bodies + samplers + max_connections(contexts, queue) * CONNECTION_BYTES

@@ -42,6 +42,7 @@ class RequestHandler:
         self.access = Access(config)
         self.metrics = Metrics(engine.engine)
         self.num_active = 0  # requests whose bodies have arrived: running or waiting
+        self.spare_choices = limits.extra_choices  # that no request is using
         self.cancel = threading.Event()  # once set, it ends every request
         self._max_active = engine.plan.contexts + limits.queue
         self._bodies = BodyPool(limits, keeps_images=engine.image_limits is not None)

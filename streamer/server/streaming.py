@@ -6,12 +6,13 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
-from typing import Protocol
+from collections.abc import AsyncGenerator, Callable, Iterable
+from functools import partial
+from typing import Protocol, TypeVar
 
 from starlette.types import Receive
 
-from dsv41_stream import AsyncEngine, Finished
+from dsv41_stream import AsyncEngine, Event, Finished
 from dsv41_stream.common.validation import Json
 
 from .apis.base import Reply
@@ -22,6 +23,7 @@ from .http.response import ResponseWriter
 from .metrics import Metrics
 from .request_log import RequestLog
 
+T = TypeVar("T")
 _MAX_LOGGED = 12  # of a request's ignored fields, and of its notices
 
 
@@ -32,8 +34,30 @@ class Handler(Protocol):
     config: ServerConfig
     metrics: Metrics
     cancel: threading.Event
+    spare_choices: int
 
-    async def in_thread(self, work: Callable[[], None]) -> None: ...
+    async def in_thread(self, work: Callable[[], T]) -> T: ...
+
+
+class _Answer:
+    """A choice's events. It asks for the first at once, which is what submits the request."""
+
+    def __init__(self, events: AsyncGenerator[Event, None]) -> None:
+        self._events = events
+        self._first: asyncio.Future[Event] | None = asyncio.ensure_future(anext(events))
+
+    async def next_event(self) -> Event | None:
+        if not self._first:
+            return await anext(self._events, None)
+        event = await self._first
+        self._first = None
+        return event
+
+    async def close(self) -> None:
+        if self._first:
+            self._first.cancel()
+            await asyncio.gather(self._first, return_exceptions=True)
+        await self._events.aclose()
 
 
 class ReplyRunner:
@@ -93,28 +117,49 @@ class ReplyRunner:
 
     async def _generate(self) -> None:
         handler, reply = self._handler, self._reply
-        loop = asyncio.get_running_loop()
-
-        def progress(done: int, total: int) -> None:
-            loop.call_soon_threadsafe(self._on_progress, done, total)
-
         if handler.engine.is_sleeping:  # before the first event, so that a failure is status 503
             await handler.engine.wake_up(warm=False)
-        for choice in range(reply.num_choices):
-            if choice:
-                await handler.in_thread(reply.next_choice)
-            self._start_choice()
-            events = handler.engine.run(reply.request, cancel=handler.cancel, progress=progress)
-            async with contextlib.aclosing(events):
-                async for event in events:
-                    if reply.after_prefill:
-                        await handler.in_thread(reply.after_prefill)
-                        reply.after_prefill = None
-                    self._emit(reply.add(event))
-                    if isinstance(event, Finished):
-                        self._finish_choice(event)
-                    else:
-                        self._response.check_size(reply.size)
+        while (first := self._finished_choices) < reply.num_choices:
+            wanted = min(reply.max_together(), reply.num_choices - first)
+            extra = min(wanted - 1, handler.spare_choices)
+            handler.spare_choices -= extra
+            try:
+                await self._run_together(range(first, first + 1 + extra))
+            finally:
+                handler.spare_choices += extra
+
+    async def _run_together(self, choices: range) -> None:
+        """The engine gets them all at once. Each one's events wait there for those before it."""
+        handler, reply = self._handler, self._reply
+        loop = asyncio.get_running_loop()
+        requests = [
+            await handler.in_thread(partial(reply.prepare_choice, n)) if n else reply.request
+            for n in choices
+        ]
+        async with contextlib.AsyncExitStack() as stack:
+            answers = []
+            for choice, request in zip(choices, requests, strict=True):
+                progress = partial(loop.call_soon_threadsafe, self._on_progress, choice)
+                events = handler.engine.run(request, cancel=handler.cancel, progress=progress)
+                answers.append(_Answer(events))
+                stack.push_async_callback(answers[-1].close)
+            for choice, request, answer in zip(choices, requests, answers, strict=True):
+                if choice:
+                    await handler.in_thread(partial(reply.next_choice, request))
+                self._start_choice()
+                while (event := await answer.next_event()) is not None:
+                    await self._add(event)
+
+    async def _add(self, event: Event) -> None:
+        reply = self._reply
+        if reply.after_prefill:
+            await self._handler.in_thread(reply.after_prefill)
+            reply.after_prefill = None
+        self._emit(reply.add(event))
+        if isinstance(event, Finished):
+            self._finish_choice(event)
+        else:
+            self._response.check_size(reply.size)
 
     def _emit(self, messages: Iterable[Json]) -> None:
         self._reply.write_events(messages, self._response.unsent)
@@ -126,8 +171,8 @@ class ReplyRunner:
         self._emit(self._reply.start())
         self._response.check_size(self._reply.size)
 
-    def _on_progress(self, done: int, total: int) -> None:
-        if self._is_generating:
+    def _on_progress(self, choice: int, done: int, total: int) -> None:
+        if self._is_generating and choice == self._finished_choices:
             self._emit(self._reply.progress(done, total))
 
     def _finish_choice(self, end: Finished) -> None:

@@ -59,7 +59,7 @@ class Reply(ABC):
         self.limits = limits
         self._key_salt = key_salt
         self.streamed = False
-        self.num_choices = 1  # they run one after another
+        self.num_choices = 1  # the engine runs several at once. They are added one after another
         self.ignored_fields: list[str] = []  # those of the body that have no effect
         self.notices: list[str] = []  # what is accepted but not enforced
         self.tools: Mapping[str, Tool] = {}
@@ -72,8 +72,16 @@ class Reply(ABC):
     def prepare(self, body: Json, images: ImageData) -> PreparedRequest:
         """Parse the body, and return the engine's request for the first choice."""
 
-    def next_choice(self) -> None:
-        """Set `request` to the next choice's, in an API that has `n`. Runs off the event loop."""
+    def max_together(self) -> int:
+        """How many of its choices the engine may hold at once."""
+        return 1
+
+    def prepare_choice(self, index: int) -> PreparedRequest:
+        """A later choice's request, in an API that has `n`. Runs off the event loop."""
+        raise NotImplementedError
+
+    def next_choice(self, request: PreparedRequest) -> None:
+        """Turn to the next choice, whose request this is. Runs off the event loop."""
         raise NotImplementedError
 
     def start(self) -> Iterator[Json]:

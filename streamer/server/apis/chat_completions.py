@@ -50,9 +50,8 @@ class ChatCompletionReply(ChoicesReply):
             self._conversation = conversation
         return self.engine.prepare(conversation, **self.options)
 
-    def next_choice(self) -> None:
-        self.index += 1
-        self.request = self.engine.prepare(self._conversation, **self.choice_options())
+    def prepare_choice(self, index: int) -> PreparedRequest:
+        return self.engine.prepare(self._conversation, **self.choice_options(index))
 
     def start(self) -> Iterator[Json]:
         self._text = bytearray()

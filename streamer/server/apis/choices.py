@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from dsv41_stream import Finished
+from dsv41_stream import Finished, PreparedRequest
 from dsv41_stream.common.validation import Json
 
 from ..http.json_writer import JsonList
@@ -45,7 +45,7 @@ class ChoicesReply(Reply):
     body_object: str  # and of a reply that is not streamed
 
     def init_choices(self, fields: ChoiceFields) -> None:
-        self.index = 0  # of the choice that runs now
+        self.index = 0  # of the choice whose events are being added
         self.choices_per_prompt = self.num_choices
         self._streams_usage = (fields.stream_options or StreamOptions()).include_usage
         self._streams_progress = fields.return_progress
@@ -57,11 +57,24 @@ class ChoicesReply(Reply):
     def empty_delta(self) -> Json:
         """The fields of a streamed choice that adds nothing."""
 
-    def choice_options(self) -> dict[str, Any]:
-        """`options` for the current choice. With one seed, a prompt's choices would be the same."""
+    def max_together(self) -> int:
+        """Each choice holds its prompt, so they come to no more tokens than the contexts have."""
+        plan = self.engine.plan
+        return plan.contexts * plan.context_length // self.longest_prompt
+
+    @property
+    def longest_prompt(self) -> int:
+        return len(self.request.prompt_ids)
+
+    def next_choice(self, request: PreparedRequest) -> None:
+        self.index += 1
+        self.request = request
+
+    def choice_options(self, index: int) -> dict[str, Any]:
+        """`options` for a choice. With one seed, a prompt's choices would be the same."""
         if "seed" not in self.options:
             return self.options
-        seed = self.options["seed"] + self.index % self.choices_per_prompt
+        seed = self.options["seed"] + index % self.choices_per_prompt
         return self.options | {"seed": seed % (1 << 64)}
 
     def keep_alive(self) -> Iterator[Json]:

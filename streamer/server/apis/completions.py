@@ -79,11 +79,29 @@ class CompletionReply(ChoicesReply):
         if self.num_choices > MAX_TOTAL_CHOICES:
             raise InputError(f"The prompts times n come to over {MAX_TOTAL_CHOICES:,}. Send fewer.")
         self._prompts = list(map(self._tokenized, prompts))  # all are valid before the first runs
-        return self._prepare_choice()
+        request = self.prepare_choice(0)
+        self._begin_choice(request)
+        return request
 
-    def next_choice(self) -> None:
-        self.index += 1
-        self.request = self._prepare_choice()
+    def max_together(self) -> int:
+        """The scores of one echoed prompt may take all the memory that a reply has."""
+        is_scored = self._echo and self.options["logprobs"] is not None
+        return 1 if is_scored else super().max_together()
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(prompt.tokens) for prompt in self._prompts)
+
+    def prepare_choice(self, index: int) -> PreparedRequest:
+        return self.engine.prepare(
+            self._prompts[index // self.choices_per_prompt].tokens.data,
+            prompt_logprobs=self.options["logprobs"] if self._echo else None,
+            **self.choice_options(index),
+        )
+
+    def next_choice(self, request: PreparedRequest) -> None:
+        super().next_choice(request)
+        self._begin_choice(request)
 
     def empty_delta(self) -> Json:
         return {"text": ""}
@@ -108,14 +126,9 @@ class CompletionReply(ChoicesReply):
         tokens = self.engine.prepare(prompt).prompt_ids
         return _Prompt(tokens, prompt.encode() if self._echo and isinstance(prompt, str) else None)
 
-    def _prepare_choice(self) -> PreparedRequest:
+    def _begin_choice(self, request: PreparedRequest) -> None:
         prompt = self._prompts[self.index // self.choices_per_prompt]
         top_count = self.options["logprobs"]
-        request = self.engine.prepare(
-            prompt.tokens.data,
-            prompt_logprobs=top_count if self._echo else None,
-            **self.choice_options(),
-        )
         self._text = bytearray()  # in a stream, what has yet to go out
         self._expected_size = 0  # of the echo's logprobs, so that too many are refused early
         offset = 0
@@ -127,7 +140,6 @@ class CompletionReply(ChoicesReply):
         if self._echo and self._columns:
             self._expected_size = echo_size(len(prompt.tokens), top_count)
             self.after_prefill = partial(self._columns.add_prompt, request)
-        return request
 
     def _take(self) -> Json:
         text = self._text.decode()

@@ -104,9 +104,11 @@ def test_responses_give_logprobs_for_the_text_alone(clients, script):
 
 def test_n_answers_differ_and_prefill_the_prompt_once(engine, clients):
     ask = ASK | {"messages": [user(prose(5, 100))], "ignore_eos": True}
-    before = engine.stats().prefill_tokens
+    before = engine.stats()
     reply = clients.post(CHAT, **ask, n=3, seed=10)
-    assert engine.stats().prefill_tokens - before < 120
+    after = engine.stats()
+    assert after.prefill_tokens - before.prefill_tokens < 120
+    assert after.decode_steps - before.decode_steps < 2 * 7  # not 7 for each choice
     texts = [choice["message"]["content"] for choice in reply["choices"]]
     assert texts == [content_of(clients.post(CHAT, **ask, seed=seed)) for seed in (10, 11, 12)]
     assert len(set(texts)) == 3 and reply["usage"]["completion_tokens"] == 24
