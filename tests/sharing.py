@@ -14,6 +14,14 @@ def ids(seed, count):
     return random.Random(seed).choices(range(3, 250), k=count)
 
 
+PROMPTS = [
+    ([], ids(0, 230), {"checkpoints": [101, 40]}),
+    (ids(1, 37), ids(2, 1), {}),
+    (ids(3, 5), ids(4, 21), {"all_logits": True}),
+    (ids(5, 30), ids(6, 150), {"checkpoints": [77]}),
+]
+
+
 def together(engine, calls):
     """The calls' results or errors. Their jobs all reach the engine between two steps, in order."""
     is_held, all_posted = threading.Event(), threading.Event()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from chatting import prose, system, user
 from picturing import encoder, png  # noqa: F401
-from sharing import Waves, assert_a_shared_wave_equals_each_alone, ids, together
+from sharing import PROMPTS, Waves, assert_a_shared_wave_equals_each_alone, ids, together
 
 from dsv41_stream import Cancelled, Engine, ReadError
 from dsv41_stream.core.context_room import ContextRoom
@@ -16,12 +16,6 @@ from dsv41_stream.tools.synth import write_model
 
 SIZES = {"context_length": 1024, "contexts": 4, "wave": 512, "threads": 1}
 SAMPLED = {"max_tokens": 4, "seed": 0, "ignore_eos": True}
-PROMPTS = [
-    ([], ids(0, 230), {"checkpoints": [101, 40]}),
-    (ids(1, 37), ids(2, 1), {}),
-    (ids(3, 5), ids(4, 21), {"all_logits": True}),
-    (ids(5, 30), ids(6, 150), {"checkpoints": [77]}),
-]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Several ranks give the logits of one process, bit for bit."""
 
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 from chatting import Answer, prose, system, user
 from drafting import always_verify
 from picturing import encoder, png  # noqa: F401
+from sharing import PROMPTS, Waves, assert_a_shared_wave_equals_each_alone, ids
 
 from dsv41_stream import Cancelled, Engine
 from dsv41_stream.tools.synth import write_model
@@ -18,10 +18,6 @@ SIZES = {"context_length": 512, "contexts": 6, "wave": 32, "threads": 1}
 @pytest.fixture(scope="module")
 def draft(models):
     return write_model(models / "ranks-draft.gguf", "small", draft=True)
-
-
-def ids(seed, count):
-    return random.Random(seed).choices(range(3, 250), k=count)
 
 
 def decoded(context, count, seed=0):
@@ -107,6 +103,16 @@ def test_drafts(followers, small, draft, size, tmp_path, monkeypatch):
 @pytest.mark.parametrize("options", [{"tail": "bounded"}, {"dense": "q5_k", "kv": "f16"}], ids=str)
 def test_options_that_change_the_logits(followers, deep, options, tmp_path):
     assert_same_logits(followers, 3, deep, tmp_path, **options)
+
+
+@pytest.mark.slow
+def test_prompts_share_a_wave_on_several_ranks(followers, deep, models):
+    waves = Waves()
+    draft = write_model(models / "ranks-deep-draft.gguf", "deep", draft=True)
+    options = SIZES | {"wave": 512, "draft": draft, "on_record": waves}
+    others = {rank: {"on_record": None} for rank in (1, 2)}
+    with followers.engine(3, deep, others, **options) as engine:
+        assert_a_shared_wave_equals_each_alone(engine, waves, PROMPTS)
 
 
 @pytest.mark.slow

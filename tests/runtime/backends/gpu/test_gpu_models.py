@@ -5,6 +5,7 @@ import pytest
 from drafting import block_after
 from narrow_granite import write_narrow_granite
 from paths import SAMPLES
+from sharing import Waves, assert_a_shared_wave_equals_each_alone, ids
 
 from dsv41_stream import Engine
 from dsv41_stream.runtime.backends.gpu.selfcheck import process
@@ -130,3 +131,15 @@ def test_the_demo_begins_its_answer_as_the_reference_does(demo):
             texts[backend] = engine.decode(greedy(context))
     assert "Paris" in texts["reference"]
     assert texts["triton"] == texts["reference"]
+
+
+def test_a_shared_wave_gives_each_prompt_its_own_logits(small):
+    """Alone, the short ones use the decode workspace, and the long one has a wave."""
+    prompts = [
+        (ids(0, 3), ids(1, 1), {}),
+        ([], ids(2, 21), {"checkpoints": [9]}),
+        ([], ids(3, 5), {"all_logits": True}),
+    ]
+    waves = Waves()
+    with opened(small, contexts=3, wave=32, on_record=waves) as engine:
+        assert_a_shared_wave_equals_each_alone(engine, waves, prompts)
