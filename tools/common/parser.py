@@ -27,7 +27,7 @@ _RELATED = {
     "pull": "download list ls rm remove",
 }
 _UNNEEDED = ("-fa", "--flash-attn", "--jinja", "-cnv", "-cb", "--cont-batching", "--metrics")
-_WORD_FLAG = re.compile(r"-[a-z]{2,}")  # argparse would read `-fa` as `-f a`
+_WORD_FLAG = re.compile(r"-[a-z][a-z-]+")  # argparse would read `-fa` as `-f a`
 
 
 def suggestion(typed: str, names: Iterable[str]) -> str:
@@ -72,12 +72,12 @@ class Parser(argparse.ArgumentParser):
             if argument == "--":
                 return
             typed = argument.partition("=")[0]
-            if typed in flags or not re.fullmatch(r"--?[A-Za-z][\w.-]*", typed):
+            if typed in flags or " " in argument or not re.fullmatch(r"--?[A-Za-z][\w.-]*", typed):
                 continue
             if typed.startswith("--"):
                 is_known = any(flag.startswith(typed) for flag in flags)  # an abbreviation
             else:
-                is_known = typed[:2] in flags and not _WORD_FLAG.match(typed)  # as in `-n8`
+                is_known = typed[:2] in flags and not _WORD_FLAG.fullmatch(typed)  # as in `-n8`
             if typed in _UNNEEDED:
                 self._refuse(f"{typed} is not needed here. Leave it out.")
             if not is_known:

@@ -2,12 +2,12 @@
 
 import { ApiError, chatChunks } from "./api.js";
 import { changed, chats, keep, save } from "./chats.js";
-import { announce } from "./notices.js";
+import { announce, hideToast } from "./notices.js";
 import { preference } from "./preferences.js";
 import { poll, server } from "./server.js";
 
 const DRAW_MS = 80; // the browser may share its cores with the engine
-const SAVE_MS = 1000;
+const SAVE_MS = 2000;
 
 /** The turns as messages of Chat Completions, after any system prompt. */
 export function messagesOf(turns) {
@@ -51,6 +51,7 @@ export async function ask(chat, { question, images }, index = chat.turns.length)
   const run = { controller: new AbortController(), progress: null };
   chat.turns = [...chat.turns.slice(0, index), turn];
   chats.running.set(chat, run);
+  hideToast(); // its Undo would take this question away too
   keep(chat);
   announce("Answering.");
 

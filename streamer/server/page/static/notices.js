@@ -10,19 +10,22 @@ export function announce(text) {
   $("#announcer").textContent = text;
 }
 
+export function hideToast() {
+  $("#toast").hidden = true;
+}
+
 export function toast(text, undo) {
   const box = $("#toast");
-  const hide = () => (box.hidden = true);
   $("span", box).textContent = text;
   $("button", box).hidden = !undo;
   $("button", box).onclick = () => {
-    hide();
+    hideToast();
     undo();
   };
   box.hidden = false;
   announce(text);
   clearTimeout(timer);
-  timer = setTimeout(hide, undo ? UNDO_MS : TOAST_MS + 50 * text.length);
+  timer = setTimeout(hideToast, undo ? UNDO_MS : TOAST_MS + 50 * text.length);
 }
 
 /** Copy to the clipboard. `navigator.clipboard` is missing over plain HTTP, so it is not used. */

@@ -20,7 +20,7 @@ let hasDeclinedKey = false;
 const get = (path) => fetchWithKey(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
 
 async function readState() {
-  if (server.state !== "ok") {
+  if (server.state !== "ok" && server.state !== "sleeping") {
     // /health reads from the model's drive, so it is left alone while all is well.
     server.health = await (await get("health")).json();
     const { status } = server.health;

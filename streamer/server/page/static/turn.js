@@ -1,6 +1,6 @@
 // One question with its answer.
 
-import { ask } from "./answering.js";
+import { ask, stop } from "./answering.js";
 import { chats, keep } from "./chats.js";
 import { $, counted, el, fitHeight, iconButton, number, setText, submitOnEnter } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
@@ -82,18 +82,20 @@ export class TurnView {
     setText($("span", this.ending), endingText(turn));
   }
 
-  /** Ask this turn anew. If that drops later turns, they can be brought back. */
-  askAgain(question) {
+  /** Ask this turn anew. Undo is offered if that drops later turns, or brings no answer. */
+  async askAgain(question) {
     const { chat, index } = this;
     const before = chat.turns;
-    ask(chat, { question, images: this.turn.images }, index);
-    const dropped = before.length - chat.turns.length;
-    if (!dropped) return;
-    toast(`Removed ${counted(dropped, "later turn")}.`, () => {
-      chats.running.get(chat)?.controller.abort();
+    const undo = () => {
+      stop(chat);
       chat.turns = before;
       keep(chat);
-    });
+    };
+    const dropped = before.length - 1 - index;
+    const answering = ask(chat, { question, images: this.turn.images }, index);
+    if (dropped) toast(`Removed ${counted(dropped, "later turn")}.`, undo);
+    await answering;
+    if (before[index].answer && !this.turn?.answer) toast("No new answer came.", undo);
   }
 
   edit() {

@@ -204,8 +204,10 @@ def test_the_key_is_asked_for_once_under_a_prefix(open_tab, script, engine):
         expect(tab.status).to_have_text("Ready")
         say(tab, script, "Again?", "Of course.")
     expect(tab.status).to_have_text("Offline")
-    tab.send("Hello?")
+    tab.button("Retry").click()
     expect(tab.page.locator(".turn .error").last).to_contain_text("connection")
+    tab.button("Undo").click()
+    tab.answered("Yes.", "Of course.")
 
 
 @contextlib.contextmanager
