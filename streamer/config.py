@@ -62,6 +62,8 @@ class EngineConfig:
         "the most tokens in a context, such as 32768 or 32K (default: chosen by the budget)",
         low=1,
         high=1 << 30,
+        aliases=["-c", "--ctx-size", "--max-model-len"],
+        unset=["0", "-1", "auto"],
         units=True,
     )
     contexts: int | None = option(
@@ -69,6 +71,8 @@ class EngineConfig:
         "how many conversations stay in memory (default: up to 4, or 8 for serve)",
         low=1,
         high=1 << 12,
+        aliases=["-np", "--parallel", "--max-num-seqs"],
+        unset=["-1"],
     )
     cache_slots: int | None = option(
         None, "how many experts stay in memory (default: as many as fit)", low=1
@@ -90,12 +94,18 @@ class EngineConfig:
     # Speed. None of these changes an answer.
     backend: str = option("auto", "the compute backend; triton is the GPU", choices=BACKENDS)
     threads: int | None = option(
-        None, "threads of the cpu backend (default: one for each core)", low=1, high=MAX_THREADS
+        None,
+        "threads of the cpu backend (default: one for each core)",
+        low=1,
+        high=MAX_THREADS,
+        aliases=["-t"],
+        unset=["-1"],
     )
     draft: FilePath | None = option(
         "auto",
         "speculative decoding: a DSpark draft file, `copy` for n-gram lookup in the context, `off`,"
         " or `auto` for the pulled draft where it pays, and else copy",
+        aliases=["-md", "--model-draft"],
     )
     policy: str = option(DEFAULT_POLICY, "eviction policy of the expert cache", choices=POLICIES)
     io: str = option("auto", "how the model file is read", choices=READERS)
@@ -135,7 +145,9 @@ class EngineConfig:
         "which of DeepSeek's revisions the file holds",
         choices=("auto", "1017", "september", "current", "preview"),
     )
-    vision: FilePath | None = option(None, "the image encoder's file, for prompts with images")
+    vision: FilePath | None = option(
+        None, "the image encoder's file, for prompts with images", aliases=["-mm", "--mmproj"]
+    )
     telemetry: FilePath | None = option(
         None, "record expert routing and timings in this JSON Lines file; .zst compresses it"
     )

@@ -18,6 +18,9 @@ from collections.abc import (
 )
 from typing import Any, ParamSpec, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.common.types import Floats, Progress
 from dsv41_stream.config import EngineConfig
@@ -87,6 +90,9 @@ class AsyncEngine:
 
     def stats(self) -> Stats:
         return self.engine.stats()
+
+    def cache_map(self) -> NDArray[np.uint8] | None:
+        return self.engine.cache_map()
 
     @property
     def telemetry_error(self) -> str | None:
