@@ -103,7 +103,8 @@ def run(args: argparse.Namespace) -> None:
             server.attach(app, engine)
             notice(
                 f"Serving {config.alias or engine.name} at {urls}: "
-                f"{engine.plan.contexts} at a time, with up to {app.limits.queue} waiting."
+                f"{engine.plan.contexts} at a time, with up to {app.limits.queue} waiting. "
+                f"The web page is at {url_of(listeners[0])}/"
             )
             stopped.result()
         if failure := engine.failure:
