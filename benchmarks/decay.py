@@ -1,4 +1,4 @@
-"""Compares half-lives of the `frequency` policy, by the hit rate while decoding. No timings.
+"""Compares `frequency` with its earlier forms and other half-lives, by decoding's hit rate.
 
     python benchmarks/decay.py [RECORDING ...]
 
@@ -15,7 +15,7 @@ from machine.routing import EXPERTS, LAYERS, TOP_K, routes
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
-from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Frequency
+from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Frequency, SecondFrequency
 from dsv41_stream.tools.telemetry.reading import read
 from dsv41_stream.tools.telemetry.replay import layout_of, replay
 
@@ -61,17 +61,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("recordings", type=Path, nargs="*")
     parser.add_argument("--slots", type=int, nargs="*", default=[4000, 9300])
-    parser.add_argument("--half-lives", type=int, nargs="+", default=[64, 256, 512, 1024])
+    parser.add_argument("--scales", type=float, nargs="+", default=[0.5, 1, 2])
     args = parser.parse_args()
-    policies = {"64, prompts not counted": FirstFrequency}
-    for half_life in args.half_lives:
-        policies[str(half_life)] = type("Trial", (Frequency,), {"LASTING_HALF_LIFE": half_life})
+    policies = {"version 1": FirstFrequency, "version 2": SecondFrequency}
+    for scale in args.scales:
+        averages = [each._replace(half_life=each.half_life * scale) for each in Frequency.AVERAGES]
+        policies[f"half-lives x {scale}"] = type("Trial", (Frequency,), {"AVERAGES": averages})
     POLICIES.update(policies)
     visits = seeded_visits() if args.slots else []
     recordings = [read(path) for path in args.recordings]
 
     columns = [f"{slots:,} slots" for slots in args.slots] + [path.name for path in args.recordings]
-    print("| Half-life |", " | ".join(columns), "|")
+    print("| Policy |", " | ".join(columns), "|")
     print("|---" * (len(columns) + 1) + "|")
     for name, policy in policies.items():
         rates = [seeded_hit_rate(visits, policy, slots) for slots in args.slots]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from dsv41_stream import Engine
 from dsv41_stream.expert_store.policies import DEFAULT_POLICY
+from dsv41_stream.expert_store.telemetry import VERSION
 from dsv41_stream.tools.demo import demo_model
 from dsv41_stream.tools.telemetry.reading import read
 from dsv41_stream.tools.telemetry.replay import BELADY, layout_of, replay
@@ -74,7 +75,7 @@ PROMPTS = {
 
 def record(path: Path, model: Path, prompts: list[str], one_chat: bool, tokens: int) -> None:
     with Engine.open(
-        model, backend="cpu", threads=1, context_length=2048, telemetry=path
+        model, backend="cpu", threads=1, context_length=2048, draft=None, telemetry=path
     ) as engine:
         history: list[dict[str, str]] = []
         for seed, prompt in enumerate(prompts):
@@ -98,6 +99,7 @@ def main() -> None:
         if not path.exists():
             record(path, args.model or demo_model(), prompts, kind == "chat", args.tokens)
         recording = read(path)
+        recording.version = VERSION  # an old trace is judged by today's policy too
         for eighths in (1, 4, 6):
             layout = layout_of(recording, sum(recording.per_layer) * eighths // 8)
             lru, ours, best = (

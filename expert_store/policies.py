@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,72 +64,93 @@ class Lru(Policy):
     """
 
 
+class Average(NamedTuple):
+    """A moving average of each expert's uses."""
+
+    half_life: float  # in tokens
+    share: float  # in the mix
+    prompt_weight: float  # of a prompt's token, against a decoded one
+
+
 class Frequency(Policy):
     """Evicts the expert with the longest expected wait for its next use.
 
-    The chance that a token uses an expert is put at a mix of two moving averages of its uses, one
-    over the last few tokens and one over many. Old uses are not decayed at every token. New ones
-    count for more instead, and every PERIOD tokens a layer's sums are scaled back.
+    The chance that a token uses an expert is put at a mix of moving averages of its uses, over
+    spans from a few tokens to thousands. Their square roots are mixed, so steady use over all
+    spans counts for more than one burst. A prompt says less about the answer than the answer does.
+
+    Old uses are not decayed at every token. New ones count for more instead, and every PERIOD
+    tokens a layer's sums are scaled back.
     """
 
-    RECENT_HALF_LIFE = 2  # in tokens
-    LASTING_HALF_LIFE = 256
-    RECENT_SHARE = 0.2
+    AVERAGES: Sequence[Average] = (
+        Average(half_life=1.6, share=0.13, prompt_weight=0),
+        Average(half_life=18, share=0.27, prompt_weight=0.25),
+        Average(half_life=150, share=0.38, prompt_weight=0.5),
+        Average(half_life=1700, share=0.22, prompt_weight=0.25),
+    )
+    MIXES_ROOTS = True
     PERIOD = 256
 
     def __init__(self, experts: int, per_layer: int) -> None:
         super().__init__(experts, per_layer)
         layers = experts // per_layer
-        self._lasting = self._heat_array.reshape(layers, per_layer)
+        self._sums = np.zeros((layers, len(self.AVERAGES), per_layer))
         self._age = np.zeros(layers, np.int64)  # tokens since a layer was scaled back
 
-        # By age, and then for the recent and the lasting average.
-        half_lives = np.array([self.RECENT_HALF_LIFE, self.LASTING_HALF_LIFE])
-        shares = np.array([self.RECENT_SHARE, 1 - self.RECENT_SHARE])
-        self._growth = 2 ** (np.arange(self.PERIOD + 1)[:, None] / half_lives)
-        self._gains = shares * (1 - 0.5 ** (1 / half_lives)) * self._growth
+        half_lives, shares, prompt_weights = np.array(self.AVERAGES).T
+        self._shares = shares**2 if self.MIXES_ROOTS else shares  # the sums include them
+        self._half_lives = half_lives
+        self._prompt_weights = prompt_weights
+        self._growth = 2 ** (np.arange(self.PERIOD + 1)[:, None] / half_lives)  # [age, averages]
+        self._gains = self._shares * (1 - 0.5 ** (1 / half_lives)) * self._growth
 
-        recent = np.zeros(experts)
         coldest = np.zeros(layers, np.int64)  # each layer's candidate for eviction
         waits = np.zeros(layers)  # the tokens until that candidate's next use
-        self.in_c = _store.Policy(
-            self._heat, self.changed, recent, self._age, self._growth, self._gains, coldest, waits
-        )
+        arrays = (self._sums, self._age, self._growth, self._gains, coldest, waits)
+        self.in_c = _store.Policy(self._heat, self.changed, *arrays, self.MIXES_ROOTS)
 
     def use_in_prompt(
         self, base: int, experts: Sequence[int], counts: Sequence[int], tokens: int
     ) -> None:
-        """Count a prefill's tokens as decoded ones, but at most one half-life's worth.
+        """Count a prefill's tokens, but at most one half-life's worth.
 
         So other conversations' experts keep half of their heat, however long the prompt is.
         """
         layer = base // self._per_layer
         self.changed[layer] = True
-        kept = 0.5 ** min(tokens / self.LASTING_HALF_LIFE, 1)
-        gain = (1 - kept) * (1 - self.RECENT_SHARE) * self._growth[self._age[layer], 1]
-        lasting = self._lasting[layer]
-        lasting *= kept
-        lasting[lasting < 1e-100] = 0
-        lasting[list(experts)] += np.multiply(counts, gain / tokens)
+        kept = 0.5 ** np.minimum(tokens * self._prompt_weights / self._half_lives, 1)
+        gains = (1 - kept) * self._shares * self._growth[self._age[layer]]
+        sums = self._sums[layer]  # [averages, experts]
+        sums *= kept[:, None]
+        sums[sums < 1e-100] = 0
+        sums[:, list(experts)] += np.outer(gains / tokens, counts)
 
     def hint(self, base: int, experts: Sequence[int], shares: Sequence[float]) -> None:
-        """Hints never add up, and count for no more than one token."""
+        """Hints never add up, and count for no more than one token of the longest average."""
         layer = base // self._per_layer
         self.changed[layer] = True
-        lasting = self._heat
-        gain = float(self._gains[self._age[layer], 1])
-        for expert, share in zip(experts, shares, strict=True):
-            lasting[base + expert] = max(lasting[base + expert], share * gain)
+        lasting = self._sums[layer, -1]
+        hinted = np.multiply(shares, self._gains[self._age[layer], -1])
+        np.maximum.at(lasting, np.array(experts, np.intp), hinted)
 
     def heat(self) -> Scores:
-        heat: Scores = self._lasting / self._growth[self._age, 1:]
+        """By the two longest averages."""
+        heat: Scores = (self._sums[:, -2:] / self._growth[self._age, -2:, None]).sum(1)
         return heat.reshape(-1)
 
 
-class FirstFrequency(Frequency):
-    """`frequency` as it was in recordings of version 1, which replay under it."""
+class SecondFrequency(Frequency):
+    """`frequency` as it was in recordings of version 2, which replay under it."""
 
-    LASTING_HALF_LIFE = 64
+    AVERAGES: Sequence[Average] = (Average(2, 0.2, 0), Average(256, 0.8, 1))
+    MIXES_ROOTS = False
+
+
+class FirstFrequency(SecondFrequency):
+    """Likewise for version 1."""
+
+    AVERAGES = (Average(2, 0.2, 0), Average(64, 0.8, 0))
     use_in_prompt = Policy.use_in_prompt
 
 

@@ -19,7 +19,7 @@ from .arena import ExpertId
 from .record_file import RecordFile
 
 FORMAT = "dsv41-stream telemetry"
-VERSION = 2
+VERSION = 3
 ROWS_AT_ONCE = 256  # route records held as text
 
 Record = dict[str, Any]

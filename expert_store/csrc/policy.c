@@ -2,8 +2,8 @@
 #include "policy.h"
 
 #include <math.h>
-
-enum { RECENT, LASTING };
+#include <stdlib.h>
+#include <string.h>
 
 static void scale_back(double *sums, i64 count, double growth) {
     for (i64 i = 0; i < count; i++) {
@@ -18,33 +18,42 @@ void policy_use(Policy *policy, i64 layer, const int32_t *experts, i64 count) {
         for (i64 i = 0; i < count; i++) policy->heat[base + experts[i]] = ++policy->clock;
         return;
     }
+    i64 averages = policy->averages, per_layer = policy->per_layer;
+    double *sums = policy->sums + base * averages;
     if (policy->age[layer] == policy->period) {
         policy->age[layer] = 0;
-        scale_back(policy->recent + base, policy->per_layer, policy->growth[policy->period][RECENT]);
-        scale_back(policy->heat + base, policy->per_layer, policy->growth[policy->period][LASTING]);
+        for (i64 k = 0; k < averages; k++)
+            scale_back(sums + k * per_layer, per_layer, policy->growth[policy->period * averages + k]);
     }
-    const double *gains = policy->gains[++policy->age[layer]];
+    const double *gains = policy->gains + ++policy->age[layer] * averages;
     policy->changed[layer] = true;
-    for (i64 i = 0; i < count; i++) {
-        policy->recent[base + experts[i]] += gains[RECENT];
-        policy->heat[base + experts[i]] += gains[LASTING];
-    }
+    for (i64 k = 0; k < averages; k++)
+        for (i64 i = 0; i < count; i++) sums[k * per_layer + experts[i]] += gains[k];
 }
 
 /* Finds the layer's candidate: the one least likely to be used. Ties go to the lower number. */
 static void nominate(Policy *policy, const double *barred, i64 layer) {
-    const double *growth = policy->growth[policy->age[layer]];
-    double to_lasting = growth[LASTING] / growth[RECENT];
+    i64 averages = policy->averages, per_layer = policy->per_layer, base = layer * per_layer;
+    const double *growth = policy->growth + policy->age[layer] * averages;
+    double *restrict mixed = policy->mixed; /* in the units of the last average */
+    memcpy(mixed, barred + base, per_layer * sizeof *mixed);
+    for (i64 k = 0; k < averages; k++) {
+        const double *sums = policy->sums + base * averages + k * per_layer;
+        double scale = growth[averages - 1] / growth[k];
+        if (policy->mixes_roots)
+            for (i64 i = 0; i < per_layer; i++) mixed[i] += sqrt(sums[i] * scale);
+        else
+            for (i64 i = 0; i < per_layer; i++) mixed[i] += sums[i] * scale;
+    }
     double least = INFINITY;
     policy->coldest[layer] = -1;
-    for (i64 number = layer * policy->per_layer; number < (layer + 1) * policy->per_layer; number++) {
-        double sum = policy->recent[number] * to_lasting + policy->heat[number] + barred[number];
-        if (sum < least) {
-            least = sum;
-            policy->coldest[layer] = number;
+    for (i64 i = 0; i < per_layer; i++) {
+        if (mixed[i] < least) {
+            least = mixed[i];
+            policy->coldest[layer] = base + i;
         }
     }
-    policy->waits[layer] = growth[LASTING] / (least + 1e-12);
+    policy->waits[layer] = growth[averages - 1] / ((policy->mixes_roots ? least * least : least) + 1e-12);
     policy->changed[layer] = false;
 }
 
@@ -109,6 +118,7 @@ static PyObject *victim(Policy *policy, PyObject *arguments) {
 
 static void policy_free(Policy *policy) {
     for (int i = 0; i < 8; i++) PyBuffer_Release(&policy->buffers[i]);
+    free(policy->mixed);
     free_object(policy);
 }
 
@@ -116,10 +126,11 @@ static PyObject *policy_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     Policy *policy = (Policy *)PyType_GenericAlloc(type, 0);
     if (!policy) return NULL;
     Py_buffer *b = policy->buffers;
-    if (PyArg_ParseTuple(arguments, "w*w*|w*w*y*y*w*w*", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5], &b[6], &b[7])) {
+    if (PyArg_ParseTuple(arguments, "w*w*|w*w*y*y*w*w*p", &b[0], &b[1], &b[2], &b[3], &b[4], &b[5], &b[6], &b[7],
+                         &policy->mixes_roots)) {
         policy->heat = b[0].buf;
         policy->changed = b[1].buf;
-        policy->recent = b[2].buf;
+        policy->sums = b[2].buf;
         policy->age = b[3].buf;
         policy->growth = b[4].buf;
         policy->gains = b[5].buf;
@@ -127,10 +138,12 @@ static PyObject *policy_new(PyTypeObject *type, PyObject *arguments, PyObject *k
         policy->waits = b[7].buf;
         i64 layers = policy->layers = b[1].len;
         policy->per_layer = layers ? b[0].len / 8 / layers : 0;
-        policy->period = b[4].len ? b[4].len / 16 - 1 : 0;
-        bool is_whole = b[2].len == b[0].len && b[5].len == b[4].len && b[3].len == layers * 8
+        i64 averages = policy->averages = b[0].len ? b[2].len / b[0].len : 0;
+        policy->period = averages ? b[4].len / 8 / averages - 1 : 0;
+        policy->mixed = malloc(b[0].len / (layers ? layers : 1));
+        bool is_whole = policy->mixed && policy->period > 0 && b[5].len == b[4].len && b[3].len == layers * 8
             && b[6].len == layers * 8 && b[7].len == layers * 8;
-        if (policy->per_layer && (!policy->period || is_whole)) return (PyObject *)policy;
+        if (policy->per_layer && (!averages || is_whole)) return (PyObject *)policy;
         PyErr_SetString(PyExc_ValueError, "A policy's arrays do not fit each other");
     }
     Py_DECREF(policy);

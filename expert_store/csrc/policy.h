@@ -7,12 +7,15 @@ typedef struct {
     i64 layers, per_layer;
     i64 clock;      /* uses so far, under `lru` */
     i64 period;     /* of `frequency`; 0 under `lru` */
-    double *heat;   /* [layers * per_layer]: the last use, or the lasting sum */
+    double *heat;   /* [layers * per_layer]: the last use, under `lru` */
     char *changed;  /* [layers]: whether its candidate must be found again */
     /* Only for `frequency` */
-    double *recent; /* [layers * per_layer] */
+    i64 averages;
+    int mixes_roots;
+    double *sums;   /* [layers, averages, per_layer] */
     i64 *age;       /* [layers] */
-    const double (*growth)[2], (*gains)[2]; /* [period + 1]: for the recent and the lasting sum */
+    const double *growth, *gains; /* [period + 1, averages] */
+    double *mixed;  /* [per_layer]: scratch */
     i64 *coldest;   /* [layers]: each one's candidate for eviction */
     double *waits;  /* [layers]: the tokens until that candidate's next use */
     Py_buffer buffers[8];

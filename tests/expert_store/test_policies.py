@@ -13,7 +13,7 @@ from paths import ROOT
 from dsv41_stream.expert_store.arena import SlotLayout
 from dsv41_stream.expert_store.cache import ExpertCache
 from dsv41_stream.expert_store.fetch import SWEEP_DEPTH, SWEEP_GROUP, ExpertFetch
-from dsv41_stream.expert_store.policies import POLICIES, Frequency
+from dsv41_stream.expert_store.policies import POLICIES, Average, Frequency
 
 
 def cache_of(policy, layers, per_layer, slots):
@@ -48,13 +48,14 @@ def test_lru_evicts_the_least_recently_used():
 
 def test_frequency_evicts_the_longest_expected_wait():
     layers, per_layer, rng = 3, 16, np.random.default_rng(1)
-    policy, averages = Frequency(layers * per_layer, per_layer), np.zeros((layers, 2, per_layer))
-    keep = 0.5 ** (1 / np.array([[policy.RECENT_HALF_LIFE], [policy.LASTING_HALF_LIFE]]))
+    policy, averages = Frequency(layers * per_layer, per_layer), np.zeros((layers, 4, per_layer))
+    half_lives, shares, _ = np.array(policy.AVERAGES).T
+    keep = 0.5 ** (1 / half_lives[:, None])
     for layer, experts in skewed(3 * policy.PERIOD, layers, per_layer, 4):
         policy.use(layer * per_layer, experts)
         averages[layer] *= keep
         averages[layer][:, experts] += 1 - keep
-        chance = [policy.RECENT_SHARE, 1 - policy.RECENT_SHARE] @ averages
+        chance = (shares @ np.sqrt(averages)) ** 2
         ahead = [[(other - layer) % layers or layers] for other in range(layers)]
         waits = (1 / (chance + 1e-12) + np.divide(ahead, layers)).reshape(-1)
         allowed = rng.choice(len(waits), 5, replace=False)
@@ -112,7 +113,8 @@ def test_frequency_keeps_what_a_prompt_used_most():
     assert [visit(cache, layer, [3, 19, 35, 51]) for layer in range(2)] == [[], []]
 
 
-def test_a_prompt_counts_as_its_tokens_would_if_they_were_decoded():
+def test_a_prompt_counts_as_fewer_tokens_would_if_they_were_decoded(monkeypatch):
+    monkeypatch.setattr(Frequency, "AVERAGES", [Average(256, 0.5, 0.25), Average(1024, 0.5, 0.25)])
     decoded = Frequency(8, 8)
     prompted = Frequency(8, 8)
     for policy in (decoded, prompted):
@@ -120,7 +122,7 @@ def test_a_prompt_counts_as_its_tokens_would_if_they_were_decoded():
             policy.use(0, [0, 1])
     for token in range(100):
         decoded.use(0, [1, 2] if token % 4 else [1, 3])
-    prompted.use_in_prompt(0, [1, 2, 3], [100, 75, 25], 100)
+    prompted.use_in_prompt(0, [1, 2, 3], [400, 300, 100], 400)
     assert prompted.heat() == pytest.approx(decoded.heat(), rel=0.01)
 
 

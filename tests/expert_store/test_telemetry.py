@@ -97,7 +97,7 @@ def test_the_file_the_callback_and_the_counters_agree(small, answer, tmp_path, n
         assert converse(e) == answer
     stats, routes, steps = e.stats(), records(path, "route"), records(path, "step")
     assert records(path) == seen and e.telemetry_error is None
-    assert (seen[0]["type"], seen[0]["version"], seen[0]["plan"]["slots"]) == ("header", 2, 20)
+    assert (seen[0]["type"], seen[0]["version"], seen[0]["plan"]["slots"]) == ("header", 3, 20)
     misses = sum(len(route["missed"]) for route in routes)
     assert counted(e) == (sum(len(route["experts"]) for route in routes) - misses, misses)
     assert all(set(route["missed"]) <= set(route["experts"]) for route in routes)

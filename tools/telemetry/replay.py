@@ -14,7 +14,7 @@ from dsv41_stream.errors import BudgetError, InputError
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache
 from dsv41_stream.expert_store.fetch import ExpertFetch
-from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Policy
+from dsv41_stream.expert_store.policies import POLICIES, FirstFrequency, Policy, SecondFrequency
 from dsv41_stream.expert_store.prefetch import Prefetcher
 from dsv41_stream.expert_store.telemetry import Record
 
@@ -22,6 +22,7 @@ from .reading import Recording, Tally
 
 BELADY = "belady"
 REPLAY_POLICIES = (*POLICIES, BELADY)
+OLD_FREQUENCY = {1: FirstFrequency, 2: SecondFrequency}  # by a recording's version
 
 
 class Belady(Policy):
@@ -55,8 +56,8 @@ def replay(
     """Count the hits and misses of the first `visits`, or of all, with these slots and policy."""
     if policy == BELADY:
         ranking: Policy = Belady(recording)
-    elif policy == "frequency" and recording.version == 1:
-        ranking = FirstFrequency(len(recording.misses), recording.width)
+    elif policy == "frequency" and recording.version in OLD_FREQUENCY:
+        ranking = OLD_FREQUENCY[recording.version](len(recording.misses), recording.width)
     else:
         ranking = POLICIES[policy](len(recording.misses), recording.width)
     cache = ExpertCache(layout, recording.width, ranking, lambda layer, expert, slot: ())

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from dsv41_stream import Engine
-from dsv41_stream.expert_store.policies import Frequency
+from dsv41_stream.expert_store.policies import Average, Frequency
 from dsv41_stream.runtime.backends import _kernels
 from dsv41_stream.runtime.backends.cpu import CpuBackend
 
@@ -48,8 +48,7 @@ def test_c_evicts_reads_and_answers_as_python_does(model, options, request, monk
 def test_a_miss_never_evicts_an_expert_that_its_layer_is_about_to_use(narrow_granite, monkeypatch):
     expected = converse(narrow_granite)[:2]
     # Uses now count for nothing, so the policy's first choice is always in the running layer.
-    monkeypatch.setattr(Frequency, "RECENT_HALF_LIFE", math.inf)
-    monkeypatch.setattr(Frequency, "LASTING_HALF_LIFE", math.inf)
+    monkeypatch.setattr(Frequency, "AVERAGES", [Average(math.inf, 1, 0)])
     assert converse(narrow_granite, cache_slots=14)[:2] == expected
 
 

@@ -62,7 +62,9 @@ def test_a_drafts_layers_and_its_verification_replay_exactly(small, tmp_path, pa
     assert read(path).decode["tokens"] == engine.stats().decode_tokens
 
 
-@pytest.mark.parametrize(("name", "version"), [("v1", 1), ("v1-frequency", 1), ("v2", 2)])
+@pytest.mark.parametrize(
+    ("name", "version"), [("v1", 1), ("v1-frequency", 1), ("v2", 2), ("v3", 3)]
+)
 def test_a_stored_recording_replays_to_its_own_counts(name, version):
     sample = SAMPLES / f"telemetry-{name}.jsonl.zst"
     routes = records(sample, "route")

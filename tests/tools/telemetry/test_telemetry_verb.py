@@ -253,7 +253,7 @@ def test_a_file_saved_on_windows_is_read(verb, tmp_path):
 
 
 def test_bad_requests_name_their_remedy(verb, tmp_path):
-    copy, newer = shutil.copy(SAMPLE, tmp_path), records(SAMPLE)[0] | {"version": 3}
+    copy, newer = shutil.copy(SAMPLE, tmp_path), records(SAMPLE)[0] | {"version": 4}
     for args, remedy in [
         ([tmp_path / "absent"], "Check the path"),
         ([write(tmp_path / "empty", [])], "is empty"),
