@@ -13,7 +13,7 @@ from dsv41_stream.common.types import Bytes
 from dsv41_stream.expert_store.arena import ExpertFiles, ExpertId, SlotArena, SlotId, SlotLayout
 from dsv41_stream.expert_store.cache import Lease, Reads
 from dsv41_stream.expert_store.files import Extent
-from dsv41_stream.expert_store.memory import allocate
+from dsv41_stream.expert_store.memory import allocate, discard
 from dsv41_stream.expert_store.read_pool import Read
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.runtime.graph.ops import Op
@@ -209,6 +209,8 @@ class HostBackend(Backend):
         pass
 
     def close(self) -> None:
+        for space in (Space.WORK, Space.DENSE, Space.SLOTS):  # a caller's traceback may hold them
+            discard(self.memory[space], 0, len(self.memory[space]))
         self.segments = ()
         self.memory.clear()
         del self.arena

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from time import perf_counter
 from typing import NamedTuple
 
@@ -55,7 +57,8 @@ class Stepper:
         self._has_rings = any(cache.window for cache in network.caches)
         self._longest_tail = max(tail or 0 for tail in network.tails())
         lookback = max((len(e.hash.multipliers) - 1 for e in network.model.engrams), default=0)
-        propose = self._propose if proposer else None
+        # By a weak reference: a cycle would keep the executor until a garbage collection.
+        propose = partial(Stepper._propose, weakref.proxy(self)) if proposer else None
         self._scheduler = Scheduler(executor, lookback, propose, executor.depth)
         self._in_flight: deque[_InFlight] = deque()  # oldest first
 

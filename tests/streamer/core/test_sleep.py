@@ -36,13 +36,21 @@ def leave_free(monkeypatch, size):
     monkeypatch.setattr(host, "probe", lambda gpu: machine)
 
 
-def test_asleep_it_holds_no_weights_and_answers_questions_about_itself(small):
+@pytest.fixture
+def frozen():
+    """`serve` calls `gc.freeze`, after which no cycle of older objects is ever freed."""
+    yield gc.freeze
+    gc.unfreeze()
+
+
+def test_asleep_it_holds_no_weights_and_answers_questions_about_itself(small, frozen):
     threads = set(threading.enumerate())
     with Engine.open(small, **OPTIONS) as engine:
         expected = answer(engine)
         loaded = weakref.ref(engine._core.loaded)
         arena = weakref.ref(engine._core.loaded.backend.arena)
         stats, plan, length = engine.stats(), engine.plan, engine.count_tokens([user("1")])
+        frozen()
         engine.sleep()
         engine.sleep()
         assert loaded() is arena() is None
