@@ -25,6 +25,8 @@ class Tokenizing(Protocol):
 
     def encode(self, text: str) -> list[int]: ...
 
+    def decode(self, tokens: list[int]) -> str: ...
+
 
 def tokenized(engine: Tokenizing, chunks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
     """Yield (text, token ids) in chunks. The ids are those of tokenizing the whole text."""

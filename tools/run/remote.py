@@ -86,6 +86,9 @@ class RemoteEngine:
     def encode(self, text: str) -> list[int]:
         return list(self._call("/tokenize", {"content": text})["tokens"]) if text else []
 
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._call("/detokenize", {"tokens": tokens})["content"])
+
     def encode_image(self, data: bytes, *, beside: Sequence[object] = ()) -> RemoteImage:
         """Have the server validate an image, and count its positions."""
 

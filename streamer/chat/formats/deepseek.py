@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import deepseek_recipe as recipe
 
 from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageToken
-from dsv41_stream.chat.messages.thinking import Effort
 from dsv41_stream.chat.parser import Parser, Stage
+from dsv41_stream.common.efforts import Effort
 from dsv41_stream.grammar.context import CompileContext
 
 from .base import Format, Tool, forces_call, offered_tools, tools_to_unwrap
