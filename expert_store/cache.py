@@ -42,7 +42,8 @@ class Lease:
     is_read: bool = False
 
     def wait(self) -> None:
-        for read in self.reads:
+        # One expert's reads run side by side. Waiting for the last first mostly makes one wait.
+        for read in self.reads[::-1] if len(self.experts) == 1 else self.reads:
             wait_all([read], self.cache.poll)
             read.result()
         self.is_read = True

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .arena import ExpertId
 from .cache import EMPTY, FULL_TRUST, ExpertCache
 
-MIN_GUESS_ROWS = 4  # a smaller batch misses too seldom to pay for the second router
+MIN_GUESS_ROWS = 4  # on a CPU, a smaller batch misses too seldom to pay for the second router
 TRUST_MEMORY = 64  # guesses, over which the share of right ones is averaged
 
 

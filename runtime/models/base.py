@@ -211,13 +211,14 @@ class Network(ABC):
         self.x = add(wave, model.width)  # [wave, hidden]: a sublayer's normed input
         self.router_logits = add(self.tile, num_experts)  # [tile, experts]
         self.expert_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        # These two follow it, so that a decode step reads all three in one copy.
+        self.predicted_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
+        self.predicted_weights = add(self.tile, top_k)  # [tile, top_k]
         self.route_weights = add(wave, top_k)  # [wave, top_k]
         self.hashed_ids = {  # by layer, [wave, top_k]: the runner fills them at each step
             layer: add(wave, top_k, DType.I32) for layer in range(len(model.expert_tables))
         }
         self.route_outputs = add(wave * top_k, model.width)  # [wave * top_k, hidden]
-        self.predicted_ids = add(wave, top_k, DType.I32)  # [wave, top_k]
-        self.predicted_weights = add(self.tile, top_k)  # [tile, top_k], which nothing reads
         self.slot_of = add(1, num_experts, DType.I32)  # [1, experts]
         self.logits = add(min(wave, LOGIT_ROWS), model.vocab_size)  # [a few rows, vocab]
 

@@ -40,6 +40,7 @@ from dsv41_stream.runtime.weights.store import WeightStore
 
 from .decode_loop import DecodeLoop, join_stages
 from .hashed_routes import HashedRoutes
+from .routes import likeliest_first, start_reads, tally
 from .stages import Bind, Stage, by_segment, compile_stages
 from .table_rows import HOST_ROWS, Fetched, TableRows
 
@@ -210,7 +211,9 @@ class ModelRunner:
     def wave_of(self, batch: Batch) -> Wave:
         if batch.phase is Phase.PREFILL:
             return Wave.of_prompts(batch.segments, self.tails)
-        guesses = self.store.can_miss and batch.num_rows >= MIN_GUESS_ROWS
+        # A GPU's layer takes about as long as one read, so there even one row gains from a guess.
+        has_rows = batch.num_rows >= MIN_GUESS_ROWS or self.backend.queues_programs
+        guesses = self.store.can_miss and has_rows
         return Wave.whole(batch.num_rows, len(self.tails))._replace(guesses_routes=guesses)
 
     def _stages(self, batch: Batch, network: Network) -> Iterable[Stage | DecodeLoop]:
@@ -301,7 +304,7 @@ class ModelRunner:
 
         moe = moes[log.done]
         expert_ids = log.routes[log.done].copy()
-        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        visit = (moe.layer, *tally(expert_ids), len(expert_ids))
         missed = log.missed_in(log.done)
         fetch = ExpertFetch.under_way(self.store.experts, *visit, log.unfinished, missed)
         self._run_fetched(step, moe, expert_ids, fetch)
@@ -309,7 +312,7 @@ class ModelRunner:
 
     def _prefetch(self, predicted: ops.PrefetchExperts) -> None:
         guesses = [self.backend.read(rows.of(predicted.experts)) for rows in predicted.rows]
-        experts = _likeliest_first(np.concatenate(guesses).view(np.int32))
+        experts = likeliest_first(np.concatenate(guesses).view(np.int32))
         is_hashed = predicted.layer in self._hashed.layers
         with self.store.reader.background():
             self._prefetcher.predict(predicted.layer, experts, "wave" if is_hashed else None)
@@ -320,7 +323,7 @@ class ModelRunner:
             if batch.phase is Phase.PREFILL and not self._runs_every_row(layer):
                 return
             tokens = [token for segment in batch.segments for token in segment.token_ids]
-            experts, _ = _tally(self._hashed.of(layer, tokens))
+            experts, _ = tally(self._hashed.of(layer, tokens))
             self._prefetcher.predict(layer, experts, "step")
 
     def _runs_every_row(self, layer: int) -> bool:
@@ -332,19 +335,20 @@ class ModelRunner:
         tokens = [token for segment in batch.segments for token in segment.next_ids]
         for layer in self._hashed.layers[:1]:
             if len(tokens) >= MIN_PREFETCH_ROWS and layer < running_layer:
-                experts = _likeliest_first(self._hashed.of(layer, tokens))
+                experts = likeliest_first(self._hashed.of(layer, tokens))
                 self._prefetcher.predict(layer, experts, "next_wave")
 
     def _run_moe(self, step: Step, moe: Moe) -> None:
         """Run a layer's shared and routed experts. It holds leases throughout, and cannot pause."""
         backend = self.backend
+        cache = self.store.experts
         shared = moe.shared
         if backend.queues_programs:  # then the shared expert covers the wait for the routes too
-            reads = [backend.start_read(view) for view in (*moe.routes, *moe.guesses)]
+            finish_reads = start_reads(backend, (*moe.routes, *moe.guesses))
             for program in shared:
                 program()
             shared = []
-            parts = [finish_read() for finish_read in reads]
+            parts = finish_reads()
         else:
             parts = list(map(backend.read, (*moe.routes, *moe.guesses)))
         guesses = parts[len(moe.routes) :]
@@ -352,13 +356,12 @@ class ModelRunner:
         routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
         expert_ids = routes.view(np.int32)  # [rows, top_k]
 
-        experts, _ = _tally(expert_ids)
         decoding = step.batch.phase is not Phase.PREFILL
         if guesses:
             fetch = self._fetch(step, moe, expert_ids)
             ranked = rank_guesses(guesses[0].view(np.int32), guesses[1].view(np.float32))
             self._run_fetched(step, moe, expert_ids, fetch, shared, ranked)
-        elif decoding and (lease := self.store.experts.use_if_resident(moe.layer, experts)):
+        elif decoding and (lease := cache.use_if_resident(moe.layer, tally(expert_ids)[0])):
             for program in shared:
                 program()
             for program in moe.routed:
@@ -370,7 +373,7 @@ class ModelRunner:
     def _fetch(self, step: Step, moe: Moe, expert_ids: NDArray[np.int32]) -> ExpertFetch:
         """Starts the reads of the layer's missing experts."""
         decoding = step.batch.phase is not Phase.PREFILL
-        visit = (moe.layer, *_tally(expert_ids), len(expert_ids))
+        visit = (moe.layer, *tally(expert_ids), len(expert_ids))
         return ExpertFetch(self.store.experts, *visit, decoding, self._prefetcher)
 
     def _run_fetched(
@@ -448,17 +451,3 @@ class ModelRunner:
         raw = self.store.rows[-1].gather(np.array(tokens, np.int64), step.poll)
         step.record.row_wait_seconds += perf_counter() - began
         return raw
-
-
-def _likeliest_first(expert_ids: NDArray[np.int32]) -> list[ExpertId]:
-    experts, counts = _tally(expert_ids)
-    return [experts[i] for i in np.argsort(np.negative(counts), kind="stable")]
-
-
-def _tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
-    """The distinct experts, ascending, and how many tokens chose each."""
-    if len(expert_ids) == 1:
-        return expert_ids[0].tolist(), [1] * expert_ids.size
-    counts = np.bincount(expert_ids.reshape(-1))
-    experts = counts.nonzero()[0]
-    return cast(list[ExpertId], experts.tolist()), counts[experts].tolist()
