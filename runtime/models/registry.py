@@ -8,11 +8,12 @@ from dsv41_stream.errors import InputError
 from dsv41_stream.runtime.gguf.files import Keys, ModelFiles
 
 from .base import Model
+from .deepseek_v4.model import V4
 from .deepseek_v41.model import V41
 from .granite.forward import Granite
 
 FilePath = str | os.PathLike[str]
-MODELS: tuple[type[Model], ...] = (V41, Granite)
+MODELS: tuple[type[Model], ...] = (V41, V4, Granite)
 ARCHITECTURES = {model.architecture: model for model in MODELS}
 
 
