@@ -39,7 +39,7 @@ def leave_free(monkeypatch, size):
 @pytest.fixture
 def frozen():
     """`serve` calls `gc.freeze`, after which no cycle of older objects is ever freed."""
-    yield gc.freeze
+    yield lambda: (gc.collect(), gc.freeze())
     gc.unfreeze()
 
 
