@@ -8,7 +8,7 @@ const HOTTEST = 9;
 const canvas = $("#map canvas");
 let layers = []; // a string for each layer, with a digit for each expert: 0 is on disk
 let before = [];
-let drawn = "";
+let painted = []; // each cell's colour, so that only changes are drawn
 
 function colours() {
   const of = (name) => getComputedStyle($(`.legend .${name}`)).backgroundColor;
@@ -24,23 +24,25 @@ function draw() {
   if (!layers.length || !canvas.clientWidth) return;
   const { levels, fresh } = colours();
   const width = Math.round(canvas.clientWidth * devicePixelRatio);
-  const content = [width, levels, layers, before].join();
-  if (content === drawn) return;
-  drawn = content;
-
   const experts = layers[0].length;
   const column = width / layers.length;
   const tallest = Math.min(column, (HEIGHT_PX * devicePixelRatio) / experts);
   const row = Math.max(Math.floor(tallest), Math.round(devicePixelRatio), 1);
   const gap = (size) => (size >= 5 * devicePixelRatio ? Math.round(devicePixelRatio) : 0);
-  Object.assign(canvas, { width, height: row * experts });
+  const isSameShape = canvas.width === width && painted.length === layers.length * experts;
+  if (!isSameShape || canvas.height !== row * experts) {
+    Object.assign(canvas, { width, height: row * experts });
+    painted = [];
+  }
   const context = canvas.getContext("2d");
   layers.forEach((digits, layer) => {
     const left = Math.round(layer * column);
     const cell = Math.round((layer + 1) * column) - left - gap(column);
     [...digits].forEach((digit, expert) => {
       const isFresh = digit !== "0" && before[layer]?.[expert] === "0";
-      context.fillStyle = isFresh ? fresh : levels[digit];
+      const colour = isFresh ? fresh : levels[digit];
+      if (painted[layer * experts + expert] === colour) return;
+      context.fillStyle = painted[layer * experts + expert] = colour;
       context.fillRect(left, expert * row, cell, row - gap(row));
     });
   });

@@ -304,6 +304,14 @@ def test_the_cache_shows_live_but_not_in_a_hidden_tab(open_tab, script, engine):
     expect(panel.locator("#hits")).to_contain_text("%")
     assert float(panel.locator("#speed dd").first.inner_text().replace(",", "")) > 0
 
+    colours = panel.get_by_role("img").evaluate(
+        """canvas => {
+            const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+            return new Set(new Uint32Array(data.buffer)).size;
+        }"""  # noqa: E501
+    )
+    assert colours > 2  # the gaps, and experts of more than one kind
+
     def set_hidden(value):  # a headless browser has no hidden tabs
         tab.page.evaluate(
             """value => {
