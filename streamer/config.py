@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from .errors import InputError
 MAX_THREADS = 256
 DEFAULT_QUEUE = 16
 MAX_QUEUE = 1024
+_TOKENS_PER_CHECK = 2048
 DRAFT_MODES = ("auto", "copy", "off")  # any other value of `draft` names a file
 
 
@@ -36,6 +37,14 @@ def checked_tokens(tokens: Iterable[Any], vocab_size: int) -> array[int]:
         outside = next(token for token in ids if not 0 <= token < vocab_size)
         raise InputError(f"There is no token {outside}. Give ids from 0 to {vocab_size - 1}.")
     return ids
+
+
+def checked_chunks(tokens: Iterable[Any], vocab_size: int) -> Iterator[list[int]]:
+    """`checked_tokens` a few at a time. For a long list, one call would hold the GIL for long."""
+    if not isinstance(tokens, list | memoryview):
+        tokens = checked_tokens(tokens, vocab_size).tolist()
+    for start in range(0, len(tokens), _TOKENS_PER_CHECK):
+        yield checked_tokens(tokens[start : start + _TOKENS_PER_CHECK], vocab_size).tolist()
 
 
 def physical_cores() -> int:

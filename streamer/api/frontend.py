@@ -26,7 +26,7 @@ from dsv41_stream.chat.rules import RuleMaker, Rules
 from dsv41_stream.common.efforts import EFFORTS
 from dsv41_stream.common.json_data import sanitize
 from dsv41_stream.common.threads import lower_gil_priority
-from dsv41_stream.config import checked_tokens
+from dsv41_stream.config import checked_chunks
 from dsv41_stream.core.background.threads import HelperPool
 from dsv41_stream.core.generation import Generation
 from dsv41_stream.core.output_processor import MessageBuilder, OutputProcessor
@@ -185,7 +185,7 @@ class Frontend:
                 r for part in ([bos], tokenizer.encode_chunks(prompt, special=True)) for r in part
             )
         else:
-            runs = [checked_tokens(prompt, self.vocab_size).tolist()]
+            runs = checked_chunks(prompt, self.vocab_size)
         tokens = self._tokenize(lambda: join_within_context(runs, self._context_length))
         rules = self._rule_maker.for_completion(params.grammar)
         constraint = None

@@ -20,6 +20,7 @@ import third_parties
 from manual import commands
 
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.config_file import read_config
 
 OURS = ("dsv41-stream", "scripts/start")  # tests/test_start_script.py runs the script itself
 SHELL_PROGRAMS = ("cp", "curl", "openssl")
@@ -50,6 +51,9 @@ class Reader(contextlib.ExitStack):
         if block.language == "python":
             source = "\n" * (block.line - 1) + text  # a traceback then shows the page's line
             exec(compile(source, str(self.page), "exec"), self.python_names)
+        elif block.language == "toml" and "mem_budget" in text:  # our own config file
+            Path("config.toml").write_text(text)
+            assert read_config(Path("config.toml"))
         else:
             parse = {"toml": tomllib.loads, "json": json.loads}[block.language]
             third_parties.use_config(parse(text))

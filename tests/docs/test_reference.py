@@ -24,12 +24,12 @@ from dsv41_stream import (
 from dsv41_stream.api.options import PromptOptions
 from dsv41_stream.common.options import options_of
 from dsv41_stream.server import ServerConfig, create_app
-from dsv41_stream.tools.cli import VERBS, verb_parser
+from dsv41_stream.tools.cli import CONFIGURED_VERBS, VERBS, verb_parser
 from dsv41_stream.tools.published import PUBLISHED
 
 SECTIONS = sections(DOCS / "reference.md")
 THEIR_FLAGS = "Flags of llama.cpp and vLLM"
-ENGINE_VERBS = ("run", "serve", "plan", "bench", "eval", "verify")
+ENGINE_VERBS = ("run", "serve", "service", "plan", "bench", "eval", "verify")
 
 
 def names_in(cell):
@@ -70,6 +70,10 @@ def test_flags(verb):
         is_switch = isinstance(action, argparse.BooleanOptionalAction)  # it adds --no-FLAG
         flags.update(action.option_strings[:1] if is_switch else action.option_strings)
     expected = documented(verb) | {"-h", "--help"}
+    if verb == "service":
+        expected |= documented("serve")
+    if verb in CONFIGURED_VERBS:
+        expected.add("--config")
     if verb in ENGINE_VERBS:
         expected |= flags_of(option for option in options_of(EngineConfig) if not option.group)
     assert flags - (documented(THEIR_FLAGS) - expected) == expected
@@ -153,7 +157,7 @@ def test_metrics(app):
     served = {
         family.name.removeprefix("dsv41_") + ("_total" if family.type == "counter" else "")
         for family in families
-        if not family.name.endswith("_created")
+        if not family.name.endswith("_created") and not family.name.startswith("process_")
     }
     counters = {f"{name}_total" for name in fields(Stats) - {"bytes_read", "evicted_ms"}}
     assert served == documented("Metrics") | counters
