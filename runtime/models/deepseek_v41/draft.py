@@ -104,7 +104,8 @@ class TargetNetwork(V41Network):
     def inputs(self, tile: Tile, embedded: Floats) -> Iterator[tuple[View, Floats]]:
         yield from super().inputs(tile, embedded)
         if (rows := min(tile.size, self.features.rows - tile.at)) > 0:
-            yield self.features.span(tile.at, rows), np.zeros((1, self.features.cols), np.float32)
+            zeros = bytearray(rows * self.features.row_bytes)  # numpy would release the GIL
+            yield self.features.span(tile.at, rows), np.frombuffer(zeros, "f4").reshape(rows, -1)
 
     def tails(self) -> list[int | None]:
         longer = max(self.dspark.config.window - (self.config.window - 1), 0)
@@ -231,6 +232,7 @@ class DSparkNetwork(V41Network, DraftNetwork):
         logits = _values(device, self.logits.first(count * draft.block))
         logits = logits.reshape(count, draft.block, -1)  # [count, block, vocab]
         markov_rows = np.empty((count, draft.block, draft.markov_in.cols), np.float32)
+        tokens = np.empty((count, draft.block), np.int64)
         previous = anchors
         for slot in range(draft.block):
             rows = np.concatenate([_values(device, draft.markov_in.span(t, 1)) for t in previous])
@@ -238,9 +240,9 @@ class DSparkNetwork(V41Network, DraftNetwork):
             device.write(self.markov_row.first(count), rows)
             head()
             logits[:, slot] += _values(device, self.markov_logits.first(count))
-            previous = logits[:, slot].argmax(1).tolist()
+            tokens[:, slot] = previous = [int(row.argmax()) for row in logits[:, slot]]
         confidence = self._confidence(device, markov_rows)
-        return list(map(Block, logits.argmax(2).tolist(), confidence, logits))
+        return list(map(Block, tokens.tolist(), confidence, logits))
 
     def _confidence(self, device: Device, markov_rows: Floats) -> Floats:
         """The confidence head's output, [count, block]. Zeros for a draft that has none."""
@@ -250,14 +252,17 @@ class DSparkNetwork(V41Network, DraftNetwork):
         streams = _values(device, self.streams.first(count * block))
         streams = streams.reshape(count, block, -1, self.model.width)
         mixing = _values(device, self.mixing.first(count * block)).reshape(count, block, -1)
-        carry = mixing[:, :, : streams.shape[2], None]  # [count, block, streams, 1]
-        hidden = (carry * streams).sum(2)  # [count, block, hidden]
-        inputs = np.concatenate([hidden, markov_rows], 2)
-        confidence: Floats = (inputs * _values(device, self.model.confidence)).sum(2)
+        carry = mixing[:, :, : streams.shape[2]]  # [count, block, streams]
+        [weights] = _values(device, self.model.confidence)
+        of_hidden, of_markov = np.split(weights, [self.model.width])
+        confidence: Floats = np.einsum("cbs,cbsh,h->cb", carry, streams, of_hidden)
+        confidence += np.einsum("cbr,r->cb", markov_rows, of_markov)
         if self.model.confidence_bias.rows:
             confidence += _values(device, self.model.confidence_bias)
         return confidence
 
 
 def _values(device: Device, view: View) -> Floats:
-    return dequantize(device.read(view), view.dtype.name)
+    raw = device.read(view)
+    # Float32 is not copied, since each of numpy's passes over a large array releases the GIL.
+    return raw.view(np.float32) if view.dtype is DType.F32 else dequantize(raw, view.dtype.name)
