@@ -3,7 +3,7 @@
 They are counted in the assembly for gfx1151, which needs no GPU. A matmul keeps up with the
 memory bus while it stays under its limit. For experts, the rows are those that share one expert.
 
-python benchmarks/kernel_instructions.py [--dense file q6_k q5_k]
+python benchmarks/kernel_instructions.py [--dense file q6_k q5_k] [--profile v4-pro]
 """
 
 import argparse
@@ -29,9 +29,9 @@ def with_dense_type(op, dtype):
     return op._replace(**changes)
 
 
-def quantized_matmuls(formats):
+def quantized_matmuls(formats, profile):
     """By name, and so one for each type and shape."""
-    load = workload(decoding=[True])
+    load = workload(profile, decoding=[True])
     programs = [
         program._replace(ops=[with_dense_type(op, DENSE[dense]) for op in program.ops])
         for dense in formats
@@ -47,7 +47,9 @@ def quantized_matmuls(formats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--dense", nargs="+", choices=DENSE, default=list(DENSE))
-    matmuls = quantized_matmuls(parser.parse_args().dense)
+    parser.add_argument("--profile", default="full", help="of synth, whose geometry is compiled")
+    args = parser.parse_args()
+    matmuls = quantized_matmuls(args.dense, args.profile)
     print(f"{'rows':>40}{''.join(f'{rows:7}' for rows in ROWS)}  limit  registers")
     too_slow = []
     for name, variant in matmuls.items():

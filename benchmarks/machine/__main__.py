@@ -31,6 +31,9 @@ PAGE = (
     "--tail bounded --conversations --prompts 512 16384",
     "--file iq1m --conversations 1 8 --prompts",
     "--file iq1m --no-draft --conversations 1 --prompts",
+    "--file v4-flash --conversations 1 8 --prompts 512 16384",
+    "--file v4-flash-q4 --conversations 1 8 --prompts 512 16384",
+    "--file v4-pro --conversations 1 8 --prompts 512 16384",
     "--two-machines --conversations 1 8 --prompts 16384 --steps 12",
 )
 
@@ -45,7 +48,7 @@ def arguments():
     add("--depth", type=int, default=0, help="tokens that each context holds already")
     add("--turn", action="store_true", help="an agent's turn: 1,000 in at a depth of 64K, 300 out")
     add("--busy-thread", action="store_true", help="one conversation beside a busy Python thread")
-    add("--file", default="q2", help="a name in files.py: the published Q2, or one like UD-IQ1_M")
+    add("--file", default="q2", help="a name in files.py, such as q2, iq1m or v4-flash")
     add("--draft", action=argparse.BooleanOptionalAction, default=True, help="the draft model")
     add("--two-machines", action="store_true", help="which hold every expert, and have no draft")
     add("--mirror", action="store_true", help="a copy of the file on a second drive")

@@ -15,6 +15,8 @@ from prices import Prices, argument, memory_at
 from dsv41_stream.runtime.backends.gpu.device.driver import POLL_SECONDS, Gpu
 from dsv41_stream.runtime.backends.gpu.device.pinning import Pin
 from dsv41_stream.runtime.backends.gpu.profiling import cost_model
+from dsv41_stream.runtime.graph.views import DType
+from dsv41_stream.runtime.runner.model_runner import ModelRunner
 
 RECALL = 0.71  # of a router that is run on the layer before its own, as other engines report it
 
@@ -28,7 +30,7 @@ class Router:
         self._guesses = {}
         self._next_address = None
 
-    def route(self, owners, layer, address, out, experts):
+    def route(self, owners, layer, address, out, experts, given=None):
         """`owners` has each row's conversation and position, or else only the first row's."""
         key = (owners, layer)
         if key not in self.passes or address != self._next_address:
@@ -49,6 +51,7 @@ class Router:
         if len(guess) == len(routes):
             was_right = self._rng.random(len(routes)) < RECALL
             routes[was_right] = guess[was_right]
+        routes = routes if given is None else given
         drawn.append(routes)
         target = memory_at(address, np.int32, out.rows * out.stride // 4).reshape(out.rows, -1)
         target[:, : out.cols] = routes
@@ -69,6 +72,10 @@ def _varies(launch):
     return reads_positions or "bias" in launch.values or cost_model.is_routed(launch)
 
 
+def _is_in(rows, buffer):
+    return 0 <= rows.offset - buffer.offset < buffer.rows * buffer.stride
+
+
 class ClockedGpu(Gpu):
     """Launches go through Triton's launcher, which costs the host its real time, and no further."""
 
@@ -86,6 +93,7 @@ class ClockedGpu(Gpu):
         self._numbers = itertools.count(1000)  # beyond the conversations that warm the cache
         self._arena = range(0)
         self._tables = range(0)
+        self._is_writing_ids = False
 
     def attach(self, backend, network):
         """Once the engine has opened."""
@@ -96,8 +104,26 @@ class ClockedGpu(Gpu):
         self._step = memory_at(self._tables.start, np.int64, 2 * reserved.step.rows).reshape(-1, 2)
         self._layers = {layer.router_bias: layer.number for layer in network.model.layers}
         self._guesses = network.predicted_ids
+        self._keep_ids(backend)
         launch = super().launch
         self._prices = Prices(self.target, reserved, lambda one: launch([one]))
+
+    def _keep_ids(self, backend):
+        """The host's writes of hashed routes really happen, and tell which layer has a buffer."""
+        write = backend.write
+        write_inputs = ModelRunner.write_inputs
+
+        def noting_buffers(runner, step, network):
+            self._hashed_ids = network.hashed_ids.items()
+            write_inputs(runner, step, network)
+
+        def keeping_write(view, rows):
+            self._is_writing_ids = view.dtype is DType.I32
+            write(view, rows)
+            self._is_writing_ids = False
+
+        backend.write = keeping_write
+        ModelRunner.write_inputs = noting_buffers
 
     # Memory is only address space: nothing but a few tables and the routes is ever written.
 
@@ -122,7 +148,7 @@ class ClockedGpu(Gpu):
     def copy(self, target, source, size):
         super().copy(target, source, 0)
         with self._clock:
-            if target in self._tables or not self._is_on_device(target):
+            if self._is_writing_ids or target in self._tables or not self._is_on_device(target):
                 ctypes.memmove(target, source, size)
             price = cost_model.price(cost_model.Work(size))._replace(limit="copying")
             bounces = target in self._arena or source in self._arena  # by way of the device
@@ -179,8 +205,14 @@ class ClockedGpu(Gpu):
         is_one_context = len(self._backend._states) == 1
         owners = tuple(rows[: 1 if is_one_context else out.rows])
         layer = self._layers.setdefault(launch.values["bias"], len(self._layers))  # or a draft's
+        given = None
+        if (ids := launch.values["given"]).rows:
+            layer = next(n for n, buffer in self._hashed_ids if _is_in(ids, buffer))
+            given = memory_at(argument(launch, "given"), np.int32, ids.rows * ids.cols)
+            given = given.reshape(ids.rows, ids.cols).copy()
         address = argument(launch, "experts")
-        routes = self.router.route(owners, layer, address, out, launch.values["logits"].cols)
+        experts = launch.values["logits"].cols
+        routes = self.router.route(owners, layer, address, out, experts, given)
         if out != self._guesses.first(out.rows):
             self._routes = routes
         else:  # equal weights, so a guess ranks by the rows that made it

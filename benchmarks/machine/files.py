@@ -8,6 +8,7 @@ import sparse_files
 
 from dsv41_stream.runtime.graph.views import DType, row_bytes
 from dsv41_stream.tools.synth import ds4
+from dsv41_stream.tools.synth.published_geometry import write_hollow
 
 IQ1M_BYTES = 139_803_275_264  # shards 2 to 4 of unsloth's UD-IQ1_M: all but the Engram tables
 
@@ -49,7 +50,12 @@ def _write_iq1m(folder):
     return sparse_files.write_model(folder, _iq1m_tensors)
 
 
+def _v4(profile):
+    return ModelFile(lambda folder: write_hollow(folder / f"{profile}.gguf", profile), None)
+
+
 FILES = {
     "q2": ModelFile(sparse_files.write_model, sparse_files.write_draft),
     "iq1m": ModelFile(_write_iq1m, sparse_files.write_draft),
+    **{profile: _v4(profile) for profile in ("v4-flash", "v4-flash-q4", "v4-pro")},
 }

@@ -25,6 +25,7 @@ from dsv41_stream.runtime.backends.gpu.device import driver, footprint
 from dsv41_stream.runtime.backends.gpu.device.graphs import LARGEST_GRAPH_BUDGET
 from dsv41_stream.runtime.backends.gpu.lowering.arguments import Binder
 from dsv41_stream.runtime.graph.batch import Phase
+from dsv41_stream.runtime.runner import hashed_routes
 from dsv41_stream.runtime.weights.store import WeightStore
 
 WARMING_CONVERSATIONS = 8
@@ -105,6 +106,7 @@ class Machine:
         costly_graphs = footprint.ALLOWANCE._replace(graphs=LARGEST_GRAPH_BUDGET)  # as on ROCm 10
         footprint.Meter.footprint = lambda *_: costly_graphs
         WeightStore.load_dense = _skip_loading
+        hashed_routes._read_table = routing.hashed_table
         readers.ReadPool = lambda on_timeout: pool
         readers.FileReader._read_carefully = read
         RowCache.gather_into = gather_rows
@@ -119,7 +121,8 @@ class Machine:
         cache = self.cache
         fill = cache._fill
         cache._fill = lambda *_: ()
-        for token in routing.mixed_trace(range(WARMING_CONVERSATIONS)).tolist():
+        shape = len(self.core.loaded.model.layers), cache.per_layer
+        for token in routing.mixed_trace(range(WARMING_CONVERSATIONS), *shape).tolist():
             for layer, experts in enumerate(token):
                 for _ in ExpertFetch(cache, layer, experts, [1] * len(experts), 1, True):
                     pass

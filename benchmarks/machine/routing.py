@@ -48,13 +48,22 @@ def routes(rng, conversation, layer, position, tokens, experts=EXPERTS, top_k=TO
     return np.sort(waits.argpartition(top_k)[:, :top_k]).astype(np.int32)
 
 
-def mixed_trace(conversations):
+def hashed_table(model, tensor, reader):
+    """[vocab, top_k]: a hashed layer's experts for each token, all equally popular."""
+    rng = np.random.default_rng(tensor.extent.offset)
+    top_k = model.experts.per_token
+    spare = model.experts.per_layer - top_k
+    draws = rng.integers(spare + 1, size=(model.vocab_size, top_k), dtype=np.int32)
+    return np.sort(draws) + np.arange(top_k, dtype=np.int32)  # which keeps them distinct
+
+
+def mixed_trace(conversations, layers=LAYERS, experts=EXPERTS):
     """[tokens, layers, top_k]: a piece of each conversation in turn."""
     rng = np.random.default_rng(0)
     pieces = []
     for conversation in conversations:
-        layers = [routes(rng, conversation, layer, 0, MIXED_TOKENS) for layer in range(LAYERS)]
-        pieces.append(np.stack(layers, axis=1))
+        each = [routes(rng, conversation, n, 0, MIXED_TOKENS, experts) for n in range(layers)]
+        pieces.append(np.stack(each, axis=1))
     return np.concatenate(pieces)
 
 

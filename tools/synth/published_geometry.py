@@ -26,11 +26,8 @@ VOCABULARY = 129280
 CONTEXT = 131072
 
 
-def write_hollow(path: Path, name: str, can_load: bool = False) -> Path:
-    """A profile's header with the published vocabulary's size, and holes for its weights.
-
-    One that `can_load` has its hashed layers' tables, which are checked and take a few seconds.
-    """
+def write_hollow(path: Path, name: str) -> Path:
+    """A profile's header with the published vocabulary's size, and a hole for its weights."""
     toy = vocabulary.toy_vocabulary()
     more = range(len(toy.tokens), VOCABULARY)
     vocab = replace(
@@ -41,12 +38,7 @@ def write_hollow(path: Path, name: str, can_load: bool = False) -> Path:
     )
     profile = PROFILES[name]
     layout = v4 if profile.is_v4 else ds4
-    entries = [
-        Entry(
-            t.name, t.shape, t.type, t.derive() if can_load and t.derive and t.type == "I32" else ()
-        )
-        for t in layout.tensors(profile, VOCABULARY)
-    ]
+    entries = [Entry(t.name, t.shape, t.type, ()) for t in layout.tensors(profile, VOCABULARY)]
     with path.open("wb") as out:
         write_gguf(out, layout.metadata(profile, name, vocab), entries)
     return path
