@@ -41,7 +41,7 @@ NARROW_V4 = replace(
 
 def read_and_decode(path, length, threads, kv):
     options = {"context_length": length + DECODED, "contexts": 1, "threads": threads, "kv": kv}
-    with Engine.open(path, mem_budget="1G", backend="cpu", **options) as engine:
+    with Engine.open(path, mem_budget="1G", backend="cpu", draft="off", **options) as engine:
         context, began = engine.context(), perf_counter()
         context.feed(np.random.default_rng(0).integers(512, size=length))
         read = perf_counter()

@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     args = parser.parse_args()
     prompt = np.random.default_rng(0).integers(500, size=args.tokens).tolist()
-    with Engine.open(args.model, context_length=2 * args.tokens, contexts=2) as engine:
+    with Engine.open(args.model, context_length=2 * args.tokens, contexts=2, draft="off") as engine:
         engine.preload()
         reader = engine.context()
         writer = engine.context()

@@ -15,7 +15,7 @@ from dsv41_stream.tools.demo import demo_model
 
 
 def costs(model: Path, path: Path, rounds: int, tokens: int) -> tuple[list[float], float]:
-    with Engine.open(model, context_length=1024, telemetry=path) as engine:
+    with Engine.open(model, context_length=1024, draft="off", telemetry=path) as engine:
         engine.preload()
         recorder, context = engine._core.loaded.recorder, engine.context()
         assert recorder._file

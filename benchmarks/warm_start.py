@@ -19,7 +19,8 @@ def answer(
     args: argparse.Namespace, prompt: str, tokens: int, warm: bool, pause: float
 ) -> tuple[float, float, int]:
     """Seconds to the first token and to the last, and the experts that steps had to read."""
-    with Engine.open(args.model, cache_slots=args.slots, context_length=2048, warm_start=warm) as e:
+    options = {"cache_slots": args.slots, "context_length": 2048, "draft": "off"}
+    with Engine.open(args.model, warm_start=warm, **options) as e:
         e.encode(prompt)  # builds the tokenizer
         time.sleep(pause)
         began, messages = time.perf_counter(), [{"role": "user", "content": prompt}]

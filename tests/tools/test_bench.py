@@ -110,7 +110,7 @@ def test_each_part_of_a_step_gets_its_own_time(monkeypatch):
 
 
 def test_conversations_decode_together_and_every_token_is_counted(small):
-    with Engine.open(small, contexts=4, threads=1) as engine:
+    with Engine.open(small, contexts=4, threads=1, draft="off") as engine:
         workload = Workload(engine, parallel=4, prompt_tokens=10, text=None)
         assert workload.prefill().tokens == 40
         run = workload.decode(30)

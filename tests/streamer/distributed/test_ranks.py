@@ -144,7 +144,7 @@ def test_rank_0_runs_the_next_wave_and_the_next_batch_while_rank_1_has_one(follo
             assert reached == target
             return [result.result() for result in results]
 
-    with followers.engine(2, small, **SIZES) as engine:
+    with followers.engine(2, small, draft="off", **SIZES) as engine:
         first = engine.context()
         while_rank_1_stands_still(2 * SIZES["wave"], partial(first.feed, PROMPT))
         answers = [each.generate(max_tokens=4, ignore_eos=True) for each in (first, first.fork())]

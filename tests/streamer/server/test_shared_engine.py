@@ -31,7 +31,7 @@ def ways_to_give(schema):
 
 def test_requests_share_decode_steps_and_the_metrics_say_so(small, monkeypatch):
     with (
-        Engine.open(small, context_length=256, contexts=3, threads=1) as engine,
+        Engine.open(small, context_length=256, contexts=3, threads=1, draft="off") as engine,
         serving(engine) as clients,
         ThreadPoolExecutor(4) as threads,
     ):

@@ -55,7 +55,7 @@ def test_the_slots_get_what_the_runtime_leaves(small, runtime):
     runtime["device"] = 2000 * MIB  # more than the allowance, once it has room to grow
     roomy = plan_of(small)
     assert roomy.parts["process"] > 2000 * MIB + footprint.GROWTH_BYTES
-    budget = roomy.total_bytes - roomy.parts["slots"] // 2
+    budget = roomy.total_bytes - roomy.parts["grammars"] - roomy.parts["slots"] // 2
     tight = plan_of(small, mem_budget=budget)
     assert tight.total_bytes <= budget and tight.slots < roomy.slots
 

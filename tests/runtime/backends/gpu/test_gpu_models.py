@@ -46,7 +46,7 @@ def prompt_then_decode(path, tokens, prompt_length, **options):
         seen.append(logits.copy())
         return np.where(np.arange(len(logits)) == forced[len(generated_ids)], 0, -np.inf)
 
-    with opened(path, **options) as engine:
+    with opened(path, **{"draft": "off"} | options) as engine:
         context = engine.context()
         of_prompt = context.feed(tokens[:prompt_length], all_logits=True)
         generated = context.generate(
