@@ -444,7 +444,12 @@ class Engine:
         if not self._life.opened.share.all_experts_fit:
             return None
         life = self._life
-        command: Command = Command(lambda _: life.core and life.core.preload(command, progress))
+
+        def preload(_: object) -> None:
+            assert life.core  # the command has woken it
+            life.core.preload(command, progress)
+
+        command = Command(preload)
         return command
 
     def _chat_generation(self, messages: Messages, options: ChatOptions) -> Generation:
