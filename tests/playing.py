@@ -1,8 +1,11 @@
 """Plays a model: scripted logits go through a chat's sampler and parser, and no weights run."""
 
+import itertools
+
 import numpy as np
 from chatting import TOOLS, Answer, user
 
+from dsv41_stream import Reasoning, Text
 from dsv41_stream.api.options import split_chat_options
 
 
@@ -63,3 +66,38 @@ class Model:
 
     def write(self, *parts, **options):
         return Answer(self.events(self.tokens(*parts, self.end), **options))
+
+
+V4_SPELLINGS = {
+    "｜DSML｜ calls": "｜DSML｜tool_calls",
+    "｜DSML｜ invoke": "｜DSML｜invoke",
+    "｜DSML｜ parameter": "｜DSML｜parameter",
+}
+
+
+def as_v4(text):
+    for v41, v4 in V4_SPELLINGS.items():
+        text = text.replace(v41, v4)
+    return text
+
+
+class V4Model(Model):
+    """Takes scripts in V4.1's spelling and writes them in V4's. Its text is spelled back."""
+
+    def tokens(self, *parts):
+        return super().tokens(*(part if type(part) is Spelled else as_v4(part) for part in parts))
+
+    def letter_by_letter(self, text):
+        return super().letter_by_letter(as_v4(text))
+
+    def events(self, *arguments, **options):
+        events = []
+        for kind, run in itertools.groupby(super().events(*arguments, **options), type):
+            if kind in (Text, Reasoning):
+                text = "".join(event.text for event in run)
+                for v41, v4 in V4_SPELLINGS.items():
+                    text = text.replace(v4, v41)
+                events.append(kind(text))
+            else:
+                events += run
+        return events

@@ -115,7 +115,8 @@ class Frontend:
         images = self.new_image_set()
         if image_data is not None:
             images.set_aside = image_data
-        return READERS[api](dict(body) if api == "chat" else sanitize(body), think, images)
+        checked = dict(body) if api == "chat" else sanitize(body)
+        return READERS[api](checked, think, images, self._format.conventions)
 
     def read_chat(
         self,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import deepseek_recipe as recipe
 
+from dsv41_stream.chat.messages.conventions import V41_CONVENTIONS
 from dsv41_stream.chat.parser import WRAPPER, Parser
 from dsv41_stream.errors import InputError
 from dsv41_stream.grammar.context import CompileContext
@@ -53,6 +54,7 @@ class Format(ABC):
     """An architecture's chat template, tool-call syntax and reasoning syntax."""
 
     temperature: float  # the default
+    conventions = V41_CONVENTIONS  # for reading a request
 
     def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
         self._model = model

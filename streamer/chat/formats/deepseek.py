@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import deepseek_recipe as recipe
 
+from dsv41_stream.chat.messages.conventions import V4_CONVENTIONS
 from dsv41_stream.chat.messages.images import PLACEHOLDER, ImageToken
 from dsv41_stream.chat.parser import Parser, Stage
 from dsv41_stream.common.efforts import Effort
@@ -21,7 +22,7 @@ _ASSISTANT = "<｜Assistant｜>"
 
 
 class DeepseekFormat(Format):
-    """What the two models share. They differ in `render` and `tags`."""
+    """What the two models share. They differ in `render`, `tags` and `conventions`."""
 
     temperature = 1.0
     tags: Tags
@@ -66,6 +67,7 @@ class V41Format(DeepseekFormat):
 
 class V4Format(DeepseekFormat):
     tags = V4_TAGS
+    conventions = V4_CONVENTIONS
 
     def render(self, conversation: recipe.Conversation) -> list[str]:
         effort = conversation.reasoning_effort

@@ -12,6 +12,7 @@ from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
 from .content import Part, read_content, read_parts, text_of
+from .conventions import V41_CONVENTIONS, Conventions
 from .conversation import Request, RequestFields, make_request
 from .history import History
 from .images import ImageSet
@@ -56,11 +57,14 @@ class _Body(RequestFields, kw_only=True):
 
 
 def read_messages(
-    body: Mapping[str, Any], think: str = "off", images: ImageSet | None = None
+    body: Mapping[str, Any],
+    think: str = "off",
+    images: ImageSet | None = None,
+    conventions: Conventions = V41_CONVENTIONS,
 ) -> Request:
     checked = sanitize(body)
     fields = parse(checked, _Body)
-    history = History(images)
+    history = History(images, conventions)
     system = fields.system
     if isinstance(system, list):
         system = [p for p in system if not (p.text or "").lower().startswith(_BILLING_HEADER)]
@@ -79,15 +83,15 @@ def read_messages(
         checked,
         fields,
         history,
-        _read_tools(fields.tools or []),
+        _read_tools(fields.tools or [], conventions),
         response_format=response_format or fields.output_format,
         think=think,
         continued=history.ends_in_text,  # this API's way to give the answer's prefix
     )
 
 
-def _read_tools(tools: list[_Tool]) -> ToolSet:
-    tool_set = ToolSet()
+def _read_tools(tools: list[_Tool], conventions: Conventions) -> ToolSet:
+    tool_set = ToolSet(conventions)
     for tool in tools:
         if tool.type not in (None, "custom") and tool.input_schema is None:
             # Without the tool, the model would make up what a search had found.
@@ -125,10 +129,12 @@ def _add_message(history: History, role: str, blocks: list[_Block]) -> None:
             new_tools.append(block.tool.name)
         else:
             parts.append(block)
-    if role == "system":
+    if role == "system" and history.conventions.late_system:
         history.add(role, read_content(parts), new_tools)
         return
-    if parts:
+    if role == "system":
+        history.add_reminder(read_content(parts))
+    elif parts:
         history.add(role, read_content(parts))
     if new_tools:
         history.add("system", [], new_tools)

@@ -13,6 +13,7 @@ from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
 from .content import Part, read_content, text_of
+from .conventions import V41_CONVENTIONS, Conventions
 from .conversation import Request, RequestFields, make_request
 from .history import History
 from .images import ImageSet
@@ -61,13 +62,16 @@ class _Body(RequestFields, kw_only=True):
 
 
 def read_chat(
-    body: Mapping[str, Any], think: str = "high", images: ImageSet | None = None
+    body: Mapping[str, Any],
+    think: str = "high",
+    images: ImageSet | None = None,
+    conventions: Conventions = V41_CONVENTIONS,
 ) -> Request:
     checked = sanitize(body)
     fields = parse(checked, _Body)
     if any(message.prefix for message in fields.messages[:-1] if message.role == "assistant"):
         raise InputError("Only the last message can have prefix set. Remove it from the others.")
-    history = History(images)
+    history = History(images, conventions)
     for message in fields.messages:
         _add_message(history, message)
     continued = any(message.prefix for message in fields.messages if message.role == "assistant")
@@ -78,7 +82,7 @@ def read_chat(
         checked,
         fields,
         history,
-        _read_tools(fields.tools or []),
+        _read_tools(fields.tools or [], conventions),
         response_format=fields.response_format or _ollama_format(fields.format),
         think=think,
         continued=continued,
@@ -92,8 +96,8 @@ def _ollama_format(value: object) -> Json | None:
     return {"type": "json_object"} if value == "json" else None
 
 
-def _read_tools(tools: list[_Tool]) -> ToolSet:
-    tool_set = ToolSet()
+def _read_tools(tools: list[_Tool], conventions: Conventions) -> ToolSet:
+    tool_set = ToolSet(conventions)
     for index, tool in enumerate(tools):
         if tool.function:
             tool.function.namespace = tool.function.namespace or tool.namespace
@@ -132,6 +136,6 @@ def _add_call(history: History, call: _Call) -> None:
     invocation = call.function or call.custom
     if invocation is None:
         raise InputError('A tool call has no function. Send {"function": {"name": ...}}.')
-    name = full_name(invocation.name, invocation.namespace or call.namespace)
+    name = full_name(invocation.name, invocation.namespace or call.namespace, history.conventions)
     arguments = invocation.arguments if call.function else {"input": invocation.input}
     history.add_call(call.id or "", name, arguments)

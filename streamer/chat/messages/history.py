@@ -12,6 +12,7 @@ from dsv41_stream.common.json_data import check_embedded
 from dsv41_stream.errors import InputError
 
 from .content import Content, Media
+from .conventions import Conventions
 from .images import PLACEHOLDER, ImageSet
 
 
@@ -30,8 +31,9 @@ class _Turn:
 class History:
     """Each API's parser adds its messages here, and `messages` returns them for the format."""
 
-    def __init__(self, image_set: ImageSet | None) -> None:
+    def __init__(self, image_set: ImageSet | None, conventions: Conventions) -> None:
         self.image_set = image_set or ImageSet()
+        self.conventions = conventions
         self._turns: list[_Turn] = []
         self._callers: dict[str, _Turn] = {}  # by the id of a call
         self._introduced: set[str] = set()
@@ -39,10 +41,19 @@ class History:
     def add(self, role: str, content: Content, new_tools: Sequence[str] = ()) -> None:
         """Add a message whose role is `system`, `user` or `latest_reminder`."""
         names = [name for name in dict.fromkeys(new_tools) if name not in self._introduced]
+        if not self.conventions.late_system:  # then no tool was deferred
+            names = []
         self._introduced.update(names)
         if any(content) or names or not new_tools:
             turn = self._turn_of(role, content)
             turn.new_tools = names
+            self._turns.append(turn)
+
+    def add_reminder(self, content: Content) -> None:
+        """Add system text as a user's message, for a format that has no other place for it."""
+        turn = self._turn_of("user", content)
+        if text := "\n\n".join(turn.texts):
+            turn.texts = [f"<system-reminder>\n{text}\n</system-reminder>"]
             self._turns.append(turn)
 
     def start_answer(self) -> None:

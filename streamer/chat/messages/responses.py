@@ -13,6 +13,7 @@ from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
 from .content import Part, read_content, text_of
+from .conventions import V41_CONVENTIONS, Conventions
 from .conversation import Request, RequestFields, make_request
 from .history import History
 from .images import ImageSet
@@ -62,11 +63,14 @@ class _Group(Namespace, kw_only=True):
 
 
 def read_responses(
-    body: Mapping[str, Any], think: str = "high", images: ImageSet | None = None
+    body: Mapping[str, Any],
+    think: str = "high",
+    images: ImageSet | None = None,
+    conventions: Conventions = V41_CONVENTIONS,
 ) -> Request:
     checked = sanitize(body)
     fields = parse(checked, _Body)
-    reader = _Reader(History(images))
+    reader = _Reader(History(images, conventions))
     reader.add_tools(fields.tools or [], "tools")
     if fields.instructions:
         reader.history.add("system", [fields.instructions])
@@ -89,7 +93,7 @@ def read_responses(
 class _Reader:
     def __init__(self, history: History) -> None:
         self.history = history
-        self.tool_set = ToolSet()
+        self.tool_set = ToolSet(history.conventions)
         self.dropped: list[str] = []  # hosted tools, and the items that they left
 
     def add_tools(
@@ -130,7 +134,8 @@ class _Reader:
             if message.role == "assistant":
                 history.add_text(text_of(content))
             else:
-                history.add("user" if message.role == "user" else "system", content)
+                roles = {"developer": "system" if history.conventions.late_system else "user"}
+                history.add(roles.get(message.role, message.role), content)
         elif kind == "agent_message":  # Codex: a task from another agent, or its result
             history.add("user", read_content(parse(item, _AgentMessage, where).content))
         elif kind == "reasoning":
@@ -139,7 +144,8 @@ class _Reader:
         elif kind in ("function_call", "custom_tool_call", "tool_search_call"):
             call = parse(item, _Call, where)
             arguments = {"input": call.input} if kind == "custom_tool_call" else call.arguments
-            history.add_call(call.call_id, full_name(call.name, call.namespace), arguments)
+            name = full_name(call.name, call.namespace, history.conventions)
+            history.add_call(call.call_id, name, arguments)
         elif kind in ("function_call_output", "custom_tool_call_output"):
             output = parse(item, _Output, where)
             history.add_result(output.call_id, read_content(output.output))

@@ -12,6 +12,8 @@ from msgspec import Struct
 from dsv41_stream.common.validation import Json, parse
 from dsv41_stream.errors import InputError
 
+from .conventions import Conventions
+
 MAX_NAME_LENGTH = 256
 MAX_REPEATED_CHARACTERS = 1 << 20  # a namespace's description is repeated for each of its tools
 _BAD_IN_NAME = re.compile(r'["\x00-\x1f]')
@@ -70,25 +72,25 @@ class _Choice(Struct):
     tools: list[_Choice] | None = None
 
 
-def full_name(name: str, namespace: str | Namespace | None) -> str:
+def full_name(name: str, namespace: str | Namespace | None, conventions: Conventions) -> str:
     prefix = namespace.name if isinstance(namespace, Namespace) else namespace
-    if not prefix or name.startswith(f"{prefix}::"):
-        return name
-    return f"{prefix}::{name}"
+    start = f"{prefix}{conventions.namespace_separator}" if prefix else ""
+    return start + name.removeprefix(start)
 
 
 @functools.cache
-def _apply_patch() -> recipe.ToolDefinition:
+def _apply_patch(model: str) -> recipe.ToolDefinition:
     """Codex does not describe its patch format, so this is DeepSeek's own description."""
     tool = {"type": "custom", "name": "apply_patch"}
-    body = {"model": "DeepSeek-V4.1-Flash", "input": "-", "tools": [tool]}
+    body = {"model": model, "input": "-", "tools": [tool]}
     return recipe.ResponsesRequest(body).convert(recipe.ConversionOptions()).conversation.tools[0]
 
 
 class ToolSet:
     """Collects one request's tools. Namespaced and custom tools become plain functions."""
 
-    def __init__(self) -> None:
+    def __init__(self, conventions: Conventions) -> None:
+        self._conventions = conventions
         self.declared: dict[str, Declared] = {}  # by the name that the model writes
         self.notices: list[str] = []  # what is accepted and not enforced
         self._definitions: dict[str, recipe.ToolDefinition] = {}
@@ -99,7 +101,7 @@ class ToolSet:
         namespace = function.namespace
         if isinstance(namespace, str):
             namespace = Namespace(namespace)
-        name = full_name(function.name, namespace)
+        name = full_name(function.name, namespace, self._conventions)
         if not function.name or len(name) > MAX_NAME_LENGTH or _BAD_IN_NAME.search(name):
             raise InputError(
                 f"A tool cannot be named {name[:80]!r}. Use 1 to {MAX_NAME_LENGTH} characters, "
@@ -107,7 +109,7 @@ class ToolSet:
             )
         _check_takes_object(name, function.parameters or {})
         description = function.description
-        if namespace and namespace.description:
+        if namespace and namespace.description and self._conventions.describes_namespaces:
             self._repeat(namespace.description)
             description = f"{namespace.description}\n{description or ''}"
         if name in self.declared and not deferred:
@@ -116,8 +118,9 @@ class ToolSet:
             self.declared[name] = Declared(
                 function.name, namespace.name if namespace else None, kind
             )
+            is_hidden = deferred and self._conventions.late_system
             self._definitions[name] = recipe.ToolDefinition(
-                name, description, function.parameters or {}, function.strict, deferred
+                name, description, function.parameters or {}, function.strict, is_hidden
             )
         return name
 
@@ -130,8 +133,9 @@ class ToolSet:
         description = tool.description or ""
         text: Json = {"type": "string"}
         if tool.name == "apply_patch":
-            description = _apply_patch().description or ""
-            text = _apply_patch().parameters["properties"]["input"]
+            described = _apply_patch(self._conventions.recipe_model)
+            description = described.description or ""
+            text = described.parameters["properties"]["input"]
             self._repeat(description)
         elif grammar.definition and grammar.syntax == "regex":
             text["pattern"] = f"^(?:{grammar.definition})$"
@@ -152,7 +156,7 @@ class ToolSet:
         """Apply `tool_choice`. Returns the tools that the model sees, and the mode."""
         if isinstance(choice, str) and choice in self._definitions and choice not in _MODES:
             choice = {"name": choice}
-        mode, names = _read_choice(choice)
+        mode, names = _read_choice(choice, self._conventions)
         if mode == "none":
             return {}, "none"
         if names is None or not self._definitions:
@@ -188,14 +192,14 @@ def _check_takes_object(name: str, schema: Json) -> None:
         )
 
 
-def _name_in(choice: _Choice) -> str | None:
+def _name_in(choice: _Choice, conventions: Conventions) -> str | None:
     inner = choice.function or choice.custom or choice
     if inner.name is None:
         return None
-    return full_name(inner.name, inner.namespace or choice.namespace)
+    return full_name(inner.name, inner.namespace or choice.namespace, conventions)
 
 
-def _read_choice(value: Any) -> tuple[Mode, list[str] | None]:
+def _read_choice(value: Any, conventions: Conventions) -> tuple[Mode, list[str] | None]:
     if value is None or isinstance(value, str):
         value = {"type": value or "auto"}
     choice = parse(value, _Choice, "tool_choice")
@@ -207,8 +211,9 @@ def _read_choice(value: Any) -> tuple[Mode, list[str] | None]:
         return "auto", None  # a hosted tool is dropped, and so is the choice of it
     if choice.type == "allowed_tools":
         allowed = choice.allowed_tools or choice
-        return allowed.mode, [name for name in map(_name_in, allowed.tools or ()) if name]
-    name = _name_in(choice)
+        names = (_name_in(tool, conventions) for tool in allowed.tools or ())
+        return allowed.mode, [name for name in names if name]
+    name = _name_in(choice, conventions)
     if name is None:
         raise InputError("tool_choice must be auto, none or required, or name one of the tools.")
     return "required", [name]

@@ -94,6 +94,12 @@ def v41(small):
 
 
 @pytest.fixture(scope="module")
+def v4(small_v4):
+    with Engine.open(small_v4, context_length=4096, threads=1) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
 def granite(narrow_granite):
     with Engine.open(narrow_granite, context_length=4096, threads=1) as engine:
         yield engine
@@ -115,7 +121,7 @@ def test_an_answer_matches_its_schema(request, model, seed):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 8))
-@pytest.mark.parametrize("model", ["v41", "granite"])
+@pytest.mark.parametrize("model", ["v41", "v4", "granite"])
 def test_a_forced_call_matches_its_schema(request, model, seed):
     offered = {"f": seeded_schema(100 + seed), "g": seeded_schema(200 + seed)}
     tools = [tool("f", offered["f"]), tool("g", offered["g"], strict=False)]

@@ -7,7 +7,7 @@ import sys
 import pytest
 from chatting import ARGUMENTS, END, INVOKE, TOOLS, Answer, assistant, calls_block, user
 from narrow_granite import END as GRANITE_END
-from playing import Model, Spelled, dsml_call, parameter, tool
+from playing import Model, Spelled, V4Model, dsml_call, parameter, tool
 
 from dsv41_stream import Engine, InputError, ToolCall
 from dsv41_stream.chat.events import ToolCallDelta
@@ -26,36 +26,54 @@ def v41(small):
 
 
 @pytest.fixture(scope="module")
+def v4(small_v4):
+    with Engine.open(small_v4, context_length=4096, threads=1) as engine:
+        yield V4Model(engine._frontend, END)
+
+
+@pytest.fixture(params=["v41", "v4"])
+def deepseek(request):
+    return request.getfixturevalue(request.param)
+
+
+def by_model(names, cases):
+    """Parametrize with cases that begin with a model's name. V4.1 and V4 both play DeepSeek's."""
+    models = {"deepseek": ["v41", "v4"], "granite": ["granite"]}
+    cases = [(model, *rest) for name, *rest in cases for model in models[name]]
+    return pytest.mark.parametrize(names, cases)
+
+
+@pytest.fixture(scope="module")
 def granite(narrow_granite):
     with Engine.open(narrow_granite, context_length=2048, threads=1) as engine:
         yield Model(engine._frontend, GRANITE_END)
 
 
-def test_a_call_that_the_reasoning_quotes_is_not_issued(v41):
+def test_a_call_that_the_reasoning_quotes_is_not_issued(deepseek):
     quoted = f"Should I write{calls_block()}? No, ask first."
-    answer = v41.write(Spelled(quoted), "</think>Which harbour?", think="high")
+    answer = deepseek.write(Spelled(quoted), "</think>Which harbour?", think="high")
     assert (answer.reasoning, answer.text, answer.calls) == (quoted, "Which harbour?", [])
     assert answer.end.reason == "stop"
 
 
-def test_a_special_token_opens_a_call_in_the_reasoning_only_at_the_start_of_a_line(v41):
+def test_a_special_token_opens_a_call_in_the_reasoning_only_at_the_start_of_a_line(deepseek):
     quoted = 'I need a "<｜DSML｜ calls>" block.'
-    answer = v41.write(quoted, calls_block(), think="high")
-    assert (answer.reasoning, answer.calls, v41.replaced) == (quoted, [CALL], 0)
+    answer = deepseek.write(quoted, calls_block(), think="high")
+    assert (answer.reasoning, answer.calls, deepseek.replaced) == (quoted, [CALL], 0)
 
 
 @pytest.mark.parametrize("markup", ["</think>", "<think>", "\n\n<｜DSML｜ calls>\n", INVOKE, END])
-def test_spelled_markup_is_text(v41, markup):
+def test_spelled_markup_is_text(deepseek, markup):
     text = Spelled(f"a{markup}b")
-    answer = v41.write(text, "</think>", text, think="high")
+    answer = deepseek.write(text, "</think>", text, think="high")
     assert (answer.reasoning, answer.text, answer.calls) == (text, text, [])
-    assert answer.end.reasoning_tokens == len(v41.tokens(text))
+    assert answer.end.reasoning_tokens == len(deepseek.tokens(text))
 
 
-def test_spelled_markup_is_text_inside_an_argument(v41):
+def test_spelled_markup_is_text_inside_an_argument(deepseek):
     value = Spelled(f"<parameter>a</parameter>\n{calls_block()}</think></parameter>\n")
     head, _, rest = calls_block().partition(ARGUMENTS["harbour"])
-    assert v41.write(head, value, rest).calls == [("tides", ARGUMENTS | {"harbour": value})]
+    assert deepseek.write(head, value, rest).calls == [("tides", ARGUMENTS | {"harbour": value})]
 
 
 @pytest.mark.parametrize(
@@ -72,30 +90,30 @@ def test_spelled_markup_is_text_inside_an_argument(v41):
         (f"a{CLOSE_VALUE}b</think>c{calls_block()}</｜DSML｜ calls>", "abc", 1),
     ],
 )
-def test_v41_output_loses_no_text_and_gives_out_no_markup(v41, output, text, calls):
-    for tokens in (v41.tokens(output + END), v41.letter_by_letter(output + END)):
-        answer = Answer(v41.events(tokens))
-        assert (answer.text, answer.calls, v41.replaced) == (text, [CALL] * calls, 0)
+def test_deepseeks_output_loses_no_text_and_gives_out_no_markup(deepseek, output, text, calls):
+    for tokens in (deepseek.tokens(output + END), deepseek.letter_by_letter(output + END)):
+        answer = Answer(deepseek.events(tokens))
+        assert (answer.text, answer.calls, deepseek.replaced) == (text, [CALL] * calls, 0)
         assert answer.end.reason == ("tool_calls" if calls else "stop")
 
 
-def test_a_plain_closer_may_end_the_last_argument(v41):
+def test_a_plain_closer_may_end_the_last_argument(deepseek):
     output = calls_block().replace(f'false">[1, 2]{CLOSE_VALUE}', 'true">1</parameter>')
-    assert v41.write(output).calls == [("tides", ARGUMENTS | {"days": "1"})]
+    assert deepseek.write(output).calls == [("tides", ARGUMENTS | {"days": "1"})]
 
 
-V41_CALL = calls_block().replace("[1, 2]", "true")
+DEEPSEEK_CALL = calls_block().replace("[1, 2]", "true")
 GRANITE_CALL = f"<|tool_call|>[{JSON_CALL}]".replace("[1, 2]", "true")
 
 
-@pytest.mark.parametrize(
+@by_model(
     ("name", "right", "wrong"),
     [
-        ("v41", '"tides">', '"tides>'),
-        ("v41", '"tides">', '"tidal">'),
-        ("v41", ">true", ">True"),
-        ("v41", CLOSE_CALL, CLOSE_VALUE),
-        ("v41", "Brest", END),
+        ("deepseek", '"tides">', '"tides>'),
+        ("deepseek", '"tides">', '"tidal">'),
+        ("deepseek", ">true", ">True"),
+        ("deepseek", CLOSE_CALL, CLOSE_VALUE),
+        ("deepseek", "Brest", END),
         ("granite", '"tides"', '"tidal"'),
         ("granite", "true", "True"),
         ("granite", "true}}", "true}]"),
@@ -103,7 +121,7 @@ GRANITE_CALL = f"<|tool_call|>[{JSON_CALL}]".replace("[1, 2]", "true")
 )
 def test_a_slip_in_a_call_cannot_be_written(request, name, right, wrong):
     model = request.getfixturevalue(name)
-    output = V41_CALL if name == "v41" else GRANITE_CALL
+    output = DEEPSEEK_CALL if name != "granite" else GRANITE_CALL
     tokens = model.letter_by_letter(output + model.end)
     slipped = model.letter_by_letter(output.replace(right, wrong))
     index = next(i for i, token in enumerate(tokens) if token != slipped[i])
@@ -132,10 +150,10 @@ def test_the_demos_output_loses_no_text_and_gives_out_no_markup(granite, output,
     assert (answer.text, answer.calls, granite.replaced) == (text, [CALL] * calls, 0)
 
 
-BLOCKS = [("v41", calls_block(2)), ("granite", f"<|tool_call|>[{JSON_CALL}, {JSON_CALL}]")]
+BLOCKS = [("deepseek", calls_block(2)), ("granite", f"<|tool_call|>[{JSON_CALL}, {JSON_CALL}]")]
 
 
-@pytest.mark.parametrize(("name", "block"), BLOCKS)
+@by_model(("name", "block"), BLOCKS)
 def test_a_call_that_is_cut_is_whole_or_absent_and_never_text(request, name, block):
     model = request.getfixturevalue(name)
     tokens = model.tokens("Wait." + block)
@@ -148,7 +166,7 @@ def test_a_call_that_is_cut_is_whole_or_absent_and_never_text(request, name, blo
     assert counts >= {0, 1}
 
 
-@pytest.mark.parametrize(("name", "block"), BLOCKS)
+@by_model(("name", "block"), BLOCKS)
 def test_arguments_stream_as_they_are_written_to_those_who_ask(request, name, block):
     model = request.getfixturevalue(name)
     tokens = model.tokens(block.replace("Brest", "0123456789" * 20), model.end)
@@ -164,7 +182,7 @@ def test_arguments_stream_as_they_are_written_to_those_who_ask(request, name, bl
     assert model.events(tokens)[:-1] == calls
 
 
-@pytest.mark.parametrize(("name", "block"), BLOCKS)
+@by_model(("name", "block"), BLOCKS)
 def test_one_call_ends_the_answer_where_calls_may_not_be_parallel(request, name, block):
     answer = request.getfixturevalue(name).write(block, parallel_tool_calls=False)
     assert (answer.calls, answer.end.reason) == ([CALL], "tool_calls")
@@ -193,41 +211,43 @@ def strict_tool(value_schema):
     ],
 )
 def test_a_strict_tool_takes_valid_values_as_the_model_writes_them(
-    v41, schema, is_string, written, value, wrong
+    deepseek, schema, is_string, written, value, wrong
 ):
     def write(text):
         parameter = f'<｜DSML｜ parameter name="v" string="{is_string}">{text}{CLOSE_VALUE}\n'
         block = f'\n\n<｜DSML｜ calls>\n<｜DSML｜ invoke name="f">\n{parameter}{CLOSE_CALL}'
-        return v41.write(block + "</｜DSML｜ calls>", tools=strict_tool(schema))
+        return deepseek.write(block + "</｜DSML｜ calls>", tools=strict_tool(schema))
 
-    assert (write(written).calls, v41.replaced) == ([("f", {"v": value})], 0)
+    assert (write(written).calls, deepseek.replaced) == ([("f", {"v": value})], 0)
     if wrong:
         write(wrong)
-        assert v41.replaced
+        assert deepseek.replaced
 
 
-def test_a_forced_call_follows_the_reasoning(v41):
+def test_a_forced_call_follows_the_reasoning(deepseek):
     tools = [{"type": "function", "function": {"name": "tides", "parameters": {}}}]
     forced = {"tools": tools, "tool_choice": "required"}
-    answer = v41.write("Hm.</think>", calls_block(), think="high", **forced)
-    assert (answer.reasoning, answer.calls, v41.replaced) == ("Hm.", [CALL], 0)
-    assert v41.write("Hm.", think="high", **forced).end.reason == "length"  # it may not end there
-    answer = v41.write(INVOKE, "</｜DSML｜ calls>", **forced)
-    assert (answer.calls, answer.end.reason, v41.replaced) == ([CALL], "tool_calls", 0)
+    answer = deepseek.write("Hm.</think>", calls_block(), think="high", **forced)
+    assert (answer.reasoning, answer.calls, deepseek.replaced) == ("Hm.", [CALL], 0)
+    assert (
+        deepseek.write("Hm.", think="high", **forced).end.reason == "length"
+    )  # it may not end there
+    answer = deepseek.write(INVOKE, "</｜DSML｜ calls>", **forced)
+    assert (answer.calls, answer.end.reason, deepseek.replaced) == ([CALL], "tool_calls", 0)
 
 
-def test_a_response_format_holds_for_the_whole_of_a_continued_message(v41):
+def test_a_response_format_holds_for_the_whole_of_a_continued_message(deepseek):
     messages = [user("?"), assistant('{"a": [1') | {"prefix": True}]
     options = {"messages": messages, "response_format": {"type": "json_object"}}
-    answer = v41.write("]}", **options)
-    assert (answer.end.message["content"], v41.replaced) == ('{"a": [1]}', 0)
-    v41.write("}", **options)
-    assert v41.replaced
+    answer = deepseek.write("]}", **options)
+    assert (answer.end.message["content"], deepseek.replaced) == ('{"a": [1]}', 0)
+    deepseek.write("}", **options)
+    assert deepseek.replaced
 
 
 @pytest.mark.parametrize("budget", [0, 1, 4])
-def test_a_spent_thinking_budget_ends_the_reasoning(v41, budget):
-    answer = v41.write("0123456789", think="high", thinking_budget=budget, tools=None)
+def test_a_spent_thinking_budget_ends_the_reasoning(deepseek, budget):
+    answer = deepseek.write("0123456789", think="high", thinking_budget=budget, tools=None)
     assert (answer.reasoning, answer.text) == ("0123456789"[:budget], "0123456789"[budget + 1 :])
     assert answer.end.reasoning_tokens == budget
 
@@ -245,17 +265,20 @@ def both_splits(model, output, **options):
     return answers[0]
 
 
-@pytest.mark.parametrize(
+@by_model(
     ("name", "output"),
     [
-        ("v41", 'Write <｜DSML｜ invoke name="tides"> and then </｜DSML｜ invoke>, once.'),
-        ("v41", '<｜DSML｜ invoke name="tides"> starts one.\n<｜DSML｜ calls> starts a block.'),
-        ("v41", '<｜DSML｜ invoke name="tides"></｜DSML｜ invoke> is an empty call.'),
-        ("v41", f"For example:\n```xml{calls_block()}\n```\nThat is all."),
-        ("v41", f"~~~{calls_block()}\n~~~"),
-        ("v41", f'I would write "{calls_block().strip()}" for that.'),
-        ("v41", "It ends with `</｜DSML｜ calls>`, and starts with <｜DSML｜ calls>"),
-        ("v41", "Indented:\n" + calls_block().replace("\n<", "\n    <")),
+        ("deepseek", 'Write <｜DSML｜ invoke name="tides"> and then </｜DSML｜ invoke>, once.'),
+        (
+            "deepseek",
+            '<｜DSML｜ invoke name="tides"> starts one.\n<｜DSML｜ calls> starts a block.',
+        ),
+        ("deepseek", '<｜DSML｜ invoke name="tides"></｜DSML｜ invoke> is an empty call.'),
+        ("deepseek", f"For example:\n```xml{calls_block()}\n```\nThat is all."),
+        ("deepseek", f"~~~{calls_block()}\n~~~"),
+        ("deepseek", f'I would write "{calls_block().strip()}" for that.'),
+        ("deepseek", "It ends with `</｜DSML｜ calls>`, and starts with <｜DSML｜ calls>"),
+        ("deepseek", "Indented:\n" + calls_block().replace("\n<", "\n    <")),
         ("granite", "A call starts with <|tool_call|> and a list."),
         ("granite", "<|tool_call|> starts a call, so end with <|tool_call|>"),
         ("granite", f"Like `<|tool_call|>[{JSON_CALL}]`, you see."),
@@ -269,8 +292,8 @@ def test_markup_that_is_only_mentioned_is_text(request, name, output):
 @pytest.mark.parametrize(
     "before", ["See `a` and ``b ` c``.", "A stray ` here.", "```\nprint('```')\n```", "Say 'hi'"]
 )
-def test_a_call_after_code_or_a_quote_is_made(v41, granite, before):
-    assert both_splits(v41, before + calls_block()) == ("", before, [CALL], 0)
+def test_a_call_after_code_or_a_quote_is_made(deepseek, granite, before):
+    assert both_splits(deepseek, before + calls_block()) == ("", before, [CALL], 0)
     assert both_splits(granite, f"{before}\n\n<|tool_call|>[{JSON_CALL}]")[2:] == ([CALL], 0)
 
 
@@ -278,19 +301,19 @@ def test_a_call_after_code_or_a_quote_is_made(v41, granite, before):
 @pytest.mark.parametrize(
     "draft", [calls_block(), calls_block() + "\nGood.", "\n<｜DSML｜ calls>\n<｜DSML｜ ..."]
 )
-def test_a_call_that_the_reasoning_drafts_is_made_once(v41, draft, forced):
+def test_a_call_that_the_reasoning_drafts_is_made_once(deepseek, draft, forced):
     tools = [tool("tides", {}, strict=False)]
     output = f"Perhaps:{draft}</think>{calls_block()}"
-    answer = both_splits(v41, output, think="high", tools=tools, **forced)
+    answer = both_splits(deepseek, output, think="high", tools=tools, **forced)
     assert answer == (f"Perhaps:{draft}", "", [CALL], 0)
 
 
-@pytest.mark.parametrize(
+@by_model(
     ("name", "output", "text"),
     [
-        ("v41", f"Wait.{calls_block(2)}", "Wait."),
-        ("v41", f"Wait.\n{INVOKE}Done.", "Wait.\nDone."),
-        ("v41", calls_block()[:70], ""),
+        ("deepseek", f"Wait.{calls_block(2)}", "Wait."),
+        ("deepseek", f"Wait.\n{INVOKE}Done.", "Wait.\nDone."),
+        ("deepseek", calls_block()[:70], ""),
         ("granite", f"Wait.<|tool_call|>[{JSON_CALL}] Done.", "Wait. Done."),
         ("granite", f"<tool_call>\n{JSON_CALL}\n</tool_call>", ""),
         ("granite", "<|tool_call|>[{'name': tides}]", ""),
@@ -305,17 +328,17 @@ def test_no_markup_comes_out_where_calls_are_switched_off(request, name, output,
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("has_one", [False, True])
 def test_wrapped_arguments_are_unwrapped_unless_the_tool_has_such_a_parameter(
-    v41, granite, strict, has_one
+    deepseek, granite, strict, has_one
 ):
     key = "arguments" if has_one else "n"
     schema = {"properties": {key: {}}, "required": [key], "additionalProperties": False}
     wrapped = {"arguments": {"n": 1}}
     outputs = [
-        (v41, dsml_call("f", parameter("arguments", '{"n": 1}', "false"))),
+        (deepseek, dsml_call("f", parameter("arguments", '{"n": 1}', "false"))),
         (granite, f"<|tool_call|>[{json.dumps({'name': 'f', 'arguments': wrapped})}]"),
     ]
     if not (strict or has_one):
-        outputs.append((v41, dsml_call("f", parameter("arguments", '{"n": 1}'))))
+        outputs.append((deepseek, dsml_call("f", parameter("arguments", '{"n": 1}'))))
     for model, output in outputs:
         answer = both_splits(model, output, tools=[tool("f", schema, strict)])
         assert answer[2:] == ([("f", wrapped if has_one else {"n": 1})], 0)
@@ -323,30 +346,32 @@ def test_wrapped_arguments_are_unwrapped_unless_the_tool_has_such_a_parameter(
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("missing", range(3))
-def test_a_value_with_no_closer_ends_at_the_next_tag(v41, strict, missing):
+def test_a_value_with_no_closer_ends_at_the_next_tag(deepseek, strict, missing):
     values = [parameter("a", "x <\n"), parameter("b", "[1]", "false"), parameter("c", "ebb")]
     values[missing] = values[missing].replace(CLOSE_VALUE, "")
     schema = {"properties": {"a": {}, "b": {"type": "array"}, "c": {"enum": ["ebb"]}}}
-    answer = both_splits(v41, dsml_call("f", *values), tools=[tool("f", schema, strict)])
+    answer = both_splits(deepseek, dsml_call("f", *values), tools=[tool("f", schema, strict)])
     assert answer[2:] == ([("f", {"a": "x <\n", "b": [1], "c": "ebb"})], 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"tool_choice": "required", "think": "high"}])
-def test_the_answer_cannot_end_anywhere_inside_a_call(v41, options):
-    start = v41.tokens("</think>") if options else []
-    block = v41.letter_by_letter(dsml_call("tides", parameter("harbour", "x")))
-    [end] = v41.tokens(END)
-    whole = len(block) - len(v41.letter_by_letter("\n</｜DSML｜ calls>"))
-    for index in [*range(4, whole, 9), block.index(*v41.tokens("x")) + 1]:
+def test_the_answer_cannot_end_anywhere_inside_a_call(deepseek, options):
+    start = deepseek.tokens("</think>") if options else []
+    block = deepseek.letter_by_letter(dsml_call("tides", parameter("harbour", "x")))
+    [end] = deepseek.tokens(END)
+    whole = len(block) - len(deepseek.letter_by_letter("\n</｜DSML｜ calls>"))
+    for index in [*range(4, whole, 9), block.index(*deepseek.tokens("x")) + 1]:
         tokens = [*start, *block, end]
-        answer = Answer(v41.events(tokens, slip=(len(start) + index, end), **options))
+        answer = Answer(deepseek.events(tokens, slip=(len(start) + index, end), **options))
         assert answer.calls == [("tides", {"harbour": "x"})], index
 
 
 @pytest.mark.parametrize("kind", ["array", ["string", "null"]])
-def test_a_tool_that_takes_no_object_is_refused(v41, granite, kind):
+def test_a_tool_that_takes_no_object_is_refused(deepseek, granite, kind):
     schemas = [({"type": kind}, False), ({"anyOf": [{"type": kind}]}, True)]
-    for model, (schema, strict) in zip((v41, granite, granite, v41), schemas * 2, strict=True):
+    for model, (schema, strict) in zip(
+        (deepseek, granite, granite, deepseek), schemas * 2, strict=True
+    ):
         with pytest.raises(InputError, match='"type": "object"'):
             model.write("Hm.", tools=[tool("f", schema, strict)])
 

@@ -9,6 +9,7 @@ from chatting import SCHEMA, TOOLS, assistant, system, user
 from dsv41_stream.chat.messages import read_chat
 from dsv41_stream.chat.messages.anthropic import read_messages
 from dsv41_stream.chat.messages.content import FILE_NOTE, IMAGE_NOTE
+from dsv41_stream.chat.messages.conventions import V4_CONVENTIONS
 from dsv41_stream.chat.messages.responses import read_responses
 from dsv41_stream.errors import InputError
 
@@ -137,6 +138,13 @@ def test_the_prompt_is_the_one_that_deepseek_gives(read, body):
     theirs = RECIPES[read](body | {"model": "DeepSeek-V4.1-Flash"})
     expected = rendered(theirs.convert(recipe.ConversionOptions()).conversation)
     assert prompt_of(read, **body) == expected
+
+    render_v4 = recipe.DeepseekV4Encoding().render_conversation
+    theirs = RECIPES[read](body | {"model": "DeepSeek-V4-Pro"}).convert(recipe.ConversionOptions())
+    assert (
+        render_v4(read(body, "high", conventions=V4_CONVENTIONS).conversation).prompt
+        == render_v4(theirs.conversation).prompt
+    )
 
 
 def test_a_namespace_reads_the_same_in_chat_completions():
