@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -15,6 +16,8 @@ from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.demo import download
 from dsv41_stream.tools.doctor import bug_report
 from dsv41_stream.tools.verify import published
+from dsv41_stream.tools.verify.scoring import Totals
+from dsv41_stream.tools.verify.verdict import judge
 
 PROMPTS = [
     "Why is the sky blue?",
@@ -68,9 +71,13 @@ def write_answers(root, folder, answers, spelling):
 
 @pytest.fixture(scope="module")
 def service(small):
-    """What `small` answers, and how it spells a token."""
+    return answers_of(small)
+
+
+def answers_of(model):
+    """What a model answers, and how it spells a token."""
     answers = []
-    with Engine.open(small, threads=1, context_length=128) as engine, engine.context() as context:
+    with Engine.open(model, threads=1, context_length=128) as engine, engine.context() as context:
         for seed, text in enumerate(PROMPTS[:4]):
             prompt = engine.encode_chat([{"role": "user", "content": text}], think="off")
             context.reset()
@@ -152,6 +159,27 @@ def test_the_answers_are_fetched_once_from_the_pinned_commit(
     assert [path.rpartition("/")[2] for path in server.asked] == ["3.json"]
     assert (report["verdict"], report["cases"], report["top_token_agreement"]) == ("right", 4, 1)
     assert report["overlap"] == pytest.approx(report["service"]["overlap"])
+
+
+def test_v4_gets_its_own_answers_which_have_no_probabilities(verify, small_v4, private_cache):
+    answers, spelling = answers_of(small_v4)
+    fetched = private_cache / "dsv41-stream/answers" / published.COMMIT
+    folder = "gguf-tools/quality-testing/data/flash"
+    write_answers(fetched, folder, answers, spelling)
+    report = verify(small_v4, "--json")
+    assert (report["verdict"], report["answers_revision"], report["ds4"]) == (
+        "right",
+        "current",
+        None,
+    )
+    assert "another revision (current)" in verify(small_v4, "--revision", "preview")
+    assert published.answers_for("current", 384).folder.name == "pro-0813"
+
+    # At temperature 0 the service gives its own token all of the probability.
+    greedy = Totals(tokens=100, nll=40, top_tokens=100, top_agreed=85, overlap=75, larger_mass=100)
+    assert judge(greedy, "current", "current").name == "not broken"
+    assert judge(replace(greedy, service_nll=10), "current", "current").name == "degraded"
+    assert judge(replace(greedy, top_agreed=40), "current", "current").name == "broken"
 
 
 def test_answers_that_cannot_be_used_are_named(verify, small, service, tmp_path):

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--answers",
         metavar="FOLDER",
         help="the folder of a manifest.tsv (default: fetch the answers of DeepSeek's service "
-        "that antirez/ds4 collected, 40 MB)",
+        "that antirez/ds4 collected for this model, up to 40 MB)",
     )
     add("--cases", type=count, metavar="N", help="score only the first N cases")
     add("--json", action="store_true", help="print one JSON object")
@@ -64,10 +64,14 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _fetch(engine: Engine, most: int | None) -> list[Case]:
-    if engine.plan.revision is None:
-        raise InputError(f"This model is not V4.1, which the answers are from. {_OTHER_MODELS}")
+    revision, experts = engine.plan.revision, engine.cache_map()
+    if revision is None or experts is None:
+        raise InputError(
+            f"This model is not V4.1 or V4, which the answers are from. {_OTHER_MODELS}"
+        )
+    answers = published.answers_for(revision, experts_per_layer=experts.shape[1])
     with Progress("Fetching answers", "file") as progress:
-        return published.fetch_cases(most, progress)
+        return published.fetch_cases(answers.folder, most, progress)
 
 
 def _check_coverage(totals: Totals, engine: Engine) -> None:
@@ -101,7 +105,7 @@ def _report(totals: Totals, engine: Engine, answers_revision: str | None) -> Rep
             "top_token_agreement": 1.0,
             "overlap": totals.service_mass / totals.tokens,
         },
-        "ds4": published.DS4_FIGURES,
+        "ds4": None if engine.plan.revision in published.V4_REVISIONS else published.DS4_FIGURES,
         "cases": totals.cases,
         "skipped_cases": totals.too_long_cases,
         "tokens": totals.tokens,
@@ -117,11 +121,14 @@ def _report(totals: Totals, engine: Engine, answers_revision: str | None) -> Rep
 
 def _describe(report: Report) -> Iterator[str]:
     yield f"Scored {report['tokens']:,} tokens of {report['cases']} cases on {report['backend']}.\n"
-    yield f"{'':<24}{'This engine':>12}{'ds4':>8}{'The service':>13}"
+    columns = {"This engine": report, "ds4": report["ds4"], "The service": report["service"]}
+    shown = {title: figures for title, figures in columns.items() if figures}
+    yield " " * 24 + "".join(f"{title:>13}" for title in shown)
     for key, (label, form) in _ROWS.items():
-        ours, ds4, service = report[key], report["ds4"][key], report["service"][key]
-        yield f"{label:<24}{ours:>12{form}}{ds4:>8{form}}{service:>13{form}}"
-    yield "\nds4's figures are for September's Q2 file of V4.1, on all 112 cases that it published."
+        yield f"{label:<24}" + "".join(f"{figures[key]:>13{form}}" for figures in shown.values())
+    yield ""
+    if report["ds4"]:
+        yield "ds4's figures are for September's Q2 file of V4.1, on all of its 112 cases."
     if report["revision"] and not report["answers_revision"]:
         yield "These answers do not say which revision gave them. They are taken as this model's."
     yield report["explanation"]

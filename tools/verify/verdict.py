@@ -22,7 +22,7 @@ class Threshold(NamedTuple):
         )
 
 
-TWO_BITS = Threshold(0.25, 0.86, 0.87)  # V4.1's files: a little below what ds4 scores with Q2
+TWO_BITS = Threshold(0.25, 0.86, 0.87)  # DeepSeek's: a little below what ds4 scores with Q2
 EIGHT_BITS = Threshold(0.05, 0.88, 0.95)  # other models, such as the demo in Q8_0
 WORKING = Threshold(1.5, 0.5, 0.5)  # any working model, on another revision's answers
 
@@ -34,7 +34,7 @@ class Verdict(NamedTuple):
 
 
 def judge(totals: Totals, revision: str | None, answers_revision: str | None) -> Verdict:
-    """The verdict on these scores. `revision` is the model's, or None if it is not V4.1."""
+    """The verdict on these scores. `revision` is the model's, or None for the demo."""
     other_revision = ""
     if revision and answers_revision and revision != answers_revision:
         other_revision = (
@@ -57,6 +57,13 @@ def judge(totals: Totals, revision: str | None, answers_revision: str | None) ->
     if threshold.is_met(totals):
         return Verdict(
             "right", True, f"The engine is right: it is as close to the service as {file} gets."
+        )
+    if revision and totals.service_nll == 0:  # as in the sets for V4
+        return Verdict(
+            "not broken",
+            True,
+            "The service gave these answers at temperature 0, with no probabilities, so they show "
+            "only whether the engine is broken. It is not: it predicts their text well.",
         )
     return Verdict(
         "degraded",
