@@ -27,7 +27,7 @@ class Published(NamedTuple):
     file_name: str
     size: int
     sha256: str  # empty where there is no pin: the hub then gives the commit, size and hash
-    revision: str | None = "1017"  # of V4.1's weights
+    revision: str | None = "1017"  # of its weights, as the `revision` option spells it
     hub_folder: str = ""
     later_shards: tuple[tuple[int, str], ...] = ()  # the size and sha256 of each
     trade: str = ""  # what an owner gives up with this file
@@ -58,6 +58,7 @@ _UNSLOTH = Repository(
 _ISTA = Repository(
     "ISTA-DASLab/DeepSeek-V4.1-Flash-1017-GSQ-RCO-GGUF", "65d53bc8be65123e255ff02f3ded958b6dbf54fd"
 )
+_ANTIREZ_V4 = Repository("antirez/deepseek-v4-gguf", "86bb38ce2ba7a98ab0e550359fec5f48859dc723")
 
 PUBLISHED = {  # of several pulled models, the first one here runs
     "q2": Published(
@@ -119,6 +120,34 @@ PUBLISHED = {  # of several pulled models, the first one here runs
         "its dense weights and Engram tables have fewer bits too. So each token reads less, and "
         "more experts fit in memory, but its answers are further from the original model's. "
         "This project has not measured how far.",
+    ),
+    "v4-flash": Published(
+        "model",
+        "DeepSeek-V4 Flash (0731), with 2-bit experts",
+        _ANTIREZ_V4,
+        "DeepSeek-V4-Flash-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-chat-v2-imatrix-0731.gguf",
+        86_720_111_488,
+        "ca22ae2f838e14077c22bc1c1417b71b45b5e5a3687bd96c2ac6e17fdb6261c0",
+        revision="current",
+    ),
+    "v4-flash-q4": Published(
+        "model",
+        "the same, with 4-bit experts",
+        _ANTIREZ_V4,
+        "DeepSeek-V4-Flash-Q4KExperts-F16HC-F16Compressor-F16Indexer-Q8Attn-Q8Shared-Q8Out-"
+        "chat-v2-imatrix-0731.gguf",
+        164_633_502_592,
+        "6bb77b5ddcbc2d974c687cfb63d644ecfb295581b4a53fa4c1d810aea538254a",
+        revision="current",
+    ),
+    "v4-pro": Published(
+        "model",
+        "DeepSeek-V4 Pro (0813), with 2-bit experts",
+        _ANTIREZ_V4,
+        "DeepSeek-V4-Pro-IQ2XXS-w2Q2K-AProjQ8-SExpQ8-OutQ8-Instruct-imatrix-0813.gguf",
+        464_627_334_560,
+        "c4d997ab9894b6c78b759f7869fe1726b6314b6515f6ff82607df3797c5eb193",
+        revision="current",
     ),
     "draft-small": Published(
         "draft",

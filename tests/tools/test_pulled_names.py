@@ -72,6 +72,15 @@ def test_a_model_brings_its_draft_and_does_not_depend_on_it(hub, publish, tmp_pa
     assert pulled_drafts("1017") == [locate("draft")] and pulled_drafts("september") == []
 
 
+def test_v4_comes_alone_and_v41_stays_the_default(publish, capsys):
+    for name in ("v4-flash", "iq1m", "draft"):
+        publish(name, name.encode())
+    assert pull("v4-flash") == 0
+    assert pulled_model() == locate("v4-flash") and pulled_drafts("1017") == []
+    assert pull("iq1m") == pull("v4-flash") == 0 and pulled_model() == locate("iq1m")
+    assert capsys.readouterr().err.endswith("Now: dsv41-stream run v4-flash\n")
+
+
 def test_a_file_without_a_pin_is_checked_against_the_hubs_hash(hub, publish):
     small = PUBLISHED["draft-small"]
     main_branch, commit = (
