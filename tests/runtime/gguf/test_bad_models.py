@@ -145,7 +145,7 @@ def mutate(header, rng):
     data = bytearray(header)
     for _ in range(rng.choice([1, 1, 2, 4])):
         at = rng.randrange(len(data))
-        name = header.find(rng.choice([b"deepseek41.", b"granitemoe.", b"blk.", b"token"]), at)
+        name = header.find(rng.choice([b"deepseek4", b"granitemoe.", b"blk.", b"token"]), at)
         if name > 8 and rng.random() < 0.8:
             at = name + header[name - 8] + rng.choice([0, 4, 4, 4, 8, 12, 16, 20, 24])
         number = rng.choice([0, 1, 2, 3, 31, 1 << rng.randrange(64), (1 << rng.randrange(65)) - 1])
@@ -155,11 +155,13 @@ def mutate(header, rng):
 
 
 @pytest.mark.parametrize("rounds", [60, pytest.param(2000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("layout", ["ds4", "mainline", "granite"])
+@pytest.mark.parametrize("layout", ["ds4", "mainline", "v4", "granite"])
 def test_a_fuzzed_header_is_refused_or_runs(tmp_path, narrow_granite, layout, rounds):
     path, rng, outcomes = tmp_path / "m.gguf", random.Random(rounds), set()
     if layout == "granite":
         path.write_bytes(narrow_granite.read_bytes())
+    elif layout == "v4":
+        write_model(path, "v4-small")
     else:
         write_model(path, "small", dialect=layout)
     files = open_model(path).files

@@ -53,6 +53,11 @@ def test_small_on_cpu(small, kv, path, monkeypatch):
     assert_conforms(small, "small", kv, INT8[kv])
 
 
+@pytest.mark.parametrize("kv", ["f32", "native"])
+def test_v4_on_cpu(small_v4, kv):
+    assert_conforms(small_v4, "small_v4", kv, INT8[kv], sequences=1)
+
+
 def test_deep(deep):
     assert_conforms(deep, "deep", "f32", EXACT, peak=EXACT, backend="reference")
     assert_conforms(deep, "deep", "f32", DEEP_INT8)

@@ -76,12 +76,15 @@ def test_a_tied_embedding_is_read_in_its_new_type(tmp_path, stored):
     assert 0 < errors[0] < errors[1] < 0.2
 
 
-@each_format
-def test_logits_stay_close_and_depend_on_nothing_else(small, dense, monkeypatch):
-    got = logits(small, dense=dense)
-    assert 0 < distance(got, logits(small)) < 0.3
+@pytest.mark.parametrize(
+    "model, dense", [("small", "q6_k"), ("small", "q5_k"), ("small_v4", "q6_k")]
+)
+def test_logits_stay_close_and_depend_on_nothing_else(request, model, dense, monkeypatch):
+    path = request.getfixturevalue(model)
+    got = logits(path, dense=dense)
+    assert 0 < distance(got, logits(path)) < 0.3
     monkeypatch.setattr(converted, "BUFFER_BYTES", 3 * 4096)  # many pieces, which cut rows
-    again = logits(small, dense=dense, threads=3, io="mmap", cache_slots=6)
+    again = logits(path, dense=dense, threads=3, io="mmap", cache_slots=6)
     np.testing.assert_array_equal(again, got)
 
 

@@ -130,13 +130,13 @@ def test_samples_find_decay_that_leaves_no_stamp(small, copy, monkeypatch, priva
     assert not list(private_cache.glob("*/mirrors/*"))
 
 
-@pytest.mark.parametrize("held", ["some shards", "all, renamed"])
-def test_shards_are_mirrored(tmp_path, held, prefer_mirrors):
+@pytest.mark.parametrize("held, profile", [("some shards", "small"), ("all, renamed", "v4-small")])
+def test_shards_are_mirrored(tmp_path, held, profile, prefer_mirrors):
     home = tmp_path / "home"
     other = tmp_path / "other"
     home.mkdir()
     other.mkdir()
-    write_model(home / "m.gguf", "small", dialect="mainline", shards=3)
+    write_model(home / "m.gguf", profile, dialect="mainline", shards=3)
     shards = sorted(home.iterdir())
     if held == "some shards":
         copies = [shutil.copy(shard, other) for shard in shards[1:]]

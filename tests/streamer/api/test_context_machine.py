@@ -156,6 +156,7 @@ def machine(engine, cold, folder):
         ("small", "q8_0", "copy"),
         ("small", "f16", "dspark"),
         ("small", "f32", None),
+        pytest.param("small_v4", "native", "copy", marks=pytest.mark.slow),
         ("narrow_granite", "native", None),
         ("narrow_granite", "q8_0", "copy"),
     ],

@@ -154,7 +154,14 @@ def guess_from(alone):
     return guess
 
 
-@pytest.mark.parametrize("model, draft", [("small", "dspark"), ("narrow_granite", "copy")])
+@pytest.mark.parametrize(
+    "model, draft",
+    [
+        ("small", "dspark"),
+        ("narrow_granite", "copy"),
+        pytest.param("small_v4", "copy", marks=pytest.mark.slow),
+    ],
+)
 def test_contexts_that_join_leave_fail_fork_and_draft_each_equal_a_run_alone(
     request, tmp_path, monkeypatch, model, draft
 ):

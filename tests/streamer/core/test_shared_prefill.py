@@ -23,6 +23,7 @@ SAMPLED = {"max_tokens": 4, "seed": 0, "ignore_eos": True}
     [
         ("small", {"cache_slots": 30}),
         ("narrow_granite", {}),
+        ("small_v4", {"cache_slots": 80}),
         pytest.param("deep", {}, marks=pytest.mark.slow),
         pytest.param("deep", {"tail": "bounded"}, marks=pytest.mark.slow),
     ],

@@ -100,11 +100,18 @@ def test_it_wakes_warm_with_its_conversations_and_its_recording(small, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"tail": "bounded"}, pytest.param({"backend": "reference"}, marks=pytest.mark.slow)],
+    "model, options",
+    [
+        ("small", {}),
+        ("small", {"tail": "bounded"}),
+        ("small_v4", {}),
+        pytest.param("small", {"backend": "reference"}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
-def test_an_open_context_goes_on_without_another_prefill(small, private_cache, options):
+def test_an_open_context_goes_on_without_another_prefill(request, private_cache, model, options):
+    path = request.getfixturevalue(model)
+
     def program(engine, pause):
         with engine.context() as context, engine.context() as closed_meanwhile:
             context.feed(tokens(200))
@@ -119,11 +126,11 @@ def test_an_open_context_goes_on_without_another_prefill(small, private_cache, o
             pause()
             return sampled, context.feed(tokens(4, 1)).tobytes(), engine.stats().prefill_tokens
 
-    with Engine.open(small, **OPTIONS | options) as engine:
+    with Engine.open(path, **OPTIONS | options) as engine:
         expected = program(engine, lambda: None)
-    with Engine.open(small, **OPTIONS | options) as engine:
+    with Engine.open(path, **OPTIONS | options) as engine:
         assert program(engine, engine.sleep) == expected
-    assert not [path for path in private_cache.rglob("*") if path.name != "dsv41-stream"]
+    assert not [kept for kept in private_cache.rglob("*") if kept.name != "dsv41-stream"]
 
 
 def test_it_stays_awake_if_an_open_context_cannot_be_kept(small, monkeypatch):

@@ -79,7 +79,7 @@ def test_two_ranks_give_the_logits_of_one(followers, small, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("model", ["small", "deep", "narrow_granite"])
+@pytest.mark.parametrize("model", ["small", "deep", "small_v4", "narrow_granite"])
 def test_any_model_on_any_ranks(followers, request, model, size, tmp_path):
     others = {1: {"cache_slots": 7}}  # which also changes the partition
     assert_same_logits(followers, size, request.getfixturevalue(model), tmp_path, others)

@@ -16,6 +16,7 @@ from dsv41_stream.memory import host
 from dsv41_stream.memory.plan import make_plan
 from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.tools.cli import main
+from dsv41_stream.tools.synth.published_geometry import published_model
 
 CPU = choose_backend("cpu", 16)
 LARGE_HOST = host.of_size(512 * GIB)
@@ -122,6 +123,23 @@ def test_a_plan_fits_or_names_the_least_budget_that_does(published, budget, **op
     assert 6 <= plan.slots <= 15360
     for name in ("context_length", "contexts"):
         assert options[name] in (None, getattr(plan, name))
+
+
+@pytest.mark.parametrize(
+    ("profile", "budget", "dense", "state"),
+    [("v4-flash", "12G", 7.73e9, 3509), ("v4-pro", "96G", 27.55e9, 5024)],
+)
+def test_v4_plans_and_names_its_least_budget(profile, budget, dense, state):
+    """The sizes are the published ones. Rows of 583 bytes are padded to 584."""
+    with published_model(profile) as model:
+        plan = make_plan(model, EngineConfig(mem_budget=budget), CPU, LARGE_HOST)
+        with pytest.raises(BudgetError) as refused:
+            make_plan(model, EngineConfig(mem_budget="4G"), CPU, LARGE_HOST)
+        least = re.search(r"--mem-budget (\d+M)", str(refused.value))[1]
+        assert make_plan(model, EngineConfig(mem_budget=least), CPU, LARGE_HOST).slots < plan.slots
+    assert plan.parts["dense weights"] == pytest.approx(dense, rel=0.005)
+    history = plan.parts["compressed rows"] + plan.parts["index keys"]
+    assert history / plan.contexts / plan.context_length == pytest.approx(state, rel=0.002)
 
 
 def test_workspace_does_not_grow_with_context_times_wave(published):

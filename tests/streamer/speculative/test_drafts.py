@@ -120,7 +120,9 @@ def generated(engine, **sampling):
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 5, "top_p": 0.9}], ids=str)
-@pytest.mark.parametrize("model", ["small", "narrow_granite"])
+@pytest.mark.parametrize(
+    "model", ["small", "narrow_granite", pytest.param("small_v4", marks=pytest.mark.slow)]
+)
 def test_guesses_spoiled_at_each_slot_give_plain_decodings_text(
     request, monkeypatch, model, sampling
 ):

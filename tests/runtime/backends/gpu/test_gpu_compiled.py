@@ -83,6 +83,18 @@ def test_attention_fits_with_the_fp8_step_of_revision_1017():
         assert_fits(inspect(target, variant))
 
 
+@pytest.mark.slow
+@needs_triton_3_8
+def test_v4_pros_attention_fits_gfx1151():
+    """`benchmarks/kernel_instructions.py --profile v4-pro` has its matmuls."""
+    target = targets.Target.named("gfx1151")
+    attention = [each for each in workload("v4-pro").variants(target) if "attention" in each.name]
+    fused = [each for each in attention if each.name.startswith("prefill_attention")]
+    assert sorted(dict(each.constants)["all_rows"] for each in fused) == [0, 1024]
+    for variant in attention:
+        assert_fits(inspect(target, variant))
+
+
 @pytest.mark.filterwarnings("error")
 def test_fp_fusion_does_not_follow_tritons_default(monkeypatch):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")

@@ -34,7 +34,7 @@ def assert_within_limits(got, want, kv):
 
 
 def opened(path, backend="triton", **options):
-    return Engine.open(path, backend=backend, context_length=2048, **options)
+    return Engine.open(path, backend=backend, **{"context_length": 2048} | options)
 
 
 def prompt_then_decode(path, tokens, prompt_length, **options):
@@ -69,6 +69,16 @@ def test_small_decodes_the_conformance_outputs_with_the_smallest_cache(small, kv
     got = prompt_then_decode(small, tokens, 40, kv=kv, cache_slots=6)
     assert_within_limits(got[:40], want[:40], kv)
     assert_within_limits(got[40:], want[40:], kv)
+
+
+def test_v4_decodes_past_its_first_row_of_ratio_128(small_v4):
+    golden = np.load(SAMPLES / "small_v4.npz")
+    kept = golden["positions"][golden["positions"] < 130]
+    want = golden["logits_native"][0, : len(kept)]
+    tokens = golden["tokens"][0, :130].tolist()
+    got = prompt_then_decode(small_v4, tokens, 124, context_length=512, cache_slots=40)[kept]
+    assert_within_limits(got[:-5], want[:-5], "native")
+    assert_within_limits(got[-5:], want[-5:], "native")
 
 
 def test_slots_and_wave_change_no_bit(small):
