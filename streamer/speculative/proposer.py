@@ -6,7 +6,6 @@ import functools
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from time import perf_counter
 
 from dsv41_stream.errors import ReadError
@@ -21,6 +20,7 @@ from .ngram import Copier
 RunDraft = Callable[[Sequence[Anchor]], list[Block]]
 SURE_COPY = 0.9  # a copy whose first token is this likely saves the draft model's pass
 AGREEMENT_LEVELS = 32
+RETRY_SECONDS = 300  # for a draft model that could not be read: each try may wait for a timeout
 
 
 class Proposer:
@@ -32,6 +32,7 @@ class Proposer:
         self._controller = functools.cache(DraftController)  # one for each batch size
         self._copiers: dict[int, Copier] = defaultdict(Copier)  # by kv_id
         self._drafts: dict[int, list[DraftToken]] = {}  # by kv_id
+        self._retry_at = 0.0
 
     def propose(
         self,
@@ -43,7 +44,9 @@ class Proposer:
         """Returns draft tokens by `kv_id`. The likeliest to be accepted get the spare rows."""
         controller = self._controller(batch_size)
         drafts = {kv_id: self.guess(kv_id, tokens) for kv_id, tokens in contexts.items()}
-        may_run_model = self._run_draft and controller.should_draft()
+        may_run_model = (
+            self._run_draft and controller.should_draft() and perf_counter() >= self._retry_at
+        )
         anchors = self._anchors(drafts, contexts)[:spare_rows] if may_run_model else []
         if not anchors and not any(drafts.values()):  # most steps of prose
             return {}
@@ -83,10 +86,12 @@ class Proposer:
         """Run the draft model, and return the seconds that it took."""
         assert self._run_draft
         began = perf_counter()
-        with suppress(ReadError):  # its file may have been damaged, or its drive unplugged
+        try:
             for anchor, block in zip(anchors, self._run_draft(anchors), strict=True):
                 copy = drafts[anchor.kv_id]
                 drafts[anchor.kv_id] = merged(copy, draft_tokens(block), self._acceptance)
+        except ReadError:  # its file may have been damaged, or its drive unplugged
+            self._retry_at = perf_counter() + RETRY_SECONDS
         return perf_counter() - began
 
     def observe(

@@ -1,11 +1,12 @@
 from array import array
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from drafting import always_verify, block_after, blocks_after
 from paths import SAMPLES
 
-from dsv41_stream import Engine, InputError
+from dsv41_stream import Engine, InputError, ReadError
 from dsv41_stream.speculative.controller import Acceptance, DraftToken
 from dsv41_stream.speculative.ngram import Copier
 from dsv41_stream.speculative.proposer import Proposer, merged
@@ -75,6 +76,15 @@ def test_spare_rows_go_to_the_likeliest_tokens_of_any_conversation(monkeypatch):
     contexts = dict.fromkeys(drafts, array("i", [1, 2]))
     assert Proposer(None).propose(contexts, {0: 7, 1: 7}, 3, 2) == {1: [20, 21, 22]}
     assert Proposer(None).propose(contexts, {0: 7, 1: 2}, 3, 2) == {0: [10], 1: [20, 21]}
+
+
+def test_copies_go_on_while_a_draft_model_cannot_be_read(monkeypatch):
+    always_verify(monkeypatch)
+    run_draft = Mock(side_effect=ReadError("unplugged"))
+    proposer = Proposer(run_draft)
+    for _ in range(3):
+        assert proposer.propose({0: array("i", [1, 2, 3, 1, 2])}, {0: 1}, 7, 1) == {0: [3]}
+    assert run_draft.call_count == 1
 
 
 def test_the_drafts_memory_follows_fork_rewind_and_save(small, draft, tmp_path):
