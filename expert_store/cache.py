@@ -137,7 +137,7 @@ class ExpertCache:
         Any thread may call it. It takes no lock, so a step may show half done.
         """
         resident = np.frombuffer(self._slot_of, np.int32) != EMPTY
-        levels = resident.astype(np.uint8)
+        levels: NDArray[np.uint8] = resident.astype(np.uint8)
         if len(heat := self.policy.heat()[resident]):
             bounds = np.sort(heat)[np.arange(1, 9) * len(heat) // 9]
             levels[resident] += (heat > bounds[:, None]).sum(0, np.uint8)
