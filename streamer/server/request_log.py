@@ -31,7 +31,7 @@ class RequestLog:
         self.id = sent if _CLIENTS_ID.fullmatch(sent) else f"req_{secrets.token_hex(12)}"
         self.status = 499  # nginx's, for a client that left before any response
         self.fields: dict[str, object] = {}  # any others for the line
-        self.load_seconds = 0.0  # spent waiting for the model to load
+        self.load_seconds = 0.0  # spent waiting for the model to load or to wake
         self._client = (scope.get("client") or ["local"])[0]
         self._api = scope["path"]
         self._began = time.monotonic()

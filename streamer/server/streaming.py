@@ -118,7 +118,9 @@ class ReplyRunner:
     async def _generate(self) -> None:
         handler, reply = self._handler, self._reply
         if handler.engine.is_sleeping:  # before the first event, so that a failure is status 503
+            began = time.monotonic()
             await handler.engine.wake_up(warm=False)
+            self._entry.load_seconds += time.monotonic() - began
         while (first := self._finished_choices) < reply.num_choices:
             wanted = min(reply.max_together(), reply.num_choices - first)
             extra = min(wanted - 1, handler.spare_choices)
@@ -132,6 +134,10 @@ class ReplyRunner:
         """The engine gets them all at once. Each one's events wait there for those before it."""
         handler, reply = self._handler, self._reply
         loop = asyncio.get_running_loop()
+
+        def report(choice: int, done: int, total: int) -> None:
+            loop.call_soon_threadsafe(self._on_progress, choice, done, total)
+
         requests = [
             await handler.in_thread(partial(reply.prepare_choice, n)) if n else reply.request
             for n in choices
@@ -139,7 +145,7 @@ class ReplyRunner:
         async with contextlib.AsyncExitStack() as stack:
             answers = []
             for choice, request in zip(choices, requests, strict=True):
-                progress = partial(loop.call_soon_threadsafe, self._on_progress, choice)
+                progress = partial(report, choice)
                 events = handler.engine.run(request, cancel=handler.cancel, progress=progress)
                 answers.append(_Answer(events))
                 stack.push_async_callback(answers[-1].close)

@@ -48,7 +48,9 @@ def test_the_routes_are_those_of_the_reference_outputs(small, tmp_path):
     np.testing.assert_array_equal(routes, golden["routes"])
 
 
-@each_name
+@pytest.mark.parametrize(
+    "name", ["my run.jsonl", pytest.param("run.jsonl.zst", marks=pytest.mark.slow)]
+)
 def test_a_recording_rotates_within_its_limit_and_each_part_can_be_read(small, tmp_path, name):
     path, limit = tmp_path / name, 64 << 10
     with Engine.open(small, telemetry=path, **OPTIONS) as engine:
@@ -60,7 +62,7 @@ def test_a_recording_rotates_within_its_limit_and_each_part_can_be_read(small, t
         seen = []
         options = {"telemetry_size": "64K", "cache_slots": 40, "on_record": seen.append}
         with Engine.open(small, telemetry=path, **options, **OPTIONS) as engine:
-            for _ in range(3 if path.suffix == ".zst" else 1):
+            for _ in range(7 if path.suffix == ".zst" else 1):
                 converse(engine)
     assert engine.telemetry_error is None
 

@@ -44,15 +44,17 @@ def verified(*units):
 
 
 @needs_systemd
-@pytest.mark.parametrize("program", ["my python 50%", AWKWARD])
+@pytest.mark.parametrize("program", ["my python=50%", AWKWARD])
 def test_systemd_reads_back_the_command_whatever_the_paths(tmp_path, monkeypatch, program):
     python = tmp_path / program
     python.symlink_to(sys.executable)
     monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(os.path, "ismount", lambda path: True)
     monkeypatch.setenv("HF_HOME", f"/{AWKWARD}")
     (tmp_path / "keys").write_text("secret")
     flags = ["--alias=-a\nUser=nobody", "--api-key-file", "keys", "--no-warm-start", "--no-reuse"]
     flags += ["--max-body", "2M", "--host", "0.0.0.0", "--drain", 200, "--mem-budget", "80%"]
+    flags += ["-c", 0, "-n", -1, "--presence-penalty", -1]
     assert service(f"{AWKWARD}.gguf", *flags, "--system", "--socket", "--install") == 0
     units = sorted((tmp_path / "system").iterdir())
     assert "secret" not in units[0].read_text()
@@ -68,8 +70,10 @@ def test_systemd_reads_back_the_command_whatever_the_paths(tmp_path, monkeypatch
     assert args.alias.replace("\\n", "\n") == "-a\nUser=nobody"
     assert args.api_key_files == [f"{tmp_path}/keys"]
     assert (args.warm_start, args.reuse, args.max_body) == (False, False, 2 << 20)
-    assert (args.mem_budget, args.state_dir) == ("80%", "/var/lib/dsv41-stream")
+    assert (args.mem_budget, args.state_dir) == ("80%", "/var/lib/dsv41-stream/conversations")
+    assert (args.context_length, args.max_tokens, args.presence_penalty) == (None, None, -1)
     for setting in (
+        f"RequiresMountsFor: {tmp_path}/{AWKWARD}.gguf ",
         f"Environment: HF_HOME=/{AWKWARD}\n",
         f"User: {pwd.getpwuid(os.geteuid()).pw_name}\n",
         "SupplementaryGroups: ",

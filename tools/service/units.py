@@ -10,7 +10,7 @@ from contextlib import suppress
 
 NAME = "dsv41-stream"
 MARK = "# Written by `dsv41-stream service`."
-STATE_FOLDER = f"%S/{NAME}"  # systemd makes it, for StateDirectory=
+STATE_FOLDER = f"{NAME}/conversations"  # systemd makes it under %S, such as /var/lib
 GPU_GROUPS = ("render", "video")
 SAVE_SECONDS = 120  # after the drain, to save the conversations and free the memory
 _HEAD = f"{MARK} Put your own changes in `systemctl edit {NAME}`."
@@ -30,7 +30,7 @@ def service_unit(
 
     It starts once the drives of `files` are mounted.
     """
-    state = [] if has_state_dir else ["--state-dir", STATE_FOLDER]
+    state = [] if has_state_dir else ["--state-dir", f"%S/{STATE_FOLDER}"]
     lines = [_HEAD, "[Unit]", "Description=DeepSeek-V4.1-Flash server (dsv41-stream)"]
     if user:
         lines += ["Wants=network-online.target", "After=network-online.target"]
@@ -54,8 +54,9 @@ def service_unit(
         "LimitMEMLOCK=infinity",
         "# A core dump would be as large as the budget.",
         "LimitCORE=0",
-        f"StateDirectory={NAME}",
+        f"StateDirectory={STATE_FOLDER}",
         "StateDirectoryMode=0700",
+        f"SyslogIdentifier={NAME}",
         "Restart=on-failure",
         "RestartSec=10",
         "# The server stops feeding the watchdog while /health reports an error.",
@@ -91,7 +92,8 @@ def socket_unit(address: str, port: int) -> str:
 
 
 def _command(words: Sequence[str]) -> list[str]:
-    if re.search(r"""["'\\$\x00-\x1f\x7f]""", words[0]):  # systemd refuses such a program's name
+    # systemd refuses a program with quotes in its path, and SELinux one in a home folder.
+    if "=" not in words[0]:  # which env would take for a variable
         words = ["/usr/bin/env", *words]
     return [_quoted(word.replace("$", "$$")) for word in words]
 

@@ -101,7 +101,7 @@ class Reply(ABC):
         """Take in an event, and yield its messages."""
 
     @abstractmethod
-    def body(self) -> Json:
+    def body(self) -> object:
         """The reply that is not streamed, once every event has been added."""
 
     @property

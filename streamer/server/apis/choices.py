@@ -1,4 +1,4 @@
-"""What Chat Completions and Completions share: a list of choices, usage, and llama.cpp's extras."""
+"""What the APIs with several choices share: their order, usage, and llama.cpp's extras."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ from dsv41_stream.common.validation import Json
 
 from ..http.json_writer import JsonList
 from .base import Reply
-from .llama_cpp import phase_timings
 from .sampling import SamplingFields
 
 
@@ -36,6 +35,16 @@ class _Totals:
     reasoning_tokens: int = 0
     prefill_seconds: float = 0
     decode_seconds: float = 0
+
+
+def phase_timings(name: str, tokens: int, seconds: float) -> Json:
+    """One phase's part of llama.cpp's `timings`."""
+    return {
+        f"{name}_n": tokens,
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
+        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+    }
 
 
 class ChoicesReply(Reply):
@@ -108,7 +117,7 @@ class ChoicesReply(Reply):
                 yield self._head(self.chunk_object) | {"choices": [], **self._summary()}
         self._began = time.monotonic()
 
-    def body(self) -> Json:
+    def body(self) -> object:
         return self._head(self.body_object) | {"choices": self._finished.take(), **self._summary()}
 
     @property

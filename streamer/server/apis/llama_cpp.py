@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
+from typing import Any
 
 from dsv41_stream import (
     Event,
@@ -19,8 +19,7 @@ from dsv41_stream.common.validation import Json
 from ..errors import HttpError
 from ..http.bodies import ImageData
 from ..http.json_writer import JsonList
-from .base import Reply
-from .sampling import SamplingFields
+from .choices import ChoiceFields, ChoicesReply, phase_timings
 from .tokenize import decode_at_most
 
 MAX_PROBS = 20  # the most alternatives that the engine reports
@@ -34,12 +33,11 @@ _ERROR_TYPES = {
 }
 
 
-class LlamaCompletionRequest(SamplingFields, kw_only=True):
+class LlamaCompletionRequest(ChoiceFields, kw_only=True):
     prompt: str | list[int | str | list[int | str]]
     n_probs: int | None = None
     n_cmpl: int | None = None
     return_tokens: bool | None = None
-    return_progress: bool | None = None
     response_fields: list[str] | None = None
 
 
@@ -63,72 +61,69 @@ def generation_settings(params: SamplingParams) -> Json:
     }
 
 
-def phase_timings(name: str, tokens: int, seconds: float) -> Json:
-    """One phase's part of llama.cpp's `timings`."""
-    return {
-        f"{name}_n": tokens,
-        f"{name}_ms": 1000 * seconds,
-        f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
-        f"{name}_per_second": tokens / seconds if seconds else 0.0,
-    }
+class LlamaCompletionReply(ChoicesReply):
+    """One choice gives an object, and several give a list of them."""
 
-
-class LlamaCompletionReply(Reply):
     id_prefix = "cmpl-"
+    stream_end = b""
     bytes_per_value = 10  # room for a whole context of token ids
 
     def prepare(self, body: Json, images: ImageData) -> PreparedRequest:
-        fields = self.parse_fields(body, LlamaCompletionRequest)
+        body = {"n": body.get("n_cmpl")} | body
+        self._fields = fields = self.parse_fields(body, LlamaCompletionRequest)
+        self.init_choices(fields)
         self.note_unused(key for key in body if body[key] is not None)
         self._top_count = min(fields.n_probs or 0, MAX_PROBS)
-        self._returns_tokens = fields.return_tokens
-        self._streams_progress = fields.return_progress
-        self._response_fields = fields.response_fields
         if self._top_count or self.streamed:  # a stream has each piece's token ids
             self.options["logprobs"] = self._top_count
-        request = self.engine.prepare(self._prompt_of(fields), **self.options)
+        # A list that holds an id is one prompt, of ids and texts. Any other is a list of prompts.
+        prompts: Any = fields.prompt
+        if isinstance(prompts, str) or not prompts or any(isinstance(p, int) for p in prompts):
+            prompts = [prompts]
+        fields.prompt = ""  # its ids take less memory
+        self.num_choices *= len(prompts)
+        if self.num_choices > self.max_choices:
+            raise InputError(
+                f"The prompts times n_cmpl come to over {self.max_choices}. Send fewer."
+            )
+        self._prompts = [self.engine.prepare(self._joined(each)).prompt_ids for each in prompts]
+        self._results = JsonList()
+        request = self.prepare_choice(0)
+        self._begin_choice(request)
+        return request
+
+    def _joined(self, parts: str | list[Any]) -> str | list[int]:
+        if isinstance(parts, str):
+            return parts
+        ids = list(self.engine.prefix) if parts and isinstance(parts[0], str) else []
+        for part in parts:
+            ids += self.engine.encode(part) if isinstance(part, str) else [part]
+        return ids
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(map(len, self._prompts))
+
+    def prepare_choice(self, index: int) -> PreparedRequest:
+        prompt = self._prompts[index // self.choices_per_prompt]
+        return self.engine.prepare(prompt.data, **self.choice_options(index))
+
+    def next_choice(self, request: PreparedRequest) -> None:
+        super().next_choice(request)
+        self._begin_choice(request)
+
+    def _begin_choice(self, request: PreparedRequest) -> None:
         prompt = decode_at_most(self.engine, request.prompt_ids.data, self.limits.max_body)
         self._prompt = prompt.encode()
-        self._began = time.monotonic()
         self._num_predicted = 0
         self._has_new_line = False
-        self._last: Json = {}
         # In a stream, these three hold what has yet to go out.
         self._text = bytearray()
         self._tokens: list[int] = []
         self._probs = JsonList()
-        return request
 
-    def _prompt_of(self, fields: LlamaCompletionRequest) -> str | list[int]:
-        """A list that holds an id is one prompt, of ids and texts. Another lists prompts."""
-        prompt = fields.prompt
-        is_mixed = isinstance(prompt, str) or any(isinstance(part, int) for part in prompt)
-        prompts = [prompt] if is_mixed else prompt
-        if len(prompts) != 1 or (fields.n_cmpl or 1) != 1:
-            raise InputError("/completion answers one prompt once. For more, use /v1/completions.")
-        [parts] = prompts
-        if not isinstance(parts, list):
-            return str(parts)
-        ids = list(self.engine.prefix) if parts and isinstance(parts[0], str) else []
-        for part in parts:
-            if isinstance(part, list):
-                raise InputError("A prompt with token ids can hold texts too, but not lists.")
-            ids += self.engine.encode(part) if isinstance(part, str) else [part]
-        return ids
-
-    def keep_alive(self) -> Iterator[Json]:
-        yield self._partial({"content": "", "tokens": []})
-
-    def progress(self, done: int, total: int) -> Iterator[Json]:
-        if self._streams_progress:
-            length = len(self.request.prompt_ids)
-            progress = {
-                "total": length,
-                "cache": length - total,
-                "processed": length - total + done,
-                "time_ms": round(1000 * (time.monotonic() - self._began)),
-            }
-            yield self._partial({"content": "", "tokens": [], "prompt_progress": progress})
+    def empty_delta(self) -> Json:
+        return {"content": "", "tokens": []}
 
     def add(self, event: Event) -> Iterator[Json]:
         if isinstance(event, TokenLogprobs):
@@ -137,21 +132,23 @@ class LlamaCompletionReply(Reply):
             self._text += event.text.encode()
             self._has_new_line |= "\n" in event.text
             if self.streamed:
-                yield self._partial(self._take())
+                yield self.chunk(self._take())
         elif isinstance(event, Finished):
             if not self.streamed:
-                self._tokens = list(event.tokens) if self._returns_tokens else []
+                self._tokens = list(event.tokens) if self._fields.return_tokens else []
             elif self._tokens:  # they have no text, as an end token
-                yield self._partial(self._take())
+                yield self.chunk(self._take())
             self._last = self._final(event)
+            if not self.streamed and self.num_choices > 1:
+                self._results.append(self._last)
             yield self._last
 
-    def body(self) -> Json:
-        return self._last
+    def body(self) -> object:
+        return self._results.take() if self.num_choices > 1 else self._last
 
     @property
     def size(self) -> int:
-        return len(self._text) + self._probs.size
+        return len(self._prompt) + len(self._text) + self._probs.size + self._results.size
 
     @staticmethod
     def error_body(error: HttpError) -> Json:
@@ -180,9 +177,9 @@ class LlamaCompletionReply(Reply):
             fields["completion_probabilities"] = self._probs.take()
         return fields
 
-    def _partial(self, fields: Json) -> Json:
+    def chunk(self, fields: Json) -> Json:
         return {
-            "index": 0,
+            "index": self.index,
             **fields,
             "stop": False,
             "id_slot": -1,
@@ -195,7 +192,7 @@ class LlamaCompletionReply(Reply):
         timings = self.request.timings
         length = end.prompt_tokens + len(end.tokens)
         is_cut = end.reason == "length"
-        fields = self._partial(self._take()) | {
+        fields = self.chunk(self._take()) | {
             "stop": True,
             "model": self.model_name,
             "generation_settings": generation_settings(self.request.params),
@@ -213,7 +210,8 @@ class LlamaCompletionReply(Reply):
                 **phase_timings("predicted", len(end.tokens), timings.decode_seconds),
             },
         }
-        return _selected(fields, self._response_fields) if self._response_fields else fields
+        paths = self._fields.response_fields
+        return _selected(fields, paths) if paths else fields
 
 
 def _selected(fields: Json, paths: list[str]) -> Json:

@@ -151,6 +151,13 @@ def test_completion_takes_ids_among_texts_and_has_its_own_errors(client, engine)
     ids = engine.encode(" tide")
     assert prompt_of(["The", *ids]) == prompt_of(["The tide"]) == prompt_of("The tide")
     assert prompt_of([*ids, "s"]) == prompt_of([[*ids, "s"]]) == " tides"  # with no BOS
-    for prompt, kind in [([5] * 300, "exceed_context_size"), (["a", "b"], "invalid_request")]:
+    ask = GREEDY | {"n_predict": 3}
+    alone = client.post("/completion", json=ask).json()["content"]
+    several = client.post(
+        "/completion", json=ask | {"prompt": [ids, "The tide"], "n_cmpl": 2}
+    ).json()
+    assert [each["index"] for each in several] == [0, 1, 2, 3] and several[1]["prompt"] == " tide"
+    assert several[2]["content"] == several[3]["content"] == alone
+    for prompt, kind in [([5] * 300, "exceed_context_size"), ([5, [6]], "invalid_request")]:
         error = client.post("/completion", json={"prompt": prompt}).json()["error"]
         assert (error["code"], error["type"]) == (400, f"{kind}_error")
