@@ -66,7 +66,7 @@ def bench_part(model: Path | None, budget: str | None, deadline: float) -> Repor
 
 def verify_part(model: Path | None, budget: str | None, answers: str | None) -> Report | None:
     """`verify --json` on the first cases. None if there are no answers for this model."""
-    if not (model and (answers or _is_trained_v41(model))):
+    if not (model and (answers or _is_trained_deepseek(model))):
         return None
     notice("Verifying the model's answers, for up to five minutes more.")
     flags = ["--json", "--cases", str(VERIFY_CASES)]
@@ -77,7 +77,7 @@ def verify_part(model: Path | None, budget: str | None, answers: str | None) -> 
     return report or {"problem": problem}
 
 
-def _is_trained_v41(path: Path) -> bool:
+def _is_trained_deepseek(path: Path) -> bool:
     model = open_model(path)
     with closing(model):
         return model.revision is not None and not model.files.is_random
