@@ -82,6 +82,8 @@ class OfflineBatch:
 
     def _submit(self, cancel: Cancel, wake: Wake) -> None:
         """Tokenize all that there is room for. They reach the engine together, in `_read`."""
+        if len(self._streams) > MAX_SUBMITTED - MAX_SUBMITTED // 4:
+            return  # prompts that came one by one would each read the experts again
         while self._unsubmitted and self._has_room():
             check_cancel(cancel)
             index = self._unsubmitted.popleft()
