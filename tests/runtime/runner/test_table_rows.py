@@ -38,7 +38,7 @@ def test_later_waves_find_their_rows_fetched(small, in_one_wave, ahead_fails, mo
             raise ReadError("The drive is asleep.")
 
         with monkeypatch.context() as patch:
-            patch.setattr(self._store.rows[table], "gather_into", unreadable)
+            patch.setattr(self._caches[table], "gather_into", unreadable)
             fetch_ahead(self, table, segment)
             self._ahead[table].wait(60)
 
