@@ -20,7 +20,7 @@ from dsv41_stream.runtime.graph.views import BLOCKS, DType, Space, View
 from .trial import EXPERTS, FLOAT, HALF, Trial, matmul_tolerance, typical_weight
 
 POSITION = 1201  # the published windows have wrapped by then, and the selections are full
-SELECTION_POSITION = 40001  # there are more blocks to choose from than candidates
+SELECTION_POSITION = 40001  # more blocks than candidates, and several tiles of ratio-128 rows
 DISTINCT_ROWS = 509  # of a large input, which then repeat. A prime, so that no tile repeats
 CROWDED_COLUMN = 1024  # a multiple of the columns in the table of `top_k`
 PACKED = 0.1  # a value on the edge between two codes of a cache may round either way
@@ -35,7 +35,8 @@ _SELECTIONS = (ops.IndexScores, ops.TopGroups, ops.TopBlocks)
 def unit_trial(unit: Unit, position: int | None = None) -> Trial:
     first = unit.ops[0]
     if position is None:
-        position = SELECTION_POSITION if isinstance(first, _SELECTIONS) else POSITION
+        sees_all = isinstance(first, ops.Attend) and first.extra.rows and not first.selected.rows
+        position = SELECTION_POSITION if sees_all or isinstance(first, _SELECTIONS) else POSITION
     rows = max(_rows_reached(op) for op in unit.ops)
     position = max(min(position, unit.context_length - rows), 0)
     ratio = max(map(_group_size, unit.ops))
