@@ -8,6 +8,7 @@ import argparse
 import statistics
 import sys
 from pathlib import Path
+from time import perf_counter
 
 from dsv41_stream import Engine
 from dsv41_stream.tools.demo import demo_model
@@ -21,16 +22,22 @@ PROMPTS = {
 
 
 def answer(args, draft, prompt):
-    """Returns the answer's tokens, and the engine's counters."""
+    """Returns the answer's tokens, the seconds from the first to the last, and the counters."""
+    times = []
+
+    def note_time(generated, logits):
+        times.append(perf_counter())
+        return logits
+
     options = {"mem_budget": args.mem_budget, "threads": args.threads, "draft": draft}
     with Engine.open(args.model or demo_model(), **options) as engine:
         engine.preload()
         messages = [{"role": "user", "content": prompt}]
         if args.background:
             messages.insert(0, {"role": "system", "content": args.background.read_text()})
-        sampling = {"temperature": args.temperature, "seed": 0}
-        *_, end = engine.chat(messages, max_tokens=args.tokens, think="off", **sampling)
-        return end, engine.stats()
+        sampling = {"temperature": args.temperature, "seed": 0, "logits_processors": [note_time]}
+        end = engine.complete(messages, max_tokens=args.tokens, think="off", **sampling)
+        return tuple(end.tokens), times[-1] - times[0], engine.stats()
 
 
 def compare(args, name):
@@ -39,14 +46,15 @@ def compare(args, name):
     for number in range(args.rounds):
         order = ("off", args.draft) if number % 2 else (args.draft, "off")
         runs = {draft: answer(args, draft, PROMPTS[name]) for draft in order}
-        (plain, _), (drafted, stats) = runs["off"], runs[args.draft]
-        texts |= {tuple(plain.tokens), tuple(drafted.tokens)}
-        speeds.append((len(plain.tokens) - 1) / plain.timings.decode_seconds)
-        ratios.append(plain.timings.decode_seconds / drafted.timings.decode_seconds)
+        plain, plain_seconds, _ = runs["off"]
+        drafted, seconds, stats = runs[args.draft]
+        texts |= {plain, drafted}
+        speeds.append((len(plain) - 1) / plain_seconds)
+        ratios.append(plain_seconds / seconds)
     print(
         f"{name}: {statistics.median(ratios):.3f} times as fast ({min(ratios):.2f} to "
         f"{max(ratios):.2f}) as {statistics.median(speeds):.1f} tokens/s. "
-        f"{len(plain.tokens)} tokens in {stats.decode_steps} steps, with {stats.accepted_tokens} "
+        f"{len(plain)} tokens in {stats.decode_steps} steps, with {stats.accepted_tokens} "
         f"of {stats.drafted_tokens} drafts accepted. "
         f"{'The same text.' if len(texts) == 1 else 'THE TEXTS DIFFER.'}"
     )

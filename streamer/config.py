@@ -188,10 +188,10 @@ class EngineConfig:
     def __post_init__(self) -> None:
         if self.backend in (None, "auto"):
             self.backend = os.environ.get("DSV41_BACKEND") or "auto"
-        if self.draft is None:
-            self.draft = "off"
-        elif isinstance(self.draft, str) and self.draft.strip().lower() in DRAFT_MODES:
-            self.draft = self.draft.strip().lower()
+        if isinstance(self.draft, str | None):
+            word = str(self.draft).strip().lower()
+            mode = "off" if word == "none" else word
+            self.draft = mode if mode in DRAFT_MODES else self.draft
         check_options(self)
 
     @property

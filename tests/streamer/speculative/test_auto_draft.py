@@ -53,7 +53,7 @@ def test_the_pulled_draft_runs_by_default_and_changes_no_text(small, pulled, mon
 
 def test_only_auto_takes_it_and_only_for_its_model(small, narrow_granite, pulled):
     assert planned(small, draft="Auto").draft == planned(small, ranks=2).draft == str(pulled)
-    assert planned(small, draft="OFF").draft == "off"
+    assert planned(small, draft="OFF").draft == planned(small, draft="none").draft == "off"
     for plan in (
         planned(small, draft="copy"),
         planned(small, revision="september"),
