@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
+from unittest import mock
 
 import constants
 import numpy as np
@@ -188,8 +189,24 @@ def _take_steps(machine, requests, number):
     _run(machine.core, requests, until=lambda: not next(turns))
 
 
+@cache
+def _compile_every_size(machine):
+    """An engine lowers each number of rows once in its life, which is no part of a rate."""
+    if not machine.has_draft:
+        return
+    sequence = _context(machine, 1)
+    request = _generate(machine, sequence, drafting=False)
+    for count in range(constants.DRAFTED + 1):
+        proposed = {sequence.kv_id: [0] * count} if count else {}
+        with mock.patch.multiple(Proposer, propose=lambda *_, p=proposed: p, observe=mock.DEFAULT):
+            _take_steps(machine, [request], UNTIMED_STEPS)
+    _close(machine, sequence)
+
+
 def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=False):
     """With a draft model, the engine's controller chooses how many of its tokens to verify."""
+    if count == 1:
+        _compile_every_size(machine)
     sequences = [_context(machine, depth) for _ in range(count)]
     requests = [_generate(machine, sequence, machine.has_draft) for sequence in sequences]
     _take_steps(machine, requests, LEARNING_STEPS if machine.has_draft else UNTIMED_STEPS)
@@ -210,6 +227,7 @@ def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=F
 
 def agent_turn(machine):
     """Prefills a tool's result at depth, then answers. The rate counts output tokens."""
+    _compile_every_size(machine)
     sequence = _context(machine, TURN_DEPTH)
     name = _at_depth(f"a turn of {TURN_TOKENS_IN:,} in and {TURN_TOKENS_OUT} out", TURN_DEPTH)
     with measured(machine, name) as estimate:

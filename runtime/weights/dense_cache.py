@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -40,6 +41,8 @@ CAP = 16 << 30  # V4.1 and its draft, in both formats
 KEEP_FREE = 1 << 30  # of the drive
 RECEIPT_VERSION = 1
 CLOCK_TICK_NS = 10_000_000  # two writes within one tick can get the same ctime
+# Kept files, receipts, and what a kill left of either. The folder may be a link to a shared one.
+_OUR_NAME = re.compile(r"\.?[0-9a-f-]{24,}\.(dense|json|[.\w]+\.partial)")
 
 
 class DenseCache:
@@ -176,7 +179,7 @@ def _evict(folder: Path, room: int) -> None:
     """Delete the least recently used of our files, until the rest fit in `room` bytes."""
     found = []
     for path in folder.iterdir():
-        if path.suffix in (".dense", ".json", ".partial"):
+        if _OUR_NAME.fullmatch(path.name):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 found.append((status.st_mtime_ns, status.st_size, path))

@@ -117,9 +117,10 @@ def test_a_changed_quantizer_does_not_use_the_old_ones_file(granite, start, monk
 def test_the_least_recently_used_goes_to_keep_the_cap(granite, start, folder, monkeypatch):
     start(granite)
     [first] = folder.glob("*.dense")
+    (theirs := folder / "notes.json").write_bytes(first.read_bytes())
     monkeypatch.setattr(dense_cache, "CAP", first.stat().st_size * 3 // 2)
     start(granite, "q5_k")
-    assert not first.exists() and start(granite, "q5_k")[1] == set()
+    assert theirs.exists() and not first.exists() and start(granite, "q5_k")[1] == set()
 
 
 @pytest.mark.parametrize("fault", ["full", "no folder", "over the cap", "in memory"])
