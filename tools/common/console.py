@@ -8,6 +8,8 @@ from typing import NoReturn, Self
 
 from tqdm import tqdm
 
+tqdm.monitor_interval = 0  # its thread would wake every 10 s for good. `miniters` replaces it
+
 
 def notice(text: str) -> None:
     """Print a line on stderr, without breaking a progress bar."""
@@ -36,6 +38,7 @@ class Progress:
                 unit_scale=self._unit == "B",
                 unit_divisor=1024,
                 delay=0.5,
+                miniters=1,
                 leave=False,
                 disable=None,
             )
