@@ -264,21 +264,26 @@ class Stepper:
                 if len(owners) == 1:
                     request.fail(error)
             return 1.0
+        if share_done < 1:
+            for owner, segment in zip(owners, batch.segments, strict=True):
+                if owner:
+                    rows_done = int(share_done * len(segment.token_ids))
+                    owner.report_progress(segment.position + rows_done)
+        else:
+            self._commit_wave(batch, owners)
+        return share_done
+
+    def _commit_wave(self, batch: Batch, owners: Sequence[Request | None]) -> None:
         lengths: list[int | None] = []
         for request, segment in zip(owners, batch.segments, strict=True):
-            if request and share_done < 1:
-                request.report_progress(segment.position + int(share_done * len(segment.token_ids)))
-            elif request and request.sequences and request.is_abandoned:
+            if request and request.sequences and request.is_abandoned:
                 request.fail(Cancelled("The step was cancelled."))  # its caller may have gone
             lengths.append(segment.end if request and not request.error else None)
-        if share_done < 1:
-            return share_done
         self._executor.commit(lengths)
         for request, segment in zip(owners, batch.segments, strict=True):
             if request and not request.error:
                 with request.contained():
                     self._end_wave(request, segment)
-        return 1.0
 
     def _with_images(self, batch: Batch, owners: Sequence[Request | None]) -> Batch | None:
         """The batch with its images' embeddings, or None after a slice of encoding them."""
