@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import math
 import os
 import shlex
@@ -176,11 +177,13 @@ def _with_draft(ranks: list[RankPlan], estimate: Estimate) -> Estimate:
     return replace(estimate, cached_share=cached_share, has_draft=True)
 
 
-def command_for(model: str | None, given: EngineConfig, best: EngineConfig) -> str:
-    """The shell command that runs `model` with the `best` options. `given` are the user's."""
+def command_for(args: argparse.Namespace, given: EngineConfig, best: EngineConfig) -> str:
+    """The shell command that runs the same model with the `best` options in place of `given`."""
     words = ["dsv41-stream", "run"]
-    if model:
+    if model := args.model:
         words.append(f"./{model}" if model.startswith("-") else os.path.expanduser(model))
+    if args.config is not None:  # else `run` would read the default file
+        words.append(f"--config={args.config}")
     return shlex.join([*words, *_flags(given, best)])
 
 

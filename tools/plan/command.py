@@ -77,7 +77,7 @@ def _speed_report(
             report["advice"] = list(map(asdict, advisor.steps))
             best = advisor.best.config
     best = replace(best, distributed=len(ranks) > 1)
-    return report | {"command": command_for(args.model, config, best)}
+    return report | {"command": command_for(args, config, best)}
 
 
 def _mirror_paths(config: EngineConfig) -> Iterator[Path]:

@@ -26,7 +26,7 @@ LINK_SECONDS = 0.2e-3  # for each further machine
 
 DRAFT_ACCEPTANCE = 0.68  # of each further guess: 2.82 tokens a step when all five are verified
 DRAFT_BLOCK = 5
-DRAFT_PASS = 0.15  # the draft's own time, as a share of a plain step's
+DRAFT_PASS = 0.25  # what drafting adds to a step, as a share of a plain one's compute
 FURTHER_ROW_EXPERTS = 0.54  # share of a further row's experts that are new to the step
 FURTHER_ROW_COMPUTE = 0.25  # on a CPU, a further row's share of the dense weights' time
 
