@@ -63,6 +63,19 @@ def from_flags(cls: type[T], args: argparse.Namespace) -> T:
     return cls(**values_of(cls, args))
 
 
+def flag_words(option: Option, value: object) -> list[str]:
+    """The words of a command line that give `option` this value, or add it to a repeated one."""
+    flag = next(flag for flag in option.flags if flag.startswith("--"))
+    if option.kind == "bool":
+        return [flag if value or flag.startswith("--no-") else f"--no-{flag[2:]}"]
+    text = str(value)
+    if value is None:  # as -n -1 gives
+        text = "-1"
+    elif option.kind == "int" and option.metavar == "SIZE":
+        text += "B"
+    return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+
+
 def _argparse_settings(option: Option) -> dict[str, Any]:
     text = option.help.replace("%", "%%")
     if option.kind == "bool":

@@ -15,6 +15,7 @@ from dsv41_stream.api.planning import RankPlan
 from dsv41_stream.common.options import options_of
 from dsv41_stream.common.published import PUBLISHED, is_pulled, pulled_drafts
 from dsv41_stream.common.sizes import budget_text, format_size
+from dsv41_stream.tools.common.flags import flag_words
 
 from .estimate import Estimate, Rates, estimate_of
 
@@ -194,9 +195,5 @@ def _flags(given: EngineConfig, best: EngineConfig) -> Iterator[str]:
         is_default = value == getattr(defaults, option.name) == getattr(given, option.name)
         if is_default or value is None or option.group or not option.flags:
             continue
-        flag = next(flag for flag in option.flags if flag.startswith("--"))
-        if option.kind == "bool":
-            yield flag if value else f"--no-{flag.removeprefix('--')}"
-            continue
-        for text in map(str, value if option.repeated else [value]):
-            yield from [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+        for each in value if option.repeated else [value]:
+            yield from flag_words(option, each)

@@ -20,7 +20,7 @@ from dsv41_stream.common.outputs import OutputKind, check_output, starting_with,
 from dsv41_stream.common.published import locate
 from dsv41_stream.tools import serve
 from dsv41_stream.tools.common.console import notice
-from dsv41_stream.tools.common.flags import from_flags
+from dsv41_stream.tools.common.flags import flag_words, from_flags
 from dsv41_stream.tools.config_file import MODEL, absolute, all_options
 from dsv41_stream.tools.serve.command import ServeConfig, needs_a_key, server_config
 from dsv41_stream.tools.startup import engine_options
@@ -140,17 +140,9 @@ def _serve_arguments(args: argparse.Namespace) -> Iterator[str]:
 
 
 def _flag(option: Option, value: object) -> list[str]:
-    text = absolute(option.name, str(value), Path.cwd()) if option.kind == "path" else str(value)
-    if option is MODEL:
-        return [text]
-    flag = next(flag for flag in option.flags if flag.startswith("--"))
-    if option.kind == "bool":
-        return [flag if value or flag.startswith("--no-") else f"--no-{flag[2:]}"]
-    if value is None:  # as -n -1 gives
-        text = "-1"
-    elif option.kind == "int" and option.metavar == "SIZE":
-        text += "B"
-    return [f"{flag}={text}"] if text.startswith("-") else [flag, text]
+    if option.kind == "path":
+        value = absolute(option.name, str(value), Path.cwd())
+    return [str(value)] if option is MODEL else flag_words(option, value)
 
 
 def _install(units: dict[str, str], folder: Path, force: bool) -> None:
