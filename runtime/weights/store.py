@@ -9,6 +9,7 @@ from time import perf_counter
 
 from dsv41_stream.common.types import Progress
 from dsv41_stream.engram.tables import RowTable
+from dsv41_stream.errors import ReadError
 from dsv41_stream.expert_store.arena import ExpertId, SlotLayout
 from dsv41_stream.expert_store.cache import PRELOAD, ExpertCache, Note
 from dsv41_stream.expert_store.mirrors import MirrorFile
@@ -81,9 +82,16 @@ class WeightStore:
                 groups.append((layer, group, len(group) * expert_bytes))
         total = sum(size for _, _, size in groups)
         done = 0
+        draft = self._model.draft
+        first_of_draft = len(files.layers) - (len(draft.experts.layers) if draft else 0)
         with self._timed("preload"):
             for layer, group, size in groups:
-                self._preload(layer, group, partial(progress, done, total))
+                try:
+                    self._preload(layer, group, partial(progress, done, total))
+                except ReadError:
+                    if layer < first_of_draft:
+                        raise
+                    break  # a draft that cannot be read costs only speed
                 done += size
                 progress(done, total)
 

@@ -127,6 +127,7 @@ def test_weights_that_are_noise_or_vanish_cost_only_speed(small, pulled, monkeyp
     assert text == want and engine.plan.draft == str(pulled)
     with Engine.open(small, **OPTIONS) as engine, engine.context() as context:
         os.truncate(pulled, 0)
+        assert engine.preload()
         context.feed(range(3, 13))
         assert list(context.generate(max_tokens=8, seed=1, ignore_eos=True)) == want
 
