@@ -91,6 +91,7 @@ class ExpertCache:
         self.pins_ahead = 0  # pins of the prefetcher, which last beyond one visit
         # For guesses.py: the guessed expert's number, whether it was read, and the trust in guesses
         self.guess = array("q", [EMPTY, False, FULL_TRUST * 5 // 8])
+        self.further_guesses: list[ExpertId] = []  # read beside that one, which C never does
         self.poll: Poll | None = None  # called while a read is slow; it may raise
         self._borrowers = 0
         self._fill = fill
@@ -244,12 +245,13 @@ class ExpertCache:
             self._unpin(layer, lease.slots)
         return lease.reads
 
-    def prefetch(self, layer: int, expert: ExpertId) -> bool:
-        """Start reading an absent expert, and hold no lease. False if every slot is pinned."""
+    def prefetch(self, layer: int, experts: Sequence[ExpertId]) -> bool:
+        """Start reading these experts, and hold no lease. False if too many slots are pinned."""
         with self._lock:
-            if self._all_pins >= self.capacity(layer) and not self._can_pin(layer, [expert]):
+            is_tight = self._all_pins + len(experts) > self.capacity(layer)
+            if is_tight and not self._can_pin(layer, experts):
                 return False
-            self._unpin(layer, [self._admit(layer, expert)])
+            self._unpin(layer, self._pin_all(layer, experts).slots)
         return True
 
     def forget(self, layer: int, expert: ExpertId) -> None:

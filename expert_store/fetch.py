@@ -78,11 +78,18 @@ class ExpertFetch:
         fetch.missed = missed
         return fetch
 
-    def guess_next(self, ranked: Sequence[ExpertId]) -> None:
-        """While decoding: prefetch one of `ranked`, the next layer's likely experts."""
+    def guess_next(self, ranked: Sequence[ExpertId], when_idle: int = 1) -> None:
+        """While decoding: prefetch one of `ranked`, the next layer's likely experts.
+
+        If this layer has nothing to read, prefetch `when_idle` of them.
+        """
         layer, experts, *_ = self._visit
-        read = [] if self._waiting else make_guess(self._cache, layer + 1, ranked, len(experts))
-        self._cache.note("guess", layer=layer + 1, experts=ranked, read=read)
+        read = []
+        if not self._waiting:
+            most = 1 if any(lease.missed for lease in self._leases) else when_idle
+            read = make_guess(self._cache, layer + 1, ranked, len(experts), most)
+        more = {"when_idle": when_idle} if when_idle > 1 else {}
+        self._cache.note("guess", layer=layer + 1, experts=ranked, read=read, **more)
 
     def _start(
         self, layer: int, experts: Sequence[ExpertId], prefetched: Sequence[ExpertId] = ()
@@ -90,8 +97,8 @@ class ExpertFetch:
         if prefetched and (early := self._cache.lease_resident(layer, prefetched)).slots:
             self._leases.append(early)  # it may still be on its way, so the others run first
             self._depth += 1
-            self.missed += prefetched
-            experts = [expert for expert in experts if expert not in prefetched]
+            self.missed += early.experts
+            experts = [expert for expert in experts if expert not in early.experts]
         resident = self._cache.lease_resident(layer, experts)
         if resident.slots:
             self._leases.insert(0, resident)

@@ -1,12 +1,13 @@
 """Prefetching while decoding: each layer starts reading one expert that the next will likely need.
 
-The guess comes from running the next layer's router early. More than one read would only delay
-the real misses. csrc/visits.c does the same for the decode loop in C.
+The guess comes from running the next layer's router early. More reads would delay the real
+misses, so only a GPU's layer that has none makes a second. csrc/visits.c does the same in C.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from numpy.typing import NDArray
@@ -28,24 +29,25 @@ def rank_guesses(ids: NDArray[Any], weights: NDArray[Any]) -> list[ExpertId]:
 
 
 def make_guess(
-    cache: ExpertCache, layer: int, ranked: Sequence[ExpertId], in_use: int
+    cache: ExpertCache, layer: int, ranked: Sequence[ExpertId], in_use: int, most: int
 ) -> list[ExpertId]:
-    """Start reading the first absent expert of `ranked`. Returns those read: one or none.
+    """Start reading the first `most` absent experts of `ranked`. Returns those that it reads.
 
     While most guesses turn out wrong, they are still judged, but not read.
     """
-    expert = next((each for each in ranked if cache.slot_of(layer, each) == EMPTY), None)
-    if expert is None or cache.capacity(layer) <= 2 * in_use:
+    absent = list(islice((each for each in ranked if cache.slot_of(layer, each) == EMPTY), most))
+    if not absent or cache.capacity(layer) <= 2 * in_use:
         return []
     _, _, trust = cache.guess
-    is_read = 2 * trust >= FULL_TRUST and cache.prefetch(layer, expert)
-    cache.guess[0] = layer * cache.per_layer + expert
+    is_read = 2 * trust >= FULL_TRUST and cache.prefetch(layer, absent)
+    cache.guess[0] = layer * cache.per_layer + absent[0]
     cache.guess[1] = is_read
-    return [expert] if is_read else []
+    cache.further_guesses = absent[1:]
+    return absent if is_read else []
 
 
 def judge_guess(cache: ExpertCache, layer: int, experts: Sequence[ExpertId]) -> list[ExpertId]:
-    """Compare the last guess with a layer's routes. Returns it if it was right and was read."""
+    """Compare the last guess with a layer's routes. Returns the experts that were rightly read."""
     number, was_read, trust = cache.guess
     cache.guess[0] = EMPTY
     guessed_layer, expert = divmod(number, cache.per_layer)
@@ -53,4 +55,5 @@ def judge_guess(cache: ExpertCache, layer: int, experts: Sequence[ExpertId]) -> 
         return []
     is_right = expert in experts
     cache.guess[2] += is_right * FULL_TRUST // TRUST_MEMORY - trust // TRUST_MEMORY
-    return [ExpertId(expert)] if is_right and was_read else []
+    guessed = [ExpertId(expert), *cache.further_guesses]
+    return [each for each in guessed if was_read and each in experts]

@@ -22,7 +22,7 @@ LEAST_CONTEXT = 32768
 PAGE = (
     "--conversations 1 8",
     "--conversations --prompts --turn",
-    "--no-draft --conversations 1 8 --prompts --busy-thread",
+    "--no-draft --conversations 1 8 --prompts",
     "--no-draft --depth 131072 --conversations 1 --prompts 16384",
     "--mirror --conversations 1 8 --prompts 512 16384",
     "--mem-budget 112G --conversations 1 8 --prompts",

@@ -15,6 +15,7 @@ from drive import transfer_seconds
 from dsv41_stream.core.request import FeedRequest, GenerateRequest
 from dsv41_stream.core.sequence import SequenceState
 from dsv41_stream.kv_cache.cache import REACH
+from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.sampler import Sampler
 from dsv41_stream.speculative.proposer import Proposer
@@ -189,27 +190,25 @@ def _take_steps(machine, requests, number):
     _run(machine.core, requests, until=lambda: not next(turns))
 
 
-@cache
-def _compile_every_size(machine):
+def _compile_every_size(machine, requests):
     """An engine lowers each number of rows once in its life, which is no part of a rate."""
-    if not machine.has_draft:
-        return
-    sequence = _context(machine, 1)
-    request = _generate(machine, sequence, drafting=False)
-    for count in range(constants.DRAFTED + 1):
-        proposed = {sequence.kv_id: [0] * count} if count else {}
-        with mock.patch.multiple(Proposer, propose=lambda *_, p=proposed: p, observe=mock.DEFAULT):
-            _take_steps(machine, [request], UNTIMED_STEPS)
-    _close(machine, sequence)
+    kv_ids = [request.sequence.kv_id for request in requests]
+    most = min(MAX_DECODE_ROWS - len(kv_ids), constants.DRAFTED * len(kv_ids))
+    proposed = {}
+    for drafted in range(most):
+        proposed.setdefault(kv_ids[drafted % len(kv_ids)], []).append(0)
+        with mock.patch.multiple(Proposer, propose=lambda *_: proposed, observe=mock.DEFAULT):
+            _take_steps(machine, requests, 1)
 
 
 def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=False):
     """With a draft model, the engine's controller chooses how many of its tokens to verify."""
-    if count == 1:
-        _compile_every_size(machine)
     sequences = [_context(machine, depth) for _ in range(count)]
     requests = [_generate(machine, sequence, machine.has_draft) for sequence in sequences]
-    _take_steps(machine, requests, LEARNING_STEPS if machine.has_draft else UNTIMED_STEPS)
+    _take_steps(machine, requests, UNTIMED_STEPS)
+    if machine.has_draft:
+        _compile_every_size(machine, requests)
+        _take_steps(machine, requests, LEARNING_STEPS)
     machine.verified.clear()
     name = _at_depth(f"{count} conversation{'s' * (count > 1)}", depth)
     name += ", draft" * machine.has_draft + ", beside a busy thread" * has_busy_thread
@@ -227,7 +226,7 @@ def conversations(machine, count, steps, depth=OPENING_TOKENS, has_busy_thread=F
 
 def agent_turn(machine):
     """Prefills a tool's result at depth, then answers. The rate counts output tokens."""
-    _compile_every_size(machine)
+    conversations(machine, 1, steps=1, depth=1)  # as in a server that has answered before
     sequence = _context(machine, TURN_DEPTH)
     name = _at_depth(f"a turn of {TURN_TOKENS_IN:,} in and {TURN_TOKENS_OUT} out", TURN_DEPTH)
     with measured(machine, name) as estimate:

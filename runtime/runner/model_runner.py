@@ -388,7 +388,7 @@ class ModelRunner:
         """Runs `shared`, and then the routed experts as they arrive."""
         with closing(fetch):
             if likely_next:
-                fetch.guess_next(likely_next)
+                fetch.guess_next(likely_next, when_idle=2 if self.backend.queues_programs else 1)
             for program in shared:
                 program()
             is_done = self._run_as_read(step, moe, fetch)

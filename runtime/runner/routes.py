@@ -39,7 +39,7 @@ def tally(expert_ids: NDArray[np.int32]) -> tuple[list[ExpertId], list[int]]:
     if len(expert_ids) == 1:
         return expert_ids[0].tolist(), [1] * expert_ids.size
     if len(expert_ids) <= MAX_DECODE_ROWS:  # numpy would release the GIL
-        uses = Counter(expert_ids.reshape(-1).tolist())
+        uses = Counter(cast(list[ExpertId], expert_ids.reshape(-1).tolist()))
         ascending = sorted(uses)
         return ascending, [uses[expert] for expert in ascending]
     counts = np.bincount(expert_ids.reshape(-1))

@@ -75,7 +75,7 @@ def replay(
         )
         for note in recording.notes.get(n, ()):
             if note["type"] == "guess" and note["layer"] == layer + 1 and policy != BELADY:
-                fetch.guess_next(note["experts"])
+                fetch.guess_next(note["experts"], 2 if note.get("when_idle") == 2 else 1)
         served = recording.served.get(n)
         for taken, _ in enumerate(fetch):
             if taken == served:

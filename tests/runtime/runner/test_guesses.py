@@ -76,6 +76,17 @@ def test_guesses_are_not_read_while_most_are_wrong():
     cache.check_invariants()
 
 
+def test_only_a_layer_that_reads_nothing_makes_a_second_guess():
+    cache = ExpertCache(SlotLayout.of([4096] * 2, 64, 1, 8), 64, Lru(128, 64), lambda *_: ())
+    for ranked, read in [([1, 2, 3], [1]), ([1, 4, 5, 6], [1, 4, 5])]:  # 0 misses only at first
+        first = ExpertFetch(cache, 0, [0], [1], 1, decoding=True)
+        first.guess_next(ranked, when_idle=2)
+        list(first)
+        assert cache.resident(1, ranked) == read
+        second = ExpertFetch(cache, 1, read[-1:], [1], 1, decoding=True)
+        assert [lease.experts for lease in second] == [second.missed] == [read[-1:]]
+
+
 @pytest.mark.parametrize("io", ["direct", "mmap"])
 def test_a_mirror_reads_half_of_each_miss_until_it_fails(
     granite, tmp_path, io, monkeypatch, caplog
