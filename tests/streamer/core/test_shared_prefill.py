@@ -87,6 +87,7 @@ def ask(engine, messages, **options):
         ("small", {"contexts": 1}),
         ("small", {"wave": 64}),
         ("narrow_granite", {"wave": 64}),
+        pytest.param("small_v4", {"wave": 64}, marks=pytest.mark.slow),
         pytest.param("deep", {"tail": "bounded"}, marks=pytest.mark.slow),
     ],
 )
