@@ -263,7 +263,7 @@ def test_by_keyboard_with_settings_progress_reasoning_and_an_error(open_tab, scr
     script.gate.clear()
     tab.message.press_sequentially("Two")
     keys.press("Shift+Enter")
-    keys.type("and two? " + "1" * 200)
+    keys.insert_text("and two? " + "1" * 200)
     keys.press("Enter")
     expect(tab.page.locator(".waiting")).to_contain_text("Reading the prompt: ")
     script.gate.set()
