@@ -41,7 +41,10 @@ def conforms_on_reference(path, kv):
     kept = golden["positions"][golden["positions"] < LENGTH]
     got = logits(path, golden["tokens"][0, :LENGTH], backend="reference", kv=kv)[kept]
     error = errors(got, golden[f"logits_{kv}"][0, : len(kept)])
-    return error.max() <= 1e-4 if kv == "f32" else np.median(error) <= 2e-3
+    if kv == "f32":
+        return error.max() <= 1e-4
+    halves = np.array_split(error, 2)  # the indexer drops rows only in the later one
+    return max(map(np.median, halves)) <= 2e-3
 
 
 @pytest.mark.parametrize("kv", ["f32", "native"])
