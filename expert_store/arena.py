@@ -6,7 +6,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NewType
 
 import numpy as np
@@ -76,11 +76,14 @@ class SlotLayout:
     """Slots in size classes, so that layers with small experts do not pay for large ones.
 
     The classes lie end to end in the arena. A prefill borrows its workspace from the first.
+    That class also has spare slots, numbered last, which lie over the end of a draft's class.
+    `ExpertCache.share` decides which of the two may use that memory.
     """
 
     class_of_layer: tuple[int, ...]
     sizes: tuple[int, ...]  # of a slot, in each class
     counts: tuple[int, ...]  # slots, in each class
+    draft_class: int = 0  # the class that only a draft's layers use; 0 if there is none
 
     @classmethod
     def of(
@@ -133,10 +136,28 @@ class SlotLayout:
     def bytes(self) -> int:
         return sum(size * count for size, count in zip(self.sizes, self.counts, strict=True))
 
+    def with_draft(self, num_layers: int) -> SlotLayout:
+        """This layout, where the last `num_layers` are a draft's, which may give up slots."""
+        own = self.class_of_layer[-num_layers]
+        is_alone = own not in self.class_of_layer[:-num_layers]
+        return replace(self, draft_class=own) if is_alone else self
+
+    @property
+    def givable(self) -> int:
+        """How many slots the draft may give up. It keeps an eighth, and one at least."""
+        return self.counts[self.draft_class] * 7 // 8 if self.draft_class else 0
+
+    def spares(self, given: int) -> int:
+        """How many spare slots fit in the last `given` of the draft's."""
+        return given * self.sizes[self.draft_class] // self.sizes[0] if given else 0
+
     def starts(self) -> list[int]:
-        """Each slot's offset in the arena."""
+        """Each slot's offset in the arena, and then each spare slot's."""
         sizes = np.repeat(self.sizes, self.counts).tolist()
-        return list(itertools.accumulate(sizes[:-1], initial=0))
+        bounds = list(itertools.accumulate(sizes, initial=0))
+        end = bounds[sum(self.counts[: self.draft_class + 1])]
+        spares = range(1, self.spares(self.givable) + 1)
+        return bounds[:-1] + [end - number * self.sizes[0] for number in spares]
 
     def lendable_bytes(self, per_token: int) -> int:
         """The most that a prefill may borrow: it leaves a token's experts and a sweep's slots."""

@@ -88,6 +88,7 @@ class ExpertCache:
         self.note = note
         self.evictions = 0
         self.lent = 0  # how many of the first slots are a prefill's workspace for now
+        self.given = 0  # how many of a draft's last slots the model has for now
         self.pins_ahead = 0  # pins of the prefetcher, which last beyond one visit
         # For guesses.py: the guessed expert's number, whether it was read, and the trust in guesses
         self.guess = array("q", [EMPTY, False, FULL_TRUST * 5 // 8])
@@ -101,8 +102,9 @@ class ExpertCache:
         self._barred, self._barred_array = zeros(experts)  # 0 if it may be evicted, else infinite
         self._barred_array[:] = inf
 
-        self._number_in = array("i", [EMPTY]) * layout.slots
-        self._pins = [0] * layout.slots
+        slots_and_spares = layout.slots + layout.spares(layout.givable)
+        self._number_in = array("i", [EMPTY]) * slots_and_spares
+        self._pins = [0] * slots_and_spares
         self._all_pins = 0
         self._reads: dict[SlotId, Reads] = {}  # those not yet seen to have succeeded
         self._hung: dict[SlotId, list[ReadTimeout]] = {}  # out of use until their reads return
@@ -324,6 +326,36 @@ class ExpertCache:
                 self.lent = 0
         self.note("reclaim")
 
+    def share(self, given: int) -> None:
+        """Give the model the memory of the draft's last `given` slots, and the draft the rest.
+
+        No program may be using a slot. Nothing moves while a slot that would close is busy.
+        """
+        layout = self.layout
+        given = min(max(given, 0), layout.givable)
+        if given == self.given:
+            return
+        end = sum(layout.counts[: layout.draft_class + 1])
+        fewer, more = sorted((given, self.given))
+        drafts = (layout.draft_class, range(end - more, end - fewer))
+        spares = (0, range(layout.slots + layout.spares(fewer), layout.slots + layout.spares(more)))
+        (loser, closing), (winner, opening) = (
+            (drafts, spares) if given > self.given else (spares, drafts)
+        )
+        with self._lock:
+            self._settle_idle()
+            if any(self._pins[s] or s in self._reads or s in self._hung for s in closing):
+                return
+            for slot in closing:
+                if self._number_in[slot] != EMPTY:
+                    self._discard(SlotId(slot))
+            self._free[loser] = [slot for slot in self._free[loser] if slot not in closing]
+            self._free[winner] += map(SlotId, opening)
+            own = self._slots[layout.draft_class]
+            self._slots[layout.draft_class] = range(own.start, end - given)
+            self.given = given
+        self.note("share", size=given * layout.sizes[layout.draft_class])
+
     def _pin_resident(self, layer: int, experts: Sequence[ExpertId]) -> Lease:
         base = layer * self.per_layer
         slot_of = self._slot_of
@@ -452,7 +484,7 @@ class ExpertCache:
                 self._free[self._class_of_slot(slot)].append(slot)
 
     def _class_of_slot(self, slot: SlotId) -> int:
-        return next(i for i, slots in enumerate(self._slots) if slot in slots)
+        return next((i for i, slots in enumerate(self._slots) if slot in slots), 0)  # or a spare
 
     @property
     def pinned(self) -> int:
@@ -462,7 +494,11 @@ class ExpertCache:
         with self._lock:
             assert sum(self._pins) == self._all_pins >= self.pins_ahead
             empty = [slot for slot, number in enumerate(self._number_in) if number == EMPTY]
-            assert empty == [*range(self.lent), *sorted(itertools.chain(*self._free, self._hung))]
+            layout = self.layout
+            end = sum(layout.counts[: layout.draft_class + 1])
+            closed = [*range(self.lent), *range(end - self.given, end)]
+            closed += range(layout.slots + layout.spares(self.given), len(self._pins))
+            assert empty == sorted(itertools.chain(closed, *self._free, self._hung))
             for slot, number in enumerate(self._number_in):
                 assert self._pins[slot] >= 0
                 assert not self._pins[slot] if number == EMPTY else self._slot_of[number] == slot

@@ -166,7 +166,7 @@ class HostBackend(Backend):
             Space.SLOTS: allocate(spaces.slots.bytes),
         }
         self.segments: tuple[BoundSegment, ...] = (_UNBOUND,)
-        self.slot_table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
+        self.slot_table = np.zeros((len(spaces.slots.starts()), 3), np.int64)  # a `SlotTable`
         slots = self.memory[Space.SLOTS]
         self.arena = SlotArena(spaces.experts, spaces.slots, slots, self.slot_table, reader)
 

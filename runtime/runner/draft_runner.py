@@ -66,6 +66,8 @@ class DraftRunner:
                     blocks = network.guess(self._backend, [a.token for a in anchors], head)
             for record in step.record.segments:
                 record.committed = True
+            if sharing := self._runner.store.sharing:
+                sharing.after_draft_pass(step.record.bytes_read)
             return blocks
         finally:
             self._runner.finish(step)

@@ -125,11 +125,14 @@ class ModelRunner:
         """Run one step, yielding between programs. Advance it inside `running`, then `release`."""
         batch = step.batch
         if not batch.can_pause:
+            evictions = self.store.experts.evictions
             try:
                 self._read_hashed(batch)
                 yield from self._forward(step, self.networks.decode)
             finally:
                 self._prefetcher.end_step()
+            if self.store.sharing and batch.phase is Phase.DECODE:  # its programs have ended
+                self.store.sharing.after_decode_step(self.store.experts.evictions - evictions)
             return
         network = self.networks.prefill.for_wave(batch.num_rows)
         with self.borrow(network.work.size), closing(self._prefetcher):

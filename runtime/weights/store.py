@@ -17,6 +17,7 @@ from dsv41_stream.expert_store.policies import POLICIES
 from dsv41_stream.expert_store.read_pool import THREADS, Poll, Read, timeouts_of, wait_all
 from dsv41_stream.expert_store.readers import FileReader
 from dsv41_stream.expert_store.rows import TAG_BYTES, RowCache
+from dsv41_stream.expert_store.sharing import SlotSharing
 from dsv41_stream.runtime.backends.base import Backend
 from dsv41_stream.runtime.models.base import Model
 
@@ -56,6 +57,7 @@ class WeightStore:
         experts = model.experts
         ranking = POLICIES[policy](len(experts.layers) * experts.per_layer, experts.per_layer)
         self.experts = ExpertCache(slots, experts.per_layer, ranking, backend.fill, note)
+        self.sharing = SlotSharing(self.experts) if slots.givable else None
         self.can_miss = slots.slots < experts.count
         self.rows = [
             RowCache(table.extent, table.row_bytes, row_capacity(table, row_room), reader)

@@ -84,7 +84,8 @@ class EngineCore:
 
             proposer = None
             if plan.draft != "off":
-                proposer = Proposer(executor.draft if loaded.model.draft else None)
+                run_draft = executor.draft if loaded.model.draft else None
+                proposer = Proposer(run_draft, lambda: loaded.recorder.stats.expert_wait_seconds)
             network = loaded.networks.prefill
             self.stepper = Stepper(executor, network, proposer, closing)
 

@@ -69,6 +69,8 @@ def make_plan(model: Model, config: EngineConfig, spec: BackendSpec, host: Host)
         raise _refusal(model, least, limits)
 
     tier, layout = ladder.choose(budget)
+    if model.draft and layout.slots < model.experts.count:
+        layout = layout.with_draft(len(model.draft.experts.layers))
     sizes = ladder.parts.sizes(tier.shape)
     parts = ladder.parts.of(tier.shape)
     parts["slots"] = layout.bytes

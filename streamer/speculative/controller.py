@@ -114,11 +114,11 @@ class DraftController:
         self._pass_seconds = deque([0.0], maxlen=7)
         self._num_passes = 0
         self._saving = 0.0  # the seconds that a pass is expected to save, less its own
-        self._seconds_since_pass = 0.0
+        self._seconds_until_probe = 0.0
 
     def should_draft(self) -> bool:
         """Whether to run the draft model. One that has not been paying is tried now and then."""
-        may_probe = self._seconds_since_pass * PROBING_SHARE > median_low(self._pass_seconds)
+        may_probe = self._seconds_until_probe <= 0
         is_on_trial = self._num_passes < TRIAL_PASSES
         return self._cost.is_known and (is_on_trial or self._saving >= 0 or may_probe)
 
@@ -134,13 +134,17 @@ class DraftController:
             return count - 1 if count else sum(chance > FIRST_ROW_COST for chance in chances[:1])
         return count
 
-    def account_pass(self, seconds: float, chances: Sequence[float]) -> None:
-        """The draft model took `seconds`, and tokens with these chances will be verified."""
+    def account_pass(self, seconds: float, chances: Sequence[float], waited: float = 0) -> None:
+        """The draft model took `seconds`, and tokens with these chances will be verified.
+
+        What it `waited` for its experts only delays the next probe. A draft that has been idle
+        has given up its slots, and misses little once it is used again.
+        """
         self._num_passes += 1
-        self._pass_seconds.append(seconds)
+        self._seconds_until_probe = seconds / PROBING_SHARE
+        self._pass_seconds.append(seconds - waited)
         seconds = median_low(self._pass_seconds) if self._num_passes > TRIAL_PASSES else 0.0
         self._usual_pass_seconds += LEARNING_RATE * seconds  # every step decays it
-        self._seconds_since_pass = 0.0
         plain, row = self._cost.seconds()
         saved = sum(chance * plain / self._batch_size - row for chance in chances)
         self._saving += LEARNING_RATE * (saved - seconds - self._saving)
@@ -148,7 +152,7 @@ class DraftController:
     def account_step(self, rows: int, tokens: int, seconds: float, waited: float) -> None:
         """A step of `rows` gave `tokens`. Of its `seconds`, it `waited` for missed experts."""
         self._cost.learn(rows, seconds, waited)
-        self._seconds_since_pass += seconds
+        self._seconds_until_probe -= seconds
         self._usual_rows += LEARNING_RATE * (rows - self._batch_size - self._usual_rows)
         self._usual_tokens += LEARNING_RATE * (max(tokens, 1) - self._usual_tokens)
         self._usual_pass_seconds *= 1 - LEARNING_RATE

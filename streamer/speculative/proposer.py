@@ -24,9 +24,15 @@ RETRY_SECONDS = 300  # for a draft model that could not be read: each try may wa
 
 
 class Proposer:
-    """Call `propose` for a batch, and `observe` once that has run."""
+    """Call `propose` for a batch, and `observe` once that has run.
 
-    def __init__(self, run_draft: RunDraft | None) -> None:
+    `total_wait` gives the seconds that the engine has waited for experts so far.
+    """
+
+    def __init__(
+        self, run_draft: RunDraft | None, total_wait: Callable[[], float] = lambda: 0.0
+    ) -> None:
+        self._total_wait = total_wait
         self._run_draft = run_draft
         self._acceptance = Acceptance()
         self._controller = functools.cache(DraftController)  # one for each batch size
@@ -50,6 +56,7 @@ class Proposer:
         anchors = self._anchors(drafts, contexts)[:spare_rows] if may_run_model else []
         if not anchors and not any(drafts.values()):  # most steps of prose
             return {}
+        waited_before = self._total_wait()
         seconds = self._add_model_drafts(drafts, anchors) if anchors else 0.0
         self._drafts.update(drafts)
 
@@ -60,7 +67,8 @@ class Proposer:
                 ranked.append((-chance, index, kv_id))
         ranked = sorted(ranked)[:spare_rows]
         if anchors:
-            controller.account_pass(seconds, [-negated for negated, _, _ in ranked])
+            chances = [-negated for negated, _, _ in ranked]
+            controller.account_pass(seconds, chances, self._total_wait() - waited_before)
         proposed: dict[int, list[int]] = {}
         for _, index, kv_id in ranked:
             proposed.setdefault(kv_id, []).append(drafts[kv_id][index].token)

@@ -81,7 +81,10 @@ class Recording:
         self.budgets = [BudgetStep(*map(_whole, step)) for step in header["budgets"]]
         self.page_table_ratio = _whole(header["page_table_ratio"], 1)
         keys = ("class_of_layer", "sizes", "counts")
-        self.layout = SlotLayout(*(tuple(map(_whole, plan["layout"][key])) for key in keys))
+        classes, sizes, counts = (tuple(map(_whole, plan["layout"][key])) for key in keys)
+        draft_class = _whole(dict(plan["layout"]).get("draft_class", 0))
+        _require(draft_class < len(sizes) and (not draft_class or min(sizes)))
+        self.layout = SlotLayout(classes, sizes, counts, draft_class)
         self.version = header["version"]
         self.width = max(self.per_layer)
         lists = self.per_layer, self.expert_bytes, self.slot_bytes, self.layout.class_of_layer
@@ -91,6 +94,7 @@ class Recording:
         for size_class, count in zip(self.layout.class_of_layer, self.per_layer, strict=True):
             _require(self.layout.counts[size_class] or not count)
         _require(self.layout.slots <= sum(self.per_layer))
+        _require(not draft_class or self.layout.spares(self.layout.givable) <= MAX_EXPERTS)
 
         self.layers, self.batches, self.decoding = array("i"), array("i"), array("b")
         self.starts, self.experts, self.counts = array("q", [0]), array("i"), array("i")
@@ -146,6 +150,8 @@ class Recording:
             self._add_visit(record["layer"], counts, _whole(record["batch"], 1), decoding)
         elif kind in ("load", "hint", "drop", "foretell", "guess"):
             self._add_note(record)
+        elif kind == "share":
+            self.notes[len(self.layers)].append(record | {"size": _whole(record["size"])})
         elif kind == "reclaim" and self._continues and not self._borrowers:
             pass  # its `lend` is in the part before
         elif kind in ("lend", "reclaim", "abandon"):

@@ -106,6 +106,8 @@ def _apply(note: Record, recording: Recording, cache: ExpertCache, prefetcher: P
         case "lend" if not all_fit:
             prefetcher.close()  # nothing is left of it, unless the recording is damaged
             cache.lend(min(note["size"], cache.layout.lendable_bytes(recording.per_token)))
+        case "share" if cache.layout.givable:  # other budgets keep the draft's share fixed
+            cache.share(note["size"] // cache.layout.sizes[cache.layout.draft_class])
         case "reclaim" if not all_fit:
             cache.reclaim()
 

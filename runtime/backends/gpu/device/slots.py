@@ -47,9 +47,8 @@ class Slots:
         self._files = spaces.experts
         self._reader = reader
         self._staging = staging
-        sizes = np.repeat(spaces.slots.sizes, spaces.slots.counts)
-        self._starts: list[int] = (np.cumsum(sizes) - sizes).tolist()
-        self.table = np.zeros((spaces.slots.slots, 3), np.int64)  # [slots, gate / up / down]
+        self._starts = spaces.slots.starts()
+        self.table = np.zeros((len(self._starts), 3), np.int64)  # [slots, gate / up / down]
         # Slots that queued kernels may still read. Each entry gives an event that follows those.
         self.in_use: dict[SlotId, Callable[[], Wait]] = {}
         self.alignment = slot_alignment(self._files)
