@@ -87,13 +87,17 @@ def test_slots_and_wave_change_no_bit(small):
     np.testing.assert_array_equal(roomy, tight)
 
 
-def test_a_draft_block(small, tmp_path):
+def test_a_draft_block_after_the_model_has_used_the_drafts_slots(small, tmp_path):
     draft = write_model(tmp_path / "draft.gguf", "small", draft=True)
     logits = {}
     for backend in ("triton", "reference"):
-        with opened(small, backend, draft=draft, kv="f32") as engine:
+        with opened(small, backend, draft=draft, kv="f32", cache_slots=40) as engine:
+            cache = engine._core.loaded.store.experts
+            cache.share(cache.layout.givable)
             context = engine.context()
             context.feed(TOKENS[:3])
+            assert max(cache._slot_of) >= cache.layout.slots  # a spare slot
+            cache.share(0)
             logits[backend] = block_after(engine, context, 7).logits
     assert np.median(errors(logits["triton"], logits["reference"])) <= MEDIAN["f32"]
 
