@@ -12,8 +12,7 @@ from .cache import ExpertCache, Lease
 MIN_PREFETCH_ROWS = 17  # with fewer, too many guesses are wrong
 LONG_WAVE = 8192  # its early layers leave the drive time to spare, and its late ones lack it
 MANY_ROWS = 1024  # they use most of a layer's experts, so even an early guess is mostly right
-MAX_LAYERS_AHEAD = 8
-MANY_LAYERS = 7  # predicted at once, as only a long wave has: they get a larger window
+MAX_LAYERS_AHEAD = 5
 
 # A hashed layer's experts are no guess. They are those of a step that cannot pause, or of a wave.
 Known = Literal["step", "wave", "next_wave"]
@@ -42,9 +41,8 @@ class Prefetcher:
         self.for_next_wave: dict[int, list[ExpertId]] = {}
 
     def window(self, layer: int) -> int:
-        """The most slots that a prompt may hold for reading: a few layers' worth, or half."""
-        layers = 3 if len(self._unread) >= MANY_LAYERS else 2
-        return min(layers * self._cache.per_layer, self._cache.capacity(layer) // 2)
+        """The most slots that a prompt may hold for reading: two layers' worth, or half."""
+        return min(2 * self._cache.per_layer, self._cache.capacity(layer) // 2)
 
     def predict(self, layer: int, experts: Sequence[ExpertId], known: Known | None = None) -> None:
         """Queue a layer's predicted experts. They are read in this order: likeliest first."""
