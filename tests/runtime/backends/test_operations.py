@@ -37,6 +37,7 @@ def buffers_from_malloc(monkeypatch):
 
     monkeypatch.setattr(base, "allocate", allocate)
     monkeypatch.setattr(cpu, "allocate", allocate)
+    monkeypatch.setattr(base, "discard", lambda *_: None)  # which takes only mappings
 
 
 def on_cpu(path=PATHS[0], threads=3):
