@@ -12,8 +12,9 @@ from dsv41_stream.runtime.graph.batch import Batch, Phase, Segment
 from dsv41_stream.runtime.models.base import Block, DraftNetwork
 
 from .decode_loop import DecodeLoop
-from .model_runner import ModelRunner, Step
+from .model_runner import ModelRunner
 from .stages import Stage
+from .step import Step
 
 
 class Anchor(NamedTuple):

@@ -2,88 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property
 from time import perf_counter
 from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dsv41_stream.common.types import Bytes, Floats
-from dsv41_stream.expert_store.arena import ExpertId
-from dsv41_stream.expert_store.fetch import ExpertFetch
-from dsv41_stream.expert_store.guesses import MIN_GUESS_ROWS, rank_guesses
-from dsv41_stream.expert_store.mirrors import MirrorFile
+from dsv41_stream.common.types import Bytes
+from dsv41_stream.expert_store.guesses import MIN_GUESS_ROWS
 from dsv41_stream.expert_store.prefetch import MIN_PREFETCH_ROWS, Prefetcher
-from dsv41_stream.expert_store.read_pool import ReadTimeout
 from dsv41_stream.expert_store.rows import RowCache
-from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, StepRecord
-from dsv41_stream.expert_store.visits import DecodeVisits
+from dsv41_stream.expert_store.telemetry import Recorder
 from dsv41_stream.runtime.backends.base import (
     Backend,
-    BoundSegment,
     Moe,
     OperationTimes,
-    Program,
-    State,
 )
 from dsv41_stream.runtime.backends.timed import TimedBackend
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.batch import Batch, Phase
-from dsv41_stream.runtime.graph.views import View
 from dsv41_stream.runtime.graph.wave import Tile, Wave
 from dsv41_stream.runtime.models.base import Network, Networks, Steps
 from dsv41_stream.runtime.weights.store import WeightStore
 
 from .decode_loop import DecodeLoop, join_stages
 from .hashed_routes import HashedRoutes
-from .routes import likeliest_first, start_reads, tally
+from .moe_runner import MoeRunner
+from .routes import likeliest_first, tally
 from .stages import Bind, Stage, by_segment, compile_stages
-from .table_rows import HOST_ROWS, Fetched, TableRows
-
-Poll = Callable[[], object]  # raises to cancel
-TakeLogits = Callable[[int, Floats], object]  # a batch row, and [rows from it on, vocab]
-SaveRing = Callable[[int, View, int], object]  # a segment's number, a ring, a checkpoint's length
-Pauses = Generator[None, None, None]  # work that yields wherever it can be paused
+from .step import Pauses, Step
+from .table_rows import HOST_ROWS, TableRows
 
 EMBEDDED_AT_ONCE = 128  # tokens in one read of embedding rows, which queues behind Engram's reads
-
-
-def ignore(*arguments: object) -> None:
-    pass
-
-
-@dataclass
-class Step:
-    """A batch in progress."""
-
-    batch: Batch
-    bound: list[BoundSegment]
-    record: StepRecord
-    poll: Poll = ignore
-    take_logits: TakeLogits = ignore
-    save_ring: SaveRing = ignore
-    share_done: float = 0.0
-    segment: int = 0  # in prefill, the one that is bound
-    table_rows: dict[int, Fetched] = field(default_factory=dict)  # by Engram table
-    # Between pipeline stages. Each is given the network whose workspace the step runs in.
-    receive: Callable[[Network], object] | None = None  # writes activations in place of embeddings
-    send: Callable[[Network], object] | None = None  # reads them after the last layer
-
-    @classmethod
-    def of(cls, batch: Batch, states: Sequence[State]) -> Step:
-        bound = []
-        records = []
-        for segment, state in zip(batch.segments, states, strict=True):
-            rows = len(segment.token_ids)
-            bound.append(BoundSegment(state, segment.position, rows))
-            records.append(
-                SegmentRecord(segment.kv_id, segment.position, rows, segment.num_draft_tokens)
-            )
-        return cls(batch, bound, StepRecord(batch.phase.value, records))
 
 
 class ModelRunner:
@@ -117,6 +68,7 @@ class ModelRunner:
             self._counted_rows.append(store.rows[-1])
         self._decode_stages: dict[int, list[Stage | DecodeLoop]] = {}  # by the number of rows
         self._prefetcher = Prefetcher(store.experts)
+        self._moe = MoeRunner(backend, store, recorder, self._prefetcher)
         self._recorded_bytes = 0
         self._recorded_row_hits = 0
         self._recorded_row_misses = 0
@@ -153,7 +105,7 @@ class ModelRunner:
         if read_timers := self.backend.start_timers():
             return read_timers
         timed = TimedBackend(self.backend)
-        self.backend = cast(Backend, timed)
+        self.backend = self._moe.backend = cast(Backend, timed)
         self._decode_stages.clear()  # they were compiled without timers
         return timed.read_timers
 
@@ -241,14 +193,14 @@ class ModelRunner:
                 yield
                 stage()
             elif isinstance(stage, DecodeLoop):
-                yield from self._run_loop(step, stage)
+                yield from self._moe.run_loop(step, stage)
             elif isinstance(stage, Moe) and not can_pause:
-                self._run_moe(step, stage)
+                self._moe.run(step, stage)
             elif isinstance(stage, Moe):
                 if stage.layer + 2 == self._layers.stop:  # this wave has no more to predict
                     self._read_for_next_wave(step.batch, stage.layer)
                 with self.store.reader.background():  # decoding's reads go first
-                    self._run_moe(step, stage)
+                    self._moe.run(step, stage)
                 step.share_done = (stage.layer + 1) / (len(self.tails) + 1)
             elif isinstance(stage, Bind):
                 step.segment = stage.segment
@@ -266,52 +218,6 @@ class ModelRunner:
                     logits *= self._model.logit_scale
                 step.take_logits(stage.at, logits)
         self.backend.finish()
-
-    @cached_property
-    def _visits(self) -> DecodeVisits:
-        return DecodeVisits(self.store.experts, self.backend.arena, self.store.reader)
-
-    def _run_loop(self, step: Step, loop: DecodeLoop) -> Pauses:
-        """Run the loop in C, and in Python each stage that C gives back."""
-        at = 0
-        while at < len(loop.stages):
-            yield
-            if self.store.experts.is_quiet:
-                at, needs_python = self._run_in_c(step, loop, at)
-                if not needs_python:
-                    continue
-            stage = loop.stages[at]
-            if not isinstance(stage, Moe):
-                stage()
-            elif self.store.reader.reads_in_c and not self.store.experts.pins_ahead:
-                # A guess's read would still be under way, and keep the next layer from C too.
-                self._run_moe(step, stage._replace(guesses=()))
-            else:
-                self._run_moe(step, stage)
-            at += 1
-
-    def _run_in_c(self, step: Step, loop: DecodeLoop, first: int) -> tuple[int, bool]:
-        """Returns the first stage that has not ended, and whether only Python can run it."""
-        log = loop.log
-        try:
-            at, needs_python = self._visits.serve(log, lambda visits: loop.program(visits, first))
-        except BaseException:
-            for lease in log.unfinished or ():
-                lease.release()
-            raise
-        moes = [stage for stage in loop.stages[first:] if isinstance(stage, Moe)]
-        step.record.expert_wait_seconds += log.wait_seconds
-        log.record(self._recorder, step.record, [moe.layer for moe in moes])
-        if log.unfinished is None:
-            return at, needs_python
-
-        moe = moes[log.done]
-        expert_ids = log.routes[log.done].copy()
-        visit = (moe.layer, *tally(expert_ids), len(expert_ids))
-        missed = log.missed_in(log.done)
-        fetch = ExpertFetch.under_way(self.store.experts, *visit, log.unfinished, missed)
-        self._run_fetched(step, moe, expert_ids, fetch)
-        return at + 1, False
 
     def _prefetch(self, predicted: ops.PrefetchExperts) -> None:
         guesses = [self.backend.read(rows.of(predicted.experts)) for rows in predicted.rows]
@@ -340,87 +246,6 @@ class ModelRunner:
             if len(tokens) >= MIN_PREFETCH_ROWS and layer < running_layer:
                 experts = likeliest_first(self._hashed.of(layer, tokens))
                 self._prefetcher.predict(layer, experts, "next_wave")
-
-    def _run_moe(self, step: Step, moe: Moe) -> None:
-        """Run a layer's shared and routed experts. It holds leases throughout, and cannot pause."""
-        backend = self.backend
-        cache = self.store.experts
-        shared = moe.shared
-        if backend.queues_programs:  # then the shared expert covers the wait for the routes too
-            finish_reads = start_reads(backend, (*moe.routes, *moe.guesses))
-            for program in shared:
-                program()
-            shared = []
-            parts = finish_reads()
-        else:
-            parts = list(map(backend.read, (*moe.routes, *moe.guesses)))
-        guesses = parts[len(moe.routes) :]
-        del parts[len(moe.routes) :]
-        routes = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        expert_ids = routes.view(np.int32)  # [rows, top_k]
-
-        decoding = step.batch.phase is not Phase.PREFILL
-        if guesses:
-            fetch = self._fetch(step, moe, expert_ids)
-            ranked = rank_guesses(guesses[0].view(np.int32), guesses[1].view(np.float32))
-            self._run_fetched(step, moe, expert_ids, fetch, shared, ranked)
-        elif decoding and (lease := cache.use_if_resident(moe.layer, tally(expert_ids)[0])):
-            for program in shared:
-                program()
-            for program in moe.routed:
-                backend.run_experts(program, moe.slot_of, lease)
-            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, [])
-        else:
-            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids), shared)
-
-    def _fetch(self, step: Step, moe: Moe, expert_ids: NDArray[np.int32]) -> ExpertFetch:
-        """Starts the reads of the layer's missing experts."""
-        decoding = step.batch.phase is not Phase.PREFILL
-        visit = (moe.layer, *tally(expert_ids), len(expert_ids))
-        return ExpertFetch(self.store.experts, *visit, decoding, self._prefetcher)
-
-    def _run_fetched(
-        self,
-        step: Step,
-        moe: Moe,
-        expert_ids: NDArray[np.int32],
-        fetch: ExpertFetch,
-        shared: Sequence[Program] = (),
-        likely_next: Sequence[ExpertId] = (),
-    ) -> None:
-        """Runs `shared`, and then the routed experts as they arrive."""
-        with closing(fetch):
-            if likely_next:
-                fetch.guess_next(likely_next, when_idle=2 if self.backend.queues_programs else 1)
-            for program in shared:
-                program()
-            is_done = self._run_as_read(step, moe, fetch)
-        if is_done:
-            self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, fetch.missed)
-        else:  # an expert that runs twice writes the same rows twice
-            self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids))
-
-    def _run_as_read(self, step: Step, moe: Moe, fetch: ExpertFetch) -> bool:
-        """Run experts as their reads end. False asks for a retry.
-
-        A read that timed out is worth retrying if it was a mirror's or an earlier step's.
-        """
-        for lease in fetch:
-            if lease.reads:
-                step.poll()
-                began = perf_counter()
-                try:
-                    lease.wait()
-                except ReadTimeout as error:
-                    is_own = not set(lease.experts).isdisjoint(fetch.missed)
-                    if is_own and not isinstance(error.file, MirrorFile):
-                        raise
-                    return False
-                finally:
-                    step.record.expert_wait_seconds += perf_counter() - began
-            for program in moe.routed:
-                self.backend.run_experts(program, moe.slot_of, lease)
-        return True
 
     def write_inputs(self, step: Step, network: Network) -> None:
         """Write the batch's embeddings, RoPE angles and hashed routes to the workspace."""

@@ -16,7 +16,7 @@ from dsv41_stream.kv_cache.cache import REACH
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.graph.wave import SPARE_ROWS
 from dsv41_stream.runtime.models.base import Network
-from dsv41_stream.runtime.runner.model_runner import TakeLogits
+from dsv41_stream.runtime.runner.step import TakeLogits
 from dsv41_stream.sampling.sampler import all_finite
 from dsv41_stream.speculative.proposer import Proposer
 

@@ -34,7 +34,7 @@ from dsv41_stream.kv_cache.cache import saved_bytes
 from dsv41_stream.runtime.graph.batch import MAX_DECODE_ROWS, Batch, Phase, Segment
 from dsv41_stream.runtime.models.base import Block
 from dsv41_stream.runtime.runner.draft_runner import Anchor, DraftRunner
-from dsv41_stream.runtime.runner.model_runner import Poll, TakeLogits, ignore
+from dsv41_stream.runtime.runner.step import Poll, TakeLogits, ignore
 
 from .pipeline import Pipeline
 from .worker import InFlight

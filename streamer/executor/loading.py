@@ -30,7 +30,8 @@ from dsv41_stream.runtime.backends import choose_backend
 from dsv41_stream.runtime.backends.base import Announce, BackendSpec, Spaces
 from dsv41_stream.runtime.models.base import Model
 from dsv41_stream.runtime.models.registry import open_model
-from dsv41_stream.runtime.runner.model_runner import ModelRunner, Poll, ignore
+from dsv41_stream.runtime.runner.model_runner import ModelRunner
+from dsv41_stream.runtime.runner.step import Poll, ignore
 from dsv41_stream.runtime.weights.mirror_check import mirrored
 from dsv41_stream.runtime.weights.store import WeightStore
 

@@ -29,7 +29,7 @@ from dsv41_stream.distributed.peers import Peers
 from dsv41_stream.errors import DeviceError, ReadError, StreamError
 from dsv41_stream.expert_store.telemetry import Recorder
 from dsv41_stream.runtime.backends.base import State
-from dsv41_stream.runtime.runner.model_runner import ignore
+from dsv41_stream.runtime.runner.step import ignore
 
 from .command_queue import CommandQueue
 from .worker import InFlight, Worker

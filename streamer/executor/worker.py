@@ -29,14 +29,8 @@ from dsv41_stream.kv_cache.cache import KVCache
 from dsv41_stream.runtime.backends.base import State
 from dsv41_stream.runtime.graph.batch import Batch, Phase
 from dsv41_stream.runtime.models.base import Network
-from dsv41_stream.runtime.runner.model_runner import (
-    ModelRunner,
-    Pauses,
-    Poll,
-    Step,
-    TakeLogits,
-    ignore,
-)
+from dsv41_stream.runtime.runner.model_runner import ModelRunner
+from dsv41_stream.runtime.runner.step import Pauses, Poll, Step, TakeLogits, ignore
 
 
 @dataclass(eq=False)

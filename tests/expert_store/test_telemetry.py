@@ -23,7 +23,7 @@ from dsv41_stream.expert_store import record_file
 from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.telemetry import Recorder, SegmentRecord, Stats, StepRecord
 from dsv41_stream.runtime.backends.cpu import CpuBackend
-from dsv41_stream.runtime.runner import model_runner
+from dsv41_stream.runtime.runner import model_runner, moe_runner
 from dsv41_stream.server import metrics
 from dsv41_stream.tools.cli import main
 from dsv41_stream.tools.telemetry.reading import read
@@ -128,6 +128,7 @@ def test_waits_for_experts_are_measured(narrow_granite, monkeypatch):
 
     monkeypatch.setattr(Lease, "wait", wait_a_second)
     monkeypatch.setattr(model_runner, "perf_counter", lambda: now)
+    monkeypatch.setattr(moe_runner, "perf_counter", lambda: now)
     seen = []
     with Engine.open(narrow_granite, cache_slots=6, on_record=seen.append, **OPTIONS) as engine:
         converse(engine)
