@@ -121,6 +121,7 @@ def test_conversations_decode_together_and_every_token_is_counted(small):
     assert run.rows_per_step > 1
 
 
+@pytest.mark.slow
 def test_a_peer_takes_turns_with_the_engine(cli, small, tmp_path):
     peer = tmp_path / "llama bench"
     speeds = [{"n_prompt": 20, "avg_ts": 50.0}, {"n_prompt": 0, "avg_ts": 5.0}]
@@ -134,6 +135,7 @@ def test_a_peer_takes_turns_with_the_engine(cli, small, tmp_path):
     assert absent.returncode == 2 and "llama-bench" in absent.stderr
 
 
+@pytest.mark.slow
 def test_parallel_conversations_are_compared_with_the_batched_peer(cli, small, tmp_path):
     log = fake_peer(tmp_path / "llama-batched-bench", '\n{"speed_pp": 70, "speed_tg": 7}\n')
     flags = "-r", 1, "--parallel", 3, "--peer", tmp_path / "llama-bench", "--json"

@@ -64,7 +64,8 @@ def test_a_trade_is_compared_with_the_exact_settings(run_eval, small, private_ca
         },
         rel=1e-3,
     )
-    assert not any(path.is_file() for path in private_cache.rglob("*"))
+    left = {path.parent.name for path in private_cache.rglob("*") if path.is_file()}
+    assert left <= {"dense"}  # the quantized weights stay, and the predictions do not
 
 
 def test_settings_that_change_nothing_do_not_diverge(run_eval, narrow_granite):

@@ -43,6 +43,7 @@ def engine(deep):
         yield engine
 
 
+@pytest.mark.slow
 def test_no_bit_depends_on_the_wave_the_slots_or_checkpoints(deep, engine):
     want = prompt_and_steps(engine, 100)
     with open_engine(deep, tail="exact") as exact:

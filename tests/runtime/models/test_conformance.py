@@ -58,6 +58,7 @@ def test_v4_on_cpu(small_v4, kv):
     assert_conforms(small_v4, "small_v4", kv, INT8[kv], sequences=1)
 
 
+@pytest.mark.slow
 def test_deep(deep):
     assert_conforms(deep, "deep", "f32", EXACT, peak=EXACT, backend="reference")
     assert_conforms(deep, "deep", "f32", DEEP_INT8)

@@ -22,6 +22,7 @@ PROMPT = [5, 80, 17, 200, 33]
 ALL = 10**6
 
 
+@pytest.mark.slow
 def test_a_hung_or_failed_read_costs_only_its_own_step(small, narrow_granite, tmp_path):
     shim = hanging_reads.build(tmp_path)
     environment = os.environ | {

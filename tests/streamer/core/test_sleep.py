@@ -182,6 +182,7 @@ def test_a_chat_that_nobody_reads_holds_up_no_sleep_and_is_not_lost(small, monke
         assert list(events)[-1].tokens == expected
 
 
+@pytest.mark.slow
 def test_it_plans_again_for_the_memory_that_is_left_or_stays_able_to_wake(small, monkeypatch):
     with Engine.open(small, threads=1) as engine, engine.context() as context:
         context.feed(tokens(40))
@@ -203,6 +204,7 @@ def test_it_plans_again_for_the_memory_that_is_left_or_stays_able_to_wake(small,
         assert (after.context_length, after.contexts) == (before.context_length, before.contexts)
 
 
+@pytest.mark.slow
 def test_a_model_file_that_changed_meanwhile_gives_no_wrong_answer(small, tmp_path):
     path, other = tmp_path / "model.gguf", tmp_path / "other.gguf"
     shutil.copy(small, path)

@@ -119,6 +119,7 @@ def test_failed_reads_replay_exactly(small, path, policy, slots, monkeypatch):
     assert replayed(path) == counted(engine)
 
 
+@pytest.mark.slow
 def test_a_budget_gives_the_slots_that_the_planner_would(deep, path):
     with Engine.open(deep, backend="cpu", threads=1, cache_slots=9, telemetry=path) as engine:
         context = engine.context()
