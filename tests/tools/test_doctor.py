@@ -6,11 +6,13 @@ import os
 import platform
 import re
 import resource
+import shutil
 import socket
 from pathlib import Path
 
 import pytest
 from hosts import HOSTS, write_tree
+from recordings import SAMPLES
 
 from dsv41_stream.memory import host
 from dsv41_stream.tools.cli import main
@@ -110,7 +112,8 @@ def test_a_report_has_a_benchmark_and_no_path(small, tmp_path):
 def test_a_report_is_written_when_time_runs_out(small, tmp_path, monkeypatch):
     monkeypatch.setattr(bug_report, "SECONDS", 0)
     monkeypatch.setattr(drive, "SECONDS", 0.01)
-    for _ in range(2):  # the second replaces the first
+    shutil.copy(SAMPLES / "doctor-report-v1.json", tmp_path / "report.json")
+    for _ in range(2):  # each replaces the one before
         assert main(["doctor", str(small), "--report", str(tmp_path / "report.json")]) == 0
     written = json.loads((tmp_path / "report.json").read_text())
     assert written["gpu"]["problem"] == written["bench"]["problem"] == "stopped after 0 seconds"

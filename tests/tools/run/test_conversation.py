@@ -1,8 +1,10 @@
 """The file that `/save` writes."""
 
+import io
 import json
 
 import pytest
+from PIL import Image
 from recordings import SAMPLES
 
 from dsv41_stream import InputError
@@ -17,6 +19,12 @@ def test_the_sample_of_version_1_opens_and_survives_saving(tmp_path):
     assert loaded == Conversation("Be brief.", turns, hidden=1)
     loaded.save(tmp_path / "chat.json")
     assert Conversation.load(tmp_path / "chat.json") == loaded
+
+
+def test_the_sample_of_version_2_opens_with_its_image():
+    [turn] = Conversation.load(SAMPLES / "chat-v2.json").turns
+    assert (turn.question, turn.answer) == ("Which colour?", "Red.")
+    assert [Image.open(io.BytesIO(data)).size for data in turn.images] == [(3, 2)]
 
 
 @pytest.mark.parametrize(
