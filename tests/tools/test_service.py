@@ -95,6 +95,22 @@ def test_a_users_unit_leaves_the_config_files_options_there(tmp_path, capsys):
     assert not (tmp_path / "systemd").exists()
 
 
+def test_a_unit_carries_settings_from_the_environment_and_no_secret(capsys, monkeypatch):
+    for name in ("DSV41_API_KEY", "DSV41_CLUSTER_KEY", "DSV41_ANY_OTHER", "HF_TOKEN"):
+        monkeypatch.setenv(name, "secret")
+    monkeypatch.setenv("DSV41_BACKEND", "cpu")
+    assert service("--no-api-key") == 0
+    unit = capsys.readouterr().out
+    assert "Environment=DSV41_BACKEND=cpu\n" in unit and "secret" not in unit
+
+
+def test_install_says_that_an_earlier_socket_still_decides_the_address(capsys):
+    assert service("--user", "--install", "--socket") == 0
+    assert "disable" not in capsys.readouterr().err
+    assert service("--user", "--install", "--port", 9) == 0
+    assert "systemctl --user disable --now dsv41-stream.socket" in capsys.readouterr().err
+
+
 def test_install_replaces_only_its_own_unit(tmp_path, capsys):
     unit = tmp_path / "systemd/user/dsv41-stream.service"
     assert service("--user", "--install") == service("--user", "--install", "--port", 9) == 0

@@ -31,7 +31,8 @@ SYSTEM_FOLDER = Path("/etc/systemd/system")
 UNIT = OutputKind("a unit that this command wrote", starting_with(re.escape(MARK).encode()))
 # The variables that decide which files and which GPU the server finds. None holds a secret.
 _CARRIED = re.compile(
-    r"DSV41_(?!API_KEY)\w+|XDG_(CACHE|CONFIG)_HOME|HF_(HOME|HUB_CACHE)|HSA_\w+|"
+    r"DSV41_(MODEL|BACKEND|VECTOR_PATH|GRAPHS|BLOCKING_WAITS|CHECK_SECONDS)|"
+    r"XDG_(CACHE|CONFIG)_HOME|HF_(HOME|HUB_CACHE)|HSA_\w+|"
     r"(HIP|ROCR|CUDA)_VISIBLE_DEVICES|ROCM_PATH|LD_LIBRARY_PATH|PYTHONPATH"
 )
 
@@ -57,6 +58,11 @@ def run(args: argparse.Namespace) -> None:
     folder = SYSTEM_FOLDER if is_system else config_home() / "systemd" / "user"
     _install(units, folder, args.force)
     systemctl = "sudo systemctl" if is_system else "systemctl --user"
+    if not args.socket and (folder / f"{NAME}.socket").exists():
+        notice(
+            "An earlier socket unit is still there, and its address replaces --host and --port. "
+            f"To turn it off: {systemctl} disable --now {NAME}.socket"
+        )
     started = f"{NAME}.socket" if args.socket else NAME
     notice(f"To start it: {systemctl} daemon-reload && {systemctl} enable --now {started}")
     if not is_system:
