@@ -84,7 +84,8 @@ class Guard:
         try:
             self._access.check_host(scope)
             denial = self._access.denial(headers)
-            if denial and path != "/health" and not is_public(path):
+            is_open = scope["method"] in ("GET", "HEAD") and (path == "/health" or is_public(path))
+            if denial and not is_open:
                 raise denial
             await self._app(scope, receive, send)
         except ClientDisconnect:

@@ -102,6 +102,13 @@ def test_health_and_the_page_answer_at_once_and_requests_wait(engine):
     assert statuses == ["200", "200", "400", "401", "499"]
 
 
+def test_no_path_lets_a_caller_without_the_key_take_a_waiting_place(engine):
+    with loading_server(engine, keep_alive=0.02) as clients:
+        for path in ("/", "/health", "/v1/page/main.js"):
+            with clients.sent(ASK, path) as link:
+                assert link.getresponse().status == 401
+
+
 def test_the_sdks_get_keep_alives_and_then_the_answer_or_the_error(engine):
     with loading_server(engine, keep_alive=0.02) as clients, contextlib.ExitStack() as stack:
         # Each of these returns once the first keep-alive has brought the headers.
