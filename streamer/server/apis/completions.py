@@ -17,7 +17,7 @@ from dsv41_stream.common.validation import Json
 from ..http.bodies import ImageData
 from .choices import ChoiceFields, ChoicesReply
 from .logprobs import LogprobColumns, echo_size
-from .sampling import reject
+from .sampling import reject, token_limit
 from .tokenize import decode_at_most
 
 DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -66,7 +66,7 @@ class CompletionReply(ChoicesReply):
         self.init_choices(fields)
         self.note_unused(key for key in body if body[key] is not None)
         self._echo = bool(fields.echo)
-        if -1 not in (fields.max_tokens, fields.n_predict):
+        if token_limit(fields) != -1:
             self.options.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         top_count = int_if_whole(fields.logprobs)
         if isinstance(top_count, bool):

@@ -71,17 +71,22 @@ def with_ollama_options(body: Json) -> Json:
     return options | {key: body[key] for key in body if key != "options" and body[key] is not None}
 
 
-def sampling_options(
-    fields: SamplingFields, config: ServerConfig, key_salt: str | None
-) -> dict[str, Any]:
-    """The keywords for `Engine.prepare`. What neither request nor server sets is left out."""
-    limit = first_given(
+def token_limit(fields: SamplingFields) -> Number:
+    """The request's own limit, under any of its names. -1 is no limit."""
+    return first_given(
         fields.max_completion_tokens,
         fields.max_output_tokens,
         fields.max_tokens,
         fields.n_predict,
         fields.num_predict,
     )
+
+
+def sampling_options(
+    fields: SamplingFields, config: ServerConfig, key_salt: str | None
+) -> dict[str, Any]:
+    """The keywords for `Engine.prepare`. What neither request nor server sets is left out."""
+    limit = token_limit(fields)
     seed = _unless_unset(fields.seed)
     if isinstance(seed, int):  # OpenAI's may be negative
         seed %= 1 << 64

@@ -103,6 +103,13 @@ def test_the_alias_and_sampling_defaults_reach_every_api(engine):
         create_app(engine, top_p=2)
 
 
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "num_predict"])
+def test_a_limit_of_minus_one_outranks_every_default(engine, name):
+    ask = GREEDY | {"prompt": [5] * 236, name: -1}
+    reply = client_of(engine, max_tokens=2).post("/v1/completions", json=ask).json()
+    assert reply["usage"]["completion_tokens"] > 16
+
+
 def test_metrics_have_the_process(client):
     resident = re.search(r"^process_resident_memory_bytes (\S+)", client.get("/metrics").text, re.M)
     assert float(resident[1]) == pytest.approx(psutil.Process().memory_info().rss, rel=0.2)
