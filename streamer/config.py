@@ -84,7 +84,7 @@ class EngineConfig:
         unset=["-1"],
     )
     cache_slots: int | None = option(
-        None, "how many experts stay in memory (default: as many as fit)", low=1
+        None, "how many experts stay in memory (default: as many as fit)", low=1, unset=["-1"]
     )
     wave: int | None = option(
         None,

@@ -15,7 +15,7 @@ from .common.signals import Stopped, stopping_at_signals
 from .config_file import add_config_flag, apply_config, given_flags
 
 VERBS = {
-    "pull": "list the published V4.1 files, or download one and verify it",
+    "pull": "list the published V4.1 and V4 files, or download, verify or remove one",
     "run": "answer a prompt, or chat on a terminal",
     "serve": "serve the OpenAI and Anthropic APIs over HTTP",
     "service": "print or install a systemd unit that runs serve with these flags",
@@ -25,7 +25,7 @@ VERBS = {
     "eval": "measure perplexity on a text",
     "verify": "score the engine against the answers of DeepSeek's own service",
     "telemetry": "summarize, replay and plot a --telemetry recording",
-    "synth": "write a V4.1 file with random weights",
+    "synth": "write a V4.1 or V4 file with random weights",
     "convert": "convert the demo model from safetensors to GGUF",
 }
 CONFIGURED_VERBS = ("run", "serve", "service", "plan", "doctor", "bench", "eval", "verify")
@@ -68,7 +68,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         return _parse_verb(arguments[1], ["--help"])
     parser = argparse.ArgumentParser(
         prog="dsv41-stream",
-        description="Runs DeepSeek-V4.1-Flash from disk, inside a memory budget.",
+        description="Runs DeepSeek-V4.1-Flash and V4 from disk, inside a memory budget.",
     )
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("dsv41-stream")

@@ -14,6 +14,7 @@ from typing import Any
 from dsv41_stream import EngineConfig, InputError, SamplingParams
 from dsv41_stream.common.folders import config_home
 from dsv41_stream.common.options import Option, options_of
+from dsv41_stream.common.published import PUBLISHED, hides_pulled_name
 from dsv41_stream.common.sizes import parse_count, parse_size
 from dsv41_stream.common.text_files import read_text
 
@@ -57,11 +58,16 @@ def given_flags(
 
 
 def apply_config(args: argparse.Namespace) -> None:
-    """Set the verb's options from the file, except for those in `args.given`."""
+    """Set the verb's options from the file, except for those in `args.given`.
+
+    `args.configured` gets the file's keys.
+    """
+    args.configured = set()
     default = config_home() / "dsv41-stream" / "config.toml"
     if args.config is None and not os.path.lexists(default):
         return
     values = read_config(default if args.config is None else Path(args.config))
+    args.configured = set(values)
     if args.config is None:
         notice(f"Using the options in {default}.")
     skipped = args.given | (_KEY_OPTIONS if args.given & _KEY_OPTIONS else set())
@@ -102,6 +108,8 @@ def read_config(path: Path) -> dict[str, Any]:
 def absolute(name: str, value: str, folder: Path) -> str:
     """The value of a path option, made independent of the working folder."""
     path = folder / os.path.expanduser(value)
+    if name in (*_NAMED_FILES, "mirrors") and value.lower() in PUBLISHED:
+        return str(path) if hides_pulled_name(path) else value
     is_word = name in _NAMED_FILES and re.fullmatch(r"[\w-]+", value) and not os.path.exists(path)
     return value if is_word or not value else str(path)
 

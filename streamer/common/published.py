@@ -218,6 +218,11 @@ def why_not_pulled(name: str) -> str | None:
     return None
 
 
+def hides_pulled_name(path: Path) -> bool:
+    """Whether `path` is a file or a folder of shards. Only those win over a pulled name."""
+    return os.path.isfile(path) or any(path.glob("*-of-*.gguf"))
+
+
 def locate(given: FilePath, unfinished: bool = False) -> Path:
     """The file that a path or a pulled name stands for. A file of that name wins.
 
@@ -227,7 +232,7 @@ def locate(given: FilePath, unfinished: bool = False) -> Path:
     name = os.fspath(given).lower()
     if name not in PUBLISHED:
         return path.absolute() if str(path).lower() in PUBLISHED else path  # ./q2 stays a path
-    if os.path.isfile(path) or any(path.glob("*-of-*.gguf")):  # or a folder of shards
+    if hides_pulled_name(path):
         return path
     published = PUBLISHED[name]
     path = pulled_path(published)

@@ -2,11 +2,13 @@
 
 import codecs
 import json
+import shlex
 
 import pytest
 
 from dsv41_stream import Engine
 from dsv41_stream.tools import cli
+from dsv41_stream.tools.doctor import bug_report
 
 
 @pytest.fixture
@@ -68,6 +70,45 @@ def test_each_verb_takes_its_own_options(config, monkeypatch):
     assert (serve.mirrors, serve.api_keys) == (["c"], [])
     monkeypatch.setenv("DSV41_MODEL", "other.gguf")
     assert parsed("serve").model is None
+
+
+def test_a_folder_does_not_hide_a_pulled_name(config):
+    config.write_text('model = "q2"\nvision = "vision"\nmirrors = ["q2", "second"]')
+    (config.parent / "q2").mkdir()
+    (config.parent / "vision").touch()
+    run = parsed("run")
+    assert (run.model, run.vision) == ("q2", f"{config.parent}/vision")
+    assert run.mirrors == ["q2", f"{config.parent}/second"]
+
+
+def test_raw_passes_over_the_files_reasoning_effort(config, small):
+    config.write_text('think = "low"\ncontext_length = 64')
+    raw = ["run", str(small), "--raw", "-p", "Hi", "-n", "1"]
+    assert (cli.main(raw), cli.main([*raw, "--think", "low"])) == (0, 2)
+
+
+def test_the_best_command_still_outranks_the_file(config, small, capsys):
+    config.write_text('dense = "q6_k"\ncontext_length = 64\ncache_slots = 6')
+    assert cli.main(["plan", str(small), "--dense", "file", "-c", "0", "--json"]) == 0
+    best = parsed(*shlex.split(json.loads(capsys.readouterr().out)["command"])[1:])
+    assert (best.dense, best.context_length, best.cache_slots) == ("file", None, None)
+
+
+def test_a_report_runs_its_verbs_with_the_same_file(config, small, tmp_path, monkeypatch):
+    config.write_text('dense = "q6_k"')
+    (tmp_path / "other.toml").write_text('dense = "q5_k"')
+    dense = {}
+
+    def run(arguments, deadline):
+        if arguments[1] == "dsv41_stream":
+            dense[arguments[2]] = parsed(*arguments[2:]).dense
+        return {}, None
+
+    monkeypatch.setattr(bug_report, "_run", run)
+    flags = "--report", tmp_path / "r.json", "--answers", tmp_path, "--json"
+    args = parsed("doctor", small, *flags, "--config", tmp_path / "other.toml")
+    args.verb(args)
+    assert dense == {"bench": "q5_k", "verify": "q5_k"}
 
 
 @pytest.mark.parametrize(

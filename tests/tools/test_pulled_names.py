@@ -131,6 +131,22 @@ def test_only_what_was_downloaded_is_removed(hub, publish, tmp_path):
     assert pull("--remove", "q2") == pull("--remove") == 2
 
 
+def test_a_draft_that_a_model_needs_is_not_offered_for_removal(publish, capsys):
+    models = "v4-flash", "iq1m", "q2"
+    for name in ("draft", *models):
+        publish(name, name.encode())
+        assert pull(name) == 0
+    for name in models:
+        capsys.readouterr()
+        assert pull("--remove", name) == 0
+        assert ("--remove draft" in capsys.readouterr().err) == (name == "q2")
+
+
+def test_a_peers_model_may_be_a_pulled_name(small, capsys):
+    assert main(["bench", str(small), "--peer", "absent", "--peer-model", "iq1m"]) == 2
+    assert "dsv41-stream pull iq1m" in capsys.readouterr().err
+
+
 def test_a_pulled_name_is_a_path(small, encoder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(InputError, match="Run `dsv41-stream pull draft`"):

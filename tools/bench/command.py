@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dsv41_stream import InputError
+from dsv41_stream.common.published import locate
 from dsv41_stream.common.sizes import format_size, parse_size
 from dsv41_stream.memory import host
 from dsv41_stream.runtime.models.registry import open_model
@@ -67,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="compare with this llama-bench (llama-batched-bench for --parallel). With "
         "--mem-budget, both start with a cold cache under that memory limit",
     )
-    add("--peer-model", type=Path, metavar="FILE", help="the same weights in the peer's layout")
+    add("--peer-model", metavar="FILE", help="the same weights in the peer's layout")
     add(
         "--peer-args",
         default="",
@@ -121,7 +122,7 @@ def run(args: argparse.Namespace) -> None:
 def _alternate(args: argparse.Namespace, job: dict[str, Any], threads: int) -> dict[str, Any]:
     """Alternate runs of the peer and the engine, each in its own process to free its memory."""
     size = args.mem_budget and parse_size(args.mem_budget, host.probe(gpu=False).total)
-    peer_model = args.peer_model or Path(job["model"])
+    peer_model = locate(args.peer_model) if args.peer_model else Path(job["model"])
     ours = []
     theirs = []
     with closing(MemoryCap(size, [Path(job["model"]), peer_model])) as cap:

@@ -49,7 +49,7 @@ def gpu_part(model: Path | None, budget: str | None, deadline: float) -> Report:
     return report
 
 
-def bench_part(model: Path | None, budget: str | None, deadline: float) -> Report:
+def bench_part(model: Path | None, options: Sequence[str], deadline: float) -> Report:
     """A short `bench --json` of the model, or of a random-weight one if there is none."""
     notice("Running a short benchmark.")
     name = "named" if model else STAND_IN
@@ -59,18 +59,17 @@ def bench_part(model: Path | None, budget: str | None, deadline: float) -> Repor
             _, problem = _run(["-m", "dsv41_stream", "synth", STAND_IN, str(model)], deadline)
             if problem:
                 return {"of": name, "problem": problem}
-        flags = [*BENCH_FLAGS, "--mem-budget", budget] if budget else BENCH_FLAGS
+        flags = [*BENCH_FLAGS, *options]
         report, problem = _run(["-m", "dsv41_stream", "bench", *flags, "--", str(model)], deadline)
     return {"of": name} | ({"problem": problem} if problem else report)
 
 
-def verify_part(model: Path | None, budget: str | None, answers: str | None) -> Report | None:
+def verify_part(model: Path | None, options: Sequence[str], answers: str | None) -> Report | None:
     """`verify --json` on the first cases. None if there are no answers for this model."""
     if not (model and (answers or _is_trained_deepseek(model))):
         return None
     notice("Verifying the model's answers, for up to five minutes more.")
-    flags = ["--json", "--cases", str(VERIFY_CASES)]
-    flags += [f"--mem-budget={budget}"] if budget else []
+    flags = ["--json", "--cases", str(VERIFY_CASES), *options]
     flags += [f"--answers={answers}"] if answers else []
     command = ["-m", "dsv41_stream", "verify", *flags, "--", str(model)]
     report, problem = _run(command, monotonic() + VERIFY_SECONDS)

@@ -122,8 +122,10 @@ def _write_report(args: argparse.Namespace, model: Path | None) -> Report:
     report = _examine(args, model)
     notice("Checking and timing the GPU, if there is one. The report takes up to ten minutes.")
     report |= bug_report.gpu_part(model, args.mem_budget, deadline)
-    report["bench"] = bug_report.bench_part(model, args.mem_budget, deadline)
-    report["verify"] = bug_report.verify_part(model, args.mem_budget, args.answers)
+    options = {"--mem-budget": args.mem_budget, "--config": args.config}
+    flags = [f"{flag}={value}" for flag, value in options.items() if value]
+    report["bench"] = bug_report.bench_part(model, flags, deadline)
+    report["verify"] = bug_report.verify_part(model, flags, args.answers)
     bug_report.write(path, report, model, args.force)
     return report
 
@@ -170,8 +172,8 @@ def _examine_host(report: Report) -> None:
         if limit.bytes < ADVISED_MEMORY:
             _add_finding(
                 report,
-                f"The {limit.name} leaves {format_size(limit.bytes)}. V4.1 reads more experts "
-                f"from disk the further that is below {format_size(ADVISED_MEMORY)}.",
+                f"The {limit.name} leaves {format_size(limit.bytes)}. A large model reads more "
+                f"experts from disk the further that is below {format_size(ADVISED_MEMORY)}.",
                 limit.remedy,
             )
     report["system"] = system.facts()

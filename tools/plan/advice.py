@@ -185,15 +185,18 @@ def command_for(args: argparse.Namespace, given: EngineConfig, best: EngineConfi
         words.append(f"./{model}" if model.startswith("-") else os.path.expanduser(model))
     if args.config is not None:  # else `run` would read the default file
         words.append(f"--config={args.config}")
-    return shlex.join([*words, *_flags(given, best)])
+    return shlex.join([*words, *_flags(given, best, args.configured)])
 
 
-def _flags(given: EngineConfig, best: EngineConfig) -> Iterator[str]:
+def _flags(given: EngineConfig, best: EngineConfig, configured: set[str]) -> Iterator[str]:
+    """The flags for `best`. A default is spelled out where the config file has that key."""
     defaults = EngineConfig(warm_start=True)  # as `run` has them
     for option in options_of(EngineConfig):
         value = getattr(best, option.name)
         is_default = value == getattr(defaults, option.name) == getattr(given, option.name)
-        if is_default or value is None or option.group or not option.flags:
+        if option.group or not option.flags or (value is None and "-1" not in option.unset):
+            continue
+        if (is_default or value is None) and option.name not in configured:
             continue
         for each in value if option.repeated else [value]:
             yield from flag_words(option, each)

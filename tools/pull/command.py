@@ -61,8 +61,7 @@ def _pull(name: str, folder: str | None, with_draft: bool) -> None:
         notice(published.trade)
     path = _fetch(published, folder)
     print(path, flush=True)
-    has_draft = published.role == "model" and published.revision == PUBLISHED[DRAFT].revision
-    if with_draft and has_draft and not pulled_drafts(published.revision):
+    if with_draft and _has_draft(published) and not pulled_drafts(published.revision):
         _pull_draft(path.parent)
 
     given = name if is_pulled(published) and pulled_path(published) == path else str(path)
@@ -73,6 +72,10 @@ def _pull(name: str, folder: str | None, with_draft: bool) -> None:
     }.get(published.role)
     then = "" if arguments is None else f" Now: {shlex.join(['dsv41-stream', 'run', *arguments])}"
     notice(f"The sha256 matches.{then}")
+
+
+def _has_draft(published: Published) -> bool:
+    return published.role == "model" and published.revision == PUBLISHED[DRAFT].revision
 
 
 def _pull_draft(models_folder: Path) -> None:
@@ -127,7 +130,8 @@ def _remove(name: str | None, folder: str | None) -> None:
         raise StreamError(f"{error.filename} could not be removed: {error.strerror}.") from error
     if not removed:
         raise InputError(f"`pull` has no record of downloading {name} to {path.parent}.")
-    if published.role == "model" and is_pulled(PUBLISHED[DRAFT]):
+    draft_is_needed = any(map(is_pulled, filter(_has_draft, PUBLISHED.values())))
+    if _has_draft(published) and is_pulled(PUBLISHED[DRAFT]) and not draft_is_needed:
         notice(f"The draft is still there. To delete it too: dsv41-stream pull --remove {DRAFT}")
 
 

@@ -46,7 +46,7 @@ class AnswerOptions:
     def from_flags(cls, args: argparse.Namespace) -> Self:
         sampling = values_of(SamplingParams, args)
         SamplingParams(**sampling)  # refuses bad values
-        if args.raw and (args.system or args.think):
+        if args.raw and (args.system or "think" in args.given):
             raise InputError("--raw uses no chat template. Leave out --system and --think.")
         if args.server is not None:  # leave the others to the server's defaults
             unchanged = {
