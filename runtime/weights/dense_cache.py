@@ -42,7 +42,10 @@ KEEP_FREE = 1 << 30  # of the drive
 RECEIPT_VERSION = 1
 CLOCK_TICK_NS = 10_000_000  # two writes within one tick can get the same ctime
 # Kept files, receipts, and what a kill left of either. The folder may be a link to a shared one.
-_OUR_NAME = re.compile(r"\.?[0-9a-f-]{24,}\.(dense|json|[.\w]+\.partial)")
+_OUR_NAME = re.compile(
+    r"[0-9a-f]{32}-[0-9a-f]{24}\.dense|[0-9a-f]{24}\.json"
+    r"|\.([0-9a-f]{32}-[0-9a-f]+|[0-9a-f]{24}\.json)\.[0-9a-f]{12}\.partial"
+)
 
 
 class DenseCache:

@@ -117,10 +117,14 @@ def test_a_changed_quantizer_does_not_use_the_old_ones_file(granite, start, monk
 def test_the_least_recently_used_goes_to_keep_the_cap(granite, start, folder, monkeypatch):
     start(granite)
     [first] = folder.glob("*.dense")
-    (theirs := folder / "notes.json").write_bytes(first.read_bytes())
+    theirs = folder / "123e4567-e89b-12d3-a456-426614174000.json"
+    left_by_a_kill = folder / f".{first.name[:48]}.0123456789ab.partial"
+    for path in (theirs, left_by_a_kill):
+        path.write_bytes(first.read_bytes())
     monkeypatch.setattr(dense_cache, "CAP", first.stat().st_size * 3 // 2)
     start(granite, "q5_k")
     assert theirs.exists() and not first.exists() and start(granite, "q5_k")[1] == set()
+    assert not left_by_a_kill.exists()
 
 
 @pytest.mark.parametrize("fault", ["full", "no folder", "over the cap", "in memory"])
