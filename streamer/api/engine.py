@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from dsv41_stream.chat.events import Event, Finished
 from dsv41_stream.common.json_data import well_formed
-from dsv41_stream.common.options import whole_number
+from dsv41_stream.common.options import UNLIMITED, whole_number
 from dsv41_stream.common.types import Progress
 from dsv41_stream.config import EngineConfig, checked_tokens
 from dsv41_stream.core.engine_core import EngineCore
@@ -321,11 +321,15 @@ class Engine:
         """
         self._thread.check_open()
         split_chat_options(options)  # a bad option is no one conversation's error
+        if not (progress is None or callable(progress)):
+            raise InputError("progress must be a function of (done, total).")
+        image_limits = self.image_limits
         batch = OfflineBatch(
             self._thread,
             list_of_conversations(conversations),
             partial(self._chat_generation, options=options),
             max_tokens=2 * self.plan.contexts * self.plan.context_length,
+            max_image_bytes=image_limits.total_bytes if image_limits else UNLIMITED,
         )
         return list(blocking(self._thread, partial(batch.run, cancel, progress)))
 

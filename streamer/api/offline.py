@@ -37,8 +37,8 @@ def list_of_conversations(conversations: Iterable[Messages]) -> list[Messages]:
 class OfflineBatch:
     """Submits conversations in sorted order, so that those with a common prefix run together.
 
-    `prepare` tokenizes one. Waiting prompts hold about `max_tokens` tokens at most, so the memory
-    does not grow with the number of conversations.
+    `prepare` tokenizes one. Submitted prompts hold about `max_tokens` tokens and `max_image_bytes`
+    of image files at most, so the memory does not grow with the number of conversations.
     """
 
     def __init__(
@@ -47,15 +47,18 @@ class OfflineBatch:
         conversations: Sequence[Messages],
         prepare: Callable[[Messages], Generation],
         max_tokens: int,
+        max_image_bytes: int,
     ) -> None:
         self._thread = thread
         self._conversations = conversations
         self._prepare = prepare
         self._max_tokens = max_tokens
+        self._max_image_bytes = max_image_bytes
         order = sorted(range(len(conversations)), key=lambda i: _texts(conversations[i]))
         self._unsubmitted = deque(order)
-        self._streams: dict[int, Stream[Any]] = {}  # by index, as are the next two
+        self._streams: dict[int, Stream[Any]] = {}  # by index, as are the next three
         self._prompt_lengths: dict[int, int] = {}
+        self._image_bytes: dict[int, int] = {}
         self._results: dict[int, Result] = {}
 
     def run(self, cancel: Cancel, progress: Progress | None, wake: Wake) -> Stream[Result]:
@@ -93,10 +96,14 @@ class OfflineBatch:
                 request = ChatRequest(generation, None, None, offline=True)
                 self._streams[index] = outputs_of(self._thread, request, wake)
                 self._prompt_lengths[index] = len(generation.prompt.tokens)
+                self._image_bytes[index] = sum(len(each.data) for each in generation.prompt.images)
 
     def _has_room(self) -> bool:
-        tokens = sum(self._prompt_lengths.values())
-        return len(self._streams) < MAX_SUBMITTED and tokens < self._max_tokens
+        return (
+            len(self._streams) < MAX_SUBMITTED
+            and sum(self._prompt_lengths.values()) < self._max_tokens
+            and sum(self._image_bytes.values()) < self._max_image_bytes
+        )
 
     def _read(self, index: int) -> None:
         """Take a chat's new events, of which only the last is kept."""
@@ -106,7 +113,7 @@ class OfflineBatch:
                     return
                 if isinstance(event, Finished):
                     self._results[index] = event
-        del self._streams[index], self._prompt_lengths[index]
+        del self._streams[index], self._prompt_lengths[index], self._image_bytes[index]
 
     @contextlib.contextmanager
     def _keeping_error(self, index: int) -> Iterator[None]:

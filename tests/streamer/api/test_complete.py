@@ -67,6 +67,7 @@ def test_an_error_while_decoding_is_one_conversations(engine):
         ([user("a")], {}, "list of conversations"),
         (["a", "b"], {}, "list of conversations"),
         ([[user("a")]], {"temperature": -1}, "temperature"),
+        ([[user("a")]], {"progress": True, **OPTIONS}, "progress must be a function"),
     ],
 )
 def test_a_slip_that_concerns_all_of_them_raises(engine, conversations, options, cause):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -191,6 +192,21 @@ def test_encoding_pauses_for_others_and_can_be_cancelled(engine, small, encoder,
     waited, retried = asyncio.run(main())
     np.testing.assert_array_equal(waited, logits_of(engine, [engine.encode_image(OTHER), 5])[-1])
     np.testing.assert_array_equal(retried, logits_of(engine, [*TEXT, engine.encode_image(ONE)])[-1])
+
+
+def test_a_batch_holds_no_more_image_files_than_the_plan_has_room_for(engine, monkeypatch):
+    limits = replace(engine.image_limits, total_bytes=2 * len(ONE))
+    monkeypatch.setattr(engine._life.kept.images, "limits", limits)
+    held = []
+
+    def count_requests(generated, logits):
+        held.append(sum(engine.request_counts()))
+        return logits
+
+    chats = [[{"role": "user", "content": [image_part(ONE)]}]] * 8
+    results = engine.complete_batch(chats, logits_processors=[count_requests], **GREEDY)
+    assert all(isinstance(result, Finished) for result in results)
+    assert max(held) <= 2
 
 
 def test_bad_input_changes_nothing(engine):
