@@ -408,7 +408,9 @@ class Engine:
     def close(self) -> None:
         """Cancel any running step, and free every thread, descriptor and buffer."""
         with self._close_callbacks.pop_all():
-            frontend, self._cached_frontend = self._cached_frontend, None
+            self._thread.close(wait=False)  # first, so that no other thread makes a new frontend
+            with self._lock:
+                frontend, self._cached_frontend = self._cached_frontend, None
             if frontend:
                 frontend.close()
             self._thread.close()

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import threading
@@ -11,6 +12,7 @@ from chatting import wait_for
 from paths import SAMPLES
 
 from dsv41_stream import Cancelled, Engine, InputError, StreamError
+from dsv41_stream.core.background.threads import HelperPool
 from dsv41_stream.runtime.models.registry import open_model
 from dsv41_stream.tools.synth import PROFILES, write_model
 
@@ -131,6 +133,19 @@ def test_threads_each_drive_their_own_context(small):
     with Engine.open(small, cache_slots=8) as engine, ThreadPoolExecutor(4) as pool:
         together = list(pool.map(answer, [engine] * 12, range(12)))
         assert together == [answer(engine, seed) for seed in range(12)]
+
+
+def test_a_call_during_close_starts_no_new_tokenizer(small, monkeypatch):
+    def close_and_call(pool, close=HelperPool.close):
+        close(pool)
+        with contextlib.suppress(InputError):
+            engine.encode("as another thread might")
+
+    monkeypatch.setattr(HelperPool, "close", close_and_call)
+    before = set(threading.enumerate())
+    with Engine.open(small, context_length=64, threads=1) as engine:
+        engine.encode("a")
+    wait_for(lambda: set(threading.enumerate()) <= before)
 
 
 def test_closing_cancels_a_step_and_leaves_nothing_behind(small, capfd):
