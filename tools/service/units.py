@@ -31,7 +31,7 @@ def service_unit(
     It starts once the drives of `files` are mounted.
     """
     state = [] if has_state_dir else ["--state-dir", f"%S/{STATE_FOLDER}"]
-    lines = [_HEAD, "[Unit]", "Description=DeepSeek-V4.1-Flash server (dsv41-stream)"]
+    lines = [_HEAD, "[Unit]", "Description=dsv41-stream server"]
     if user:
         lines += ["Wants=network-online.target", "After=network-online.target"]
         lines += [f"RequiresMountsFor={_quoted(path)}" for path in _mounts_of(files)]
@@ -78,7 +78,7 @@ def socket_unit(address: str, port: int) -> str:
     lines = [
         _HEAD,
         "[Unit]",
-        "Description=Port of the DeepSeek-V4.1-Flash server (dsv41-stream)",
+        "Description=Port of the dsv41-stream server",
         "",
         "[Socket]",
         f"ListenStream={f'[{address}]' if ':' in address else address}:{port}",

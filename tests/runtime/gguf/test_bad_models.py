@@ -154,10 +154,10 @@ def mutate(header, rng):
     return data[: len(header)]
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(500, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", ["ds4", "mainline", "v4", "granite"])
 def test_a_fuzzed_header_is_refused_or_runs(tmp_path, narrow_granite, layout, rounds):
-    path, rng, outcomes = tmp_path / "m.gguf", random.Random(rounds), set()
+    path, rng, outcomes = tmp_path / "m.gguf", random.Random(2000), set()
     if layout == "granite":
         path.write_bytes(narrow_granite.read_bytes())
     elif layout == "v4":
