@@ -87,9 +87,10 @@ def _pad(piece: Converted, buffer: Bytes, reader: FileReader) -> None:
     reader.read(source, buffer[: source.room])
     packed = buffer[source.lead : source.lead + source.size].reshape(piece.view.rows, -1)
     size = packed.shape[1]
-    for row, padded in zip(packed[::-1], _padded_rows(piece, buffer)[::-1], strict=True):
-        padded[:size] = row
-        padded[size:] = 0
+    padded = _padded_rows(piece, buffer)
+    for row in reversed(range(len(packed))):
+        padded[row].data[:size] = packed[row].data  # numpy would hand the GIL over at each row
+    padded[:, size:] = 0
 
 
 def _widen(piece: Converted, buffer: Bytes, reader: FileReader) -> None:

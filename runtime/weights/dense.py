@@ -48,9 +48,12 @@ class DenseLoader:
         """`timed` goes around the part that only waits for the model's drive."""
         converted = self._weights.converted
         with self._hashing(self._identifier.loading):
-            with timed:
-                self._read(self._weights.dense)
-            self._convert([matrix for matrix in converted if not matrix.is_quantized])
+            reshaped = [matrix for matrix in converted if not matrix.is_quantized]
+            copying = load_converted(reshaped, self._backend, self._reader)
+            with timed:  # this thread copies those while it would only wait for the others
+                self._read(self._weights.dense, meanwhile=copying)
+            for size in copying:
+                self._advance(size)
             for files in self._weights.sources:
                 own = [m for m in converted if m.source.file in files.files and m.is_quantized]
                 if own:
@@ -97,8 +100,13 @@ class DenseLoader:
         except ReadError:
             return False
 
-    def _read(self, tensors: Iterable[tuple[Extent, int]]) -> None:
-        """Read each tensor into its room. If a read fails, the others have ended when it raises."""
+    def _read(
+        self, tensors: Iterable[tuple[Extent, int]], meanwhile: Iterator[int] | None = None
+    ) -> None:
+        """Read each tensor into its room. If a read fails, the others have ended when it raises.
+
+        `meanwhile` is other work, which yields the bytes that each of its steps has loaded.
+        """
         reading: deque[tuple[int, Read]] = deque()
 
         def finish_oldest() -> None:
@@ -115,6 +123,7 @@ class DenseLoader:
                 for extent, room in _pieces(*tensor):
                     reading.append((extent.size, self._backend.load(extent, room)))
                     if len(reading) > THREADS:
+                        self._advance(next(meanwhile, 0) if meanwhile else 0)
                         finish_oldest()
             while reading:
                 finish_oldest()

@@ -21,7 +21,7 @@ from dsv41_stream.distributed.planning import (
 from dsv41_stream.distributed.shard import Shard
 from dsv41_stream.distributed.world import rank_of_process, world_of
 from dsv41_stream.errors import ReadError
-from dsv41_stream.expert_store.readers import FileReader
+from dsv41_stream.expert_store.readers import WATCH_STEP, FileReader
 from dsv41_stream.expert_store.telemetry import OnRecord, Recorder, Stats
 from dsv41_stream.memory import host
 from dsv41_stream.memory.parts import ROW_CACHE_BYTES
@@ -301,9 +301,13 @@ class LoadedModel:
 
     def guarded(self, progress: Progress) -> Progress:
         """Wrap a load's `progress`, to stop it if memory runs short or a rank is lost."""
+        next_check = 0
 
         def report(done: int, total: int) -> None:
-            self.check_room(total - done)
+            nonlocal next_check
+            if done >= next_check:  # a check reads a dozen files, so not at every piece
+                self.check_room(total - done)
+                next_check = done + min(total // 128, WATCH_STEP)
             self._peers.check()
             progress(done, total)
 
