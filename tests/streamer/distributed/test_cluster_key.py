@@ -19,6 +19,9 @@ ClusterKey._tag = lambda self, purpose, data: tag(
     real if purpose.startswith({knows!r}) else self, purpose, data
 )
 ClusterKey.verified = lambda self, name, signed, rank: signed[32:]
+if {knows!r} != ("entry",):  # rank 0 never connects, and gloo would retry for over a minute
+    from dsv41_stream.distributed import gloo
+    gloo._TIMEOUT /= 5
 """
 
 
