@@ -45,15 +45,14 @@ class DenseLoader:
         self._identifier = Identifier(weights.sources, reader, self._advance)
 
     def load(self, timed: AbstractContextManager[None]) -> None:
-        """`timed` goes around the part that only waits for the model's drive."""
+        """`timed` goes around the part that reads from the model's drive."""
         converted = self._weights.converted
         with self._hashing(self._identifier.loading):
             reshaped = [matrix for matrix in converted if not matrix.is_quantized]
             copying = load_converted(reshaped, self._backend, self._reader)
             with timed:  # this thread copies those while it would only wait for the others
                 self._read(self._weights.dense, meanwhile=copying)
-            for size in copying:
-                self._advance(size)
+            self._finish(copying)
             for files in self._weights.sources:
                 own = [m for m in converted if m.source.file in files.files and m.is_quantized]
                 if own:
@@ -69,7 +68,7 @@ class DenseLoader:
                 set_identity(files, digests)
                 cache.save_receipt(digests)
                 return
-        self._convert(matrices)
+        self._finish(load_converted(matrices, self._backend, self._reader))
         digests = self._identifier.digests(files)
         set_identity(files, digests)
         cache.save(digests, self._backend, self._advance, self._notice)
@@ -128,8 +127,9 @@ class DenseLoader:
             while reading:
                 finish_oldest()
 
-    def _convert(self, matrices: Sequence[Converted]) -> None:
-        for size in load_converted(matrices, self._backend, self._reader):
+    def _finish(self, work: Iterator[int]) -> None:
+        """Run the rest of a `load_converted`, and report its progress."""
+        for size in work:
             self._advance(size)
 
     def _advance(self, size: int = 0) -> None:
