@@ -1,28 +1,14 @@
 """What agents and SDKs send beside plain messages, and what they read from the replies."""
 
-import pytest
 from chatting import END, TOOLS, Script, assistant, calls_block, prose, user
-from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, serving
+from serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
-from dsv41_stream import Engine
 from dsv41_stream.chat.messages.content import TOOL_NOTE
 
 TEXT = [{"type": "text", "text": "Ebb at nine."}]
 FOUND = {"type": "search_result", "source": "log.txt", "title": "Brest", "content": TEXT}
 RUN = {"type": "code_execution_tool_result", "tool_use_id": "1", "content": {"stdout": "9"}}
 DOCUMENT = {"type": "document", "title": "Log", "source": {"type": "content", "content": TEXT}}
-
-
-@pytest.fixture(scope="module")
-def engine(small):
-    with Engine.open(small, context_length=4096, threads=1) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def clients(engine):
-    with serving(engine) as clients:
-        yield clients
 
 
 def test_blocks_with_text_reach_the_prompt_and_hosted_steps_leave_a_note(

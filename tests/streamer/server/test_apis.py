@@ -20,23 +20,10 @@ from chatting import (
 )
 from serving import serve_command, serving
 
-from dsv41_stream import Engine
 from dsv41_stream.errors import ReadError
 
 FULL_ANSWER = f"Hm é.</think>Wait 潮.{calls_block(2)}{END}"
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
-
-
-@pytest.fixture(scope="module")
-def engine(small):
-    with Engine.open(small, context_length=4096, threads=1) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def clients(engine):
-    with serving(engine) as clients:
-        yield clients
 
 
 @pytest.fixture

@@ -9,16 +9,8 @@ from chatting import END, Script, user
 from playing import dsml_call, parameter, schema_format, tool
 from serving import serving
 
-from dsv41_stream import Engine
-
 SCHEMA = {"type": "object", "properties": {"days": {"type": "array", "uniqueItems": True}}}
 TOOL = {"name": "f", "strict": True}
-
-
-@pytest.fixture(scope="module")
-def engine(small):
-    with Engine.open(small, context_length=4096, threads=1) as engine:
-        yield engine
 
 
 @pytest.fixture(scope="module")

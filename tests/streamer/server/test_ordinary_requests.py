@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pytest
 from chatting import Script
-from serving import serving
 
-from dsv41_stream import Engine
 from dsv41_stream.chat.messages.content import IMAGE_NOTE
 
 LINES = Path(__file__).with_name("ordinary_requests.jsonl").read_text().splitlines()
@@ -34,18 +32,6 @@ IN_THE_PROMPT = {
     "text between a call and its output": "</think>Wait.\n\n<｜DSML｜ calls>",
     "text before a tool_result": "<｜User｜><tool_result>done</tool_result>\n\nHere.",
 }  # \0 stands for the prompt's end
-
-
-@pytest.fixture(scope="module")
-def engine(small):
-    with Engine.open(small, context_length=4096, threads=1) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
-def clients(engine):
-    with serving(engine) as clients:
-        yield clients
 
 
 @pytest.mark.parametrize("name", REQUESTS)
