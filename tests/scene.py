@@ -35,14 +35,19 @@ _SCALES = {
 }
 
 
-def random_weights(rng, dtype, rows, cols):
-    """Every code that a block can hold, under scales that keep products near unit size."""
+def random_weights(rng, dtype, rows, cols, fill=None):
+    """Every code that a block can hold, under scales that keep products near unit size.
+
+    `fill` has a byte for each row, which then stands in place of all its random ones.
+    """
     if dtype in (DType.F32, DType.F16, DType.BF16):
         values = rng.normal(size=(rows, cols)).astype(np.float32) * np.float32(cols**-0.5)
         return gguf.quants.quantize(values, gguf.GGMLQuantizationType(dtype)).view(np.uint8)
     blocks = rng.integers(
         256, size=(rows * cols // BLOCKS[dtype][0], BLOCKS[dtype][1]), dtype=np.uint8
     )
+    if fill is not None:
+        blocks.reshape(rows, -1)[:] = fill[:, None]
 
     def scaled(unit):
         sizes = np.random.default_rng(1).uniform(0.5, 1.5, (len(blocks), 2)) * unit

@@ -1,6 +1,11 @@
 /* The kernels are written once, and compiled for each path over its primitives. In order of use. */
 #include "arithmetic.h"
+#include "runs.h"
 #include "blocks.h"
+#include "gemm.h"
+#include "gemm_quantized.h"
+#include "gemm_float.h"
+#include "gemm_q8_batch.h"
 #include "matmul.h"
 #include "ffn.h"
 #include "streams.h"

@@ -1,73 +1,19 @@
-/* One decoder for each weight type, straight from GGUF blocks.
- *
- * A run is 32 adjacent weights of a row, and each vector lane works on one weight row.
- * Rows are transposed while still packed, which is cheap, and then every
- * output sums its runs in one order in one lane. So one token and many give the same bits.
- */
-
-/* How a run's integers become weights: `scale * code + min`, with one scale or one for each 16.
- * Codes are signed bytes, or under MINS unsigned ones. BIASED: they are 32 too high, and so unsigned
- * too. CROSSED: vector c holds weights c, c + 8, c + 16 and c + 24. */
-enum Form { PLAIN = 0, HALVES = 1, MINS = 2, CROSSED = 4, BIASED = 8 };
-
-INLINE bool is_signed_form(int form) { return !(form & (MINS | BIASED)); }
-INLINE bool has_codes_under_64(int form) { return !is_signed_form(form) && !(form & CROSSED); }
-
-/* 32 weights of each row, four to a vector. */
-typedef struct { vu codes[8]; vf scale[2], min[2]; } Run;
-
-/* 32 activations, in plain order and crossed. `sum` meets the mins and `offset` undoes a bias of
- * 128 in the weights: of each half, then of all. */
-typedef struct { uint32_t codes[2][8]; float scale, sum[3]; int32_t offset[3], unused; } Packed;
-
-/* What a sum starts from, so that the bias of its codes drops out. */
-INLINE vi first_sum(int32_t offset, int form) {
-    if (form & BIASED) return (vi)splat_bits(offset) >> 2;
-    return (vi)splat_bits(SIGN_FLIP && is_signed_form(form) ? offset : 0);
-}
-
-/* Adds the products of vector c. Where `dot8` can take two vectors, the even one does both. */
-INLINE vi add_products(vi sum, const Run *run, const Packed *x, int c, int form) {
-    const uint32_t *codes = x->codes[form & CROSSED ? 1 : 0];
-#ifdef HAS_DOT8
-    if (has_codes_under_64(form)) return c % 2 ? sum : dot8(sum, run->codes + c, codes + c);
-#endif
-    return dot4(sum, run->codes[c], codes[c], is_signed_form(form));
-}
-
-/* total[v][t] += runs[v] . x[t] */
-INLINE void multiply_runs(vf total[][TILE_TOKENS], const Run *runs, const Packed *x, i64 x_stride,
-                          int form, int vectors, int tokens) {
-    int parts = form & HALVES ? 2 : 1;
-    UNROLL for (int part = 0; part < parts; part++) {
-        int which = form & HALVES ? part : 2;
-        vi sum[PANEL_VECTORS][TILE_TOKENS];
-        UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < vectors; v++)
-                sum[v][t] = first_sum(x[t * x_stride].offset[which], form);
-        UNROLL for (int c = part * 4; c < part * 4 + 8 / parts; c++)
-            UNROLL for (int t = 0; t < tokens; t++)
-                UNROLL for (int v = 0; v < vectors; v++)
-                    sum[v][t] = add_products(sum[v][t], &runs[v], &x[t * x_stride], c, form);
-        UNROLL for (int t = 0; t < tokens; t++)
-            UNROLL for (int v = 0; v < vectors; v++) {
-                total[v][t] = fused(to_float(sum[v][t]), runs[v].scale[part] * x[t * x_stride].scale, total[v][t]);
-                if (form & MINS) total[v][t] = fused(runs[v].min[part], splat(x[t * x_stride].sum[which]), total[v][t]);
-            }
-    }
-}
+/* One decoder for each weight type, from GGUF blocks to runs. Rows are transposed while still
+ * packed, which is cheap. */
 
 /* The rows that come next, fetched at the pace these are used: `step` bytes with every run. */
 typedef struct { const uint8_t *next; i64 step; } Prefetch;
 
-INLINE void prefetch(Prefetch *ahead) {
-    UNROLL for (i64 at = 0; at < ahead->step; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
+/* Fetches `most` bytes, a constant that covers the step, so it needs no branch. */
+INLINE void prefetch(Prefetch *ahead, int most) {
+    UNROLL for (int at = 0; at < most; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
     ahead->next += ahead->step;
 }
 
-/* For a step that is not a constant, where unrolling would only add branches. */
+/* For a step with no such limit. Most are within one cache line. */
 INLINE void prefetch_in_loop(Prefetch *ahead) {
-    _Pragma("GCC unroll 1") for (i64 at = 0; at < ahead->step; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
+    __builtin_prefetch(ahead->next, 0, 2);
+    NO_UNROLL for (i64 at = 64; at < ahead->step; at += 64) __builtin_prefetch(ahead->next + at, 0, 2);
     ahead->next += ahead->step;
 }
 
@@ -82,6 +28,7 @@ typedef struct {
     vf *totals; /* [tokens] */
     Run *panel;
     Prefetch ahead;
+    int most_ahead;
 } Sink;
 
 INLINE void multiply_token(Sink *sink, const Run *run, i64 token) {
@@ -92,15 +39,14 @@ INLINE void multiply_token(Sink *sink, const Run *run, i64 token) {
 
 INLINE void emit(Sink *sink, Run *run) {
     if (is_signed_form(sink->form)) UNROLL for (int c = 0; c < 8; c++) run->codes[c] ^= SIGN_FLIP;
+    prefetch(&sink->ahead, sink->most_ahead);
     if (sink->target != TO_PANEL) {
-        prefetch(&sink->ahead);
         i64 token = 0;
-        _Pragma("GCC unroll 1") do multiply_token(sink, run, token);
+        NO_UNROLL do multiply_token(sink, run, token);
         while (sink->target == TO_FEW_TOKENS && ++token < sink->tokens);
         sink->x++;
         return;
     }
-    prefetch_in_loop(&sink->ahead);
     UNROLL for (int c = 0; c < 8; c++) sink->panel->codes[c] = run->codes[c];
     UNROLL for (int part = 0; part <= (sink->form & HALVES); part++) {
         sink->panel->scale[part] = run->scale[part];

@@ -30,30 +30,29 @@ INLINE void fill_from_entries(Run *run, const uint32_t *grid, const vu index[4],
 INLINE vf odd_scale(vf unit, vu number) { return unit * to_float((vi)(number * 2 + 1)); }
 
 /* The hot type. A byte of each vector stands for one entry of the run, so nothing moves between
- * bytes: a nibble is made of a level number and its sign, and names 43 plus the weight. */
-INLINE void emit_IQ2_XXS(Sink *sink, Run *run, vu indices, vu fields) {
-    static const int8_t RAISED[16] = {43 + 8, 43 + 25, 43 + 43, 0, 43 - 8, 43 - 25, 43 - 43};
-    vu planes[2], signs = complete_signs(fields);
-    lookup_planes(planes, sink->grids, indices);
+ * bytes: a nibble is made of a level number and its sign, and names IQ2_RAISE plus the weight. */
+INLINE void emit_IQ2_XXS(Sink *sink, Run *run, const vu planes[2], vu fields) {
+    static const int8_t RAISED[16] = {IQ2_RAISE + 8, IQ2_RAISE + 25, IQ2_RAISE + 43, 0,
+                                      IQ2_RAISE - 8, IQ2_RAISE - 25, IQ2_RAISE - 43};
+    vu signs = complete_signs(fields);
     UNROLL for (int c = 0; c < 4; c++) {
         vu own_signs = c < 3 ? signs << (2 - c) : signs >> 1;
         vu nibbles = (planes[c / 2] >> c % 2 * 2 & BYTES(0x33)) | (own_signs & BYTES(0x44));
         run->codes[c] = lookup16(RAISED, nibbles), run->codes[c + 4] = lookup16(RAISED, nibbles >> 4);
     }
-    run->min[0] = run->scale[0] * -43;
+    run->min[0] = run->scale[0] * -IQ2_RAISE;
     emit(sink, run);
 }
 
 INLINE void decode_IQ2_XXS(Sink *sink, Rows rows, i64 at) {
     vf unit = from_halves(column(rows, at)) * 0.125f;
-    for (int pair = 0; pair < 4; pair++) {
-        vu words[4];
-        columns4(words, rows, at + 2 + 16 * pair);
-        UNROLL for (int r = 0; r < 2; r++) {
-            Run run;
-            run.scale[0] = odd_scale(unit, words[2 * r + 1] >> 28);
-            emit_IQ2_XXS(sink, &run, words[2 * r], words[2 * r + 1]);
-        }
+    vu words[16], planes[8][2]; /* a run has a word of indices, and one of signs and its scale */
+    columns(words, 16, rows, at + 2);
+    NO_UNROLL for (int r = 0; r < 8; r += 2) lookup_planes(planes + r, sink->grids, (vu[]){words[2 * r], words[2 * r + 2]});
+    _Pragma("GCC unroll 2") for (int r = 0; r < 8; r++) {
+        Run run;
+        run.scale[0] = odd_scale(unit, words[2 * r + 1] >> 28);
+        emit_IQ2_XXS(sink, &run, planes[r], words[2 * r + 1]);
     }
 }
 

@@ -14,7 +14,7 @@ enum DType {
     FP8_ROPE = 64, DTYPES
 };
 
-/* name, values and bytes in a block, and the form of its runs (see blocks.h) */
+/* name, values and bytes in a block, and the form of its runs (see runs.h) */
 #define QUANTIZED_DTYPES(X)                                                          \
     X(Q4_0, 32, 18, PLAIN) X(Q5_0, 32, 22, PLAIN)                                    \
     X(Q8_0, 32, 34, PLAIN) X(Q2_K, 256, 84, HALVES | MINS) X(Q3_K, 256, 110, HALVES) \

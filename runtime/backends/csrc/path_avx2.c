@@ -10,10 +10,11 @@
 #define KERNELS avx2_kernels
 #define QUANTIZE avx2_quantize
 #define LANES 8
-#define PANEL_VECTORS 1 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
-#define TILE_TOKENS 4
+#define PANEL_VECTORS 2 /* the integer tile: this many vectors of rows, by TILE_TOKENS */
+#define TILE_TOKENS 3
 #define FEW_TOKENS 3    /* up to this many tokens can do without a panel */
-#define FLOAT_ROWS 3    /* the float-weight tile: this many rows, by TILE_TOKENS */
+#define FLOAT_ROWS 3    /* the float-weight tile: this many rows, by FLOAT_TOKENS */
+#define FLOAT_TOKENS 4
 #define QUERY_ROWS 4    /* the attention tile: this many queries, by two vectors */
 #define SIGN_FLIP 0     /* XORed into signed weights, where dot4 takes only unsigned ones */
 #include "vectors.h"
@@ -58,37 +59,50 @@ INLINE vu lookup16(const int8_t table[16], vu nibbles) {
     return (vu)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)nibbles);
 }
 
-/* Both planes' bytes for each index. A gather would take three times as long: here an index picks
- * from every sixteen of the steps up to its own, and their XOR is its entry. */
-INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
-    vu sums[2][2] = {0}, left = indices & 0x7F7F7F7F;
-    UNROLL for (int first = 0; first < 128; first += 16, left = (vu)((vb)left - 16))
-        UNROLL for (int i = 0; i < 4; i++) {
-            sums[i / 2][i % 2] ^= lookup16((const int8_t *)grids->iq2_xxs_steps[i / 2] + i % 2 * 128 + first, left);
-            __asm__("" : "+x"(sums[i / 2][i % 2]), "+x"(left)); /* keeps the order, which fits the registers */
+/* Stops the compiler from regrouping what leads up to a vector, which would spill registers. */
+#define IN_ORDER(vector) __asm__("" : "+x"(vector))
+
+/* out[run][plane] becomes that plane's byte for each index of two runs. A gather would take three
+ * times as long: here an index picks from every sixteen of the steps up to its own, and their XOR
+ * is its entry. */
+INLINE void lookup_planes(vu out[2][2], const Grids *grids, const vu indices[2]) {
+    vu sums[2][4] = {0}, left[2] = {indices[0] & 0x7F7F7F7F, indices[1] & 0x7F7F7F7F};
+    __asm__ volatile("" : "+r"(grids)); /* or the tables are copied to the stack */
+    UNROLL for (int first = 0; first < 128; first += 16) {
+        UNROLL for (int i = 0; i < 4; i++)
+            UNROLL for (int r = 0; r < 2; r++) {
+                sums[r][i] ^= lookup16((const int8_t *)grids->iq2_xxs_steps[i / 2] + i % 2 * 128 + first, left[r]);
+                IN_ORDER(sums[r][i]);
+            }
+        UNROLL for (int r = 0; r < 2; r++) {
+            left[r] = (vu)((vb)left[r] - 16);
+            IN_ORDER(left[r]);
         }
-    UNROLL for (int p = 0; p < 2; p++)
-        out[p] = (vu)_mm256_blendv_epi8((__m256i)sums[p][0], (__m256i)sums[p][1], (__m256i)indices);
+    }
+    UNROLL for (int r = 0; r < 2; r++)
+        UNROLL for (int p = 0; p < 2; p++)
+            out[r][p] = (vu)_mm256_blendv_epi8((__m256i)sums[r][2 * p], (__m256i)sums[r][2 * p + 1], (__m256i)indices[r]);
+}
+
+/* Without VNNI, products are first added in pairs, to 16-bit sums. */
+#define HAS_DOT2
+INLINE vw dot2(vu weights, uint32_t x) { return (vw)_mm256_maddubs_epi16((__m256i)weights, (__m256i)splat_bits(x)); }
+INLINE vw add_shorts(vw sum, vw pairs) {
+    sum += pairs;
+    IN_ORDER(sum);
+    return sum;
+}
+INLINE vi add_widened(vi sum, vw pairs) {
+    sum += (vi)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+    IN_ORDER(sum);
+    return sum;
 }
 
 /* A signed weight passes its sign to x, which keeps the 16-bit pair sums from saturating. */
 INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
     __m256i w = (__m256i)weights, xs = (__m256i)splat_bits(x);
-    __m256i pairs = is_signed ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(xs, w))
-                              : _mm256_maddubs_epi16(w, xs);
-    sum += (vi)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    __asm__("" : "+x"(sum)); /* or the compiler regroups the sums and spills them */
-    return sum;
-}
-
-/* Two `dot4` of unsigned weights under 64, whose sums can stay in 16 bits for one more step. */
-#define HAS_DOT8
-INLINE vi dot8(vi sum, const vu weights[2], const uint32_t x[2]) {
-    __m256i first = _mm256_maddubs_epi16((__m256i)weights[0], (__m256i)splat_bits(x[0]));
-    __m256i second = _mm256_maddubs_epi16((__m256i)weights[1], (__m256i)splat_bits(x[1]));
-    sum += (vi)_mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
-    __asm__("" : "+x"(sum));
-    return sum;
+    if (!is_signed) return add_widened(sum, dot2(weights, x));
+    return add_widened(sum, (vw)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(xs, w)));
 }
 
 /* Lane r of out[i] becomes the i-th 32-bit word at byte `at` of row r. */
@@ -104,6 +118,7 @@ INLINE void columns4(vu out[4], Rows rows, i64 at) {
     out[2] = (vu)_mm256_unpacklo_epi64(c, d), out[3] = (vu)_mm256_unpackhi_epi64(c, d);
 }
 
+#define HAS_Q8_BATCH
 #include "all_kernels.h"
 #include "quantize.h"
 #ifdef __clang__

@@ -14,6 +14,7 @@
 #define TILE_TOKENS 4
 #define FEW_TOKENS 16
 #define FLOAT_ROWS 4
+#define FLOAT_TOKENS 4
 #define QUERY_ROWS 8
 #define SIGN_FLIP 0
 #include "avx512.h"
@@ -29,33 +30,35 @@ INLINE __m512i lookup_words(const uint16_t table[256], __m512i index) {
                                    _mm512_mask_blend_epi16(odd_quarter, quarters[2], quarters[3]));
 }
 
-INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
+INLINE void lookup_planes(vu out[2][2], const Grids *grids, const vu indices[2]) {
     const __mmask64 odd_bytes = 0xAAAAAAAAAAAAAAAA;
-    __m512i even = lookup_words(grids->iq2_xxs_words, (__m512i)indices);
-    __m512i odd = lookup_words(grids->iq2_xxs_words, (__m512i)(indices >> 8));
-    out[0] = (vu)_mm512_mask_blend_epi8(odd_bytes, even, (__m512i)((vu)odd << 8));
-    out[1] = (vu)_mm512_mask_blend_epi8(odd_bytes, (__m512i)((vu)even >> 8), odd);
+    UNROLL for (int r = 0; r < 2; r++) {
+        __m512i even = lookup_words(grids->iq2_xxs_words, (__m512i)indices[r]);
+        __m512i odd = lookup_words(grids->iq2_xxs_words, (__m512i)(indices[r] >> 8));
+        out[r][0] = (vu)_mm512_mask_blend_epi8(odd_bytes, even, (__m512i)((vu)odd << 8));
+        out[r][1] = (vu)_mm512_mask_blend_epi8(odd_bytes, (__m512i)((vu)even >> 8), odd);
+    }
+}
+
+#define HAS_DOT2
+INLINE vw dot2(vu weights, uint32_t x) { return (vw)_mm512_maddubs_epi16((__m512i)weights, (__m512i)splat_bits(x)); }
+INLINE vw add_shorts(vw sum, vw pairs) {
+    sum += pairs;
+    __asm__("" : "+v"(sum));
+    return sum;
+}
+INLINE vi add_widened(vi sum, vw pairs) {
+    __m512i fours = _mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours)); /* or the compiler regroups and copies the sums */
+    return sum;
 }
 
 /* As on AVX2, a signed weight passes its sign to x, here by a masked negation. */
 INLINE vi dot4(vi sum, vu weights, uint32_t x, bool is_signed) {
     __m512i w = (__m512i)weights, xs = (__m512i)splat_bits(x);
-    if (is_signed) {
-        xs = _mm512_mask_sub_epi8(xs, _mm512_movepi8_mask(w), _mm512_setzero_si512(), xs);
-        w = _mm512_abs_epi8(w);
-    }
-    __m512i fours = _mm512_madd_epi16(_mm512_maddubs_epi16(w, xs), _mm512_set1_epi16(1));
-    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(fours)); /* or the compiler regroups and copies the sums */
-    return sum;
-}
-
-#define HAS_DOT8
-INLINE vi dot8(vi sum, const vu weights[2], const uint32_t x[2]) {
-    __m512i first = _mm512_maddubs_epi16((__m512i)weights[0], (__m512i)splat_bits(x[0]));
-    __m512i second = _mm512_maddubs_epi16((__m512i)weights[1], (__m512i)splat_bits(x[1]));
-    __m512i eights = _mm512_madd_epi16(_mm512_add_epi16(first, second), _mm512_set1_epi16(1));
-    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(eights));
-    return sum;
+    if (!is_signed) return add_widened(sum, dot2(weights, x));
+    xs = _mm512_mask_sub_epi8(xs, _mm512_movepi8_mask(w), _mm512_setzero_si512(), xs);
+    return add_widened(sum, (vw)_mm512_maddubs_epi16(_mm512_abs_epi8(w), xs));
 }
 
 /* Two `columns4` in half as many loads, which are what limits these processors. */

@@ -6,6 +6,7 @@
 #define TILE_TOKENS 2
 #define FEW_TOKENS 1
 #define FLOAT_ROWS 4
+#define FLOAT_TOKENS 2
 #define QUERY_ROWS 4
 #define SIGN_FLIP 0
 #include "vectors.h"
@@ -60,12 +61,13 @@ static vu lookup16(const int8_t table[16], vu nibbles) {
     return (vu)out;
 }
 
-INLINE void lookup_planes(vu out[2], const Grids *grids, vu indices) {
-    for (int p = 0; p < 2; p++) {
-        vb bytes;
-        for (int i = 0; i < 4 * LANES; i++) bytes[i] = grids->iq2_xxs_planes[p][(uint8_t)((vb)indices)[i]];
-        out[p] = (vu)bytes;
-    }
+INLINE void lookup_planes(vu out[2][2], const Grids *grids, const vu indices[2]) {
+    for (int r = 0; r < 2; r++)
+        for (int p = 0; p < 2; p++) {
+            vb bytes;
+            for (int i = 0; i < 4 * LANES; i++) bytes[i] = grids->iq2_xxs_planes[p][(uint8_t)((vb)indices[r])[i]];
+            out[r][p] = (vu)bytes;
+        }
 }
 
 typedef int16_t vs __attribute__((vector_size(LANES * 4)));

@@ -5,11 +5,14 @@
 #include "kernels.h"
 
 #define INLINE static inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 
 typedef float vf __attribute__((vector_size(LANES * 4)));
 typedef int32_t vi __attribute__((vector_size(LANES * 4)));
 typedef uint32_t vu __attribute__((vector_size(LANES * 4)));
+typedef uint16_t vw __attribute__((vector_size(LANES * 4)));
 typedef int8_t vb __attribute__((vector_size(LANES * 4)));
 typedef float loose_vf __attribute__((vector_size(LANES * 4), aligned(1), may_alias));
 

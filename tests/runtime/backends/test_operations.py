@@ -7,8 +7,9 @@ from functools import partial
 
 import numpy as np
 import pytest
-from scene import Scene
+from scene import Scene, random_weights
 
+from dsv41_stream.engram.tables import dequantize
 from dsv41_stream.runtime.backends import _kernels, base, choose_backend, cpu
 from dsv41_stream.runtime.graph import ops
 from dsv41_stream.runtime.graph.views import NOTHING, WEIGHT_DTYPES, DType, Space
@@ -99,13 +100,31 @@ def test_a_row_has_the_same_bits_alone_and_among_others(dtype):
     s = Scene()
     x, weight = s.floats(19, 1280), s.weight(dtype, 45, 1280)
     apart = s.floats(19, 45)
-    together = [s.floats(rows, 45) for rows in (2, 3, 4, 5, 7, 16, 19)]  # each way to tile them
+    together = [s.floats(rows, 45) for rows in (*range(2, 9), 16, 19)]  # each way to tile them
     program = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight) for i in range(19)]
     program += [ops.Matmul(out, x.first(out.rows), weight) for out in together]
     for path in PATHS:
         alone, *batches = s.run(on_cpu(path), program, [apart, *together])
         for batch in batches:
             np.testing.assert_array_equal(batch, alone[: len(batch)])
+
+
+@each("dtype", [dtype for dtype in WEIGHT_DTYPES if dtype not in FLOAT_KINDS])
+def test_the_largest_products_do_not_overflow(dtype):
+    """Each block repeats one byte, and meets activations of full size that have its signs."""
+    s = Scene()
+    raw = random_weights(s.rng, dtype, 256, 256, fill=np.arange(256))
+    weight = s.put(raw, dtype, 256, Space.DENSE)
+    weights = dequantize(raw, dtype.name).astype(np.float64)
+    signs = np.where(weights < 0, -1, 1).astype(np.float32)
+    for x in (signs, -signs):
+        rows, out = s.put(x), s.floats(256, 256)
+        for size in (1, 8, 256):
+            spans = [(first, size) for first in range(0, 256, size)]
+            program = [ops.Matmul(out.span(*span), rows.span(*span), weight) for span in spans]
+            for path in PATHS:
+                [got] = s.run(on_cpu(path), program, [out])
+                assert (abs(got - x @ weights.T) <= 1e-3 * abs(weights).sum(1) + 1e-6).all()
 
 
 def test_norm_and_accumulate():
