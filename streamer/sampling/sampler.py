@@ -28,7 +28,7 @@ class _Scratch(threading.local):
     memory = np.zeros(0, np.uint8)
 
     def for_vocab(self, size: int) -> NDArray[np.uint8]:
-        needed = (size + 4) * SCRATCH_BYTES
+        needed = size * SCRATCH_BYTES
         if len(self.memory) < needed:
             self.memory = np.empty(needed, np.uint8)
         return self.memory

@@ -7,15 +7,20 @@
 #include <stdint.h>
 #include <string.h>
 
-#define LANES 4
+/* The loops over a whole row are plain C that the compiler vectorizes, for AVX2 as well where the
+   loader can choose. Both copies give the same bits. */
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define VECTORIZED __attribute__((target_clones("avx2", "default")))
+#else
+#define VECTORIZED
+#endif
+
+#define SUMS 4    /* running sums of a block's weights. Their number decides a seed's tokens */
 #define BLOCK 256 /* tokens whose weights are summed together */
 #define DIGIT_BITS 12
 #define DIGITS (1 << DIGIT_BITS)
 
 typedef long long i64;
-typedef float Floats __attribute__((vector_size(4 * LANES)));
-typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
-typedef double Doubles __attribute__((vector_size(8 * LANES)));
 
 /* A token's gap below the highest logit, then its id. Positive floats sort as their bits do, so
    the likeliest token has the lowest key, and ties go to the lower id. */
@@ -31,38 +36,41 @@ typedef struct {
     Key *keys, *spare; /* [vocab] each */
 } Row;
 
-/* Lanes past the end are -inf. */
-static inline Floats load(const float *values, i64 left) {
-    Floats loaded = (Floats){0} - INFINITY;
-    if (left >= LANES) memcpy(&loaded, values, sizeof loaded);
-    else memcpy(&loaded, values, left * sizeof(float));
-    return loaded;
-}
+typedef union { float value; int32_t bits; } Float;
+
+static inline int32_t bits_of(float value) { return (Float){.value = value}.bits; }
+static inline float from_bits(int32_t bits) { return (Float){.bits = bits}.value; }
+static inline i64 block_end(i64 start, i64 count) { return start + BLOCK < count ? start + BLOCK : count; }
 
 /* For x from -87 to 0: x = n ln 2 + r, and a Taylor series in r. */
-static inline Floats exponential(Floats x) {
-    Floats n = (x * 1.44269504f + 12582912.0f) - 12582912.0f; /* rounds to an integer */
-    Floats r = x - n * 0.693145752f - n * 1.42860677e-6f;
-    Floats series = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
+static inline float exponential(float x) {
+    float n = (x * 1.44269504f + 12582912.0f) - 12582912.0f; /* rounds to an integer */
+    float r = x - n * 0.693145752f - n * 1.42860677e-6f;
+    float series = 1 / 24.0f + r * (1 / 120.0f + r * (1 / 720.0f + r * (1 / 5040.0f)));
     series = 1 + r * (1 + r * (0.5f + r * (1 / 6.0f + r * series)));
-    return (Floats)((Ints)series + __builtin_convertvector(n, Ints) * (1 << 23));
+    return from_bits(bits_of(series) + (int32_t)n * (1 << 23));
 }
 
 /* Fills in the weights of one block, and returns their sum. `allowed` counts what min_p leaves. */
-static double weigh_block(const Row *row, i64 start, i64 *allowed) {
-    Doubles sums = {0};
-    Ints counts = {0};
-    for (i64 at = start; at < row->vocab && at < start + BLOCK; at += LANES) {
-        Floats gaps = row->highest - load(row->logits + at, row->vocab - at);
-        Floats exponents = gaps / -row->temperature;
-        Ints is_allowed = gaps <= row->widest_gap;
-        Ints has_weight = is_allowed & (exponents >= -87.0f);
-        Floats weights = (Floats)((Ints)exponential((Floats)((Ints)exponents & has_weight)) & has_weight);
-        memcpy(row->weights + at, &weights, sizeof weights);
-        sums += __builtin_convertvector(weights, Doubles);
-        counts -= is_allowed;
+VECTORIZED static double weigh_block(const Row *row, i64 start, i64 *allowed) {
+    const float highest = row->highest, temperature = row->temperature, widest_gap = row->widest_gap;
+    const float *logits = row->logits + start;
+    float *restrict weights = row->weights + start;
+    int size = block_end(start, row->vocab) - start, count = 0;
+    for (int i = 0; i < size; i++) {
+        float gap = highest - logits[i], exponent = gap / -temperature;
+        int32_t is_allowed = gap <= widest_gap;
+        int32_t mask = -(is_allowed & (exponent >= -87.0f));
+        weights[i] = from_bits(bits_of(exponential(from_bits(bits_of(exponent) & mask))) & mask);
+        count += is_allowed;
     }
-    *allowed += counts[0] + counts[1] + counts[2] + counts[3];
+    *allowed += count;
+
+    double sums[SUMS] = {0};
+    int i = 0;
+    for (; i + SUMS <= size; i += SUMS)
+        for (int sum = 0; sum < SUMS; sum++) sums[sum] += weights[i + sum];
+    for (; i < size; i++) sums[i % SUMS] += weights[i];
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
@@ -160,26 +168,32 @@ static PyObject *draw(PyObject *module, PyObject *arguments) {
     row.keys = scratch.buf;
     row.spare = row.keys + row.vocab;
     row.weights = (float *)(row.spare + row.vocab);
-    bool fits = row.vocab > 0 && scratch.len >= (row.vocab + LANES) * 20;
+    bool fits = row.vocab > 0 && scratch.len >= row.vocab * 20;
     i64 token = fits ? draw_token(&row, top_k, top_p, random) : -1;
     PyBuffer_Release(&logits);
     PyBuffer_Release(&scratch);
     return fits ? PyLong_FromLongLong(token) : PyErr_Format(PyExc_ValueError, "The scratch memory is too small");
 }
 
-static i64 first_highest(const float *values, i64 count) {
-    Floats highest = (Floats){0} - INFINITY;
-    Ints has_nan = {0};
-    for (i64 at = 0; at < count; at += LANES) {
-        Floats next = load(values + at, count - at);
-        Ints is_higher = next > highest;
-        highest = (Floats)(((Ints)next & is_higher) | ((Ints)highest & ~is_higher));
-        has_nan |= next != next;
-    }
-    bool wants_nan = has_nan[0] | has_nan[1] | has_nan[2] | has_nan[3];
-    float best = wants_nan ? NAN : fmaxf(fmaxf(highest[0], highest[1]), fmaxf(highest[2], highest[3]));
+/* An integer that sorts as the float does, with both zeros equal and every NaN above infinity. */
+static inline int32_t rank_of(float value) {
+    int32_t bits = bits_of(value), size = bits & INT32_MAX;
+    int32_t sign = bits >> 31, is_nan = (bits_of(INFINITY) - size) >> 31; /* masks: branches would not vectorize */
+    return (((size ^ sign) - sign) | is_nan) & ~(is_nan & INT32_MIN);
+}
+
+VECTORIZED static i64 first_highest(const float *values, i64 count) {
+    int32_t best = INT32_MIN;
     i64 id = 0;
-    while (id < count - 1 && values[id] != best && !isnan(values[id])) id++;
+    for (i64 start = 0; start < count; start += BLOCK) {
+        int32_t highest = INT32_MIN;
+        for (i64 i = start, end = block_end(start, count); i < end; i++) {
+            int32_t rank = rank_of(values[i]);
+            highest = rank > highest ? rank : highest;
+        }
+        if (highest > best) best = highest, id = start;
+    }
+    while (id < count && rank_of(values[id]) != best) id++;
     return id;
 }
 
@@ -191,7 +205,7 @@ static PyObject *argmax(PyObject *module, PyObject *arguments) {
     return PyLong_FromLongLong(id);
 }
 
-static PyObject *all_finite(PyObject *module, PyObject *arguments) {
+VECTORIZED static PyObject *all_finite(PyObject *module, PyObject *arguments) {
     Py_buffer logits;
     if (!PyArg_ParseTuple(arguments, "y*", &logits)) return NULL;
     const uint32_t *bits = logits.buf;

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dsv41_stream import InputError
 from dsv41_stream.sampling.params import SamplingParams
 from dsv41_stream.sampling.ranking import top_tokens
 from dsv41_stream.sampling.sampler import Sampler
@@ -80,3 +81,17 @@ def test_the_top_tokens_are_ranked_with_ties_to_the_lower_id(count):
     for logits in (LOGITS["tied"], LOGITS["equal"], LOGITS["few"]):
         expected = np.argsort(-logits, kind="stable")[:count]
         assert top_tokens(logits, count).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("size", [1, 255, 256, 257, 1003])
+def test_greedy_takes_the_first_highest_and_refuses_any_nan(size):
+    sampler, rng = Sampler(SamplingParams(temperature=0)), np.random.default_rng(size)
+    for values in ([-np.inf, -2, -1], [-1, -0.0, 0.0], [0, 1e-45, 3e38]):
+        for rarity in (0.3, 0.003):
+            logits = rng.choice(values, size, p=[1 - 2 * rarity, rarity, rarity]).astype(np.float32)
+            logits[-1] = values[1]
+            assert sampler.sample(logits) == logits.argmax()
+    for nan in (np.nan, -np.nan):
+        logits[-1] = nan
+        with pytest.raises(InputError, match="NaN"):
+            sampler.sample(logits)
