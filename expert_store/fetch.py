@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from .arena import SWEEP_SLOTS, ExpertId
 from .cache import ExpertCache, Lease
@@ -21,6 +21,7 @@ class ExpertFetch:
     `experts` are distinct and ascending; `counts` says how many of `tokens` chose each one.
     A long prefill uses nearly every expert, so it is a sweep: its experts pass through a few
     slots, or through the prefetcher's window, and leave the rest of the cache alone.
+    `queue` is given the resident experts before any read starts, and they are then not yielded.
     """
 
     _prefetcher: Prefetcher | None = None
@@ -28,6 +29,7 @@ class ExpertFetch:
     _group_size = 1
     _depth = DECODE_DEPTH
     _served = 0
+    _queued: Lease | None = None
 
     def __init__(
         self,
@@ -38,8 +40,10 @@ class ExpertFetch:
         tokens: int,
         decoding: bool,
         prefetcher: Prefetcher | None = None,
+        queue: Callable[[Lease], object] | None = None,
     ) -> None:
         self._cache = cache
+        self._queue = queue
         self._visit = (layer, experts, counts, tokens, decoding)
         self._leases: list[Lease] = []
         self.missed: list[ExpertId] = []
@@ -102,6 +106,9 @@ class ExpertFetch:
         resident = self._cache.lease_resident(layer, experts)
         if resident.slots:
             self._leases.insert(0, resident)
+            if self._queue and not resident.reads:
+                self._queue(resident)
+                self._queued = resident
         if len(resident.slots) < len(experts):
             absent = sorted(set(experts).difference(resident.experts))
             size = self._group_size
@@ -141,7 +148,8 @@ class ExpertFetch:
     def __iter__(self) -> Iterator[Lease]:
         leases = self._leases
         while leases:
-            yield leases[0]
+            if leases[0] is not self._queued:
+                yield leases[0]
             leases.pop(0).release()
             self._served += 1
             if self._waiting or self._prefetcher:

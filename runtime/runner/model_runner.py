@@ -91,12 +91,21 @@ class ModelRunner:
             yield from self._forward(step, network)
 
     def _forward(self, step: Step, network: Network) -> Pauses:
-        step.table_rows = self._table_rows.fetch(step.batch)  # read while the inputs are written
+        def fetch_rows() -> None:
+            step.table_rows = self._table_rows.fetch(step.batch)
+
+        stages = self._stages(step.batch, network)
+        if self.backend.queues_programs and step.batch.phase is not Phase.PREFILL:
+            stages = list(stages)
+            place = 1 if stages and callable(stages[0]) else 0  # once the GPU has work
+            stages.insert(place, fetch_rows)
+        else:
+            fetch_rows()  # they are read while the inputs are written
         self.write_inputs(step, network)
         if step.receive:
             step.receive(network)
             self._bind(step)
-        yield from self.run_stages(step, self._stages(step.batch, network))
+        yield from self.run_stages(step, stages)
         if step.send:
             step.send(network)
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsv41_stream.expert_store.arena import ExpertId
+from dsv41_stream.expert_store.cache import Lease
 from dsv41_stream.expert_store.fetch import ExpertFetch
 from dsv41_stream.expert_store.guesses import rank_guesses
 from dsv41_stream.expert_store.mirrors import MirrorFile
@@ -68,8 +69,7 @@ class MoeRunner:
         elif decoding and (lease := cache.use_if_resident(moe.layer, tally(expert_ids)[0])):
             for program in shared:
                 program()
-            for program in moe.routed:
-                backend.run_experts(program, moe.slot_of, lease)
+            self._run_routed(moe, lease)
             self._recorder.route(step.record, moe.rows, moe.layer, expert_ids, [])
         else:
             self._run_fetched(step, moe, expert_ids, self._fetch(step, moe, expert_ids), shared)
@@ -78,7 +78,14 @@ class MoeRunner:
         """Starts the reads of the layer's missing experts."""
         decoding = step.batch.phase is not Phase.PREFILL
         visit = (moe.layer, *tally(expert_ids), len(expert_ids))
-        return ExpertFetch(self.store.experts, *visit, decoding, self._prefetcher)
+        # Starting the reads takes longer than the shared expert does, so a GPU gets its work first.
+        queues = decoding and self.backend.queues_programs
+        queue = partial(self._run_routed, moe) if queues else None
+        return ExpertFetch(self.store.experts, *visit, decoding, self._prefetcher, queue)
+
+    def _run_routed(self, moe: Moe, lease: Lease) -> None:
+        for program in moe.routed:
+            self.backend.run_experts(program, moe.slot_of, lease)
 
     def _run_fetched(
         self,
@@ -119,8 +126,7 @@ class MoeRunner:
                     return False
                 finally:
                     step.record.expert_wait_seconds += perf_counter() - began
-            for program in moe.routed:
-                self.backend.run_experts(program, moe.slot_of, lease)
+            self._run_routed(moe, lease)
         return True
 
     @cached_property

@@ -87,6 +87,25 @@ def test_only_a_layer_that_reads_nothing_makes_a_second_guess():
         assert [lease.experts for lease in second] == [second.missed] == [read[-1:]]
 
 
+def test_a_gpu_gets_the_resident_experts_before_any_read_starts():
+    events = []
+
+    def fill(layer, expert, slot):
+        events.append(("read", expert))
+        return ()
+
+    def run(lease):
+        events.append(("run", *lease.experts))
+
+    cache = ExpertCache(SlotLayout.of([4096], 64, 1, 8), 64, Lru(64, 64), fill)
+    list(ExpertFetch(cache, 0, [1, 3], [1, 1], 1, decoding=True))
+    events.clear()
+    for lease in ExpertFetch(cache, 0, [1, 2, 3], [1, 1, 1], 1, decoding=True, queue=run):
+        run(lease)
+    assert events == [("run", 1, 3), ("read", 2), ("run", 2)]
+    assert not cache.pinned
+
+
 @pytest.mark.parametrize("io", ["direct", "mmap"])
 def test_a_mirror_reads_half_of_each_miss_until_it_fails(
     granite, tmp_path, io, monkeypatch, caplog
