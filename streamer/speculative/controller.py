@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections import Counter, deque
 from collections.abc import Sequence
-from statistics import median_low
+from statistics import median, median_low
 from typing import NamedTuple
 
 LEARNING_RATE = 0.1  # of the running averages of time
@@ -14,8 +14,10 @@ PRIOR_WEIGHT = 4  # a source's own estimate of a chance counts as this many outc
 REMEMBERED_OUTCOMES = 64  # for each chance
 FIRST_ROW_COST = 0.4  # a further row's compute as a share of the first's, until it is measured
 LONGEST_UNMEASURED = 100  # steps of one size, after which a row is timed again
-TRIAL_PASSES = 24  # of the draft model: they compile, load its experts and show how good it is
+TRIAL_PASSES = 20  # of the draft model: they compile, load its experts and show how good it is
 PROBING_SHARE = 0.005  # of decoding time, for a draft model that has not been paying
+CLEAR_GAIN = 0.3  # of a plain step. If a pass saves less, plain steps are timed too
+PASSES_PER_PLAIN_STEP = 8
 
 
 class DraftToken(NamedTuple):
@@ -101,6 +103,22 @@ class StepCost:
         self._plain_computes.append(compute / (1 + self._row_share * further))
 
 
+class Outcomes:
+    """The time that a token really took, in recent steps with the draft model and without it.
+
+    It checks `StepCost`, which is too hopeful on a GPU. There a plain step's misses hide behind
+    other work, and those of further rows do not.
+    """
+
+    def __init__(self) -> None:
+        self.plain: deque[float] = deque(maxlen=3)
+        self.drafted: deque[float] = deque(maxlen=7)
+
+    @property
+    def drafting_loses(self) -> bool:
+        return bool(self.plain and self.drafted) and median(self.drafted) > median(self.plain)
+
+
 class DraftController:
     """For steps of `batch_size` requests: whether to run the draft model, and what to verify."""
 
@@ -113,14 +131,21 @@ class DraftController:
         self._usual_pass_seconds = 0.0
         self._pass_seconds = deque([0.0], maxlen=7)
         self._num_passes = 0
-        self._saving = 0.0  # the seconds that a pass is expected to save, less its own
+        self._saving = 0.0  # the seconds that a pass's tokens are expected to save
         self._seconds_until_probe = 0.0
+        self._outcomes = Outcomes()
+        self._passes_in_a_row = 0
+        self._expected_tokens = 0.0  # of the coming step, if the draft model has run for it
 
     def should_draft(self) -> bool:
         """Whether to run the draft model. One that has not been paying is tried now and then."""
-        may_probe = self._seconds_until_probe <= 0
-        is_on_trial = self._num_passes < TRIAL_PASSES
-        return self._cost.is_known and (is_on_trial or self._saving >= 0 or may_probe)
+        if not self._cost.is_known:
+            return False
+        gain = self._saving - median_low(self._pass_seconds)
+        if self._num_passes >= TRIAL_PASSES and (gain < 0 or self._outcomes.drafting_loses):
+            return self._seconds_until_probe <= 0
+        plain, _ = self._cost.seconds()
+        return gain > CLEAR_GAIN * plain or self._passes_in_a_row < PASSES_PER_PLAIN_STEP
 
     def choose(self, chances: Sequence[float]) -> int:
         """How many tokens to verify. Each must be expected to save more time than its row costs."""
@@ -141,17 +166,25 @@ class DraftController:
         has given up its slots, and misses little once it is used again.
         """
         self._num_passes += 1
+        self._expected_tokens = self._batch_size + sum(chances)
         self._seconds_until_probe = seconds / PROBING_SHARE
         self._pass_seconds.append(seconds - waited)
         seconds = median_low(self._pass_seconds) if self._num_passes > TRIAL_PASSES else 0.0
         self._usual_pass_seconds += LEARNING_RATE * seconds  # every step decays it
         plain, row = self._cost.seconds()
         saved = sum(chance * plain / self._batch_size - row for chance in chances)
-        self._saving += LEARNING_RATE * (saved - seconds - self._saving)
+        self._saving += max(LEARNING_RATE, 1 / self._num_passes) * (saved - self._saving)
 
     def account_step(self, rows: int, tokens: int, seconds: float, waited: float) -> None:
         """A step of `rows` gave `tokens`. Of its `seconds`, it `waited` for missed experts."""
         self._cost.learn(rows, seconds, waited)
+        if self._expected_tokens:
+            with_pass = seconds + self._pass_seconds[-1]
+            self._outcomes.drafted.append(with_pass / self._expected_tokens)
+        elif rows == self._batch_size:
+            self._outcomes.plain.append(seconds / rows)
+        self._passes_in_a_row = self._passes_in_a_row + 1 if self._expected_tokens else 0
+        self._expected_tokens = 0.0
         self._seconds_until_probe -= seconds
         self._usual_rows += LEARNING_RATE * (rows - self._batch_size - self._usual_rows)
         self._usual_tokens += LEARNING_RATE * (max(tokens, 1) - self._usual_tokens)

@@ -60,3 +60,23 @@ def test_it_verifies_what_pays(right, row, wait, draft, share):
 def test_it_recovers_from_slow_steps(stalls):
     machine = (0.65, 0.1, 0.1, 0.15)
     assert simulate(*machine, stalls) >= 0.95 * best_speed(*machine)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_stops_drafting_where_only_the_first_misses_are_hidden(seed):
+    """Four requests on a GPU. Its reads hide behind a plain step, but not behind a longer one."""
+    controller, luck = DraftController(4), random.Random(seed)
+    total_seconds = total_tokens = 0
+    for _ in range(1000):
+        chances = []
+        if controller.should_draft():
+            block = [0.68, 0.46, 0.31]
+            chances = 4 * block[: controller.choose(block)]
+            controller.account_pass(0.028, chances)
+            total_seconds += 0.028
+        waited = (0.024 + 0.014 * len(chances)) * luck.uniform(0.8, 1.2)
+        seconds = 0.088 + 0.001 * len(chances) + waited
+        controller.account_step(4 + len(chances), 4 + sum(chances), seconds, waited)
+        total_seconds += seconds
+        total_tokens += 4 + sum(chances)
+    assert total_tokens / total_seconds >= 0.98 * 4 / 0.112
