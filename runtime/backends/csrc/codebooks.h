@@ -9,8 +9,8 @@ static const int8_t IQ3_S_LEVELS[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -
 /* Four 7-bit sign fields, each completed to a byte with an even number of minus signs. */
 INLINE vu complete_signs(vu fields) {
     static const int8_t PARITY[16] = {0, -128, -128, 0, -128, 0, 0, -128, -128, 0, 0, -128, 0, -128, -128, 0};
-    vu halves = (fields & 0xFFFF) | (fields << 2 & 0xFFFF0000);
-    vu bytes = (halves & 0x007F007F) | ((halves + halves) & 0x7F007F00);
+    vu halves = (fields & 0x3FFF) | (fields << 2 & 0x3FFF0000);
+    vu bytes = halves + (halves & 0x3F803F80); /* doubles the upper field of each half */
     return bytes | lookup16(PARITY, (bytes ^ bytes >> 4) & BYTES(15));
 }
 

@@ -63,13 +63,17 @@ INLINE void multiply_quads(vf totals[][2], Rows rows, i64 at, const Quad *x, int
     }
 }
 
-INLINE void q8_batch_rows(const Gemm *p, i64 row, i64 end, i64 token, Quad *packed, int quads) {
-    i64 runs = p->weight.cols / 32;
+static NO_INLINE void pack_quads(const Gemm *p, i64 token, i64 tokens, Quad *packed) {
+    i64 runs = p->weight.cols / 32, quads = tokens / QUAD;
     for (int q = 0; q < quads; q++) {
         const Packed *x[QUAD];
         for (int t = 0; t < QUAD; t++) x[t] = (const Packed *)(p->x + (token + QUAD * q + t) * p->x_stride);
         for (i64 run = 0; run < runs; run++) pack_quad(&packed[run * quads + q], x, run);
     }
+}
+
+INLINE void q8_batch_rows(const Gemm *p, i64 row, i64 end, i64 token, const Quad *packed, int quads) {
+    i64 runs = p->weight.cols / 32;
     for (int height = 8 / quads; row < end; row += height) {
         const uint8_t *rows[LANES];
         point_at_rows(rows, &p->weight, row);
@@ -93,8 +97,8 @@ INLINE bool suits_q8_batch(const Gemm *p, i64 tokens) {
            && p->weight.cols / 32 * 2 * (i64)sizeof(Quad) <= THREAD_SCRATCH;
 }
 
-static NO_INLINE void q8_batch_task(const Gemm *p, i64 row, i64 end, i64 token, i64 tokens, Quad *scratch) {
-    if (tokens == QUAD) q8_batch_rows(p, row, end, token, scratch, 1);
-    else q8_batch_rows(p, row, end, token, scratch, 2);
+static NO_INLINE void q8_batch_task(const Gemm *p, i64 row, i64 end, i64 token, i64 tokens, const Quad *packed) {
+    if (tokens == QUAD) q8_batch_rows(p, row, end, token, packed, 1);
+    else q8_batch_rows(p, row, end, token, packed, 2);
 }
 #endif

@@ -3,18 +3,28 @@
 INLINE i64 task_rows(const Gemm *p) { return is_float_kind(p->weight.dtype) ? 12 : TASK_ROWS; }
 INLINE i64 task_tokens(const Gemm *p) { return is_float_kind(p->weight.dtype) ? FLOAT_TASK_TOKENS : TASK_TOKENS; }
 
-typedef struct { const Gemm *gemms; i64 count; } Gemms;
+typedef struct {
+    const Gemm *gemms;
+    i64 count;
+    const Gemm **quads_of; /* [threads]: the matmul whose tokens a thread's scratch still holds */
+} Gemms;
 
 static void gemm_task(const Machine *machine, const void *job, i64 index, void *scratch) {
-    const Gemm *p = ((const Gemms *)job)->gemms;
-    for (i64 count = ((const Gemms *)job)->count; count > 1; count -= count / 2)
+    const Gemms *all = job;
+    const Gemm *p = all->gemms;
+    for (i64 count = all->count; count > 1; count -= count / 2)
         if (p[count / 2].first_task <= index) p += count / 2;
     index -= p->first_task;
     i64 across = divide_up(p->weight.rows, task_rows(p));
     i64 row = index % across * task_rows(p), end = least(row + task_rows(p), p->weight.rows);
     i64 token = index / across * task_tokens(p), tokens = least(task_tokens(p), p->tokens - token);
 #ifdef HAS_Q8_BATCH
-    if (suits_q8_batch(p, tokens)) return q8_batch_task(p, row, end, token, tokens, scratch);
+    const Gemm **held = &all->quads_of[((uint8_t *)scratch - machine->thread_scratch) / THREAD_SCRATCH];
+    if (suits_q8_batch(p, tokens)) {
+        if (*held != p) pack_quads(p, token, tokens, scratch), *held = p;
+        return q8_batch_task(p, row, end, token, tokens, scratch);
+    }
+    if (*held) *held = NULL; /* the test keeps threads from taking this cache line in turn */
 #endif
     switch (p->weight.dtype) {
     case F32: return float_task_F32(p, row, end, token, tokens);
@@ -31,7 +41,8 @@ static void run_gemms(const Machine *machine, Gemm *gemms, i64 count) {
         p->next_weight = p + 1 < gemms + count ? p[1].weight.data : bytes_at(&p->weight, p->weight.rows);
         tasks += divide_up(p->weight.rows, task_rows(p)) * divide_up(p->tokens, task_tokens(p));
     }
-    parallel(machine, gemm_task, &(Gemms){gemms, count}, tasks);
+    const Gemm *quads_of[MAX_THREADS] = {0};
+    parallel(machine, gemm_task, &(Gemms){gemms, count, quads_of}, tasks);
 }
 
 /* One spare Packed a row keeps the rows of a tile out of each other's cache sets. */

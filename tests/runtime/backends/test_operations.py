@@ -98,13 +98,14 @@ def test_matmul_in_groups_and_many_rows(dtype):
 @each("dtype", WEIGHT_DTYPES)
 def test_a_row_has_the_same_bits_alone_and_among_others(dtype):
     s = Scene()
-    x, weight = s.floats(19, 1280), s.weight(dtype, 45, 1280)
-    apart = s.floats(19, 45)
-    together = [s.floats(rows, 45) for rows in (*range(2, 9), 16, 19)]  # each way to tile them
-    program = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight) for i in range(19)]
-    program += [ops.Matmul(out, x.first(out.rows), weight) for out in together]
+    groups = 3  # more than the threads, so that one of them meets two inputs
+    x, weight = s.floats(19, groups * 1280), s.weight(dtype, 135, 1280)
+    apart = s.floats(19, 135)
+    together = [s.floats(rows, 135) for rows in (*range(2, 9), 16, 19)]  # each way to tile them
+    program = [ops.Matmul(apart.span(i, 1), x.span(i, 1), weight, groups) for i in range(19)]
+    program += [ops.Matmul(out, x.first(out.rows), weight, groups) for out in together]
     for path in PATHS:
-        alone, *batches = s.run(on_cpu(path), program, [apart, *together])
+        alone, *batches = s.run(on_cpu(path, threads=2), program, [apart, *together])
         for batch in batches:
             np.testing.assert_array_equal(batch, alone[: len(batch)])
 
