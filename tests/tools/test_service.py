@@ -95,6 +95,14 @@ def test_a_users_unit_leaves_the_config_files_options_there(tmp_path, capsys):
     assert not (tmp_path / "systemd").exists()
 
 
+def test_a_missing_model_is_pointed_out(tmp_path, capsys):
+    assert service("q.gguf") == 0
+    assert "q.gguf does not exist" in capsys.readouterr().err
+    (tmp_path / "q.gguf").touch()
+    assert service("q.gguf") == 0
+    assert "does not exist" not in capsys.readouterr().err
+
+
 def test_a_unit_carries_settings_from_the_environment_and_no_secret(capsys, monkeypatch):
     for name in ("DSV41_API_KEY", "DSV41_CLUSTER_KEY", "DSV41_ANY_OTHER", "HF_TOKEN"):
         monkeypatch.setenv(name, "secret")
