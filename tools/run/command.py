@@ -21,9 +21,10 @@ from .answering import AnswerOptions, answer
 from .conversation import Conversation
 from .images import NO_ENCODER, check_readable, read_image
 from .local_servers import advice_to_use_a_server
-from .remote import AnyEngine, AnyImage, RemoteEngine
+from .remote import AnyEngine, AnyImage, RemoteEngine, parse_address
 
 CHUNKS_AHEAD = 16  # of a prompt are read and checked before the model is loaded
+LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -135,9 +136,15 @@ def _connect(args: argparse.Namespace) -> RemoteEngine:
     for name in sorted(args.given & {"model", *values_of(EngineConfig, args)}):
         flag = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
         raise InputError(f"With --server, the server has chosen {flag}. Leave it out.")
-    keys = ServerConfig(api_keys=read_api_keys(args.api_keys, args.api_key_files, False)).api_keys
     host = f"[{args.host}]" if ":" in args.host else args.host
-    engine = RemoteEngine(args.server or f"{host}:{args.port}", keys[0] if keys else None)
+    address = parse_address(args.server or f"{host}:{args.port}")
+    is_own_server = address.hostname in (args.host.lower(), *LOCAL_HOSTS)
+    if is_own_server or args.given & {"api_keys", "api_key_files"}:
+        keys = read_api_keys(args.api_keys, args.api_key_files, no_key=False)
+    else:  # the config file's keys open the user's own server, so no other host may see them
+        keys = read_api_keys([], [], no_key=False)
+    valid_keys = ServerConfig(api_keys=keys).api_keys
+    engine = RemoteEngine(address, valid_keys[0] if valid_keys else None)
     notice(f"Using {engine.name} at {engine.url}. Context: {engine.plan.context_length:,} tokens.")
     return engine
 

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from dsv41_stream import (
     Engine,
@@ -58,16 +58,21 @@ class RemoteFinished(Finished):
     completion_tokens: int = 0
 
 
+def parse_address(text: str) -> SplitResult:
+    """A server's address, as people type it: `http://` and `/v1` are optional."""
+    url = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    with contextlib.suppress(ValueError):
+        address = urlsplit(url)
+        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
+            return address
+    raise InputError(f"{url!r} is no address. Give one like localhost:8000.")
+
+
 class RemoteEngine:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, address: SplitResult, key: str | None) -> None:
         """Waits while the server loads its model. It uses no proxy, and follows no redirect."""
-        self.url = url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        try:
-            self._address = address = urlsplit(url)
-            if address.scheme not in ("http", "https") or not address.hostname or address.port == 0:
-                raise ValueError
-        except ValueError:
-            raise InputError(f"{url!r} is no address. Give one like localhost:8000.") from None
+        self.url = address.geturl()
+        self._address = address
         self._headers = {"content-type": "application/json"} | ({"x-api-key": key} if key else {})
         self._own = Stats()  # the tokens and times of this client's answers
         self._images: dict[bytes, RemoteImage] = {}

@@ -2,6 +2,8 @@
 
 import json
 import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from picturing import png
@@ -47,6 +49,30 @@ def test_the_config_file_gives_the_port_and_the_key(run, server, tmp_path):
     config = tmp_path / "config.toml"
     config.write_text(f'port = {server.port}\napi_key_files = "keys"\nmem_budget = "1M"')
     assert run("--server", "--config", config, "-p", "a", "-n", 1)[0] == 0
+
+
+@pytest.mark.parametrize(
+    "host, flags, sent",
+    [
+        ("127.0.0.1", [], "mine"),
+        ("127.0.0.2", [], None),
+        ("127.0.0.2", ["--api-key", "theirs"], "theirs"),
+    ],
+)
+def test_another_host_never_gets_the_config_files_key(run, tmp_path, host, flags, sent):
+    received = []
+
+    class Listening(BaseHTTPRequestHandler):
+        def do_GET(self):
+            received.append(self.headers["x-api-key"])
+            self.send_error(404)
+
+    config = tmp_path / "config.toml"
+    config.write_text('api_keys = ["mine"]')
+    with HTTPServer((host, 0), Listening) as other:
+        threading.Thread(target=other.handle_request, daemon=True).start()
+        run("--server", f"{host}:{other.server_port}", "--config", config, "-p", "a", *flags)
+    assert received == [sent]
 
 
 def test_each_failure_gets_one_line(run, server, small):
