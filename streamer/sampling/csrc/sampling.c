@@ -67,9 +67,9 @@ VECTORIZED static double weigh_block(const Row *row, i64 start, i64 *allowed) {
     *allowed += count;
 
     double sums[SUMS] = {0};
-    int i = 0;
+    i64 i = 0; /* an int may wrap under Python's -fwrapv, which stops the vectorizer */
     for (; i + SUMS <= size; i += SUMS)
-        for (int sum = 0; sum < SUMS; sum++) sums[sum] += weights[i + sum];
+        for (i64 sum = 0; sum < SUMS; sum++) sums[sum] += weights[i + sum];
     for (; i < size; i++) sums[i % SUMS] += weights[i];
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
