@@ -383,7 +383,7 @@ class Block(NamedTuple):
 
     tokens: list[int]  # [block]
     confidence: Floats  # [block], before the sigmoid
-    logits: Floats  # [block, vocab]
+    logits: list[Floats]  # [block], each [vocab]
 
 
 class DraftNetwork(Network):
@@ -405,9 +405,11 @@ class DraftNetwork(Network):
         """The tokens that the pass takes for one block."""
 
     @abstractmethod
-    def head(self, num_blocks: int) -> list[Op]:
-        """The operations that `guess` runs."""
+    def head(self, num_blocks: int, slot: int) -> list[Op]:
+        """The operations that `guess` runs for this slot of each block."""
 
     @abstractmethod
-    def guess(self, device: Device, anchors: list[int], head: Callable[[], None]) -> list[Block]:
-        """Turn the pass's output into one block for each anchor."""
+    def guess(
+        self, device: Device, anchors: list[int], heads: Sequence[Callable[[], None]]
+    ) -> list[Block]:
+        """Turn the pass's output into one block for each anchor. `heads` run `head`, by slot."""

@@ -30,8 +30,8 @@ class DraftRunner:
         self._runner = runner
         self._backend = runner.backend
         self._network = network
-        # By the number of blocks: the pass, and the head.
-        self._compiled: dict[int, tuple[list[Stage | DecodeLoop], Program]] = {}
+        # By the number of blocks: the pass, and each slot's head.
+        self._compiled: dict[int, tuple[list[Stage | DecodeLoop], list[Program]]] = {}
         network.prepare(self._backend)
 
     def propose(self, anchors: Sequence[Anchor], states: Sequence[State]) -> list[Block]:
@@ -42,18 +42,21 @@ class DraftRunner:
             blocks += self._run_pass(anchors[part], states[part])
         return blocks
 
-    def _compile(self, count: int) -> tuple[list[Stage | DecodeLoop], Program]:
+    def _compile(self, count: int) -> tuple[list[Stage | DecodeLoop], list[Program]]:
         if count not in self._compiled:
             network = self._network
             steps = network.forward(network.whole_wave(count * network.model.block))
             stages = self._runner.compile_decoding(steps)
-            head = self._backend.compile(network.head(count), decoding=True)
-            self._compiled[count] = (stages, head)
+            heads = [
+                self._backend.compile(network.head(count, slot), decoding=True)
+                for slot in range(network.model.block)
+            ]
+            self._compiled[count] = (stages, heads)
         return self._compiled[count]
 
     def _run_pass(self, anchors: Sequence[Anchor], states: Sequence[State]) -> list[Block]:
         network = self._network
-        stages, head = self._compile(len(anchors))
+        stages, heads = self._compile(len(anchors))
         segments = [Segment(a.kv_id, a.position, network.input_ids(a.token)) for a in anchors]
         step = Step.of(Batch(Phase.DRAFT, tuple(segments)), states)
         # A context's memory ends one position before its anchor.
@@ -64,7 +67,7 @@ class DraftRunner:
                 for _ in self._runner.run_stages(step, stages):
                     pass
                 with np.errstate(all="ignore"):  # a draft's NaN is only a wrong guess
-                    blocks = network.guess(self._backend, [a.token for a in anchors], head)
+                    blocks = network.guess(self._backend, [a.token for a in anchors], heads)
             for record in step.record.segments:
                 record.committed = True
             if sharing := self._runner.store.sharing:

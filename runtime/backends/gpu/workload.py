@@ -117,7 +117,7 @@ def _forward(network: Network, rows: int) -> Steps:
 
 def _draft(network: DraftNetwork) -> Steps:
     yield from network.forward(network.whole_wave(network.model.block))
-    yield from network.head(network.max_blocks)
+    yield from network.head(network.max_blocks, slot=0)
 
 
 def _cut(steps: Steps, *, decoding: bool) -> list[ProgramOps]:

@@ -221,28 +221,35 @@ class DSparkNetwork(V41Network, DraftNetwork):
     def input_ids(self, anchor: int) -> list[int]:
         return [anchor] + [self.model.noise] * (self.model.block - 1)
 
-    def head(self, num_blocks: int) -> list[ops.Op]:
-        logits = self.markov_logits.first(num_blocks)
-        return [ops.Matmul(logits, self.markov_row.first(num_blocks), self.model.markov_out)]
+    def head(self, num_blocks: int, slot: int) -> list[ops.Op]:
+        """The Markov head corrects a slot's logits by the token before it."""
+        corrected = self.markov_logits.first(num_blocks)
+        rows = self.markov_row.first(num_blocks)
+        program: list[ops.Op] = [ops.Matmul(corrected, rows, self.model.markov_out)]
+        for block in range(num_blocks):
+            own = self.logits.span(block * self.model.block + slot, 1)
+            program.append(ops.Accumulate(corrected.span(block, 1), own))
+        return program
 
-    def guess(self, device: Device, anchors: list[int], head: Callable[[], None]) -> list[Block]:
-        """The Markov head corrects each slot's logits by the token before it."""
+    def guess(
+        self, device: Device, anchors: list[int], heads: Sequence[Callable[[], None]]
+    ) -> list[Block]:
         draft = self.model
         count = len(anchors)
-        logits = _values(device, self.logits.first(count * draft.block))
-        logits = logits.reshape(count, draft.block, -1)  # [count, block, vocab]
         markov_rows = np.empty((count, draft.block, draft.markov_in.cols), np.float32)
         tokens = np.empty((count, draft.block), np.int64)
+        logits = []  # for each slot, [count, vocab]
         previous = anchors
-        for slot in range(draft.block):
+        for slot, head in enumerate(heads):
             rows = np.concatenate([_values(device, draft.markov_in.span(t, 1)) for t in previous])
             markov_rows[:, slot] = rows
             device.write(self.markov_row.first(count), rows)
             head()
-            logits[:, slot] += _values(device, self.markov_logits.first(count))
-            tokens[:, slot] = previous = [int(row.argmax()) for row in logits[:, slot]]
+            logits.append(_values(device, self.markov_logits.first(count)))
+            tokens[:, slot] = previous = [int(row.argmax()) for row in logits[-1]]
         confidence = self._confidence(device, markov_rows)
-        return list(map(Block, tokens.tolist(), confidence, logits))
+        by_block = map(list, zip(*logits, strict=True))
+        return list(map(Block, tokens.tolist(), confidence, by_block))
 
     def _confidence(self, device: Device, markov_rows: Floats) -> Floats:
         """The confidence head's output, [count, block]. Zeros for a draft that has none."""
@@ -255,7 +262,8 @@ class DSparkNetwork(V41Network, DraftNetwork):
         carry = mixing[:, :, : streams.shape[2]]  # [count, block, streams]
         [weights] = _values(device, self.model.confidence)
         of_hidden, of_markov = np.split(weights, [self.model.width])
-        confidence: Floats = np.einsum("cbs,cbsh,h->cb", carry, streams, of_hidden)
+        by_stream = np.einsum("cbsh,h->cbs", streams, of_hidden)
+        confidence: Floats = np.einsum("cbs,cbs->cb", carry, by_stream)
         confidence += np.einsum("cbr,r->cb", markov_rows, of_markov)
         if self.model.confidence_bias.rows:
             confidence += _values(device, self.model.confidence_bias)

@@ -98,7 +98,7 @@ def test_a_draft_block_after_the_model_has_used_the_drafts_slots(small, tmp_path
             context.feed(TOKENS[:3])
             assert max(cache._slot_of) >= cache.layout.slots  # a spare slot
             cache.share(0)
-            logits[backend] = block_after(engine, context, 7).logits
+            logits[backend] = np.array(block_after(engine, context, 7).logits)
     assert np.median(errors(logits["triton"], logits["reference"])) <= MEDIAN["f32"]
 
 
