@@ -25,6 +25,7 @@ from .remote import AnyEngine, AnyImage, RemoteEngine, parse_address
 
 CHUNKS_AHEAD = 16  # of a prompt are read and checked before the model is loaded
 LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
+KEY_FLAGS = {"api_keys", "api_key_files"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -118,7 +119,7 @@ def _engine_or_server(args: argparse.Namespace) -> Iterator[AnyEngine]:
     if args.server is not None:
         yield _connect(args)
         return
-    if args.given & {"api_keys", "api_key_files"}:
+    if args.given & KEY_FLAGS:
         raise InputError("An API key is for a running server. Add --server, or leave it out.")
     try:
         with open_engine(args) as engine:
@@ -139,7 +140,7 @@ def _connect(args: argparse.Namespace) -> RemoteEngine:
     host = f"[{args.host}]" if ":" in args.host else args.host
     address = parse_address(args.server or f"{host}:{args.port}")
     is_own_server = address.hostname in (args.host.lower(), *LOCAL_HOSTS)
-    if is_own_server or args.given & {"api_keys", "api_key_files"}:
+    if is_own_server or args.given & KEY_FLAGS:
         keys = read_api_keys(args.api_keys, args.api_key_files, no_key=False)
     else:  # the config file's keys open the user's own server, so no other host may see them
         keys = read_api_keys([], [], no_key=False)

@@ -107,9 +107,10 @@ def _units(args: argparse.Namespace, user: str | None) -> dict[str, str]:
         raise InputError("--socket needs a fixed port. Give another --port than 0.")
 
     model = args.model or os.environ.get("DSV41_MODEL")
-    if model and not os.path.exists(locate(model)):  # no error, since a unit waits for its drives
+    path = locate(model) if model else None
+    if path and not os.path.exists(path):  # no error, since a unit waits for its drives
         notice(f"{model} does not exist now. Check the path, unless its drive is not mounted yet.")
-    files = [*config.mirrors, *filter(None, [model and locate(model), config.state_dir])]
+    files = [*config.mirrors, *filter(None, [path, config.state_dir])]
     environment = {name: value for name, value in os.environ.items() if _CARRIED.fullmatch(name)}
     if "DSV41_MODEL" in environment:
         environment["DSV41_MODEL"] = absolute("model", environment["DSV41_MODEL"], Path.cwd())
